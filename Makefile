@@ -45,7 +45,7 @@ install: .venv/.built
 	touch $@
 
 .venv/.dev: .venv/.torch pyproject.toml
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench,mlflow,serve,tensorboard,wandb]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench,mlflow,ray,report,serve,tensorboard,wandb]'
 	touch $@ .venv/.built
 
 .venv-peers/.installed: constraints.txt benchmarks/requirements-peers.txt

@@ -84,6 +84,15 @@ class Source(PathRule):
             _require(value, folder=not value.lower().endswith(".npz"), hint=hint)
 
 
+@dataclass(frozen=True, kw_only=True)
+class FileOrFolder(PathRule):
+    def anchor(self, value: str, base: Path) -> str:
+        return _absolute(value, base) if value else value
+
+    def check(self, value: str) -> None:
+        _require(value, folder=os.path.isdir(value))
+
+
 _FUNCTION = Code(example="my_data")
 
 

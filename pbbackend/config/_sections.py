@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from pbbackend.config._paths import Code, Source
 from pbbackend.config._schema import Section
-from pbbackend.config._values import BelowOne, Callbacks, Count, CountRange, NotNegative, Positive, Share, Table
+from pbbackend.config._values import BelowOne, Callbacks, Count, CountRange, NotNegative, Paths, Positive, Share, Table
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -130,10 +130,19 @@ class TrainSection(Section):
 
 
 class RuntimeSection(Section):
-    executor: Literal["stubs", "inline"] = "stubs"
+    executor: Literal["stubs", "inline", "ray"] = "stubs"
     stubs: Count | None = None
     threads: Count = 1
     device: Literal["cpu", "cuda", "auto"] = "cpu"
+    address: Name | None = None
+    wait_s: Positive = 30.0
+    files: Paths = ()
+
+    @model_validator(mode="after")
+    def _check_address(self) -> Self:
+        if self.address is not None and "://" in self.address:
+            raise ValueError(f'runtime.address is "{self.address}", but must be "host:port" of Ray\'s head, or "auto"')
+        return self
 
 
 class CheckpointSection(Section):

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
 from pbbackend.config._faults import show
-from pbbackend.config._paths import Code
+from pbbackend.config._paths import Code, FileOrFolder
 from pbbackend.config._schema import Open
 
 
@@ -81,3 +81,4 @@ Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 CountRange = Annotated[tuple[int, int], BeforeValidator(_as_range)]
 Callbacks = Annotated[tuple[Annotated[str, Code(example="MyCallback")], ...], BeforeValidator(_as_tuple)]
+Paths = Annotated[tuple[Annotated[str, FileOrFolder()], ...], BeforeValidator(_as_tuple)]

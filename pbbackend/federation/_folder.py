@@ -27,6 +27,9 @@ _NAMES = (
 _FREE = (
     "runtime.stubs",
     "runtime.executor",
+    "runtime.address",
+    "runtime.wait_s",
+    "runtime.files",
     "log.",
     "tracking.",
     "checkpoint.",
