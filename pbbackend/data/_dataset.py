@@ -14,6 +14,7 @@ class Dataset:
     `x` is float32, int64 or uint8. Bytes are a quarter of their size as floats; training divides them by `scale`.
     `y` is int64 labels in `range(classes)`, or float32 targets with `classes` 0.
     `owners`, if the data comes divided, has the number of each training row's client, from 0 with none left out.
+    `class_names`, if the labels were names, has the name of each class, by its number.
     """
 
     train_x: NDArray[Any] = field(repr=False)
@@ -23,3 +24,4 @@ class Dataset:
     scale: float
     classes: int
     owners: NDArray[np.int64] | None = field(default=None, repr=False)
+    class_names: tuple[str, ...] | None = None

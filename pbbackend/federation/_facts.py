@@ -25,6 +25,7 @@ class DataFacts:
     scale: float
     first_batch: tuple[NDArray[Any], NDArray[Any]]
     checksum: str
+    class_names: tuple[str, ...] | None
 
 
 def share(config: Config, source: Any, arena: Arena) -> DataFacts:
@@ -46,4 +47,5 @@ def share(config: Config, source: Any, arena: Arena) -> DataFacts:
         scale=dataset.scale,
         first_batch=(dataset.test_x[:_FIRST_BATCH_ROWS].copy(), dataset.test_y[:_FIRST_BATCH_ROWS].copy()),
         checksum=f"{len(dataset.train_y)} + {len(dataset.test_y)} samples with checksum {checksum:08x}",
+        class_names=dataset.class_names,
     )
