@@ -55,7 +55,10 @@ def require(module: str, *, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ConfigError(f"the {extra} extra is missing ({error}): pip install 'pbbackend[{extra}]'") from None
+        # By path: pbbackend is not on PyPI, where its name could be anyone's.
+        raise ConfigError(
+            f"the {extra} extra is missing ({error}): in pbbackend's source folder, run pip install '.[{extra}]'"
+        ) from None
 
 
 def check_name(what: str, value: object) -> str:

@@ -142,7 +142,7 @@ def test_a_refused_model_is_one_line(tmp_path):
 def test_a_missing_extra_gives_the_install_command(tmp_path):
     done = command(tmp_path, "--port", 0, before="import sys; sys.modules['prometheus_client'] = None")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
-    assert "pip install 'pbbackend[serve]'" in done.stderr
+    assert "pip install '.[serve]'" in done.stderr
 
 
 @pytest.mark.parametrize("option", [{"max_body_bytes": 0}, {"max_queue": -1}, {"timeout_s": 0}, {"timeout_s": "1"}])

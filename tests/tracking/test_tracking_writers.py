@@ -233,5 +233,5 @@ def test_a_missing_extra_gives_the_install_command(box, extra, call):
         except pb.ConfigError as error:
             say(str(error))
     """)
-    assert message.endswith(f"pip install 'pbbackend[{extra}]'")
+    assert message.endswith(f"pip install '.[{extra}]'")
     assert not (box / "made").exists()
