@@ -1,0 +1,85 @@
+"""Reads what a soak left on disk, and gives each check its part."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event
+
+from pbbackend.tracking import read_metrics
+from soakbench import checks
+from soakbench.plan import CLIENTS_A_ROUND, Plan
+from soakbench.run import Watched, undisturbed
+from soakbench.tally import numbered, read_tallies
+from soakbench.writer import POINT_TAG
+
+_EVENT_HEAD = struct.Struct("<QI")  # The length and its checksum. Another checksum follows the event.
+
+
+def _lines(log: Path) -> Iterator[str]:
+    rotated = sorted(log.parent.glob(f"{log.name}.*"), key=lambda path: -int(path.suffix[1:]))
+    for path in *rotated, log:
+        with path.open() as file:
+            yield from file
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _as_float32(value: float) -> object:
+    return struct.unpack("f", struct.pack("f", value))[0]
+
+
+def _points(run: Path) -> Iterator[tuple[Hashable, object]]:
+    """With the values as TensorBoard keeps them."""
+    for point in read_metrics(run / "metrics.jsonl"):
+        value = _sha256(point.value.read_bytes()) if point.type == "image" else _as_float32(point.value)
+        yield (point.site, point.tag, point.step), value
+
+
+def _events(run: Path) -> Iterator[tuple[Hashable, object]]:
+    """TensorBoard's own reader hides a step that comes twice."""
+    for path in run.glob("tensorboard/*/events.*"):
+        with path.open("rb") as file:
+            while head := file.read(_EVENT_HEAD.size):
+                event = Event.FromString(file.read(_EVENT_HEAD.unpack(head)[0] + 4)[:-4])
+                for each in event.summary.value:
+                    value = _sha256(each.image.encoded_image_string) if each.HasField("image") else each.simple_value
+                    yield (path.parent.name, each.tag, event.step), value
+
+
+def judge(plan: Plan, watched: Watched) -> dict[str, checks.Verdict]:
+    folder, other, kills = plan.folder, undisturbed(plan).folder, watched.kills
+    killed = {pid for kill in kills for pid in kill.pids}
+    expected = dict(_points(other / "run"))
+    # Both runs could lose the same points, so one series is also counted against the plan.
+    visits = sum(point.tag == "visits" for point in read_metrics(folder / "run" / "metrics.jsonl"))
+    written = (point for point in read_metrics(folder / "metrics.jsonl") if point.tag == POINT_TAG)
+    return {
+        "kills": checks.kills_were_made(kills),
+        "weights": checks.same_weights(
+            *(_sha256((each / "run/model.safetensors").read_bytes()) for each in (folder, other))
+        ),
+        "records in the host's log": checks.each_once_in_order(
+            numbered(_lines(folder / "host.log")), read_tallies(folder, "writer", "client", "predictor", "host"), killed
+        ),
+        "records in the run's log": checks.each_once_in_order(
+            numbered(_lines(folder / "run/run.log")), read_tallies(folder, "client"), killed
+        ),
+        "writers' points": checks.each_once_in_order(
+            ((point.worker, point.step or 0, point.value == point.step) for point in written),
+            read_tallies(folder, "points"),
+            killed,
+        ),
+        "tasks": checks.every_task(visits, plan.rounds * CLIENTS_A_ROUND),
+        "points in metrics.jsonl": checks.same_points(_points(folder / "run"), expected),
+        "points in TensorBoard": checks.same_points(_events(folder / "run"), expected),
+        "requests": checks.right_answers(watched.connections, json.loads((other / "answers.json").read_text()), kills),
+        "warnings and errors": checks.only_kills_are_reported(_lines(folder / "host.log"), kills),
+        **{gauge: checks.flat(gauge, [sample[gauge] for sample in watched.samples]) for gauge in checks.ALLOWED_GROWTH},
+        "processes left": checks.nothing_left(watched.processes_left),
+        "left in /dev/shm": checks.nothing_left(watched.segments_left),
+    }

@@ -1,0 +1,37 @@
+"""A steady stream of requests, one after another on one connection."""
+
+import contextlib
+import http.client
+import itertools
+import threading
+import time
+from dataclasses import dataclass
+
+from soakbench.plan import PROBES
+
+_GAP_S = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    at: float  # When it came, on the monotonic clock.
+    probe: int
+    status: int  # 0 if there was no answer in HTTP.
+    body: str
+
+
+def ask_steadily(port: int, over: threading.Event) -> list[Reply]:
+    replies = []
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=180)) as connection:
+        for probe in itertools.cycle(range(PROBES)):
+            if over.wait(_GAP_S):
+                break
+            try:
+                connection.request("GET", f"/{probe}")
+                response = connection.getresponse()
+                status, body = response.status, response.read().decode()
+            except (OSError, http.client.HTTPException) as error:
+                status, body = 0, repr(error)
+                connection.close()
+            replies.append(Reply(time.monotonic(), probe, status, body))
+    return replies

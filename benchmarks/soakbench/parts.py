@@ -1,0 +1,86 @@
+"""The federation and what its stubs and the serving stubs run. The soak and the undisturbed run share it."""
+
+import functools
+import hashlib
+import time
+
+import torch
+from torch import nn
+
+import pbbackend as pb
+from pbbackend.federation import Config
+from pbbackend.serving import load_version
+from pbbackend.tracking import TBWriter
+from pbbackend.training import Client
+from soakbench.plan import CLIENTS_A_ROUND, Plan
+from soakbench.tally import Tally
+
+_IMAGE_EVERY = 5
+_THINKING_S = 0.01
+
+log = pb.get_logger("soak")
+
+
+def config(plan: Plan, *, disturbed: bool) -> Config:
+    return Config.from_dict(
+        {
+            "seed": plan.seed,
+            # Exactness ends for a client whose stub dies more often than it may be tried again.
+            "clients": {
+                "total": 20,
+                "per_round": CLIENTS_A_ROUND,
+                "retries": 50,
+                "callbacks": ["pbbackend.training:LogScalars"],
+            },
+            "train": {"rounds": plan.rounds, "batch_size": 16, "lr": 0.05, "eval_every": 5},
+            "strategy": {"name": "fedavgm"},
+            "runtime": {"executor": "stubs" if disturbed else "inline", "stubs": 2},
+            "tracking": {"tensorboard": disturbed},
+        }
+    )
+
+
+class Net(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10))
+
+
+@functools.cache
+def _tally() -> Tally:
+    return Tally("client")
+
+
+class Remembering(Client):
+    """Its step size follows its visits and its past losses, so a state that is lost or kept twice changes the hash."""
+
+    def run(self) -> None:
+        visits = self.state["visits"] = self.state.get("visits", 0) + 1
+        memory = self.state.get("memory", torch.zeros(1))
+        self.optimizer.param_groups[0]["lr"] /= 1 + visits % 3 + float(memory)
+        writer = TBWriter()
+        writer.add_scalar("visits", visits, self.round)
+        if visits % _IMAGE_EVERY == 1:
+            writer.add_image("noise", torch.rand(8, 8), self.round, dataformats="HW")
+        _tally().log(self.log.info)
+        super().run()
+        _tally().log(self.log.info)
+        self.state["memory"] = 0.9 * memory + 0.1 * self.loss
+
+
+@torch.no_grad()
+def answer(model: nn.Module, probe: int) -> str:
+    """A digest of the exact scores for one of the fixed inputs."""
+    scores = model.eval()(torch.rand(1, 64, generator=torch.Generator().manual_seed(probe)))
+    return hashlib.blake2b(scores.numpy().tobytes(), digest_size=8).hexdigest()
+
+
+class Predictor:
+    def __init__(self) -> None:
+        self._model = Net()
+        self._tally = Tally("predictor")
+
+    def predict(self, published: object, probe: int) -> dict[str, object]:
+        version = load_version(self._model, published)
+        self._tally.log(log.info)
+        time.sleep(_THINKING_S)  # So that kills also land inside calls.
+        return {"version": version, "digest": answer(self._model, probe)}

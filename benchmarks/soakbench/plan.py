@@ -1,0 +1,43 @@
+"""What a soak does, as every one of its processes knows it."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+ROUNDS_A_SECOND = 4
+CLIENTS_A_ROUND = 5
+WRITERS = 3
+PROBES = 8  # The inputs that requests choose from.
+RING_BYTES = 64 << 10  # Small, so that writers are also killed while they wait for room.
+
+_VARIABLE = "SOAK_PLAN"
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: Path
+    minutes: float
+    seed: int
+
+    @property
+    def rounds(self) -> int:
+        return max(round(self.minutes * 60 * ROUNDS_A_SECOND), 1)
+
+    def start(self, part: str, **options: Any) -> subprocess.Popen[bytes]:
+        """Runs a module of this package. It and its descendants find the plan with `inherited`."""
+        environment = {
+            _VARIABLE: json.dumps([str(self.folder), self.minutes, self.seed]),
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        }
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", f"soakbench.{part}"], env=os.environ | environment, **options
+        )
+
+    @classmethod
+    def inherited(cls) -> Self:
+        folder, minutes, seed = json.loads(os.environ[_VARIABLE])
+        return cls(Path(folder), minutes, seed)

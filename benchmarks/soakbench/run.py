@@ -1,0 +1,104 @@
+"""Runs the host under load and kills, beside the undisturbed run, and watches it from outside."""
+
+import contextlib
+import os
+import select
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from fedbench import tree
+
+from common import BenchmarkError, show_progress
+from soakbench import processes
+from soakbench.killer import Kill, kill_at_random
+from soakbench.load import Reply, ask_steadily
+from soakbench.plan import Plan
+from soakbench.shm import Segments
+
+_CONNECTIONS = 2
+_SAMPLE_S = 1.0
+_PATIENCE_S = 300.0  # Without a new round, or for a start or an end.
+
+
+@dataclass(frozen=True)
+class Watched:
+    elapsed_s: float
+    kills: list[Kill]
+    connections: list[list[Reply]]
+    samples: list[dict[str, float]]
+    processes_left: list[int]
+    segments_left: list[str]
+
+
+def undisturbed(plan: Plan) -> Plan:
+    return replace(plan, folder=plan.folder / "undisturbed")
+
+
+@contextlib.contextmanager
+def _running(plan: Plan, part: str) -> Iterator[subprocess.Popen[bytes]]:
+    """Leaving the block closes its standard input and waits for it. It must end well, with no word on its stderr."""
+    plan.folder.mkdir(parents=True, exist_ok=True)
+    errors = plan.folder / "stderr"
+    with errors.open("wb") as file:
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0, "start_new_session": True}
+        process = plan.start(part, stderr=file, **options)
+    yield process
+    try:
+        process.communicate(timeout=_PATIENCE_S)
+    except subprocess.TimeoutExpired:
+        raise BenchmarkError(f"the {part} process did not end within {_PATIENCE_S:g} s") from None
+    if process.returncode or errors.stat().st_size:
+        raise BenchmarkError(f"the {part} process ended with status {process.returncode}:\n{errors.read_text()}")
+
+
+def _reap_orphans(*, but: tuple[int, ...] = ()) -> None:
+    """The stubs of a killed template come to this process."""
+    for pid in processes.children(os.getpid()):
+        if pid not in but:
+            os.waitpid(pid, os.WNOHANG)
+
+
+def _has_spoken(host: subprocess.Popen[bytes], timeout_s: float) -> bool:
+    return bool(select.select([host.stdout], [], [], timeout_s)[0])
+
+
+def soak(plan: Plan) -> Watched:
+    """Whatever happens, no process is left when it returns."""
+    tree.adopt_orphans()
+    segments = Segments()
+    try:
+        with _running(undisturbed(plan), "undisturbed") as other, _running(plan, "host") as host:
+            watched = _disturb(plan, host, segments, ours=(host.pid, other.pid))
+        _reap_orphans()
+        return replace(watched, processes_left=tree.descendants(), segments_left=segments.present())
+    finally:
+        tree.end_descendants()
+        segments.remove()
+
+
+def _disturb(plan: Plan, host: subprocess.Popen[bytes], segments: Segments, *, ours: tuple[int, ...]) -> Watched:
+    assert host.stdout is not None
+    if not _has_spoken(host, _PATIENCE_S) or not (port := host.stdout.readline()):
+        raise BenchmarkError(f"the host did not start:\n{(plan.folder / 'stderr').read_text()}")
+    began_at, over, samples = time.monotonic(), threading.Event(), []
+    segments.note(host.pid)
+    with ThreadPoolExecutor(1 + _CONNECTIONS) as threads:
+        kills = threads.submit(kill_at_random, host.pid, plan.seed, over)
+        connections = [threads.submit(ask_steadily, int(port), over) for _ in range(_CONNECTIONS)]
+        try:
+            while not _has_spoken(host, _SAMPLE_S):
+                samples.append(processes.measure(host.pid))
+                _reap_orphans(but=ours)
+                show_progress(f"{(time.monotonic() - began_at) / 60:.1f} of {plan.minutes:g} minutes")
+                if time.time() - (plan.folder / "run" / "history.csv").stat().st_mtime > _PATIENCE_S:
+                    raise BenchmarkError(f"no round has ended for {_PATIENCE_S:g} s")
+        finally:
+            over.set()
+            show_progress()
+    return Watched(
+        time.monotonic() - began_at, kills.result(), [each.result() for each in connections], samples, [], []
+    )

@@ -1,0 +1,32 @@
+"""The same rounds with no stubs, no pace and no kills. It also notes the right answers of every version."""
+
+import json
+import os
+
+from pbbackend.federation import Federation
+from pbbackend.training import Callback, Context
+from soakbench import parts
+from soakbench.plan import PROBES, Plan
+
+
+class Answers(Callback):
+    def __init__(self) -> None:
+        self.by_version: list[list[str]] = []
+
+    def on_round_end(self, context: Context) -> None:
+        model = context.model
+        self.by_version.append([parts.answer(model, probe) for probe in range(PROBES)])
+
+    on_train_start = on_round_end
+
+
+def main() -> None:
+    os.nice(5)
+    plan, answers = Plan.inherited(), Answers()
+    config = parts.config(plan, disturbed=False)
+    Federation(config, out=plan.folder / "run", model=parts.Net, client=parts.Remembering, callbacks=[answers]).run()
+    (plan.folder / "answers.json").write_text(json.dumps(answers.by_version))
+
+
+if __name__ == "__main__":
+    main()
