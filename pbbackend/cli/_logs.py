@@ -11,11 +11,11 @@ from typing import Annotated
 
 import typer
 
-from pbbackend.cli._log_lines import Line
-from pbbackend.cli._log_reader import LogReader
 from pbbackend.errors import BadValue, Error
 from pbbackend.log import _levels, _stderr
 from pbbackend.log._sinks import wants_color
+from pbbackend.report._log_lines import Line
+from pbbackend.report._log_reader import LogReader
 
 _RUN_LOG = "log.jsonl"
 
