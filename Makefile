@@ -1,15 +1,27 @@
 PYTHON ?= python3
+PYTHONS ?= python3.12 python3.13
 BIN := .venv/bin
 NATIVE := pbbackend/ipc/native
 WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 
-.PHONY: demo test lint bench bench-calls bench-tracking bench-federation install
+.PHONY: demo test test-wheel test-git test-pythons lint soak install
+.PHONY: bench bench-calls bench-tracking bench-federation bench-ray
+.NOTPARALLEL:
 
 demo: install
 	$(BIN)/pbbackend demo
 
 test: .venv/.dev install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-wheel: .venv/.dev install
+	$(BIN)/python -m pytest tests/install/test_wheel.py
+
+test-git: .venv/.dev install
+	$(BIN)/python -m pytest tests/install/test_git.py
+
+test-pythons: .venv/.dev install
+	PYTHONPATH=tests $(BIN)/python tests/install/other_pythons.py $(PYTHONS)
 
 lint: .venv/.dev install
 	$(BIN)/ruff check .
@@ -20,6 +32,9 @@ lint: .venv/.dev install
 	for source in $(NATIVE)/*.c; do \
 		$(CC) -std=gnu11 -D_GNU_SOURCE=1 -O2 $(WARNINGS) -isystem "$$include" -c $$source -o /dev/null || exit 1; \
 	done
+
+soak: .venv/.dev install
+	$(BIN)/python benchmarks/soak.py
 
 bench: .venv/.dev install
 	$(BIN)/python benchmarks/log_throughput.py
@@ -33,6 +48,9 @@ bench-tracking: .venv/.dev install
 bench-federation: .venv-peers/.installed install
 	$(BIN)/python benchmarks/federation.py
 
+bench-ray: .venv/.dev .venv-peers/.installed install
+	$(BIN)/python benchmarks/on_ray.py
+
 install: .venv/.built
 
 .venv/.torch: constraints.txt
@@ -40,9 +58,14 @@ install: .venv/.built
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	touch $@
 
-.venv/.built: .venv/.torch pyproject.toml setup.py $(wildcard $(NATIVE)/*)
+# The folder's own time tells of a source that was removed or renamed.
+.venv/.built: .venv/.torch pyproject.toml setup.py $(NATIVE) $(wildcard $(NATIVE)/*)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[tensorboard]'
 	touch $@
+
+ifeq ($(wildcard pbbackend/ipc/_native.*.so),)
+$(shell rm -f .venv/.built)
+endif
 
 .venv/.dev: .venv/.torch pyproject.toml
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench,mlflow,ray,report,serve,tensorboard,wandb]'

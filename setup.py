@@ -14,7 +14,7 @@ NATIVE = "pbbackend/ipc/native"
 setup(
     packages=[*find_packages(include=["pbbackend", "pbbackend.*"]), "pbbackend.stub"],
     package_dir={"pbbackend": "pbbackend", "pbbackend.stub": "stub"},
-    package_data={"": ["py.typed", "*.pyi", "*.npz", "*.LICENSE", "*.toml"]},
+    package_data={"": ["py.typed", "*.pyi", "*.npz", "*.LICENSE"], "pbbackend.report": ["**/*.html", "**/*.css"]},
     include_package_data=False,
     ext_modules=[
         Extension(
