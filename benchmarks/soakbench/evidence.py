@@ -6,7 +6,7 @@ import struct
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
 
 from pbbackend.tracking import read_metrics
 from soakbench import checks

@@ -26,7 +26,8 @@ class Kill:
 
 def kill_at_random(host: int, seed: int, over: threading.Event) -> list[Kill]:
     """Takes the kinds of process in shuffled turns, so that even a short soak has each."""
-    chance, kills = random.Random(seed), []
+    chance = random.Random(seed)
+    kills: list[Kill] = []
     while True:
         for kind in chance.sample(["training stub", "serving stub", "writer"], 3):
             if over.wait(chance.uniform(0, 2 * _MEAN_GAP_S)):

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import IO
 
 from fedbench import tree
 
@@ -62,8 +63,8 @@ def _reap_orphans(*, but: tuple[int, ...] = ()) -> None:
             os.waitpid(pid, os.WNOHANG)
 
 
-def _has_spoken(host: subprocess.Popen[bytes], timeout_s: float) -> bool:
-    return bool(select.select([host.stdout], [], [], timeout_s)[0])
+def _is_readable(pipe: IO[bytes], timeout_s: float) -> bool:
+    return bool(select.select([pipe], [], [], timeout_s)[0])
 
 
 def soak(plan: Plan) -> Watched:
@@ -82,7 +83,7 @@ def soak(plan: Plan) -> Watched:
 
 def _disturb(plan: Plan, host: subprocess.Popen[bytes], segments: Segments, *, ours: tuple[int, ...]) -> Watched:
     assert host.stdout is not None
-    if not _has_spoken(host, _PATIENCE_S) or not (port := host.stdout.readline()):
+    if not _is_readable(host.stdout, _PATIENCE_S) or not (port := host.stdout.readline()):
         raise BenchmarkError(f"the host did not start:\n{(plan.folder / 'stderr').read_text()}")
     began_at, over, samples = time.monotonic(), threading.Event(), []
     segments.note(host.pid)
@@ -90,7 +91,7 @@ def _disturb(plan: Plan, host: subprocess.Popen[bytes], segments: Segments, *, o
         kills = threads.submit(kill_at_random, host.pid, plan.seed, over)
         connections = [threads.submit(ask_steadily, int(port), over) for _ in range(_CONNECTIONS)]
         try:
-            while not _has_spoken(host, _SAMPLE_S):
+            while not _is_readable(host.stdout, _SAMPLE_S):
                 samples.append(processes.measure(host.pid))
                 _reap_orphans(but=ours)
                 show_progress(f"{(time.monotonic() - began_at) / 60:.1f} of {plan.minutes:g} minutes")

@@ -1,0 +1,152 @@
+import json
+import sys
+
+import pytest
+import soak
+from soakbench import checks, processes, shm
+from soakbench.killer import Kill
+from soakbench.load import Reply
+from soakbench.tally import filling, numbered
+
+import pbbackend as pb
+
+WRITER = "writer-77-ab"
+KILLS = [Kill(10.0, "serving stub", (77,))]
+DEATH = "stub-0 (pid 77) was killed by SIGKILL"
+
+
+def log_of(numbers):
+    return [f"2026-01-05T09:30:00Z INFO w tally.py:1 numbered {WRITER} {each} {filling(each)}\n" for each in numbers]
+
+
+def record_faults(lines, *, returned, killed=()):
+    return checks.each_once_in_order(numbered(lines), {WRITER: returned}, killed).faults
+
+
+def test_a_short_soak_passes(box):
+    done = box.command(sys.executable, soak.__file__, "--minutes", 0.05, env={"TMPDIR": str(box.folder)}).finish()
+    results = [line.split("|")[2].strip() for line in done.stdout.splitlines() if line.startswith("|")][2:]
+    assert results == ["ok"] * 18
+    assert done.stderr == ""
+    assert not list(box.folder.glob("pbbackend-soak-*"))
+
+
+@pytest.mark.parametrize(
+    ("numbers", "fault"),
+    [
+        ([0, 2], "numbers 1 to 1 of writer-77-ab are lost"),
+        ([0, 1], "3 calls of writer-77-ab returned, but there are 2"),
+        ([], "3 calls of writer-77-ab returned, but there are 0"),
+        ([0, 1, 1, 2], "number 1 of writer-77-ab is doubled"),
+        ([1, 0, 2], "lost or late"),
+        ([0, 1, 2, 3, 4], "but there are 5"),
+    ],
+)
+def test_a_lost_doubled_or_late_record_is_found(numbers, fault):
+    assert fault in record_faults(log_of(numbers), returned=3, killed={77})[0]
+
+
+def test_only_a_killed_writer_may_have_a_record_whose_call_did_not_return():
+    assert not record_faults(log_of(range(3)), returned=2, killed={77})
+    assert record_faults(log_of(range(3)), returned=2)
+
+
+def test_a_torn_record_is_found_and_a_quoted_one_is_not_counted():
+    (line,) = log_of([0])
+    assert not record_faults([line, f"    {line}"], returned=1)
+    assert record_faults([line[:-2]], returned=1) == [f"number 0 of {WRITER} is damaged"]
+
+
+def test_a_lost_doubled_or_changed_point_is_found():
+    expected = {"a": 1, "b": 2}
+    assert not checks.same_points([("b", 2), ("a", 1)], expected).faults
+    assert checks.same_points([("a", 1)], expected).faults == ["b is lost"]
+    assert checks.same_points([("a", 1), ("b", 2), ("b", 2)], expected).faults == ["b is doubled"]
+    assert checks.same_points([("a", 1), ("b", 3)], expected).faults == ["b is 3, but undisturbed it is 2"]
+    assert checks.same_points([], {}).faults
+    assert checks.every_task(9, 10).faults
+
+
+def answer(version, digest):
+    return Reply(1.0, 0, 200, json.dumps({"version": version, "digest": digest}))
+
+
+@pytest.mark.parametrize(
+    ("replies", "fault"),
+    [
+        ([answer(1, "old")], "wrong answer"),
+        ([answer(1, "new"), answer(0, "old")], "version 0 answered after version 1"),
+        ([Reply(11.0, 0, 503, DEATH.replace("77", "78"))], "no kill explains"),
+        ([Reply(9.0, 0, 503, DEATH)], "no kill explains"),
+        ([Reply(20.0, 0, 503, DEATH), Reply(21.0, 0, 503, DEATH)], "no kill explains"),
+        ([Reply(11.0, 0, 500, DEATH)], "no kill explains status 500"),
+    ],
+)
+def test_a_wrong_answer_or_an_error_without_its_kill_is_found(replies, fault):
+    good = [answer(0, "old"), Reply(11.0, 0, 503, DEATH)]
+    (found,) = checks.right_answers([good, replies], [["old"], ["new"]], KILLS).faults
+    assert fault in found
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "the ring of process 77 is damaged",
+        "stub-0 (pid 77) was killed by SIGSEGV",
+        "stub-0 ended with its template process, which was killed by SIGKILL",
+    ],
+)
+def test_a_complaint_that_no_kill_explains_is_found(message):
+    lines = [f"now ERROR main a.py:1 {DEATH}", f"now WARNING main a.py:1 {message}"]
+    assert checks.only_kills_are_reported(lines, KILLS).faults == [f"no kill explains: {lines[1]}"]
+
+
+@pytest.mark.parametrize("gauge", checks.ALLOWED_GROWTH)
+def test_a_leak_is_found_but_not_warming_up_or_a_spike(gauge):
+    assert checks.flat(gauge, [100 + second / 30 for second in range(1200)]).faults
+    assert not checks.flat(gauge, [min(second, 250) + 500 * (second % 50 == 0) for second in range(1200)]).faults
+
+
+def test_the_gauges_see_what_a_process_takes(box):
+    program = box.start("""
+        say(None)
+        input()
+        held = b"x" * (32 << 20), os.pipe()
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        say(None)
+        input()
+    """)
+    program.hear()
+    before = processes.measure(program.pid)
+    program.tell()
+    program.hear()
+    grown = {gauge: value - before[gauge] for gauge, value in processes.measure(program.pid).items()}
+    for whose in "host's", "tree's":
+        assert 31 < grown[f"{whose} PSS, MiB"] < 36
+        assert (grown[f"{whose} descriptors"], grown[f"{whose} threads"]) == (2, 1)
+
+
+def test_in_a_shared_dev_shm_only_the_hosts_own_segments_count(box):
+    host, environment = box.start_hub("[]")
+    name, segments = environment["PBBACKEND_HUB"], shm.Segments()
+    segments.note(host.pid)
+    with pb.LogHub([], export=False):
+        assert segments.present() == [name, f"{name}.0"]
+        host.tell()
+        host.finish()
+        assert segments.present() == []
+
+
+def test_the_report_names_each_check_that_failed(capsys):
+    verdicts = {
+        "weights": checks.same_weights("aa", "bb"),
+        "left": checks.nothing_left(["pbbackend-hub-0"]),
+        "kills": checks.kills_were_made([*KILLS, Kill(11.0, "writer", (78,))]),
+        "fine": checks.same_weights("aa", "aa"),
+    }
+    assert not soak.report(verdicts)
+    assert capsys.readouterr().err.splitlines() == [
+        "FAILED weights: the hash is aa, but undisturbed it is bb",
+        "FAILED left: pbbackend-hub-0 is left",
+        "FAILED kills: no training process was killed",
+    ]
