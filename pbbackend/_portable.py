@@ -8,6 +8,8 @@ import importlib.util
 import sys
 import threading
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -65,12 +67,24 @@ def restore(description: list[Any]) -> Any:
     return restored if kind == "list" else tuple(restored)
 
 
+def sources(description: list[Any]) -> Iterator[tuple[str, str | None]]:
+    """The module and the file of each class and function in it."""
+    kind, *parts = description
+    if kind == "code":
+        yield parts[0], parts[1]
+    elif kind != "value":
+        for part in chain.from_iterable(parts) if kind == "dict" else parts[: 1 if kind == "member" else None]:
+            yield from sources(part)
+
+
 def _import(module: str, file: str | None, name: str) -> Any:
     try:
         spec = importlib.util.find_spec(module) if module != "__main__" else None
     except (ImportError, ValueError):
         spec = None
-    by_name = file is None or (spec is not None and spec.origin == file)
+    here = file and _user_code.root + file
+    # A library need not be in the same place on another machine.
+    by_name = not here or (spec is not None and spec.origin == here) or not Path(here).is_file()
     return _user_code.load(f"{module if by_name else file}:{name}")
 
 

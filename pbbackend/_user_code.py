@@ -14,6 +14,8 @@ from pbbackend.errors import ConfigError
 
 _OUR_FOLDER = str(Path(__file__).parent)
 
+root = ""  # On a node that was sent copies of users' files: what goes before a file's own path to find its copy.
+
 
 def resolve(target: str) -> str:
     """Checks the form, and makes a file's path absolute. Imports nothing."""
@@ -31,7 +33,7 @@ def resolve(target: str) -> str:
 def load(target: str) -> Any:
     """Imports the module, once a process. A file can import the modules beside it."""
     where, _, name = target.rpartition(":")
-    module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    module = _import_file(Path(root + where)) if where.endswith(".py") else importlib.import_module(where)
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:

@@ -1,4 +1,4 @@
-"""What runs client tasks: a pool of stubs, or this process. Both run the same Runner, and so give the same bits."""
+"""What runs client tasks: a pool of stubs, or this process. Every executor runs the same Runner, for the same bits."""
 
 import contextlib
 import os
@@ -6,26 +6,35 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from pbbackend import _portable, _seeds
 from pbbackend.config import Config
 from pbbackend.errors import BadType, BadValue, ConfigError, StubError
 from pbbackend.ipc import Arena, _codec
 from pbbackend.log import LogHub
-from pbbackend.pool import StubPool
-from pbbackend.pool._pool import on_a_thread, usable_cpus
+from pbbackend.pool._pool import usable_cpus
 from pbbackend.pool._raised import Raised
+from pbbackend.pool._task_pool import TaskPool
 
-_POLL_S = 0.1
+POLL_S = 0.1
+
+Wait = Callable[[], Any]  # Blocks until a call has its result.
 
 
 class Stopped(Exception):
     """The run was asked to stop."""
 
 
+class Version(NamedTuple):
+    """Global weights. The arena holds them, unchanged, for as long as any task needs them."""
+
+    number: int
+    arena: Arena
+
+
 class Executor:
-    """Calls the Runner's methods. An exception in one comes back as StubError."""
+    """Calls the Runner's methods. An exception in one comes back as StubError, and a lost worker as StubDied."""
 
     workers = 1
 
@@ -37,15 +46,23 @@ class Executor:
     def start(self) -> None:
         raise NotImplementedError
 
-    def build(self) -> Callable[[], Any]:
-        """Once `data` is filled: has the model built into `initial_weights`. Returns a wait for its layout."""
-        layout = self.submit("build", self.initial_weights)
-        for _ in range(self.workers - 1):
-            self.submit("warm_up")  # What fails here fails in "build" too.
-        return layout
+    def build(self) -> Wait:
+        """Once `data` is filled: has the model built into `initial_weights`. The result is its layout."""
+        return self._submit("build", [], None, self.initial_weights, None)
 
-    def submit(self, method: str, *args: object, timeout_s: float | None = None) -> Callable[[], Any]:
-        """Returns a function that waits for the result."""
+    def train(self, order: Mapping[str, Any], version: Version, slot: Arena, *, timeout_s: float | None) -> Wait:
+        return self._submit("train", [order], version, slot, timeout_s)
+
+    def evaluate(self, version: Version, start: int, stop: int) -> Wait:
+        return self._submit("evaluate", [start, stop], version, None, None)
+
+    def submit(self, method: str, version: Any, start: int, stop: int) -> Wait:
+        return self.evaluate(version, start, stop)
+
+    def _submit(
+        self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
+    ) -> Wait:
+        """The method gets the version's arena and the slot, where there is one, and then `args`."""
         raise NotImplementedError
 
     def has_workers(self) -> bool:
@@ -58,6 +75,22 @@ class Executor:
     def check_stop(self) -> None:
         if self.should_stop():
             raise Stopped
+
+    def _wait(self, future: Future[Any]) -> Any:
+        while not future.done():
+            self.check_stop()
+            with contextlib.suppress(TimeoutError):
+                future.exception(POLL_S)
+        return future.result()
+
+
+def _arenas(version: Version | None, slot: Arena | None) -> list[Arena]:
+    return [*([version.arena] if version else []), *([slot] if slot else [])]
+
+
+def recipe_of(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What a Runner in another process sets itself up from."""
+    return {"config": config.to_dict(), "given": {name: _describe(name, value) for name, value in given.items()}}
 
 
 def _describe(argument: str, value: object) -> list[Any]:
@@ -72,10 +105,28 @@ def _describe(argument: str, value: object) -> list[Any]:
     return description
 
 
-def _environment() -> dict[str, str]:
-    # A large gradient gets new pages in every step, and huge ones are far quicker to get. The host's own setting wins.
-    tunables = filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")])
-    return {"GLIBC_TUNABLES": ":".join(tunables), "PYTHONHASHSEED": "0"}  # A client may go through a set of strings.
+class PoolPlan(NamedTuple):
+    """What a run's pools have in common, on whichever machine."""
+
+    threads: int
+    preload: list[str]
+    max_restarts: int
+
+    @classmethod
+    def of(cls, config: Config, given: Mapping[str, Any]) -> Self:
+        makes_torch_optimizer = (
+            config.train.optimizer != "sgd" or config.clients.class_ or {"client", "optimizer"} & given.keys()
+        )
+        preload = ["pbbackend.training._runner", *(["torch._dynamo"] if makes_torch_optimizer else [])]
+        # So that a client that crashes every time fails its round, and not the pool.
+        max_restarts = (config.clients.retries + 1) * config.clients.per_round + 5
+        return cls(config.runtime.threads, preload, max_restarts)
+
+    def launch(self, worker: str, *, stubs: int, hub: LogHub, args: object) -> TaskPool:
+        # A large gradient gets new pages in every step, and huge ones are far quicker to get. The host's setting wins.
+        tunables = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))
+        env = {"GLIBC_TUNABLES": tunables, "PYTHONHASHSEED": "0"}  # A client may go through a set of strings.
+        return TaskPool(worker, stubs=stubs, hub=hub, args=args, env=env, **self._asdict()).launch()
 
 
 class Stubs(Executor):
@@ -84,47 +135,34 @@ class Stubs(Executor):
     def __init__(
         self, config: Config, given: Mapping[str, Any], *, hub: LogHub, out: Path, should_stop: Callable[[], bool]
     ) -> None:
-        described = {name: _describe(name, value) for name, value in given.items()}
-        args = {"config": config.to_dict(), "given": described, "out": out}
+        recipe = recipe_of(config, given)
         super().__init__(should_stop)
         self.workers = config.runtime.stubs or min(usable_cpus(), config.clients.per_round)
-        makes_torch_optimizer = (
-            config.train.optimizer != "sgd" or config.clients.class_ or {"client", "optimizer"} & given.keys()
+        args = recipe | {"out": out, "data": self.data}
+        self._pool = PoolPlan.of(config, given).launch(
+            "pbbackend.training._runner:Runner", stubs=self.workers, hub=hub, args=args
         )
-        self._pool = StubPool(
-            "pbbackend.training._runner:Runner",
-            stubs=self.workers,
-            hub=hub,
-            args=args | {"data": self.data},
-            threads=config.runtime.threads,
-            preload=["pbbackend.training._runner", *(["torch._dynamo"] if makes_torch_optimizer else [])],
-            env=_environment(),
-            # So that a client that crashes every time fails its round, and not the pool.
-            max_restarts=(config.clients.retries + 1) * config.clients.per_round + 5,
-        )
-        self._pool._launch()
 
     def start(self) -> None:
-        # On a thread, so that a run whose code hangs while it is imported can be stopped.
-        self._wait(on_a_thread(self._pool._roster.wait_until_started))
+        self._wait(self._pool.started())
 
-    def submit(self, method: str, *args: object, timeout_s: float | None = None) -> Callable[[], Any]:
-        return partial(self._wait, self._pool._submit(method, args, run_timeout_s=timeout_s))
+    def build(self) -> Wait:
+        layout = super().build()
+        for _ in range(self.workers - 1):
+            self._pool.begin("warm_up")  # What fails here fails in "build" too.
+        return layout
+
+    def _submit(
+        self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
+    ) -> Wait:
+        return partial(self._wait, self._pool.begin(method, [*_arenas(version, slot), *args], timeout_s=timeout_s))
 
     def has_workers(self) -> bool:
-        return any(stub.state not in ("failed", "stopped") for stub in self._pool.health().stubs)
-
-    def _wait(self, future: Future[Any]) -> Any:
-        while not future.done():
-            self.check_stop()
-            with contextlib.suppress(TimeoutError):
-                future.exception(_POLL_S)
-        return future.result()
+        return self._pool.has_stubs()
 
     def close(self, *, at_once: bool) -> None:
-        self._pool._roster.is_quiet = at_once  # Why the run ends is told elsewhere, and is no fault of theirs.
         try:
-            self._pool._close_at_once() if at_once else self._pool.close()
+            self._pool.abort() if at_once else self._pool.close()
         finally:
             super().close(at_once=at_once)
 
@@ -147,8 +185,10 @@ class Inline(Executor):
     def start(self) -> None:
         self._run(self._set_up)
 
-    def submit(self, method: str, *args: object, timeout_s: float | None = None) -> Callable[[], Any]:
-        return partial(self._run, partial(getattr(self._runner, method), *args))
+    def _submit(
+        self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
+    ) -> Wait:
+        return partial(self._run, partial(getattr(self._runner, method), *_arenas(version, slot), *args))
 
     def _run(self, call: Callable[[], Any]) -> Any:
         self.check_stop()

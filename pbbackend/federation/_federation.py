@@ -14,6 +14,7 @@ from pbbackend.config import Config
 from pbbackend.errors import BadType, ConfigError, Error, HubError, RunError, StubError
 from pbbackend.federation._executors import Executor, Inline, Stopped, Stubs
 from pbbackend.federation._folder import RunFolder
+from pbbackend.federation._ray.executor import OnRay
 from pbbackend.federation._result import Result
 from pbbackend.log import FileSink, JsonSink, LogHub, _process, _text
 from pbbackend.log._outlets import Forward
@@ -139,7 +140,7 @@ class Federation:
             raise
 
     def _launch(self, hub: LogHub) -> Executor:
-        kind = Inline if self.config.runtime.executor == "inline" else Stubs
+        kind = {"stubs": Stubs, "inline": Inline, "ray": OnRay}[self.config.runtime.executor]
         given = {name: value for name, value in self._given.items() if name in _FOR_CLIENTS}
         return kind(self.config, given, hub=hub, out=self.out, should_stop=lambda: self._stop_asked)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pbbackend import _seeds
+from pbbackend.federation._executors import Version
 from pbbackend.federation._strategy import Strategy, Update
 from pbbackend.ipc import Arena
 from pbbackend.training._layout import Weights
@@ -55,12 +56,12 @@ class GlobalModel:
         """Around calls into the strategy: a user's may draw at random."""
         return contextlib.nullcontext() if self.strategy._is_built_in() else _seeds.seeded(self._seed, purpose, number)
 
-    def published(self, version: int) -> Arena:
+    def published(self, version: int) -> Version:
         """The current version is published when it is first asked for. An older one must be held."""
         if version not in self._published:
             assert version == self.version
             self._publish(version, {"weights": self.weights, "broadcast": self.strategy._broadcast()})
-        return self._published[version]
+        return Version(version, self._published[version])
 
     def _publish(self, version: int, content: Mapping[str, Any]) -> None:
         self._published[version], _ = self._arenas.take()

@@ -66,9 +66,12 @@ class Tasks:
         self._correction = _portable.describe(model.strategy._correction())
         self._slots = Arenas()
         self._running: dict[int, tuple[Arena, Callable[[], Any]]] = {}
-        # Updates are used in a fixed order, so spare slots keep stubs busy behind a slow one.
-        affordable = _WINDOW_BYTES // model.weights.parameters.nbytes
-        self.window = max(executor.workers + 1, min(4 * executor.workers, affordable))
+
+    @property
+    def window(self) -> int:
+        """Updates are used in a fixed order, so spare slots keep stubs busy behind a slow one."""
+        workers, affordable = self._executor.workers, _WINDOW_BYTES // self._model.weights.parameters.nbytes
+        return max(workers + 1, min(4 * workers, affordable))
 
     def plan(self, client: int, *, round: int, now_s: float) -> Task:
         self.count += 1
@@ -120,7 +123,7 @@ class Tasks:
             "state": self._ledger.state_of(client),
         }
         version = self._model.published(task.version)
-        return self._executor.submit("train", order, version, slot, timeout_s=self._config.clients.timeout_s)
+        return self._executor.train(order, version, slot, timeout_s=self._config.clients.timeout_s)
 
     @contextlib.contextmanager
     def finish(self, task: Task) -> Iterator[Outcome]:

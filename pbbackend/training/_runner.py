@@ -63,7 +63,7 @@ class Runner:
         self._config = config
         self._parts = Parts(config, given)
         self._data_arena = data
-        self._out = out
+        self.out = out
         self._route = route
         self._log = make_logger(route, "pbbackend.client")
         self._mapped: deque[Arena] = deque(maxlen=_MAPPED_ARENAS)
@@ -118,7 +118,7 @@ class Runner:
         _seeds.reseed(self._config.seed, "evaluate", start)
         return measure(model, self._parts.loss(), self._samples("test", torch.arange(start, stop)))
 
-    def train(self, order: Mapping[str, Any], version: Arena, slot: Arena) -> dict[str, Any] | str:
+    def train(self, version: Arena, slot: Arena, order: Mapping[str, Any]) -> dict[str, Any] | str:
         """Leaves the update in the slot, and returns what goes with it; or logs and returns why there is none."""
         model = self._model  # Failing to build it is not this client's failure.
         client, round, attempt = order["client"], order["round"], order["attempt"]
@@ -173,7 +173,7 @@ class Runner:
         client.config, client.round, client.log = self._config, order["round"], self._log
         client.loss, client.global_step = order["loss"], order["global_step"]
         client.state = saved.get("state", client.state)
-        client._parts, client._out, client._callbacks = self._parts, self._out, self._parts.client_callbacks()
+        client._parts, client._out, client._callbacks = self._parts, self.out, self._parts.client_callbacks()
         client._callbacks.load_state_dict(saved.get("callbacks", {}))
         client.set_link(Link(*order["link"]))
         client.set_delay(order["delay"])

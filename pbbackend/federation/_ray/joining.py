@@ -1,0 +1,78 @@
+"""Joining a Ray cluster, or starting one that stays on this machine."""
+
+import logging
+import os
+import secrets
+import site
+import socket
+import time
+from pathlib import Path
+
+from pbbackend.errors import RunError
+from pbbackend.federation._ray.wire import Settings
+from pbbackend.ipc._deadline import Deadline
+
+_RETRY_S = 0.25
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}  # The nodes' records come by way of their hubs.
+
+
+def prepare(settings: Settings) -> None:
+    """Before Ray is imported, which is when it reads some of these."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    for name in "PBBACKEND_HUB", "PBBACKEND_STUB":
+        os.environ.pop(name, None)
+    if settings.local_folder is None:
+        return
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.update(
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Otherwise it finds the machine's outer address, and listens there.
+        RAY_AUTH_MODE="token",  # Loopback is open to every user of the machine.
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+        PBBACKEND_HOME=str(Path.home()),
+        PYTHONUSERBASE=site.getuserbase(),
+        HOME=settings.local_folder,
+    )
+    # Without this file in its home, Ray asks three clouds' metadata servers where it is, even with statistics off.
+    Path(settings.local_folder, "ray_bootstrap_config.yaml").write_text("{}\n")
+
+
+def restore_home() -> None:
+    """In an actor of the run's own Ray, so that users' code finds its caches."""
+    if home := os.environ.pop("PBBACKEND_HOME", None):
+        os.environ["HOME"] = home
+
+
+def join(settings: Settings) -> None:
+    """On the main thread: the processes of the run's own Ray end with the thread that started them."""
+    import ray
+
+    if settings.address is None:
+        ray.init(
+            "local",
+            num_cpus=len(os.sched_getaffinity(0)),
+            include_dashboard=False,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=settings.local_folder,
+            **_QUIET,
+        )
+        return
+    if settings.address != "auto":
+        _wait_for_answer(settings.address, settings.wait_s)
+    ray.init(settings.address, **_QUIET)
+
+
+def _wait_for_answer(address: str, wait_s: float) -> None:
+    """Ray would try for minutes, and not say why it fails."""
+    host, _, port = address.rpartition(":")
+    deadline = Deadline(wait_s)
+    while True:
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=max(deadline.left_s, _RETRY_S)).close()
+            return
+        except OSError as error:
+            if deadline.passed:
+                raise RunError(
+                    f"Ray at {address} did not answer within {wait_s:g} s ({error.strerror or error}): "
+                    "check runtime.address, and that `ray start --head` has been run there"
+                ) from None
+        time.sleep(min(_RETRY_S, deadline.left_s))

@@ -1,0 +1,152 @@
+"""The driver's end of one node: calls to its actor, and its records in their order. It runs on the cluster's loop."""
+
+import asyncio
+import pickle
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from pbbackend.federation._ray import outbox, wire
+from pbbackend.federation._ray.node import Node
+from pbbackend.ipc import Arena, _image
+from pbbackend.log import _process
+
+_NodeActor: Any = ray.remote(Node)
+
+
+class Place(NamedTuple):
+    """A node of the cluster, and what the run takes of it."""
+
+    id: str
+    name: str
+    stubs: int
+    cpus: float
+    gpus: float
+
+
+class Shipment(NamedTuple):
+    """A global version in Ray's object store."""
+
+    mirror: int  # Numbers the parent's arena that holds it.
+    number: int
+    reference: Any
+
+
+def put(arena: Arena) -> Any:
+    return ray.put(pickle.PickleBuffer(_image.whole(arena)))
+
+
+class Refused(Exception):
+    """The node cannot do this run's work, and would do no better on another try."""
+
+    def __init__(self, failure: wire.Failure) -> None:
+        self.failure = failure
+
+
+class Member:
+    def __init__(self, place: Place, settings: wire.Settings) -> None:
+        self.place = place
+        self.jobs: dict[int, wire.Job] = {}  # By lane.
+        self.complete_until_s: float | None = None  # Every record from before then has been passed on.
+        self._settings = settings
+        # A second task for each stub is at hand when the first ends, and need not cross the network then.
+        self._free_lanes = list(reversed(range(2 * place.stubs)))
+        self._versions: dict[int, int] = {}
+        self._root = b""
+        self._next_reply = 0
+        self._early_replies: dict[int, wire.Reply] = {}
+        self._turns: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        self._actor = _NodeActor.options(
+            num_cpus=place.cpus,
+            num_gpus=place.gpus,
+            max_concurrency=len(self._free_lanes) + 2,  # And `listen` and `stop`.
+            scheduling_strategy=NodeAffinitySchedulingStrategy(place.id, soft=False),
+        ).remote(settings.level)
+
+    async def platform(self) -> wire.Platform:
+        """Returns once Ray has placed the actor."""
+        return wire.Platform(*wire.loads(await self._actor.platform.remote()))
+
+    async def start(self, setup: Any, data: asyncio.Future[Any]) -> None:
+        """Returns once its stubs have the data and the model."""
+        self._root = (await self._ask(self._actor.start.remote(setup, self.place.stubs))).encode(errors="surrogatepass")
+        await self._ask(self._actor.load.remote(await asyncio.shield(data)))
+
+    async def _ask(self, call: Any) -> Any:
+        reply = await self._receive(await call)
+        if reply.failure is not None:
+            raise Refused(wire.Failure(*reply.failure))
+        return reply.value
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._free_lanes)
+
+    @property
+    def load(self) -> float:
+        return len(self.jobs) / self.place.stubs
+
+    def send(self, job: wire.Job, shipment: Shipment | None) -> tuple[int, Any]:
+        """Returns what `finish` takes."""
+        lane = self._free_lanes.pop()
+        self.jobs[lane] = job
+        version = weights = None
+        if shipment is not None:
+            version = shipment.mirror, shipment.number
+            if self._versions.get(shipment.mirror) != shipment.number:
+                self._versions[shipment.mirror], weights = shipment.number, shipment.reference
+        outline = job.slot and _image.outline(job.slot)
+        order = wire.dumps([lane, job.method, job.packed, version, outline, job.timeout_s])
+        return lane, self._actor.run.remote(order, weights)
+
+    async def finish(self, lane: int, call: Any) -> None:
+        packed, image = await call
+        reply, job = await self._receive(packed), self.jobs[lane]
+        result = None
+        if reply.failure is None:
+            result, files = reply.value
+            _save(files, self._settings.out)
+            if job.slot is not None:
+                _image.fill(job.slot, memoryview(image))
+        del self.jobs[lane]
+        self._free_lanes.append(lane)
+        job.end(result, reply.failure)
+
+    async def listen(self) -> None:
+        while True:
+            await self._receive(await self._actor.listen.remote())
+
+    async def stop(self) -> None:
+        await self._receive(await self._actor.stop.remote())
+
+    def dismiss(self) -> None:
+        ray.kill(self._actor)
+        for number in sorted(self._early_replies):
+            self._pass_on(self._early_replies.pop(number))
+
+    async def _receive(self, packed: bytes) -> wire.Reply:
+        """Returns once its records and all earlier ones are in the run's hub. Replies can overtake each other."""
+        reply = wire.Reply(*wire.loads(packed))
+        self._early_replies[reply.number] = reply
+        while (due := self._early_replies.pop(self._next_reply, None)) is not None:
+            self._pass_on(due)
+            self.complete_until_s = max(self.complete_until_s or 0.0, due.until_s)
+            if (turn := self._turns.pop(due.number, None)) is not None:
+                turn.set()
+            self._next_reply += 1
+        if reply.number >= self._next_reply:
+            await self._turns[reply.number].wait()
+        return reply
+
+    def _pass_on(self, reply: wire.Reply) -> None:
+        for batch in reply.batches:
+            outbox.deliver(batch, _process.route, node=self.place.name, root=self._root)
+
+
+def _save(files: dict[str, bytes], out: Path) -> None:
+    for name, content in files.items():
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_bytes(content)

@@ -1,0 +1,90 @@
+"""A node's records and points: kept as the hub packed them until a reply takes them, then given to the run's hub."""
+
+import threading
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import msgpack
+
+from pbbackend.ipc import _native
+from pbbackend.log import LogHub, _text, _wire
+from pbbackend.log._outlets import Carrier, Piece
+from pbbackend.log._route import Route
+
+_FULL_BYTES = 1 << 20
+_GATHER_S = 0.25  # While tasks end more often than this, their replies take everything.
+_KEPT_FLAGS = _native.RECORD_POINT | _native.RECORD_CUT
+
+
+class Outbox(Carrier):
+    """While it is full the hub waits, and so in the end do the writers."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._batches: list[bytes] = []
+        self._bytes = 0
+        self._oldest_at = 0.0
+        self._taken = 0
+        self._flushing = 0
+
+    def pieces(self, batch: bytes, count: int) -> Iterator[Piece]:
+        yield count, partial(self._add, batch)
+
+    def _add(self, batch: bytes) -> None:
+        with self._changed:
+            # A flush ends by making room, so it must not wait for room.
+            self._changed.wait_for(lambda: self._bytes < _FULL_BYTES or self._flushing)
+            if not self._batches:
+                self._oldest_at = time.monotonic()
+            self._batches.append(batch)
+            self._bytes += len(batch)
+            if self._bytes >= _FULL_BYTES:
+                self._changed.notify_all()
+
+    def wait_until_due(self, timeout_s: float) -> None:
+        ends_at = time.monotonic() + timeout_s
+        with self._changed:
+            while self._bytes < _FULL_BYTES and (now := time.monotonic()) < ends_at:
+                if self._batches and now >= self._oldest_at + _GATHER_S:
+                    return
+                self._changed.wait(_GATHER_S / 2)
+
+    def take(self, hub: LogHub) -> tuple[int, float, list[bytes]]:
+        """The number of this taking, a time, and what earlier takings have left of all that was logged before then."""
+        until_s = time.time()
+        with self._changed:
+            self._flushing += 1
+            if self._bytes >= _FULL_BYTES:
+                self._changed.notify_all()
+        hub.flush(timeout_s=None)
+        with self._changed:
+            batches, self._batches, self._bytes = self._batches, [], 0
+            self._flushing -= 1
+            self._taken += 1
+            self._changed.notify_all()
+            return self._taken - 1, until_s, batches
+
+
+def deliver(batch: bytes, route: Route, *, node: str, root: bytes) -> None:
+    """Each worker's name gets the node's before it, and paths of copies under `root` become the user's own."""
+    unpacker = msgpack.Unpacker(raw=True, max_buffer_size=0, read_size=1024, use_list=False)
+    unpacker.feed(batch)
+    for file, line, level, pid, worker, logger, function, time_ns, flags, message, fields, exception in unpacker:
+        if root and not flags & _native.RECORD_POINT:
+            file, message, exception = (text.replace(root, b"") for text in (file, message, exception))
+        entry = _wire.Entry(
+            time_ns=time_ns,
+            level=level,
+            logger=_text.decode(logger),
+            file=_text.decode(file),
+            line=line,
+            function=_text.decode(function),
+            message=message,
+            fields=fields,
+            exception=exception,
+            flags=flags & _KEPT_FLAGS,
+            pid=pid,
+            worker=f"{node}/{_text.decode(worker)}",
+        )
+        route.send(entry, may_drop=False)

@@ -1,0 +1,40 @@
+"""An arena's value as the bytes that hold it, for copying it to another machine without reading it."""
+
+from pbbackend.ipc._arena import _BLOCKS_AT, _HEADER, Arena
+
+
+def _sizes(arena: Arena) -> tuple[int, int]:
+    _, _, block_bytes, message_bytes = _HEADER.unpack_from(arena._mapped(_BLOCKS_AT))
+    return _BLOCKS_AT + block_bytes, message_bytes
+
+
+def _grown(arena: Arena, size: int) -> memoryview:
+    import os
+
+    if size > len(arena._memory) and size > os.fstat(arena.fileno()).st_size:
+        os.ftruncate(arena.fileno(), size)
+    return arena._mapped(size)
+
+
+def whole(arena: Arena) -> memoryview:
+    """A view, which the next `put` overwrites."""
+    end = sum(_sizes(arena))
+    return arena._mapped(end)[:end]
+
+
+def fill(arena: Arena, image: memoryview) -> None:
+    """From `whole`. Nobody may be reading the arena."""
+    _grown(arena, len(image))[: len(image)] = image
+
+
+def outline(arena: Arena) -> tuple[bytes, int, bytes]:
+    """All of `whole` but the values of the arrays and tensors."""
+    image, (message_at, _) = whole(arena), _sizes(arena)
+    return bytes(image[:_BLOCKS_AT]), message_at, bytes(image[message_at:])
+
+
+def draw(arena: Arena, outline: tuple[bytes, int, bytes]) -> None:
+    header, message_at, message = outline
+    memory = _grown(arena, message_at + len(message))
+    memory[:_BLOCKS_AT] = header
+    memory[message_at : message_at + len(message)] = message
