@@ -2,11 +2,12 @@
 
 from pbbackend.log._fields import context
 from pbbackend.log._handler import Handler
-from pbbackend.log._hub import Flushed, LogHub, Stats
+from pbbackend.log._hub import LogHub
 from pbbackend.log._logger import Logger, get_logger
 from pbbackend.log._logging_sink import LoggingSink
 from pbbackend.log._process import attach
 from pbbackend.log._record import Record
+from pbbackend.log._results import Flushed, Stats
 from pbbackend.log._sinks import ConsoleSink, FileSink, JsonSink, Sink
 
 __all__ = [

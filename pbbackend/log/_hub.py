@@ -5,7 +5,6 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from pbbackend.errors import BadType, BadValue, HubError, IpcError
@@ -19,26 +18,15 @@ from pbbackend.log._link import Link
 from pbbackend.log._logger import Logger, make_logger
 from pbbackend.log._outlets import Forward, outlet_for
 from pbbackend.log._points import Relay
-from pbbackend.log._pump import Flushed, Pump
+from pbbackend.log._pump import Pump
+from pbbackend.log._results import Flushed, Stats
 from pbbackend.log._route import Route
 from pbbackend.log._sinks import Companion, ConsoleSink, FileSink, Sink
 from pbbackend.log._stderr import warn
 
-__all__ = ["Flushed", "LogHub", "Stats"]
-
 _open_hubs: dict[str, "LogHub"] = {}
 _CLOSING = Flushed(timed_out=True)  # What a signal handler that closes again is told.
-
-
-@dataclass(frozen=True)
-class Stats:
-    """Counts since the hub started. The hub's own notices are not among them."""
-
-    delivered: int = 0  # Taken from the rings and given to the sinks.
-    dropped: int = 0  # Found their ring full.
-    cut: int = 0  # Delivered, but shortened.
-    damaged: int = 0  # Places in the rings that were overwritten.
-    unwritten: dict[str, int] = field(default_factory=dict)  # Missed by a sink that failed or stalled.
+_INTERRUPTED_CLOSE_S = 1.0
 
 
 class LogHub:
@@ -86,9 +74,7 @@ class LogHub:
     @property
     def name(self) -> str:
         """What `pb.attach` takes."""
-        if self._running is None:
-            raise HubError("the hub has not been started: use `with`, or call start()")
-        return self._running[0].name
+        return self._started()[0].name
 
     def start(self) -> Self:
         """Opens the sinks, after saving what a dead hub on the same files left. Does nothing if already open.
@@ -109,7 +95,7 @@ class LogHub:
             self._names[:] = [self.name]
             self._route.redirect()
             _open_hubs[self.name] = self
-            atexit.register(self._close_at_exit)
+            atexit.register(self.__exit__)
             try:
                 self._start_companions(self._running[1])
                 if for_process:
@@ -150,12 +136,16 @@ class LogHub:
             undo.pop_all()
         return control, pump
 
-    def _own(self) -> tuple[Control, Pump]:
+    def _started(self) -> tuple[Control, Pump]:
         if self._running is None:
             raise HubError("the hub has not been started: use `with`, or call start()")
-        if (owner := self._running[0].manifest.pid) != os.getpid():
-            raise HubError(f"the hub runs in process {owner}, and a forked child can only log to it")
         return self._running
+
+    def _own(self) -> tuple[Control, Pump]:
+        control, pump = self._started()
+        if not is_mine(control):
+            raise HubError(f"the hub runs in process {control.manifest.pid}, and a forked child can only log to it")
+        return control, pump
 
     def _waitable(self) -> Pump:
         _, pump = self._own()
@@ -199,7 +189,8 @@ class LogHub:
     def close(self, *, timeout_s: float | None = 30.0) -> Flushed:
         """Writes all that was logged, closes the sinks and frees the shared memory. Later records go to `logging`.
 
-        It may be called again, and does nothing in a forked child.
+        It may be called again, and does nothing in a forked child. An exception that interrupts it, such as a second
+        Ctrl-C, leaves the sinks one more second.
         """
         if self._running is None or not is_mine(self._running[0]):
             return Flushed()
@@ -208,40 +199,48 @@ class LogHub:
         with self._lock:
             if self._closed is not None:
                 return self._closed
-            self._closed = _CLOSING
             try:
-                # First with the rings open, so that what the sinks log or suffer on the way is in the log too.
-                pump.flush(Deadline(deadline.left_s / 2))
-                catch_up = Deadline(deadline.left_s * 0.8)
-                for companion in self._companions:
-                    companion.flush(catch_up, closing=True)
-            finally:
+                self._closed = _CLOSING
+                self._catch_up(pump, deadline)
                 self._closed = self._finish(pump, deadline)
+            except BaseException:
+                deadline = Deadline(min(deadline.left_s, _INTERRUPTED_CLOSE_S))
+                self._closed = self._finish(pump, deadline)
+                raise
+            finally:
+                self._let_go(deadline)
             return self._closed
+
+    def _catch_up(self, pump: Pump, deadline: Deadline) -> None:
+        """With the rings still open, so that what the sinks log or suffer on the way is in the log too."""
+        pump.flush(Deadline(deadline.left_s / 2))
+        for_companions = Deadline(deadline.left_s * 0.8)
+        for companion in self._companions:
+            companion.flush(for_companions, closing=True)
 
     def _finish(self, pump: Pump, deadline: Deadline) -> Flushed:
         _process.withdraw(self.name)
-        try:
-            return pump.finish(deadline)
-        finally:
-            atexit.unregister(self._close_at_exit)
-            del _open_hubs[self.name]
-            _process.detach(self.name)
-            self._names.clear()
-            self._route.redirect()
-            for companion in self._companions:
-                companion.close(deadline)
+        return pump.finish(deadline)
 
-    def _close_at_exit(self) -> None:
-        self.__exit__()
+    def _let_go(self, deadline: Deadline) -> None:
+        atexit.unregister(self.__exit__)
+        del _open_hubs[self.name]
+        _process.detach(self.name)
+        self._names.clear()
+        self._route.redirect()
+        for companion in self._companions:
+            companion.close(deadline)
 
     def __enter__(self) -> Self:
         return self.start()
 
     def __exit__(self, *_: object) -> None:
-        was_open = self._closed is None
-        if self.close().timed_out and was_open:  # Nobody sees the result here.
-            warn(f"the hub closed before its sinks had everything: {self.stats().unwritten}")
+        was_open = self._is_open
+        try:
+            self.close()
+        finally:
+            if was_open and self._closed is not None and self._closed.timed_out:  # Nobody sees the result here.
+                warn(f"the hub closed before its sinks had everything: {self.stats().unwritten}")
 
     # For pools and federations.
 

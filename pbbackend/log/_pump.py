@@ -18,24 +18,10 @@ from pbbackend.log._feeder import Feeder
 from pbbackend.log._files import InUse, LogFile
 from pbbackend.log._outlets import Outlet
 from pbbackend.log._record import Record
+from pbbackend.log._results import Flushed
 from pbbackend.log._stderr import warn
 
 _DROP_REPORT_S = 0.9  # Just under the period at which the drain brings news of drops.
-
-
-@dataclass(frozen=True)
-class Flushed:
-    """How a flush or a close went. It is true if every sink has every record that reached the hub.
-
-    `unwritten` counts, for each sink that is short, the records that it has missed since the hub started or is still
-    to get. `timed_out` means that the hub or a sink was still behind when the wait ended.
-    """
-
-    unwritten: dict[str, int] = field(default_factory=dict)
-    timed_out: bool = False
-
-    def __bool__(self) -> bool:
-        return not self.unwritten and not self.timed_out
 
 
 @dataclass(eq=False)

@@ -134,7 +134,8 @@ class Dispatcher:
             return result
         raised = Raised(*result)
         error = stub.error(StubError, f"{call.method}() on {stub.name} raised {raised}", raised)
-        error.add_note(f"\nIn {stub.name}:\n{error.traceback}")
+        if error.traceback:
+            error.add_note(f"\nIn {stub.name}:\n{error.traceback}")
         raise error
 
     def _await_reply(self, call: Call, stub: Stub) -> _channel.Message:
@@ -192,8 +193,8 @@ class Dispatcher:
             if not drain:
                 self._kill_busy(caller=None)
             self._supervisor.stop(deadline)
-        except BaseException:
-            self._supervisor.stop(Deadline(0))
+        except BaseException:  # Such as a second Ctrl-C, after which nothing gets the rest of the time.
+            self._supervisor.stop(deadline := Deadline(0))
             raise
         finally:
             atexit.unregister(self.close_at_once)

@@ -1,7 +1,9 @@
 """A hub's life, and what it does to the program around it."""
 
+import json
 import logging
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -135,6 +137,34 @@ def test_threads_may_flush_and_close_at_once(log):
             hub = pb.LogHub([sink := Collector()]).start()
             log.info("it")
             list(threads.map(work, [hub.close, hub.flush, hub.close, hub.flush] * 2))
+
+
+@pytest.mark.parametrize("stuck_in", ["emit", "close"])
+def test_ctrl_c_while_closing_completes_the_files_and_leaves_a_stuck_sink(box, stuck_in):
+    host = box.start(f"""
+        class Stuck:
+            def emit(self, records):
+                pass
+
+            def {stuck_in}(self, *_):
+                while hub._is_open:
+                    time.sleep(0.001)
+                say(hub.name)
+                threading.Event().wait()
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        hub = pb.LogHub([pb.FileSink("run.log"), Stuck()], sink_timeout_s=3600).start()
+        log.info("kept")
+        try:
+            hub.close(timeout_s=None)
+        except KeyboardInterrupt:
+            say([hub.close().unwritten, os.environ.get("PBBACKEND_HUB")])
+    """)
+    name = host.hear()
+    host.send_signal(signal.SIGINT)
+    assert json.loads(host.finish().stdout) == [{"Stuck": 1} if stuck_in == "emit" else {}, None]
+    assert messages(box / "run.log") == ["kept"]
+    assert box.segments(name) == []
 
 
 def test_a_hub_is_used_only_once_started():

@@ -79,6 +79,31 @@ def test_signal_mid_call_ends_everything_and_the_log_is_whole(rig, box, number, 
     assert len(list(box.folder.glob("finalized.*"))) == 1
 
 
+def test_ctrl_c_while_closing_waits_for_no_call_and_no_callback(rig, box):
+    host = box.start(f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def say_once_closing():
+            while pool.health().is_open:
+                time.sleep(0.001)
+            say(None)
+
+        with pb.LogHub([pb.FileSink("run.log")]), {pool_of()} as pool:
+            pool.submit("hold_deaf").add_done_callback(lambda _: threading.Event().wait())
+            input()
+            threading.Thread(target=say_once_closing).start()
+            pool.close(timeout_s=None)
+    """)
+    rig.announced("held")
+    family = rig.watch(descendants(host.pid))
+    host.tell()
+    host.hear()
+    host.send_signal(signal.SIGINT)
+    host.finish(-signal.SIGINT)
+    assert family.end_within(0)
+    assert messages(box / "run.log")[-1].endswith("was killed because the pool closed")
+
+
 def test_handler_that_closes_does_not_wait_for_the_call_that_it_interrupted(rig, box):
     host = box.start(f"""
         signal.signal(signal.SIGTERM, lambda *_: pool.close(timeout_s=None))
