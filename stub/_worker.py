@@ -18,6 +18,7 @@ from typing import Any
 
 import pbbackend as pb
 from pbbackend import _user_code
+from pbbackend.errors import BadType, BadValue
 from pbbackend.ipc import Arena, _codec, _native
 from pbbackend.log import _process
 from pbbackend.pool import _channel
@@ -59,7 +60,7 @@ def main(name: str, fds: Sequence[int], *, hub: str) -> int:
         worker.call_if_defined("initialize", setup["args"])
     except BaseException as error:
         log.error("cannot start the worker", exc_info=error)
-        channel.send(_codec.Packed([False, Raised.of(error, ours=_OURS)]))
+        channel.send(_failure(error))
         return 1
     del setup
     capture.flush()
@@ -101,7 +102,10 @@ class _Worker:
         self._runner: Any = None
 
     def call(self, method: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        result = getattr(self._instance, method)(*args, **kwargs)
+        function = getattr(self._instance, method, None)
+        if not callable(function):
+            raise AttributeError(self._lacks(method))
+        result = function(*args, **kwargs)
         if type(result) is not types.CoroutineType:
             return result
         import asyncio
@@ -109,9 +113,21 @@ class _Worker:
         self._runner = self._runner or asyncio.Runner()
         return self._runner.run(result, context=contextvars.copy_context())
 
+    def _lacks(self, method: str) -> str:
+        kind = type(self._instance)
+        names = [name for name in dir(kind) if not name.startswith("_") and name not in ("initialize", "finalize")]
+        methods = ", ".join(name for name in names if callable(getattr(kind, name, None)))
+        return f"{kind.__name__} has no method {method!r}. It has {methods or 'none'}"
+
     def call_if_defined(self, method: str, *args: object) -> None:
         if hasattr(self._instance, method):
             self.call(method, args, {})
+
+
+def _failure(error: BaseException) -> _codec.Packed:
+    """What is raised in this file is a fault of the call, such as a wrong name or argument, and gets no place."""
+    raised = Raised.of(error, ours=_OURS)
+    return _codec.Packed([False, raised._replace(traceback="", file="", line=0) if raised.file == __file__ else raised])
 
 
 def _serve(channel: _channel.Channel, receipt: memoryview, worker: _Worker, capture: Capture) -> None:
@@ -122,7 +138,7 @@ def _serve(channel: _channel.Channel, receipt: memoryview, worker: _Worker, capt
         try:
             data, fds, reply = _answer(channel, message, worker, capture, pid)
         except BaseException as error:
-            data, fds = channel.encode(reply := _codec.Packed([False, Raised.of(error, ours=_OURS)]))
+            data, fds = channel.encode(reply := _failure(error))
         _channel.send_message(channel.socket, data, fds)
         del reply  # Not before, because it keeps its arenas' descriptors open.
         _native.context_var.set(None)
@@ -136,9 +152,13 @@ def _answer(
         _native.context_var.set(fields)
     capture.follow_levels()
     try:
-        reply = _codec.Packed([True, worker.call(method, args, kwargs)])
+        result = worker.call(method, args, kwargs)
     finally:
         capture.flush()
         if os.getpid() != pid:  # A child that the worker forked must not answer in its place.
             os._exit(0)
-    return *channel.encode(reply), reply
+    try:
+        reply = _codec.Packed([True, result])
+        return *channel.encode(reply), reply
+    except (BadType, BadValue) as error:
+        raise type(error)(f"its result: {error}") from None

@@ -26,7 +26,8 @@ class Raised(NamedTuple):
         )
 
     def __str__(self) -> str:
-        return f"{self.type_name}{': ' if self.text else ''}{self.text} ({self.file}:{self.line})"
+        place = f" ({self.file}:{self.line})" if self.file else ""
+        return f"{self.type_name}{': ' if self.text else ''}{self.text}{place}"
 
     def as_error(self, kind: type[StubError], message: str, *, stub: str = "") -> StubError:
         return kind(message, stub=stub, **self._asdict())

@@ -66,6 +66,24 @@ def test_failed_call_leaves_the_next_answer_its_own(shared, call, words):
     assert shared.health().stubs[0].restarts == 0
 
 
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (["nope"], r"AttributeError: Worker has no method 'nope'\. It has arguments, .*\becho, "),
+        (["folder"], "Worker has no method 'folder'"),
+        (["pid", 1], "TypeError: Worker.pid.. takes 1 positional argument but 2 were given$"),
+        (["evaluate", "object()"], "its result: cannot send a builtins.object"),
+    ],
+    ids=["name", "attribute", "arguments", "result"],
+)
+def test_wrong_call_is_told_in_one_line_with_no_file_of_ours(shared, call, words):
+    with pytest.raises(pb.StubError, match=words) as caught:
+        shared.call(*call)
+    error = caught.value
+    assert (error.file, error.line, error.traceback, getattr(error, "__notes__", None)) == ("", 0, "", None)
+    assert not any(word in str(error) for word in (".py", "initialize", "\n"))
+
+
 def test_what_cannot_be_sent_is_refused_in_the_caller(shared):
     for make in shared.call, shared.submit:
         with pytest.raises(TypeError, match="cannot send a builtins"):
