@@ -16,6 +16,7 @@ _FIRST_BACKOFF_S = 0.1
 _MAX_BACKOFF_S = 5.0
 _PROVEN_AFTER_S = 60.0  # A stub that served this long was not in a crash loop.
 _SWEEP_GAP_S = 0.01  # A sweep reads the whole queue, so deadlines that are close together share one.
+_CLOSED_FIRST = "the pool was closed before the call could start"
 
 
 @dataclass(eq=False)
@@ -128,7 +129,7 @@ class Roster:
             last = self.places[-1]
             for call in list(self._queue):
                 if self.is_closing:
-                    self._refuse(call, PoolClosed("the pool was closed before the call could start"))
+                    self._refuse(call, PoolClosed(_CLOSED_FIRST))
                 else:
                     reason = f"every stub has used up its restarts. The last: {last.last_death}"
                     self._refuse(call, StubDied(reason, stub=last.name))
@@ -174,7 +175,7 @@ class Roster:
             self.is_open = False
             # A signal handler has interrupted this thread's own call, which cannot go on before the handler returns.
             for call in [call for call in self._queue if call.thread == threading.get_ident()]:
-                self._refuse(call, PoolClosed("the pool was closed before the call could start"))
+                self._refuse(call, PoolClosed(_CLOSED_FIRST))
 
     def wait_until_none_waits(self, deadline: Deadline) -> None:
         """A call that its stub has not yet taken counts as waiting: if that stub dies, it needs another."""

@@ -20,16 +20,6 @@ from pbbackend.pool._raised import Raised
 STACK_SIGNAL = signal.SIGUSR2  # A stub answers it by printing every thread's stack and ending, even without the GIL.
 
 
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    try:
-        name = signal.Signals(-code).name
-    except ValueError:
-        name = f"signal {-code}"
-    return f"was killed by {name}" + (" (the kernel sends that when memory runs out)" if name == "SIGKILL" else "")
-
-
 def map_receipt(fd: int) -> memoryview:
     """Its first byte is cleared by the caller before each call, and set by the stub before it looks at the call."""
     return _native.Mapping(fd, mmap.PAGESIZE).view()

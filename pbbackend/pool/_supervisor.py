@@ -14,17 +14,17 @@ from functools import partial
 from pbbackend.errors import Error, StubDied, StubError
 from pbbackend.ipc import _codec
 from pbbackend.ipc._deadline import Deadline
-from pbbackend.log import LogHub, _fields, _text
+from pbbackend.log import LogHub, _fields
 from pbbackend.log._outlets import Forward
 from pbbackend.pool import _channel
+from pbbackend.pool._obituary import describe_exit, describe_restart, last_words
 from pbbackend.pool._output import Output
 from pbbackend.pool._raised import Raised
 from pbbackend.pool._roster import Place, Roster
-from pbbackend.pool._stub import STACK_SIGNAL, Stub, describe_exit
+from pbbackend.pool._stub import STACK_SIGNAL, Stub
 from pbbackend.pool._template import Template
 
 _STACK_WAIT_S = 0.5
-_LAST_RECORDS_WAIT_S = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,12 +248,12 @@ class Supervisor:
             elif raised is not None:
                 cause = f"could not start: {raised}"
         summary = f"{place.name} {cause}" if stub is None or not stub.pid else f"{place.name} (pid {stub.pid}) {cause}"
-        evidence = "" if stub is None else self._evidence(stub)
+        evidence = "" if stub is None else last_words(stub, self._hub)
         restart_in_s = self._roster.plan_restart(place, stub)
         fields = None if stub is None else stub.fields
         with _fields.context(**{**(fields or {}), "stub": place.name}):
             if not self._roster.is_closing:
-                self._log.error("%s; %s", summary, _plan(place, restart_in_s))
+                self._log.error("%s; %s", summary, describe_restart(place, restart_in_s))
             elif stub is not None and (stub.told_to_stop or fields is not None) and not self._roster.is_quiet:
                 self._log.warning("%s", summary)
         if stub is None:
@@ -262,19 +262,3 @@ class Supervisor:
             stub.obituary = summary + evidence
             death = stub.error(StubDied, stub.obituary, raised)
         self._roster.vacate(place, death, restart_in_s)
-
-    def _evidence(self, stub: Stub) -> str:
-        errors = stub.outputs[-1]
-        recent = self._hub._last_lines(stub.pid, timeout_s=_LAST_RECORDS_WAIT_S) if stub.pid else ""
-        sections = {
-            "Its last records": [line for line in recent.splitlines() if f" {errors.file}:0 " not in line],
-            "Its last output on standard error": map(_text.one_line, errors.tail),
-        }
-        texts = {title: "".join(f"\n  {line}" for line in lines) for title, lines in sections.items()}
-        return "".join(f"\n{title}:{text}" for title, text in texts.items() if text)
-
-
-def _plan(place: Place, restart_in_s: float | None) -> str:
-    if restart_in_s is not None:
-        return f"restarting it in {restart_in_s:g} s" if restart_in_s else "restarting it"
-    return f"giving it up after {place.deaths_in_a_row} deaths in a row" if place.has_been_ready else "giving it up"
