@@ -11,6 +11,7 @@ from pbbackend.config import Config
 from pbbackend.errors import ConfigError, RunError
 
 FORMAT = 1
+LABELS = "labels.safetensors"
 
 _NAMES = (
     "config.json",
@@ -19,6 +20,7 @@ _NAMES = (
     "metrics.jsonl",
     "history.csv",
     "clients.csv",
+    LABELS,
     "model.safetensors",
     "summary.json",
     "checkpoints",
@@ -53,10 +55,18 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield prefix + name, value
 
 
-def write_json(path: Path, values: Mapping[str, Any]) -> None:
+def write_whole(path: Path, content: bytes) -> None:
+    """Readers, and a process killed meanwhile, see the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(values, indent=2) + "\n")
-    partial.replace(path)
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, values: Mapping[str, Any]) -> None:
+    write_whole(path, json.dumps(values, indent=2).encode() + b"\n")
 
 
 class RunFolder:

@@ -22,6 +22,7 @@ from pbbackend.federation._facts import DataFacts
 from pbbackend.federation._folder import FORMAT, RunFolder, write_json
 from pbbackend.federation._global_model import GlobalModel
 from pbbackend.federation._journal import Journal
+from pbbackend.federation._label_mix import write_label_mix
 from pbbackend.federation._ledger import Ledger
 from pbbackend.federation._result import Result
 from pbbackend.federation._rounds import Rounds
@@ -111,6 +112,7 @@ class Server:
             if saved is not None:
                 self._restore(saved)
             folder.remove_results()
+            write_label_mix(folder.path, config, self._data, self._executor.data._read(copy=False)["train_y"])
             if resume:
                 journal.resumed(self._round)
                 log.info("resuming after round %d", self._round)
