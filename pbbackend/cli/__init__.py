@@ -1,4 +1,4 @@
-"""The `pbbackend` command. Each module here is one subcommand, and loads torch only if it trains."""
+"""The `pbbackend` command. Each subcommand has a module of its name, and loads torch only if it trains."""
 
 import os
 import signal
@@ -7,11 +7,23 @@ from typing import Annotated
 
 import typer
 
-from pbbackend.cli import _demo, _doctor, _logs, _recover, _replay, _run, _serve
+from pbbackend.cli import _demo, _doctor, _logs, _recover, _replay, _report, _run, _serve
+from pbbackend.cli._help import Command
 from pbbackend.errors import Error
 from pbbackend.log._stderr import warn
 
 __all__ = ["main"]
+
+_COMMANDS = (
+    _demo.demo,
+    _run.run,
+    _report.report,
+    _serve.serve,
+    _logs.logs,
+    _doctor.doctor,
+    _recover.recover,
+    _replay.replay,
+)
 
 
 def _show_version(asked: bool) -> None:
@@ -37,8 +49,8 @@ def _app() -> typer.Typer:
         rich_markup_mode=None,
     )
     app.callback()(_options)
-    for command in (_demo.demo, _run.run, _serve.serve, _logs.logs, _doctor.doctor, _recover.recover, _replay.replay):
-        app.command()(command)
+    for command in _COMMANDS:
+        app.command(cls=Command)(command)
     return app
 
 

@@ -15,6 +15,7 @@ from pbbackend.cli._survey import Family, survey
 from pbbackend.ipc import _native, _shm
 from pbbackend.log import LogHub, _stderr, _text
 from pbbackend.pool._pool import usable_cpus
+from pbbackend.report._words import counted
 
 _MIB = 1 << 20
 _LOW_MEMORY_BYTES = 64 * _MIB
@@ -28,10 +29,6 @@ class _Finding:
 
 def _size(size_bytes: int) -> str:
     return f"{size_bytes / (1 << 30):,.1f} GiB" if size_bytes >= 1 << 30 else f"{size_bytes / _MIB:,.1f} MiB"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _in_whole_pages(body_bytes: int) -> int:
@@ -55,7 +52,7 @@ def _shared_memory(cpus: int) -> Iterator[_Finding]:
     ring_bytes = inspect.signature(LogHub).parameters["ring_bytes"].default
     writer_bytes = _in_whole_pages(_native.WRITER_OVERHEAD + ring_bytes)
     fit = max(free_bytes - _in_whole_pages(_native.CONTROL_BYTES), 0) // writer_bytes
-    text = f"a new hub has room for {_counted(fit, 'writer')}, at {writer_bytes >> 10:,} KiB each"
+    text = f"a new hub has room for {counted(fit, 'writer')}, at {writer_bytes >> 10:,} KiB each"
     if fit > cpus:
         yield _Finding(text + (f" (one hub takes up to {_native.MAX_SLOTS:,})" if fit > _native.MAX_SLOTS else ""))
         return
@@ -103,7 +100,7 @@ def _live_hubs(families: list[Family]) -> Iterator[_Finding]:
     for family in families:
         if family.is_live and (manifest := family.manifest) is not None:
             files = ", ".join(file.path for file in manifest.files) or "no file"
-            yield _Finding(f"{family.name}: pid {manifest.pid}, {_counted(family.writers, 'writer')}, writes {files}")
+            yield _Finding(f"{family.name}: pid {manifest.pid}, {counted(family.writers, 'writer')}, writes {files}")
         elif family.is_live and family.error is not None:
             yield _Finding(f"in use, but not readable from here: {family.error}")
 
@@ -127,7 +124,7 @@ def _leftovers(families: list[Family]) -> Iterator[_Finding]:
 
 
 def doctor() -> None:
-    """Check /dev/shm, this process's limits, live hubs and what dead processes left.
+    """Check /dev/shm, limits, live hubs and leftovers.
 
     Nothing is changed. The exit status is 1 if something needs action.
     """
@@ -148,7 +145,7 @@ def doctor() -> None:
             else:
                 lines += [f"  PROBLEM: {finding.text}", f"    remedy: {finding.remedy}"]
     problems = sum(finding.remedy is not None for findings in sections.values() for finding in findings)
-    lines += ["", f"{_counted(problems, 'problem')} found." if problems else "Nothing needs action."]
+    lines += ["", f"{counted(problems, 'problem')} found." if problems else "Nothing needs action."]
     _stderr.write(sys.stdout, "".join(f"{_text.one_line(line)}\n" for line in lines))
     if problems:
         raise typer.Exit(1)

@@ -16,6 +16,7 @@ from pbbackend.log import _levels, _stderr
 from pbbackend.log._sinks import wants_color
 from pbbackend.report._log_lines import Line
 from pbbackend.report._log_reader import LogReader
+from pbbackend.report._words import counted
 
 _RUN_LOG = "log.jsonl"
 
@@ -108,4 +109,4 @@ def logs(
             f"no line of {log} is a record: expected a JsonSink's file, with one JSON object a line in UTF-8"
         )
     if printer.damaged:
-        _stderr.warn(f"skipped {printer.damaged:,} damaged {'line' if printer.damaged == 1 else 'lines'} of {log}")
+        _stderr.warn(f"skipped {counted(printer.damaged, 'damaged line')} of {log}")

@@ -8,7 +8,7 @@ from pbbackend.log._stderr import warn
 
 
 def recover() -> None:
-    """Save the records of hubs that died, and free the shared memory of dead processes.
+    """Save dead hubs' records, and free what dead processes left.
 
     Records go to the hub's own files, or to standard output if it had none. Live hubs are left alone.
     """

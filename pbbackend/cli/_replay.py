@@ -18,7 +18,9 @@ def replay(
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Write DIR/tensorboard.")] = False,
     mlflow: Annotated[str | None, typer.Option(metavar="URI", help="An MLflow tracking URI.")] = None,
     wandb: Annotated[str | None, typer.Option(metavar="PROJECT", help="A W&B project.")] = None,
-    name: Annotated[str | None, typer.Option(help="The name of a new run in the tracker.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The name of a new run in the tracker.")
+    ] = None,
 ) -> None:
     """Send a finished or interrupted run to trackers. Each gets only the points that it does not have yet.
 

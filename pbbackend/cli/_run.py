@@ -6,21 +6,23 @@ import shlex
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pbbackend.errors import Error
-from pbbackend.log import _stderr, _text
+from pbbackend.log import LogHub, _stderr, _text
+from pbbackend.report._words import counted
 
 if TYPE_CHECKING:
     from pbbackend.federation import Config, Federation, Result
+    from pbbackend.federation._executors import Executor
 
 
 def run(
-    config: Annotated[Path, typer.Argument(help="A TOML or JSON config.")],
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML or JSON config.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the run's logs and results.")],
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override a key. May be repeated.")
@@ -32,17 +34,22 @@ def run(
 
     with warnings.catch_warnings(record=True) as caught:
         loaded = Config.load(config, overrides or ())
-    for warning in caught:
-        _stderr.warn(str(warning.message))
-    execute(loaded, out, resume=resume)
+    execute(loaded, out, resume=resume, notices=[str(warning.message) for warning in caught])
 
 
-def execute(config: "Config", out: Path, *, resume: bool = False) -> None:
+def execute(config: "Config", out: Path, *, resume: bool = False, notices: Sequence[str] = ()) -> None:
+    """`notices` are warnings from before the run had a log."""
     gc.set_threshold(20_000)  # At the default, a sixth of importing torch is spent in the collector.
     from pbbackend.cli._progress import showing_progress
     from pbbackend.federation import Federation
 
-    federation = Federation(config, out=out, resume=resume)
+    class Noticing(Federation):
+        def _launch(self, hub: LogHub) -> "Executor":
+            for notice in notices:
+                hub._get_logger("pbbackend.config").warning("%s", notice)
+            return super()._launch(hub)
+
+    federation = Noticing(config, out=out, resume=resume)
     with _stopping_on_signals(federation) as received, showing_progress(federation):
         try:
             result = federation.run()
@@ -77,9 +84,9 @@ def _stopping_on_signals(federation: "Federation") -> Iterator[list[int]]:
 def _summary(result: "Result", config: "Config") -> str:
     measured = [f"accuracy {result.accuracy:.2%}"] if result.accuracy is not None else []
     measured += [f"loss {result.loss:.4f}"] if result.loss is not None else []
-    rounds = f"{result.rounds} round{'' if result.rounds == 1 else 's'}"
+    verb = "Finished" if result.finished else "Stopped after"
     lines = [
-        f"{'Finished' if result.finished else 'Stopped after'} {rounds} in {result.wall_s:.1f} s"
+        f"{verb} {counted(result.rounds, 'round')} in {result.wall_s:.1f} s"
         + (f": {', '.join(measured)}" if measured else "")
         + (f" ({result.reason})" if result.finished and result.rounds < config.train.rounds else ""),
         f"Results are in {result.out}",
@@ -89,6 +96,7 @@ def _summary(result: "Result", config: "Config") -> str:
     ]
     if config.tracking.tensorboard:
         lines.append("  tensorboard/       curves and images, for `tensorboard --logdir`")
+    lines.append(f"For a page of charts: {shlex.join(['pbbackend', 'report', str(result.out)])}")
     if not result.finished:
         command = ["pbbackend", "run", str(result.out / "config.json"), "--out", str(result.out), "--resume"]
         lines.append(f"To carry on: {shlex.join(command)}")

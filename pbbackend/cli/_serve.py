@@ -22,12 +22,20 @@ def serve(
     repository: Annotated[
         Path, typer.Argument(metavar="MODEL_REPOSITORY", help="A folder of Triton-style models, or a run's folder.")
     ],
-    host: Annotated[str, typer.Option(help="The address to listen on. There is no authentication.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
-    max_body_bytes: Annotated[int, typer.Option(help="A larger request is refused.")] = _settings.MAX_BODY_BYTES,
-    max_queue: Annotated[int, typer.Option(help="How many requests may wait for each model.")] = _settings.MAX_QUEUE,
-    timeout_s: Annotated[float, typer.Option(help="The time for a request, with its wait.")] = _settings.TIMEOUT_S,
-    log_style: Annotated[str, typer.Option(help="text, json, triton or triton-iso8601.")] = "text",
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="The address to listen on. There is no authentication.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free port.")] = 8000,
+    max_body_bytes: Annotated[
+        int, typer.Option(metavar="N", help="A larger request is refused.")
+    ] = _settings.MAX_BODY_BYTES,
+    max_queue: Annotated[
+        int, typer.Option(metavar="N", help="How many requests may wait for each model.")
+    ] = _settings.MAX_QUEUE,
+    timeout_s: Annotated[
+        float, typer.Option(metavar="SECONDS", help="The time for a request, with its wait.")
+    ] = _settings.TIMEOUT_S,
+    log_style: Annotated[str, typer.Option(metavar="STYLE", help="text, json, triton or triton-iso8601.")] = "text",
     verbose: Annotated[bool, typer.Option("--verbose", help="Show the models' verbose records too.")] = False,
 ) -> None:
     """Serve models over HTTP, by the KServe v2 protocol."""

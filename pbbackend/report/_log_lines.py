@@ -19,6 +19,7 @@ _LEVEL_COLORS = (logging.ERROR, "1;31"), (logging.WARNING, "33"), (logging.INFO,
 class Line:
     time: str
     level_name: str
+    logger: str
     worker: str
     place: str
     fields: dict[str, Any]
@@ -41,7 +42,8 @@ class Line:
             return None
         place = f"{record['file'].rpartition('/')[2]}:{record['line']}"
         body = f"{record['message']}\n{exception}" if exception else record["message"]
-        return cls(record["time"], record["level"], record["worker"], place, fields, pairs, body)
+        logger = str(record.get("logger", ""))
+        return cls(record["time"], record["level"], logger, record["worker"], place, fields, pairs, body)
 
     @property
     def level(self) -> int | None:

@@ -27,6 +27,12 @@ def _is_claimed(file: BinaryIO) -> bool:
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
 
+def is_being_written(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return _is_claimed(file)
+    return False
+
+
 class LogReader:
     """The file at `path` has number 0, and `path.N` has number N.
 

@@ -12,7 +12,9 @@ import sys
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
+from pbbackend.cli import _app
 from support import federation_parts
 from support.federation import (
     FINDS_PARTS,
@@ -49,6 +51,7 @@ def test_the_demo_learns_and_logs_true_lines_from_every_process(box, pbbackend):
     assert all(re.fullmatch(rf"round {n + 1}/30: accuracy [\d.]+, loss [\d.]+", lines[n]) for n in range(30))
     assert lines[30].startswith("Finished 30 rounds")
     assert lines[31] == f"Results are in {out}"
+    assert lines[-1] == f"For a page of charts: pbbackend report {out}"
 
     log = records(out / "log.jsonl")
     assert {record["worker"] for record in log} == {"main", "stub-0", "stub-1"}
@@ -161,6 +164,25 @@ def test_a_signal_mid_round_ends_everything_and_the_run_resumes(box, pbbackend, 
         run(INTRICATE[strategy], out=out, resume=True)
     assert f"resuming after round {saved}" in said(out, "INFO")
     assert outcome(out) == outcome(run(INTRICATE[strategy]).out)
+
+
+def test_the_keys_of_an_flsim_config_that_have_no_effect_are_in_the_log_and_once_on_the_terminal(box, pbbackend):
+    theirs = {"clients": {"total": 4}, "federated_learning": {"rounds": 1}, "server": "basic", "colour": "red"}
+    (box / "flsim.json").write_text(json.dumps(theirs))
+    overrides = "--set", "data.source=digits", "--set", "model.name=2nn", "--set", "runtime.executor=inline"
+    done = pbbackend("run", "flsim.json", "--out", "out", *overrides).finish()
+    assert done.stderr.count("ignoring colour") == (box / "out" / "run.log").read_text().count("ignoring colour") == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "argument"),
+    [("run", "CONFIG"), ("report", "DIR..."), ("logs", "DIR"), ("replay", "DIR"), ("serve", "MODEL_REPOSITORY")],
+)
+def test_help_names_arguments_as_the_manual_does(command, argument):
+    shown = CliRunner().invoke(_app(), [command, "--help"], prog_name="pbbackend").output
+    assert shown.startswith(f"Usage: pbbackend {command} [OPTIONS] {argument}\n")
+    assert re.search(rf"Arguments:\n  {argument.rstrip('.')}  A ", shown)
+    assert not re.search(r"<\w|\{", shown)
 
 
 def test_the_version_can_be_asked_for(pbbackend):

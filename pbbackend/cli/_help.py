@@ -1,0 +1,22 @@
+"""Help that names an argument as the manual does. Newer versions of typer write `{DIR}` and `DIR <path>`."""
+
+from typing import Any
+
+from typer.core import TyperCommand
+
+
+class Command(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = [each for each in self.get_params(ctx) if each.param_type_name == "argument"]
+        return ["[OPTIONS]", *(f"{each.metavar}{'' if each.nargs == 1 else '...'}" for each in arguments)]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        rows: dict[str, list[tuple[str, str]]] = {"argument": [], "option": []}
+        for each in self.get_params(ctx):
+            if record := each.get_help_record(ctx):
+                kind = each.param_type_name
+                rows[kind].append((str(each.metavar) if kind == "argument" else record[0], record[1]))
+        for kind, records in rows.items():
+            if records:
+                with formatter.section(f"{kind.title()}s"):
+                    formatter.write_dl(records)

@@ -1,0 +1,41 @@
+"""pbbackend report"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pbbackend.log import _stderr, _text
+from pbbackend.tracking._receiver import require
+
+_NAME = "report.html"
+
+
+def report(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR", help="A run's folder. Several are compared.", readable=False)
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="FILE",
+            help=f"[default: DIR/{_NAME}, or ./{_NAME} for several runs]",
+            readable=False,
+        ),
+    ] = None,
+) -> None:
+    """Write one HTML page about runs, finished or not.
+
+    It has their curves, a timeline of clients, label mixes, images, warnings and errors, and needs no other file.
+    """
+    for module in "jinja2", "matplotlib":
+        require(module, extra="report")
+    from pbbackend.report import _output, _page, _run
+
+    runs = _run.read_runs(folders)
+    out = out or (folders[0] / _NAME if len(runs) == 1 else Path(_NAME))
+    _output.write(out, _page.render(runs))
+    _stderr.write(sys.stdout, f"Wrote {_text.one_line(str(out))}\n")

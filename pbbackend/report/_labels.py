@@ -1,0 +1,112 @@
+"""The label mix of clients: read from the run folder, and drawn."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
+
+from pbbackend.federation._folder import check_format
+from pbbackend.log._text import one_line
+from pbbackend.report import _charts
+from pbbackend.report._words import counted, cut, number, span
+
+_MAX_CLIENTS = 100
+_COLORS = (
+    *("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#edc948", "#76b7b2", "#ff9da7", "#9c755f", "#bab0ac"),
+    *("#a0cbe8", "#ffd0a0", "#a4dc96", "#9c2f3a", "#6b4a8e", "#a88a1c", "#2f7470", "#d3549a", "#d7b5a6", "#555b66"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelMix:
+    """`counts` has a row for each of `clients`, and a column for each of `names`."""
+
+    clients: tuple[int, ...]
+    names: tuple[str, ...]
+    counts: tuple[tuple[int, ...], ...]
+    caption: str
+
+
+def read_label_mix(path: Path, notes: list[str]) -> LabelMix | None:
+    if not os.path.exists(path):
+        return None
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            facts = json.loads(file.metadata()["pbbackend"])
+            check_format(path, facts["format"])
+            return _mix(facts, *(file.get_tensor(name).astype(np.int64) for name in ("client", "label", "samples")))
+    except (safetensors.SafetensorError, ValueError, TypeError, LookupError, ArithmeticError):
+        notes.append(f"Left out {path.name}, which is damaged.")
+        return None
+
+
+def _mix(
+    facts: dict[str, Any], client: NDArray[np.int64], label: NDArray[np.int64], samples: NDArray[np.int64]
+) -> LabelMix:
+    labels = facts["labels"]
+    together = -(-labels // len(_COLORS))  # Neighbouring labels share a colour if there are too few.
+    firsts = range(0, labels, together)
+    clients, row, kinds = np.unique(client, return_inverse=True, return_counts=True)
+    counts = np.zeros((len(clients), len(firsts)), np.int64)
+    np.add.at(counts, (row, label // together), samples)
+    sizes = counts.sum(axis=1)
+    order = np.lexsort((-counts.max(axis=1) / sizes, counts.argmax(axis=1)))
+    order = order[_charts.spread(len(order), _MAX_CLIENTS)]
+
+    caption = f"Clients hold {span(sizes.min(), sizes.max())} samples"
+    if facts["kind"] == "none":
+        caption += ". A sample has several targets, so there is no one label to count."
+    else:
+        noun = "range" if facts["kind"] == "ranges" else "label"
+        caption += f", and {span(kinds.min(), kinds.max())} of the {counted(labels, noun)}"
+        caption += " of the target." if facts["kind"] == "ranges" else "."
+    if len(clients) < facts["clients"]:
+        caption += f" The run recorded {len(clients):,} of its {facts['clients']:,} clients."
+    if len(order) < len(clients):
+        caption += f" Drawn: {len(order)} of {len(clients):,} clients, evenly spread."
+    if facts["dynamic"]:
+        caption += " Clients draw new samples at each selection; this is one draw."
+    return LabelMix(
+        clients=tuple(clients[order].tolist()),
+        names=tuple(_name(facts, first, min(first + together, labels) - 1) for first in firsts),
+        counts=tuple(map(tuple, counts[order].tolist())),
+        caption=caption,
+    )
+
+
+def _name(facts: dict[str, Any], first: int, last: int) -> str:
+    if facts["kind"] == "none":
+        return "all samples"
+    if facts["kind"] == "ranges":
+        return f"from {number(facts['starts'][first])}"
+    ends = [facts["names"][label] if facts.get("names") else label for label in sorted({first, last})]
+    return " to ".join(one_line(cut(str(end), 80)) for end in ends)
+
+
+def draw_label_mix(mix: LabelMix) -> _charts.Chart:
+    counts = np.array(mix.counts)
+    sizes, places = counts.sum(axis=1), np.arange(len(counts))
+    tops = counts.cumsum(axis=1) / sizes[:, None]
+    bottoms = tops - counts / sizes[:, None]
+    left, right = places - 0.43, places + 0.43
+    figure, (above, below) = _charts.panels(_charts.HALF_WIDTH, 2.9, heights=(1, 4))
+    _charts.boxes(above, left, right, np.zeros(len(sizes)), sizes, color="#b4bcc8", name="sizes")
+    above.set(ylim=(0, sizes.max()), ylabel="samples")
+    above.yaxis.set_major_locator(MaxNLocator(2, integer=True))
+    keys = []
+    for label, (name, color) in enumerate(zip(mix.names, _COLORS, strict=False)):
+        has = counts[:, label] > 0
+        edges = left[has], right[has], bottoms[has, label], tops[has, label]
+        _charts.boxes(below, *edges, color=color, name=f"label-{label}")
+        keys.append(_charts.Key(name, color))
+    below.set(xlim=(-0.6, len(counts) - 0.4), ylim=(0, 1), xlabel="clients, by their commonest label", ylabel="share")
+    below.yaxis.set_major_formatter(PercentFormatter(1))
+    named = places[: len(places) if len(places) <= 20 else 0]
+    below.set_xticks(named, [str(mix.clients[place]) for place in named])
+    return _charts.Chart("Label mix", _charts.svg(figure), keys, mix.caption)

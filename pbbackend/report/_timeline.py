@@ -1,0 +1,100 @@
+"""When each client worked: a row a client, the slowest at the top, and a bar a task."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pbbackend.report import _charts
+from pbbackend.report._tables import OUTCOMES, Tasks
+from pbbackend.report._words import duration, span
+
+_MAX_ROWS = 100
+_MAX_NAMED_ROWS = 25
+_MAX_BARS = 2500
+_USED = "#7fade3"
+_STRAGGLER = "#17335f"
+_FRESH = "#a8d684"
+_STALE = ("#54bdab", "#3391c4", "#4458b3", "#471c72")
+_UNUSED = {"dropped": "#c5cad3", "late": "#f0a63a", "failed": "#d92d3a", "unweighted": "#9c755f"}
+
+
+class Timeline(NamedTuple):
+    chart: _charts.Chart
+    facts: dict[str, str]
+
+
+def draw_timeline(tasks: Tasks) -> Timeline:
+    took_s = tasks.finish_s - tasks.start_s
+    clients, owner = np.unique(tasks.client, return_inverse=True)
+    mean_s = np.bincount(owner, took_s) / np.bincount(owner)
+    slowest_first = np.argsort(-mean_s, kind="stable")
+    listed = slowest_first[_charts.spread(len(clients), _MAX_ROWS)]
+    row_of = np.full(len(clients), -1)
+    row_of[listed] = np.arange(len(listed))
+    rows = row_of[owner]
+    of_listed = np.flatnonzero(rows >= 0)
+    drawn = of_listed[np.argsort(tasks.start_s[of_listed], kind="stable")[:_MAX_BARS]]
+
+    figure, (axes,) = _charts.panels(_charts.FULL_WIDTH, min(1.1 + 0.13 * len(listed), 3.3 + len(listed) / 200))
+    end_s = tasks.finish_s[drawn].max() or 1.0
+    pixel_s = end_s / 1000
+    keys = []
+    for name, color, is_kind in _kinds(tasks):
+        if is_kind.any():
+            keys.append(_charts.Key(name, color, int(is_kind.sum())))
+            bars = drawn[is_kind[drawn]]
+            # A gap keeps a client's next task apart from this one, and no task is too short to be seen.
+            left, right = tasks.start_s[bars], tasks.start_s[bars] + np.maximum(took_s[bars] - pixel_s, pixel_s)
+            _charts.boxes(axes, left, right, rows[bars] - 0.4, rows[bars] + 0.4, color, name.replace(" ", "-"))
+    named = _charts.spread(len(listed), _MAX_NAMED_ROWS if len(listed) <= _MAX_NAMED_ROWS else 8)
+    axes.set_yticks(named, map(str, clients[listed[named]]), fontsize=8.5)
+    axes.set(xlim=(0, 1.005 * end_s), ylim=(len(listed), -1), xlabel="virtual seconds", ylabel="client, slowest first")
+    axes.grid(axis="x")
+
+    remarks = []
+    if len(listed) < len(clients):
+        remarks.append(
+            f"Drawn: {len(listed)} of the {len(clients):,} clients that had a task, evenly spread from the slowest to "
+            "the quickest."
+        )
+    if len(drawn) < len(of_listed):
+        remarks.append(f"Only the first {len(drawn):,} of {len(of_listed):,} bars are drawn.")
+    if remarks:
+        remarks.append("The figures count every task.")
+    facts = {
+        "Tasks": f"{len(took_s):,}",
+        "Median task": duration(float(np.median(took_s))),
+        "Longest task": duration(took_s.max()),
+        "Slowest clients, with their mean": ", ".join(
+            f"{clients[each]} ({duration(mean_s[each])})" for each in slowest_first[:3]
+        ),
+    }
+    if (staleness := tasks.staleness[tasks.outcome == OUTCOMES.index("used")]).any():
+        facts["Staleness"] = f"mean {staleness.mean():.1f}, at most {staleness.max():,}"
+    return Timeline(_charts.Chart("Timeline of clients", _charts.svg(figure), keys, " ".join(remarks)), facts)
+
+
+def _kinds(tasks: Tasks) -> Iterator[tuple[str, str, NDArray[np.bool_]]]:
+    """Each task is of one kind."""
+    is_used = tasks.outcome == OUTCOMES.index("used")
+    if stalest := tasks.staleness[is_used].max(initial=0):
+        yield "fresh", _FRESH, is_used & (tasks.staleness == 0)
+        edges = np.unique(np.geomspace(1, stalest + 1, len(_STALE) + 1).round().astype(np.int64))
+        for low, high, color in zip(edges, edges[1:], _STALE[1 - len(edges) :], strict=False):
+            yield (
+                f"stale by {span(low, high - 1)}",
+                color,
+                is_used & (low <= tasks.staleness) & (tasks.staleness < high),
+            )
+    else:
+        rounds, round = np.unique(tasks.round, return_inverse=True)
+        last_s = np.zeros(len(rounds))
+        np.maximum.at(last_s, round, tasks.finish_s)
+        is_last = tasks.finish_s == last_s[round]
+        is_last &= np.bincount(round, is_last)[round] == 1  # Where clients end together, none is the slowest.
+        yield "used", _USED, is_used & ~is_last
+        yield "slowest of its round", _STRAGGLER, is_used & is_last
+    for outcome, color in _UNUSED.items():
+        yield outcome, color, tasks.outcome == OUTCOMES.index(outcome)

@@ -1,0 +1,45 @@
+"""Users' text and numbers, as the page shows them."""
+
+import math
+import re
+
+from pbbackend.log import _text
+
+# They would reorder the text around them, or cannot be written in HTML.
+_INVISIBLE = re.compile("[\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
+_PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s/]+@")
+
+
+def visible(text: str) -> str:
+    """Control characters but for the newline are spelt out, and a password in a URL is hidden."""
+    text = "\n".join(map(_text.one_line, _PASSWORD.sub(r"\1***@", text).split("\n")))
+    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def cut(text: str, limit: int) -> str:
+    """Keeps both ends, since a traceback's last lines matter most."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]} [{len(text) - 2 * half:,} characters left out] {text[-half:]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def span(low: int, high: int) -> str:
+    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
+
+
+def number(value: float) -> str:
+    return "NaN" if math.isnan(value) else f"{value:.4g}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def duration(seconds: float) -> str:
+    """Always in seconds, as the charts and the tables are."""
+    return f"{seconds:,.0f} s" if 100 <= seconds < 1e12 else f"{seconds:.3g} s"
