@@ -33,6 +33,12 @@ static inline bool pb_take_sized(pb_span *from, pb_span *taken) {
     return pb_take_value(from, &size, sizeof size) && pb_take(from, size, taken);
 }
 
+/* What follows the last slash. */
+pb_span pb_base_name(pb_span path);
+
+/* Returns 0 or an errno value. */
+int pb_write_all(int fd, pb_span rest);
+
 /* A buffer has this many bytes beyond what it is asked for, so that short copies can be of one fixed size. */
 #define PB_SLACK 32
 

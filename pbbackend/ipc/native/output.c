@@ -55,16 +55,6 @@ bool pb_outputs_add(pb_output *outputs, int count, const pb_record *record) {
     return fits;
 }
 
-static int write_all(int fd, pb_span rest) {
-    while (rest.size) {
-        ssize_t written = write(fd, rest.data, rest.size);
-        if (written < 0 && errno == EINTR) continue;
-        if (written <= 0) return written < 0 ? errno : EIO;
-        rest = (pb_span){rest.data + written, rest.size - (size_t)written};
-    }
-    return 0;
-}
-
 static int append(pb_output *output, uint64_t commit) {
     pb_span batch = pb_contents(&output->pending);
     pb_intent *intent = output->intent;
@@ -76,11 +66,11 @@ static int append(pb_output *output, uint64_t commit) {
     memcpy(intent->head, batch.data, batch.size < sizeof intent->head ? batch.size : sizeof intent->head);
     atomic_store(&intent->commit, commit);
 
-    int error = write_all(output->fd, batch);
+    int error = pb_write_all(output->fd, batch);
     if (!error)
         output->file_bytes += batch.size;
     else if (ftruncate(output->fd, status.st_size) < 0) /* Leave no half line for the next batch to run into. */
-        write_all(output->fd, (pb_span){(const uint8_t *)"\n", 1});
+        pb_write_all(output->fd, (pb_span){(const uint8_t *)"\n", 1});
     return error;
 }
 

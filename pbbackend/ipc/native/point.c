@@ -19,20 +19,10 @@ bool pb_point_file_of(const pb_record *record, pb_point_file *file) {
     return true;
 }
 
-pb_span pb_point_folder_name(const pb_buffer *folder) {
-    pb_span path = pb_contents(folder);
-    const uint8_t *slash = memrchr(path.data, '/', path.size);
-    return slash ? (pb_span){slash + 1, (size_t)(path.data + path.size - slash - 1)} : path;
-}
-
-static int write_file(const char *path, pb_span rest) {
-    int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0666), error = 0;
+static int write_file(const char *path, pb_span content) {
+    int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0666);
     if (fd < 0) return errno;
-    for (pb_span done; rest.size && !error;) {
-        ssize_t written = write(fd, rest.data, rest.size);
-        if (written > 0) pb_take(&rest, (size_t)written, &done);
-        else if (written == 0 || errno != EINTR) error = written ? errno : EIO;
-    }
+    int error = pb_write_all(fd, content);
     return close(fd) < 0 && !error ? errno : error;
 }
 

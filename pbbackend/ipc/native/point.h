@@ -19,6 +19,3 @@ bool pb_point_file_of(const pb_record *record, pb_point_file *file);
 
 /* Saves the point's file, if it has one, whole or not at all. Returns an errno, or 0. Doing it twice is harmless. */
 int pb_point_save(const pb_record *record, pb_span folder);
-
-/* The last part of a path. */
-pb_span pb_point_folder_name(const pb_buffer *folder);

@@ -3,8 +3,6 @@
 
 #include <structmember.h>
 
-enum { LEVEL_DEBUG = 10, LEVEL_INFO = 20, LEVEL_WARNING = 30, LEVEL_ERROR = 40, LEVEL_CRITICAL = 50 };
-
 typedef struct {
     PyObject_HEAD
     pb_gate gate;
@@ -132,12 +130,12 @@ static inline PyObject *log_at(logger *self, int level, bool with_exception, con
     static PyObject *name(logger *self, PyObject *const *values, Py_ssize_t count, PyObject *keywords) { \
         return log_at(self, level, with_exception, &(arguments){values, count, keywords});               \
     }
-LEVEL_METHOD(logger_debug, LEVEL_DEBUG, false)
-LEVEL_METHOD(logger_info, LEVEL_INFO, false)
-LEVEL_METHOD(logger_warning, LEVEL_WARNING, false)
-LEVEL_METHOD(logger_error, LEVEL_ERROR, false)
-LEVEL_METHOD(logger_exception, LEVEL_ERROR, true)
-LEVEL_METHOD(logger_critical, LEVEL_CRITICAL, false)
+LEVEL_METHOD(logger_debug, PB_LEVEL_DEBUG, false)
+LEVEL_METHOD(logger_info, PB_LEVEL_INFO, false)
+LEVEL_METHOD(logger_warning, PB_LEVEL_WARNING, false)
+LEVEL_METHOD(logger_error, PB_LEVEL_ERROR, false)
+LEVEL_METHOD(logger_exception, PB_LEVEL_ERROR, true)
+LEVEL_METHOD(logger_critical, PB_LEVEL_CRITICAL, false)
 
 static bool read_level(PyObject *object, int *level) {
     if (PyLong_Check(object)) return PyArg_Parse(object, "i", level);

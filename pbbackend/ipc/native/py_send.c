@@ -1,8 +1,6 @@
 /* From a call's Python objects to a published frame. */
 #include "py_log.h"
 
-#include "clock.h"
-
 #define PROBE_NS (250 * PB_MILLISECOND)
 #define HUB_BYTE 0 /* Of the control segment: the hub's claim. */
 

@@ -27,6 +27,9 @@ enum {
     PB_RECORD_POINT = 1 << 9,       /* For tracking, not for the log: see point.h. */
 };
 
+/* Those of `logging`. */
+enum { PB_LEVEL_DEBUG = 10, PB_LEVEL_INFO = 20, PB_LEVEL_WARNING = 30, PB_LEVEL_ERROR = 40, PB_LEVEL_CRITICAL = 50 };
+
 enum { PB_ARG_END, PB_ARG_INT, PB_ARG_FLOAT, PB_ARG_TEXT };
 
 typedef struct {

@@ -6,8 +6,6 @@
 #include "number.h"
 #include "point.h"
 
-enum { LEVEL_INFO = 20, LEVEL_WARNING = 30, LEVEL_ERROR = 40 };
-
 static int days_in_year(int year) { return 365 + (year % 4 == 0 && (year % 100 != 0 || year % 400 == 0)); }
 
 /* Not gmtime_r: that takes a lock, which a fork on another thread would leave held in the child. */
@@ -45,10 +43,7 @@ static inline void put_time(pb_styler *styler, int64_t time_ns, pb_buffer *out) 
 }
 
 static void put_place(pb_buffer *out, const pb_site *site) {
-    pb_span name = site->file;
-    const uint8_t *slash = memrchr(name.data, '/', name.size);
-    if (slash) name = (pb_span){slash + 1, (size_t)(name.data + name.size - slash - 1)};
-    pb_put_escaped(out, name, PB_ESCAPE_ONE_LINE);
+    pb_put_escaped(out, pb_base_name(site->file), PB_ESCAPE_ONE_LINE);
     pb_put_byte(out, ':');
     pb_put_int(out, site->head.line);
 }
@@ -56,10 +51,10 @@ static void put_place(pb_buffer *out, const pb_site *site) {
 static void put_text_site(pb_buffer *out, const pb_site *site, bool color) {
     int level = site->head.level;
     if (color)
-        pb_put_text(out, level >= LEVEL_ERROR     ? "\x1b[0;1;31m"
-                         : level >= LEVEL_WARNING ? "\x1b[0;33m"
-                         : level >= LEVEL_INFO    ? "\x1b[0;32m"
-                                                  : "\x1b[0;34m");
+        pb_put_text(out, level >= PB_LEVEL_ERROR     ? "\x1b[0;1;31m"
+                         : level >= PB_LEVEL_WARNING ? "\x1b[0;33m"
+                         : level >= PB_LEVEL_INFO    ? "\x1b[0;32m"
+                                                     : "\x1b[0;34m");
     pb_put_byte(out, ' ');
     pb_put_escaped(out, site->level_name, PB_ESCAPE_ONE_LINE);
     pb_put_text(out, color ? "\x1b[0;36m " : " ");
@@ -194,7 +189,7 @@ static void put_json(pb_styler *styler, const pb_record *record, pb_buffer *out)
 
 static void put_triton(pb_styler *styler, const pb_record *record, pb_buffer *out) {
     int level = record->site->head.level;
-    uint8_t letter = level >= LEVEL_ERROR ? 'E' : level >= LEVEL_WARNING ? 'W' : 'I';
+    uint8_t letter = level >= PB_LEVEL_ERROR ? 'E' : level >= PB_LEVEL_WARNING ? 'W' : 'I';
     uint32_t microseconds = set_time(styler, record->head.time_ns);
     const uint8_t *stamp = styler->date_time;
     if (styler->style == PB_STYLE_TRITON) {
@@ -234,7 +229,7 @@ static void put_point(pb_styler *styler, const pb_record *record, pb_buffer *out
     pb_point_file file;
     if (pb_point_file_of(record, &file)) {
         pb_put_text(out, ",\"file\":\"");
-        pb_put_escaped(out, pb_point_folder_name(&styler->folder), PB_ESCAPE_JSON);
+        pb_put_escaped(out, pb_base_name(pb_contents(&styler->folder)), PB_ESCAPE_JSON);
         pb_put_byte(out, '/');
         pb_put_text(out, file.name);
         pb_put_byte(out, '"');
