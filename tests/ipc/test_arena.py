@@ -5,7 +5,6 @@ from multiprocessing import resource_sharer
 
 import numpy as np
 import pytest
-import torch
 
 from pbbackend.ipc import Arena, IpcError, _native
 from support import ipc
@@ -26,6 +25,8 @@ def shapes_of(flat):
 
 
 def bits(value):
+    import torch
+
     if isinstance(value, torch.Tensor):
         dense = torch.empty(value.numel(), dtype=value.dtype).view(value.shape).copy_(value.detach())
         return type(value), value.dtype, value.shape, dense.view(-1).view(torch.uint8).numpy().tobytes()
@@ -52,6 +53,8 @@ def round_trip(value):
 
 
 def test_tensors_and_arrays_come_back_bit_exact_from_a_child_with_256_descriptors(start):
+    import torch
+
     echo = echoer(start)
     raw = torch.from_numpy(noise())
     values = [each for name in TORCH_DTYPES.split() for each in shapes_of(raw.view(getattr(torch, name)))]
@@ -76,6 +79,8 @@ def test_tensors_and_arrays_come_back_bit_exact_from_a_child_with_256_descriptor
 
 
 def test_different_views_of_one_memory_are_not_mistaken_for_each_other():
+    import torch
+
     square = torch.arange(4.0).view(2, 2) * (1 + 2j)
     views = [square, square.T, square[0], square[:1], square.conj(), square.view(torch.int64), square.conj().imag]
     views.append(square.imag)
@@ -83,6 +88,8 @@ def test_different_views_of_one_memory_are_not_mistaken_for_each_other():
 
 
 def test_short_lived_tensors_are_not_mistaken_for_each_other():
+    import torch
+
     class Lazy(dict):
         def __iter__(self):
             return iter(self.keys())
@@ -95,12 +102,16 @@ def test_short_lived_tensors_are_not_mistaken_for_each_other():
 
 
 def test_parameter_arrives_as_a_plain_tensor():
+    import torch
+
     received = round_trip(torch.nn.Parameter(torch.ones(2)) * 2)
     assert (type(received), received.requires_grad, received.tolist()) == (torch.Tensor, False, [2, 2])
 
 
 @pytest.mark.parametrize("copy", [True, False])
 def test_every_block_is_aligned_to_64_bytes(copy):
+    import torch
+
     with Arena() as arena:
         arena.put([(torch.ones(size, dtype=torch.uint8)[1:], np.ones(size, np.uint8)[1:]) for size in range(2, 70)])
         for tensor, array in arena._read(copy=copy):
@@ -108,6 +119,8 @@ def test_every_block_is_aligned_to_64_bytes(copy):
 
 
 def test_values_are_kept_after_reuse_growth_and_close():
+    import torch
+
     with Arena() as arena:
         arena.put((torch.arange(100), np.arange(100), np.arange(2).view("i8,i8")[0]))
         tensor, array, scalar = arena.get()
@@ -118,6 +131,8 @@ def test_values_are_kept_after_reuse_growth_and_close():
 
 
 def test_changing_what_was_put_or_got_changes_nothing_in_the_arena():
+    import torch
+
     with Arena() as arena:
         sent = [torch.zeros(3), np.zeros(3)]
         arena.put(sent)
@@ -160,6 +175,8 @@ def test_killed_writer_leaves_a_whole_value_or_none(fork):
 
 
 def test_overwritten_bytes_give_a_value_or_an_ipc_error():
+    import torch
+
     chance = random.Random(1)
     with Arena() as arena:
         arena.put({"t": torch.ones(2, 2), "a": np.zeros(2, "i2,f4"), "rest": ({1}, 1 << 70, 1j, np.int8(1))})

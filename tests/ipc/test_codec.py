@@ -9,7 +9,6 @@ from pathlib import Path
 import msgpack
 import numpy as np
 import pytest
-import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -54,6 +53,15 @@ def containing_itself(kind):
     return outer
 
 
+def assert_refused(value, kind, words):
+    with Arena() as arena:
+        arena.put("last")
+        with pytest.raises(kind, match=words) as caught:
+            arena.put(value)
+        assert isinstance(caught.value, pb.Error)
+        assert arena.get() == "last"
+
+
 @settings(derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck))
 @given(values)
 def test_plain_data_keeps_its_types_and_bits(value):
@@ -72,10 +80,9 @@ def test_subclasses_arrive_as_their_base():
         collections.namedtuple("Point", "x y")(1, 2),
         enum.IntEnum("Number", "ONE").ONE,
         enum.Enum("Word", {"HI": "hi"}, type=str).HI,
-        torch.Size([3]),
         bytearray(b"x"),
     ]
-    assert exactly(round_trip(sent)) == exactly([{"a": 1}, (1, 2), 1, "hi", (3,), b"x"])
+    assert exactly(round_trip(sent)) == exactly([{"a": 1}, (1, 2), 1, "hi", b"x"])
 
 
 def test_attachments_travel_beside_the_message():
@@ -105,12 +112,9 @@ def test_message_that_is_nested_without_end_is_an_error_and_not_a_crash():
     [
         (object, TypeError, "cannot send a builtins.object"),
         (lambda: {"deep": [(datetime.date.min,)]}, TypeError, "cannot send a datetime.date"),
-        (lambda: torch.nn.Linear(1, 1), TypeError, "Linear"),
         (lambda: np.array([None]), TypeError, "dtype object"),
         (lambda: np.zeros(1, "i4,O"), TypeError, "cannot send an array of dtype"),
         (lambda: np.ma.array([1]), TypeError, "masked"),
-        (lambda: torch.eye(2).to_sparse(), TypeError, "make it dense"),
-        (lambda: torch.empty(2, device="meta"), TypeError, "meta"),
         (Arena, TypeError, "another arena"),
         (lambda: containing_itself(list), ValueError, "contains itself"),
         (lambda: containing_itself(tuple), ValueError, "contains itself"),
@@ -120,9 +124,13 @@ def test_message_that_is_nested_without_end_is_an_error_and_not_a_crash():
     ],
 )
 def test_what_cannot_be_sent_is_named_and_the_last_value_stays(make, kind, words):
-    with Arena() as arena:
-        arena.put("last")
-        with pytest.raises(kind, match=words) as caught:
-            arena.put(make())
-        assert isinstance(caught.value, pb.Error)
-        assert arena.get() == "last"
+    assert_refused(make(), kind, words)
+
+
+def test_a_size_arrives_as_a_tuple_and_torchs_other_objects_are_refused():
+    import torch
+
+    assert exactly(round_trip(torch.Size([3]))) == exactly((3,))
+    assert_refused(torch.nn.Linear(1, 1), TypeError, "Linear")
+    assert_refused(torch.eye(2).to_sparse(), TypeError, "make it dense")
+    assert_refused(torch.empty(2, device="meta"), TypeError, "meta")

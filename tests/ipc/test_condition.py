@@ -6,6 +6,7 @@ import pytest
 
 from pbbackend.ipc import Condition, Segment
 from support import ipc
+from support.logs import until
 
 
 def waiting(child, condition):
@@ -104,5 +105,5 @@ def test_signal_while_taking_the_lock_back_keeps_its_own_exception(fork):
     waiter = fork(ipc.interrupted_on_the_way_back, condition)
     waiter.receive()
     # The first signal may end the wait itself, which then goes on to wait for the lock.
-    ipc.wait_until(lambda: waiter.signal(signal.SIGUSR1) or waiter.has_spoken(0.2))
+    until(lambda: waiter.signal(signal.SIGUSR1) or waiter.has_spoken(0.2))
     assert waiter.receive() is KeyboardInterrupt

@@ -7,6 +7,7 @@ import pytest
 
 from pbbackend.ipc import Lock, Segment
 from support import ipc
+from support.logs import WAIT_S
 
 
 def test_one_process_holds_it_at_a_time(start):
@@ -68,7 +69,7 @@ def test_held_lock_stays_mapped_when_its_handle_is_dropped(start):
     holder = start(ipc.hold_and_forget, lock.name)
     holder.receive()
     holder.kill()
-    assert lock.acquire(timeout_s=ipc.PATIENCE_S)
+    assert lock.acquire(timeout_s=WAIT_S)
     assert lock.owner_died
     lock.release()
 
@@ -121,7 +122,7 @@ def test_other_threads_run_during_the_wait(fork):
     holder.receive()
     releaser = threading.Timer(0.05, holder.send)
     releaser.start()
-    assert lock.acquire(timeout_s=ipc.PATIENCE_S)
+    assert lock.acquire(timeout_s=WAIT_S)
     lock.release()
     releaser.join()
 

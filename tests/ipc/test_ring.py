@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import pbbackend as pb
 from pbbackend.ipc import IpcError, IpcTimeout, PeerGone, Ring, Segment, _native, _ring
 from support import ipc
+from support.logs import WAIT_S, until
 
 HEADER_AT = _native.HEADER_BYTES + _ring._ROLES_BYTES
 DATA_AT = HEADER_AT + _native.RING_HEADER_BYTES
@@ -56,7 +57,7 @@ def test_records_come_back_from_another_process_across_wrap_around(start):
         @given(records)
         def check(record):
             requests.put(record.to_bytes())
-            reply = replies.get(timeout_s=ipc.PATIENCE_S)
+            reply = replies.get(timeout_s=WAIT_S)
             sizes.append(len(reply))
             assert pb.Record.from_bytes(reply) == record
 
@@ -84,14 +85,14 @@ def test_any_order_of_puts_and_gets_behaves_as_a_queue(steps):
 def test_writer_waits_for_room_and_order_is_kept(start):
     with Ring(1024) as ring:
         start(ipc.put_numbered, ring, 3000)
-        assert [ring.get(timeout_s=ipc.PATIENCE_S) for _ in range(3000)] == list(map(ipc.numbered, range(3000)))
+        assert [ring.get(timeout_s=WAIT_S) for _ in range(3000)] == list(map(ipc.numbered, range(3000)))
         with pytest.raises(PeerGone, match="writer"):
             ring.get()
 
 
 def test_threads_share_a_handle():
     with Ring(256) as ring, ThreadPoolExecutor(8) as threads:
-        gets = [threads.submit(lambda: [ring.get(timeout_s=ipc.PATIENCE_S) for _ in range(500)]) for _ in range(4)]
+        gets = [threads.submit(lambda: [ring.get(timeout_s=WAIT_S) for _ in range(500)]) for _ in range(4)]
         for first in range(4):
             threads.submit(lambda first: [ring.put(b"%d" % n) for n in range(first, 2000, 4)], first)
         assert sorted(int(message) for each in gets for message in each.result()) == list(range(2000))
@@ -101,7 +102,7 @@ def test_threads_share_a_handle():
 def test_killed_writer_leaves_whole_messages_and_every_one_that_returned(fork, taken):
     with Ring(1 << 16) as ring, Segment(8) as progress:
         writer = fork(ipc.put_numbered, ring, None, progress)
-        messages = [ring.get(timeout_s=ipc.PATIENCE_S) for _ in range(taken)]
+        messages = [ring.get(timeout_s=WAIT_S) for _ in range(taken)]
         writer.kill()
         messages += drained(ring)
         assert messages == list(map(ipc.numbered, range(len(messages))))
@@ -116,7 +117,7 @@ def test_waiting_reader_learns_that_the_writer_died_although_its_child_lives(for
         writer.receive()
         try:
             assert ring.get() == b"only"
-            waiting = threads.submit(ring.get, timeout_s=ipc.PATIENCE_S)
+            waiting = threads.submit(ring.get, timeout_s=WAIT_S)
             writer.kill()
             assert isinstance(waiting.exception(), PeerGone)
         finally:
@@ -166,8 +167,8 @@ def test_signal_interrupts_a_wait_with_its_own_exception(fork, kind, call):
 
 def test_close_ends_another_threads_wait():
     with ThreadPoolExecutor() as threads, Ring() as ring:
-        waiting = threads.submit(ring.get, timeout_s=ipc.PATIENCE_S)
-        ipc.wait_until(lambda: ring._roles)
+        waiting = threads.submit(ring.get, timeout_s=WAIT_S)
+        until(lambda: ring._roles)
     assert "is closed" in str(waiting.exception())
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from support import ipc_workload
 
 TESTS = Path(__file__).parents[1]
+STUB = (TESTS.parent / "pbbackend" / "ipc" / "_native.pyi").read_text()
 
 
 def test_no_entry_point_leaks_or_steals_a_reference(tmp_path):
@@ -17,14 +18,26 @@ def test_no_entry_point_leaks_or_steals_a_reference(tmp_path):
     assert json.loads(done.stdout) == {scene.__name__: {} for scene in ipc_workload.SCENES}
 
 
+def stubtest(folder, stub):
+    """The stub is checked in a package of its own, since reading the rest would take most of the time."""
+    package = folder / "stubs" / "pbbackend" / "ipc"
+    package.mkdir(parents=True)
+    for each in package, package.parent:
+        (each / "__init__.pyi").touch()
+    (package / "_native.pyi").write_text(stub)
+    command = [sys.executable, "-m", "mypy.stubtest", "--concise", "pbbackend.ipc._native"]
+    environment = os.environ | {"MYPYPATH": str(folder / "stubs"), "PYTHONPATH": str(TESTS.parent)}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
 def test_type_stub_matches_the_extension(tmp_path):
-    # The stub needs neither torch nor numpy, and reading them would take most of the time.
-    config = tmp_path / "mypy.ini"
-    config.write_text(
-        "[mypy]\nignore_missing_imports = True\n"
-        "[mypy-torch.*,numpy.*]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
-    )
-    command = [sys.executable, "-m", "mypy.stubtest", "--mypy-config-file", config, "pbbackend.ipc._native"]
-    environment = os.environ | {"MYPYPATH": str(TESTS.parent), "PYTHONPATH": str(TESTS.parent)}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = stubtest(tmp_path, STUB)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_wrong_name_type_or_keyword_in_the_stub_is_found(tmp_path):
+    wrong = STUB.replace("def give_up(", "def give_in(").replace("MAX_SLOTS: Final[int]", "MAX_SLOTS: Final[str]")
+    done = stubtest(tmp_path, wrong.replace("def acquire(self, *, timeout_s", "def acquire(self, *, timeout"))
+    assert done.returncode == 1
+    found = {line.split()[0].removeprefix("pbbackend.ipc._native.") for line in done.stdout.splitlines()}
+    assert found == {"Claim.give_in", "Claim.give_up", "MAX_SLOTS", "Mutex.acquire"}

@@ -10,7 +10,8 @@ import pytest
 
 import pbbackend as pb
 from pbbackend.serving import ModelServer
-from support.serving import until, write_model
+from support.logs import until
+from support.serving import write_model
 
 CONFIG = """
     input { name: "x" data_type: TYPE_FP32 dims: [2] }

@@ -10,11 +10,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
-from support.logs import generations, lines
-from support.serving import EXAMPLES, WAIT_S, Host, until
+from support.logs import generations, lines, until
+from support.serving import EXAMPLES, WAIT_S, Host
 
 SWAPS = 50
 PIXELS = [index / 64 for index in range(64)]
@@ -36,12 +34,17 @@ class Pacer(Callback):
 
 
 def scores_of(path):
+    import torch
+    from safetensors.torch import load_file
+
     weights = load_file(path)
     hidden = torch.relu(weights["1.weight"] @ torch.tensor(PIXELS) + weights["1.bias"])
     return weights["3.weight"] @ hidden + weights["3.bias"]
 
 
 def test_fastapi_answers_every_request_from_the_version_it_names_while_it_trains(tmp_path):
+    import torch
+
     example = shutil.copytree(EXAMPLES / "train_while_serving", tmp_path / "example")
     (example / "pacer.py").write_text(PACER)
     config = (example / "run.toml").read_text()

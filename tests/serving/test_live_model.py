@@ -9,7 +9,7 @@ import pbbackend as pb
 from pbbackend.federation import Config, Federation
 from pbbackend.serving import LiveModel, load_version
 from support import serving_live
-from support.serving import until
+from support.logs import until
 from support.serving_live import count_arenas, make_model
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.serving import until
+from support.logs import until
 from support.serving_models import result_of, script
 
 

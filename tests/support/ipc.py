@@ -8,20 +8,11 @@ import os
 import resource
 import signal
 import threading
-import time
 from pathlib import Path
 
 from pbbackend import Record
 from pbbackend.ipc import Arena, IpcError, Lock
-
-PATIENCE_S = 60
-
-
-def wait_until(predicate):
-    deadline = time.monotonic() + PATIENCE_S
-    while not predicate():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
+from support.logs import WAIT_S, until
 
 
 class Child:
@@ -41,18 +32,18 @@ class Child:
         return self._pipe.poll(timeout_s)
 
     def receive(self):
-        assert self.has_spoken(PATIENCE_S)
+        assert self.has_spoken(WAIT_S)
         return self._pipe.recv()
 
     def result(self):
         value = self.receive()
-        self._process.join(PATIENCE_S)
+        self._process.join(WAIT_S)
         assert self._process.exitcode == 0
         return value
 
     def wait_until_asleep(self):
         status = Path(f"/proc/{self._process.pid}/stat")
-        wait_until(lambda: status.read_text().rpartition(") ")[2].startswith("S"))
+        until(lambda: status.read_text().rpartition(") ")[2].startswith("S"))
 
     def signal(self, number):
         os.kill(self._process.pid, number)
@@ -150,7 +141,7 @@ def take_turns(pipe, condition, segment, parity, turns):
     for _ in range(turns):
         with condition:
             while counter[0] % 2 != parity:
-                assert condition.wait(timeout_s=PATIENCE_S)
+                assert condition.wait(timeout_s=WAIT_S)
             counter[0] += 1
             condition.notify()
 

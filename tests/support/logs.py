@@ -15,8 +15,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import pytest
-
 import pbbackend as pb
 
 WAIT_S = 60
@@ -37,12 +35,14 @@ def resident_bytes():
 """
 
 
-def until(condition: Callable[[], object]) -> None:
-    """For what has no event to wait on."""
-    deadline = time.monotonic() + WAIT_S
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.001)
+def until(condition: Callable[[], Any]) -> Any:
+    """For what has no event to wait on. Returns the first true value, and asks less often the longer it takes."""
+    began_at = time.monotonic()
+    while not (result := condition()):
+        waited_s = time.monotonic() - began_at
+        assert waited_s < WAIT_S, "it never happened"
+        time.sleep(min(0.001 + waited_s / 100, 0.01))
+    return result
 
 
 def lines(path: Path) -> list[str]:
@@ -166,6 +166,8 @@ class Box:
         flags = _unshare_flags()
         if flags is None:
             if shm_bytes is not None:
+                import pytest  # Not above: spawned children import this module.
+
                 pytest.skip("a /dev/shm of a set size needs a mount namespace, and `unshare` is not allowed here")
             return
         mount = f"mount -t tmpfs -o size={shm_bytes or 1 << 30} tmpfs /dev/shm && echo true && exec cat"

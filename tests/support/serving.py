@@ -11,23 +11,16 @@ import subprocess
 import sys
 import textwrap
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import uvicorn
 
+from support.logs import until
+
 WAIT_S = 100
 EXAMPLES = Path(__file__).parents[2] / "examples" / "serving"
-
-
-def until(condition: Callable[[], Any]) -> Any:
-    deadline = time.monotonic() + WAIT_S
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-    return result
 
 
 class Answer(NamedTuple):

@@ -1,7 +1,7 @@
 import re
 
+import numpy as np
 import pytest
-import torch
 
 from pbbackend.tracking import SummaryRecord, read_metrics
 from support.logs import lines
@@ -9,6 +9,8 @@ from support.tracking import events, pixels, tensorboard_tensor
 
 
 def test_with_a_folder_it_writes_tensorboard_files_and_needs_no_hub(tmp_path):
+    import torch
+
     with SummaryRecord(tmp_path / "new", file_prefix="mine", file_suffix="_x") as summary:
         for step, count in (1, 2), (2, 9):
             summary.add_values([{"name": "x1[:Image]", "data": torch.rand(count, 3, 8, 8)}])
@@ -36,6 +38,8 @@ def test_with_a_folder_it_leaves_the_hub_alone(points, tmp_path):
 
 @pytest.mark.usefixtures("hub")
 def test_without_a_folder_a_step_goes_to_the_hub_as_it_was_when_added(path):
+    import torch
+
     value = torch.tensor(1.0)
     with SummaryRecord() as summary:
         summary.add_value("scalar", "a", 0)
@@ -72,7 +76,7 @@ def test_a_flush_in_another_process_waits_for_the_hub(box):
 @pytest.mark.parametrize(
     ("call", "says"),
     [
-        (lambda s: s.add_value("image", "a", torch.ones(2, 5, 8, 8)), "shape (2, 5, 8, 8) as NCHW has 5 channels"),
+        (lambda s: s.add_value("image", "a", np.ones((2, 5, 8, 8))), "shape (2, 5, 8, 8) as NCHW has 5 channels"),
         (lambda s: s.add_value("audio", "a", 1), "the plugin is 'audio'"),
         (lambda s: s.add_value("scalar", "a[:Image]", 1), "does not match"),
         (lambda s: s.add_values([{"name": "a", "data": 1}]), "must end in [:Scalar]"),

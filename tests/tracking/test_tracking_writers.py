@@ -6,7 +6,6 @@ import re
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
 
 import pbbackend as pb
 from pbbackend.tracking import (
@@ -68,6 +67,8 @@ def test_each_writer_speaks_its_trackers_language(points):
 
 
 def test_a_writer_of_ones_own_needs_only_a_name(points):
+    import torch
+
     class Mine(LogWriter):
         def get_writer_name(self):
             return LogWriterName.MLFLOW
@@ -87,12 +88,16 @@ def test_a_writer_of_ones_own_needs_only_a_name(points):
 
 
 def test_a_scalar_is_any_one_number(points):
+    import torch
+
     values = [2, True, np.float32(0.5), np.array(3), torch.tensor(0.25, requires_grad=True), torch.ones(1).bfloat16()]
     for value in [*values, math.inf, -math.inf, 0.1 + 0.2, math.nan]:
         TBWriter().add_scalar("x", value, np.int64(1))
     *found, last = (point.value for point in points())
     assert found == [2, 1, 0.5, 3, 0.25, 1, math.inf, -math.inf, 0.1 + 0.2]
     assert math.isnan(last)
+    with pytest.raises(ValueError, match=re.escape("shape (2, 3)")):
+        TBWriter().add_scalar("x", torch.ones(2, 3), 1)
 
 
 def test_a_missing_step_follows_the_last_of_its_series(points):
@@ -119,17 +124,17 @@ def test_walltime_replaces_the_time_of_the_call(points):
         (lambda w: w.add_scalar("a", 1.0, 2**63), ValueError, "the step is 9223372036854775808"),
         (lambda w: w.add_scalar("a", "1.0", 1), TypeError, "must be a number, not str"),
         (lambda w: w.add_scalar("a", 1j, 1), TypeError, "not complex"),
-        (lambda w: w.add_scalar("a", torch.ones(2, 3), 1), ValueError, "shape (2, 3)"),
+        (lambda w: w.add_scalar("a", np.ones((2, 3)), 1), ValueError, "shape (2, 3)"),
         (lambda w: w.add_scalar("a", np.ones(0), 1), ValueError, "shape (0,)"),
         (lambda w: w.add_scalar("a", 1.0, 1, walltime=-5), ValueError, "walltime is -5"),
         (lambda w: w.add_scalars("a", {"good": 1, "bad": None}, 1), TypeError, "'a/bad'"),
         (lambda w: w.add_scalars("a", [1], 1), TypeError, "expected a mapping"),
         (lambda w: w.add_text("a", 5), TypeError, "expected text, not int"),
-        (lambda w: w.add_image("a", torch.ones(2, 8, 8)), ValueError, "shape (2, 8, 8) as CHW has 2 channels"),
-        (lambda w: w.add_image("a", torch.ones(8, 8, 3)), ValueError, "shape (8, 8, 3)"),
-        (lambda w: w.add_image("a", torch.ones(2, 3, 8, 8)), ValueError, "shape (2, 3, 8, 8)"),
-        (lambda w: w.add_images("a", torch.ones(0, 3, 8, 8)), ValueError, "shape (0, 3, 8, 8)"),
-        (lambda w: w.add_image("a", torch.ones(8, 8), dataformats="XY"), ValueError, "dataformats is 'XY'"),
+        (lambda w: w.add_image("a", np.ones((2, 8, 8))), ValueError, "shape (2, 8, 8) as CHW has 2 channels"),
+        (lambda w: w.add_image("a", np.ones((8, 8, 3))), ValueError, "shape (8, 8, 3)"),
+        (lambda w: w.add_image("a", np.ones((2, 3, 8, 8))), ValueError, "shape (2, 3, 8, 8)"),
+        (lambda w: w.add_images("a", np.ones((0, 3, 8, 8))), ValueError, "shape (0, 3, 8, 8)"),
+        (lambda w: w.add_image("a", np.ones((8, 8)), dataformats="XY"), ValueError, "dataformats is 'XY'"),
         (lambda w: w.add_image("a", "cat.png"), TypeError, "not str"),
         (lambda w: w.add_histogram("a", []), ValueError, "shape is (0,)"),
         (lambda w: w.add_histogram("a", [1, 2], bins="some"), ValueError, "bins='some'"),
@@ -165,6 +170,8 @@ def test_pixels_are_scaled_by_their_finite_range(points, values, expected):
 
 
 def test_a_batch_has_eight_columns_and_spare_cells_do_not_shift_the_scale(points):
+    import torch
+
     TBWriter().add_images("a", torch.arange(10.0, 20.0).view(10, 1, 1, 1).expand(10, 1, 2, 3))
     grid = pixels(points()[0].value)
     assert grid.shape == (4, 24, 3)
@@ -172,6 +179,8 @@ def test_a_batch_has_eight_columns_and_spare_cells_do_not_shift_the_scale(points
 
 
 def test_a_histogram_counts_nan_and_infinities_apart(points):
+    import torch
+
     TBWriter().add_histogram("a", torch.tensor([0, 1, 1, 4, math.nan, math.inf, math.inf, -math.inf]), bins=2)
     TBWriter().add_histogram("same", np.full(3, 1e20))
     TBWriter().add_histogram("none", [math.nan])
