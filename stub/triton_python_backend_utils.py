@@ -18,7 +18,7 @@ from .triton_metrics import Metric as Metric
 from .triton_metrics import MetricFamily as MetricFamily
 from .triton_tensor import Tensor as Tensor
 from .triton_tensor import TritonModelException as TritonModelException
-from .triton_tensor import type_number
+from .triton_tensor import numpy_to_triton_type as numpy_to_triton_type
 
 TRITON_STRING_TO_NUMPY = {name: _tensors.DTYPES[datatype].type for name, datatype in _tensors.CONFIG_TYPES.items()}
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
@@ -61,10 +61,6 @@ def triton_string_to_numpy(triton_type_string: str) -> Any:
 
 def triton_to_numpy_type(data_type: int) -> Any:
     return dict(enumerate(TRITON_STRING_TO_NUMPY.values(), 1)).get(data_type)
-
-
-def numpy_to_triton_type(data_type: Any) -> int:
-    return type_number(data_type)
 
 
 def serialize_byte_tensor(input_tensor: _tensors.Array) -> bytes:

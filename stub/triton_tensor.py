@@ -15,9 +15,9 @@ class TritonModelException(Error):
     """What a model raises to fail a request, and what these classes raise when they are misused."""
 
 
-def type_number(dtype: Any) -> int:
+def numpy_to_triton_type(data_type: Any) -> int:
     """Triton's number for a numpy type."""
-    return list(_tensors.DTYPES).index(_tensors.datatype_of(np.dtype(dtype))) + 1
+    return list(_tensors.DTYPES).index(_tensors.datatype_of(np.dtype(data_type))) + 1
 
 
 class _Capsule:
@@ -58,7 +58,7 @@ class Tensor:
         return list(self._array.shape)
 
     def triton_dtype(self) -> int:
-        return type_number(self._array.dtype)
+        return numpy_to_triton_type(self._array.dtype)
 
     def is_cpu(self) -> bool:
         return True

@@ -18,9 +18,10 @@ def __getattr__(name: str) -> Any:
 
         return LiveModel
     if name == "ModelServer":
-        from pbbackend.serving._extra import require_extra
+        from pbbackend.tracking._receiver import require
 
-        require_extra()
+        for module in "google.protobuf", "ml_dtypes", "prometheus_client", "starlette", "uvicorn":
+            require(module, extra="serve")
         from pbbackend.serving._server import ModelServer
 
         return ModelServer

@@ -4,6 +4,7 @@ This runs in the stubs, so a large body costs the host's event loop no more than
 """
 
 import json
+import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import numpy as np
 
 from pbbackend.serving import _tensors
 from pbbackend.serving._refusal import Refusal, brief
-from pbbackend.serving._signature import Port, Signature
+from pbbackend.serving._signature import ANY, Port, Signature
 from pbbackend.serving._tensors import Array
 
 T = TypeVar("T")
@@ -77,6 +78,8 @@ def _field(owner: Mapping[str, Any], key: str, kind: type[T], title: str, defaul
 
 def read_request(body: Array, head_bytes: int | None, signature: Signature) -> Request:
     """Raises Refusal, which names the tensor at fault."""
+    if head_bytes == 0:
+        return _read_raw_request(body, signature)
     if head_bytes is None:
         head_bytes = len(body)
     elif head_bytes > len(body):
@@ -94,6 +97,28 @@ def read_request(body: Array, head_bytes: int | None, signature: Signature) -> R
         inputs=_read_inputs(head, body[head_bytes:], signature),
         outputs=outputs or dict.fromkeys(signature.outputs, all_binary),
     )
+
+
+def _read_raw_request(body: Array, signature: Signature) -> Request:
+    """With no JSON, the body is one sample of the only input, and its size tells the shape."""
+    title = f"a request whose {HEADER_LENGTH} is 0"
+    if len(signature.inputs) != 1:
+        raise Refusal(f"{title} needs a model with one input, but this has {len(signature.inputs)}")
+    [port] = signature.inputs.values()
+    shape = [1, *port.shape[1:]] if signature.max_batch_size else list(port.shape)
+    if shape.count(ANY) > 1 or (port.datatype == "BYTES" and set(shape) != {1}):
+        raise Refusal(f"{title} cannot tell the shape of input {port.name!r}, which takes {port.shape}")
+    if port.datatype == "BYTES":
+        array = np.array([body.tobytes()], object).reshape(shape)
+    else:
+        if ANY in shape:
+            shape[shape.index(ANY)] = len(body) // (abs(math.prod(shape)) * _tensors.DTYPES[port.datatype].itemsize)
+        try:
+            array = _tensors.from_bytes(body, port.datatype, shape)
+        except ValueError as error:
+            raise Refusal(f"input {port.name!r} {error}") from None
+    inputs = {port.name: port.inward(array)}
+    return Request(id="", parameters={}, inputs=inputs, outputs=dict.fromkeys(signature.outputs, True))
 
 
 def _entries(

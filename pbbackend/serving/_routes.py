@@ -75,13 +75,14 @@ class Routes:
         return JSONResponse(self._about)
 
     async def live(self, request: Request) -> Response:
-        return Response()
+        return JSONResponse({"live": True})
 
     async def ready(self, request: Request) -> Response:
-        return await _readiness(self._models)
+        return await _readiness(self._models, {"live": True})
 
     async def model_ready(self, request: Request) -> Response:
-        return await _readiness([self._model(request)])
+        model = self._model(request)
+        return await _readiness([model], {"name": model.name})
 
     async def index(self, request: Request) -> Response:
         states = await asyncio.gather(*(model.is_ready() for model in self._models))
@@ -149,11 +150,13 @@ def _refuse(request: Request, error: Exception) -> Response:
     return error_response(str(error), error.status)
 
 
-async def _readiness(models: Sequence[Model]) -> Response:
-    """The protocol says no with a 4xx."""
+async def _readiness(models: Sequence[Model], about: dict[str, object]) -> Response:
+    """Triton's clients read the status, where a 4xx says no. KServe's protocol also has the answer in the body."""
     states = await asyncio.gather(*(model.is_ready() for model in models))
     unready = [f"{model} is not ready" for model, is_ready in zip(models, states, strict=True) if not is_ready]
-    return error_response("; ".join(unready), 400) if unready else Response()
+    if unready:
+        return JSONResponse(about | {"ready": False, "error": "; ".join(unready)}, 400)
+    return JSONResponse(about | {"ready": True})
 
 
 def _length(request: Request, header: str) -> int | None:

@@ -95,6 +95,20 @@ def test_a_wrong_binary_length_gets_a_400_that_names_the_tensor(server, datatype
     assert message in answer.error
 
 
+def test_a_body_with_no_json_is_one_sample_of_the_only_input(server):
+    def raw(model, body):
+        return server.ask(f"/v2/models/{model}/infer", body, {HEAD_LENGTH: "0"})
+
+    data = struct.pack("<6h", *range(6))
+    answer = raw("rows", data).body
+    assert answer.endswith(data)
+    assert json.loads(answer.removesuffix(data))["outputs"] == [
+        {"name": "x", "datatype": "INT16", "shape": [1, 3, 2], "parameters": {"binary_data_size": 12}}
+    ]
+    assert raw("script", b"result = 6 * 7").body.endswith(struct.pack("<I", 2) + b"42")
+    assert raw("rows", data[:-2]).error == "input 'x' has 10 bytes, but shape [1, 2, 2] of INT16 takes 8"
+
+
 @pytest.mark.parametrize(
     ("body", "headers", "status", "message"),
     [
@@ -107,6 +121,7 @@ def test_a_wrong_binary_length_gets_a_400_that_names_the_tensor(server, datatype
         (b'{"outputs": [{"name": "absent"}]}', {}, 400, "no output 'absent'"),
         (b"{}", {HEAD_LENGTH: "3"}, 400, "the body has only 2 bytes"),
         (b"{}", {HEAD_LENGTH: "-1"}, 400, "must be a whole number"),
+        (b"{}", {HEAD_LENGTH: "0"}, 400, "needs a model with one input, but this has 14"),
         (b"{}", {"Content-Encoding": "gzip"}, 400, "cannot be decompressed"),
         (b"{}", {"Content-Encoding": "br"}, 415, "'br' is not supported"),
     ],

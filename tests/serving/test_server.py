@@ -13,8 +13,8 @@ from fastapi import FastAPI
 
 import pbbackend as pb
 from pbbackend.serving import ModelServer
-from support.logs import Collector
-from support.serving import WAIT_S, in_this_process, serving, until, write_model
+from support.logs import Collector, until
+from support.serving import WAIT_S, in_this_process, serving, write_model
 from support.serving_models import ECHO, SCRIPT, SCRIPT_CONFIG, result_of, script
 
 
@@ -27,6 +27,12 @@ def command(*argv, before=""):
     program = f"{before}\nimport pbbackend.cli\npbbackend.cli.main()"
     argv = [sys.executable, "-c", program, "serve", *map(str, argv)]
     return subprocess.run(argv, capture_output=True, text=True, timeout=WAIT_S)
+
+
+def test_health_is_also_in_the_body(server):
+    assert server.ask("/v2/health/live").json == {"live": True}
+    assert server.ask("/v2/health/ready").json == {"live": True, "ready": True}
+    assert server.ask("/v2/models/script/ready").json == {"name": "script", "ready": True}
 
 
 def test_a_dead_stub_gives_503_then_recovers(server):
@@ -43,7 +49,8 @@ def test_a_model_is_unready_while_it_cannot_restart_and_is_never_given_up(server
     broken.touch()
     assert script(server, "os._exit(0)").status == 503
     server.shows(r"(?s)(could not start: OSError: it cannot start.*?){5}")
-    assert server.ask("/v2/models/script/ready").status == 400
+    unready = server.ask("/v2/models/script/ready")
+    assert (unready.status, unready.json["name"], unready.json["ready"]) == (400, "script", False)
     assert server.ask("/v2/health/live").status == 200
     broken.unlink()
     assert result_of(script(server, "result = 1")) == 1
