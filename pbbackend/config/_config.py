@@ -10,13 +10,15 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError, model_validator
 
 from pbbackend.config import _sections
+from pbbackend.config._case import respell
 from pbbackend.config._faults import ConfigWarning, explain, fault, one_line, show
 from pbbackend.config._files import read_file
 from pbbackend.config._flsim import Translation, is_flsim
 from pbbackend.config._overrides import apply_overrides, describe
-from pbbackend.config._paths import anchor_paths
+from pbbackend.config._paths import anchor_paths, locate
 from pbbackend.config._schema import Section, keys_of
 from pbbackend.config._strategy import ASYNCHRONOUS, StrategySection
+from pbbackend.config._values import MOST_SAMPLES
 
 
 class Config(Section):
@@ -49,6 +51,12 @@ class Config(Section):
             raise ValueError(f'train.{found}, but strategy.name is "scaffold", which needs "sgd" with no momentum')
         return self
 
+    @model_validator(mode="after")
+    def _check_shards(self) -> Self:
+        if self.data.partition == "shard" and self.clients.total * self.data.shards_per_client > MOST_SAMPLES:
+            raise ValueError(f"clients.total times data.shards_per_client is over the limit of {MOST_SAMPLES:,} shards")
+        return self
+
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
         """Read a TOML or JSON file, then apply "section.key=value" overrides. Any fault is a one-line ConfigError.
@@ -56,10 +64,11 @@ class Config(Section):
         Paths in the file are relative to the file; those in overrides, to the working directory.
         A config of FLSim's is translated, with one ConfigWarning for the keys that have no effect.
         """
-        file = Path(os.path.expanduser(path))
+        file = locate(Path(os.path.expanduser(path)))
         values, is_json = read_file(file)
         if is_json and is_flsim(values):
             return cls._from_flsim(values, file, overrides if isinstance(overrides, str) else list(overrides))
+        values = respell(values, keys_of(cls), origin=str(file))
         anchor_paths(values, keys_of(cls), file.parent)
         return cls._build(values, overrides, origin=str(file))
 
@@ -68,7 +77,7 @@ class Config(Section):
         """As `load`, from a mapping of sections, which is left unchanged. Paths follow the working directory."""
         if not isinstance(mapping, Mapping):
             raise fault("", f"the config is {show(mapping)}, but must be a mapping of sections")
-        return cls._build(_copy(mapping), overrides, origin="")
+        return cls._build(respell(_copy(mapping), keys_of(cls), origin=""), overrides, origin="")
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting as JSON-ready data, which `from_dict` and `load` read back to an equal config."""
@@ -79,7 +88,8 @@ class Config(Section):
         overridden: dict[str, Any] = {}
         apply_overrides(overridden, overrides, keys_of(cls), origin=str(file))
         translation = Translation(theirs, file, overridden)
-        config = cls._build(translation.values, overrides, origin=str(file), spellings=translation.spellings)
+        values = respell(translation.values, keys_of(cls), origin=str(file))
+        config = cls._build(values, overrides, origin=str(file), spellings=translation.spellings)
         if translation.ignored:
             message = one_line(f"{file}: ignoring {', '.join(translation.ignored)}")
             warnings.warn(message, ConfigWarning, stacklevel=3)

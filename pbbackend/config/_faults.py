@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Iterable
-from difflib import get_close_matches
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from pbbackend.config._schema import Key
+from pbbackend.config._text import nearest
 from pbbackend.errors import ConfigError
 
 _LONGEST_VALUE = 80
@@ -23,7 +23,7 @@ _EXPECTED = {
     "greater_than_equal": "at least {ge:g}",
     "int_type": "a whole number",
     "less_than": "less than {lt:g}",
-    "less_than_equal": "at most {le:g}",
+    "less_than_equal": "at most {le:,.10g}",
     "model_type": "a section of keys",
     "string_too_short": "text that is not empty",
     "string_type": "text",
@@ -59,7 +59,7 @@ def shorten(text: str) -> str:
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The ending of a message that offers the nearest choice, or nothing if none is near."""
-    match = _nearest(word, choices)
+    match = nearest(word, choices)
     return f"; did you mean {show(match)}?" if match else ""
 
 
@@ -69,11 +69,11 @@ def unknown_key(name: str, keys: dict[str, Key]) -> str:
     siblings = {_leaf(key): key for key in keys if key.rpartition(".")[0] == section}
     # The right word under the wrong heading is as common as a slip of the finger.
     elsewhere = [key for key in keys if _leaf(key) == leaf]
-    if not siblings and (match := _nearest(name, keys)):
+    if not siblings and (match := nearest(name, keys)):
         advice = f"did you mean {match}?"
     elif elsewhere:
         advice = f"did you mean {' or '.join(elsewhere)}?"
-    elif match := _nearest(leaf, siblings):
+    elif match := nearest(leaf, siblings):
         advice = f"did you mean {siblings[match]}?"
     elif siblings:
         advice = f"{section or 'the top level'} has {', '.join(siblings)}"
@@ -119,9 +119,3 @@ def _sentence(name: str, details: ErrorDetails, keys: dict[str, Key]) -> str:
 
 def _leaf(name: str) -> str:
     return name.rpartition(".")[2]
-
-
-def _nearest(word: str, choices: Iterable[str]) -> str | None:
-    by_folded = {choice.casefold(): choice for choice in choices}
-    matches = get_close_matches(word.casefold(), by_folded, n=1)
-    return by_folded[matches[0]] if matches else None

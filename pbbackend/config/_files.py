@@ -7,8 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from pbbackend.config._faults import fault, shorten, show
+from pbbackend.config._paths import nearest_file
+from pbbackend.config._text import code_page, unicode_encoding
 
-_LARGEST_FILE_BYTES = 16 << 20
+_LARGEST_FILE_BYTES = 1 << 20
+_DEEPEST = 32
+_LARGEST_NUMBER = 10**308
+_TOO_DEEP = f"the values are nested too deeply; the limit is {_DEEPEST} levels"
+# tomllib's time and memory grow with the square of a dotted key's length.
+_LONG_KEY = re.compile(
+    rf"""(?:^|[\[{{,])[ \t]*+(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{_DEEPEST}}}""",
+    re.MULTILINE,
+)
 _TOML_POSITION = re.compile(r"(.*) \(at (?:line (\d+), column \d+|end of document)\)", re.DOTALL)
 
 
@@ -21,6 +31,8 @@ def read_file(path: Path) -> tuple[dict[str, Any], bool]:
         # Valid TOML, but more often a failed save than a wish to train with the defaults.
         raise fault(str(path), "the file is empty; to run with the defaults, set any one key, such as seed")
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    if not is_json and _LONG_KEY.search(text):
+        raise fault(str(path), _TOO_DEEP)
     try:
         values = json.loads(text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(text)
     except json.JSONDecodeError as error:
@@ -31,12 +43,23 @@ def read_file(path: Path) -> tuple[dict[str, Any], bool]:
         cause, line = position.groups() if position else (str(error), None)
         raise fault(str(path), _syntax_fault("TOML", cause, text, int(line) if line else None)) from None
     except RecursionError:
-        raise fault(str(path), "the values are nested too deeply") from None
+        raise fault(str(path), _TOO_DEEP) from None
     except ValueError as error:
         raise fault(str(path), str(error)) from None
+    _check_sizes(path, values, depth=0)
     if not isinstance(values, dict):
         raise fault(str(path), f"the file holds {show(values)}, but must hold a JSON object")
     return values, is_json
+
+
+def _check_sizes(path: Path, value: object, *, depth: int) -> None:
+    if depth > _DEEPEST:
+        raise fault(str(path), _TOO_DEEP)
+    if isinstance(value, int) and abs(value) > _LARGEST_NUMBER:
+        raise fault(str(path), "a number is beyond the limit of 1e308")
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_sizes(path, item, depth=depth + 1)
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -44,21 +67,24 @@ def _read_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             raw = file.read(_LARGEST_FILE_BYTES + 1)
     except OSError as error:
-        raise fault(str(path), f"cannot read the config: {error.strerror}") from None
+        hint = nearest_file(path) if isinstance(error, FileNotFoundError) else ""
+        raise fault(str(path), f"cannot read the config: {error.strerror}{hint}") from None
     if len(raw) > _LARGEST_FILE_BYTES:
         raise fault(str(path), f"the file is over {_LARGEST_FILE_BYTES >> 20} MiB, too large to be a config")
     return raw
 
 
 def _decode(path: Path, raw: bytes) -> str:
-    # It goes by the byte order mark, or else by the zero bytes around the first character, so it suits TOML too.
-    encoding = json.detect_encoding(raw)
+    encoding = unicode_encoding(raw)
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise fault(str(path), f"line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
-    return re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff"))
+        page = code_page(raw) if encoding == "utf-8" else None
+        if page is None:
+            line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+            raise fault(str(path), f"line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+        text = raw.decode(page, "replace")
+    return re.sub(r"\r{1,2}\n|\r", "\n", text.lstrip("\ufeff"))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -87,6 +113,12 @@ def _advice(language: str, cause: str, source: str, *, before: str) -> str | Non
         return 'use straight quotes (")'
     if "\xa0" in source:
         return "replace the no-break space with a plain one"
+    if "\\" in source and re.search("escape|hex|Unicode|backslash", cause, re.IGNORECASE):
+        return "write a path with / in place of each backslash"
+    if re.search(r"[=:]\s*(True|TRUE|False|FALSE)\b", source):
+        return "write true and false in lower case"
+    if re.search(r"[=:]\s*-?\d+,\d", source):
+        return "write a number with a decimal point, and no commas"
     if language == "TOML":
         is_bare = re.match(r"[\w.]+\s*=\s*([~/]|\.+/|\d*[A-Za-z])", source) and "overwrite" not in cause
         return "text needs quotes" if is_bare else None

@@ -6,7 +6,9 @@ from typing import Any
 
 from pbbackend.config._faults import fault, shorten, show, suggestion
 from pbbackend.config._overrides import store
+from pbbackend.config._paths import locate
 from pbbackend.config._strategy import OPTIONS
+from pbbackend.config._text import spelt_as
 
 _MODELS = ("MNIST", "FashionMNIST")
 _PROFILING_SERVERS = ("kmeans", "kcenter", "directed")
@@ -52,6 +54,8 @@ _IGNORED = {
 }
 _KEYS = (*_RENAMED, *_INTERPRETED, *_IGNORED)
 _TABLES = {key.rpartition(".")[0] for key in _KEYS} - {""}
+_SPELLINGS = (*_KEYS, *sorted(_TABLES))
+_CHOICES = {"server": (*_SERVERS, *_PROFILING_SERVERS), "model.name": _MODELS, "federated_learning.task": ("train",)}
 _OFF_WHEN_ZERO = ("data.partition.size", "federated_learning.target_accuracy")
 
 _THEIR_SECTIONS = {"federated_learning", "server", "paths", "async", "link_speed", "network", "plot_interval"}
@@ -60,15 +64,19 @@ _OUR_SECTIONS = {"link", "train", "strategy", "runtime", "checkpoint", "tracking
 
 def is_flsim(values: dict[str, Any]) -> bool:
     """Whether the file has a mark of FLSim's and none of ours, so that a slip in one of ours is still reported."""
-    data, model = values.get("data"), values.get("model")
-    data = data if isinstance(data, dict) else {}
+    values = _lowered(values)
+    data, model = _lowered(values.get("data")), values.get("model")
     if values.keys() & _OUR_SECTIONS or "source" in data:
         return False
     return (
-        bool(values.keys() & _THEIR_SECTIONS or data.keys() & {"IID", "bias", "shard"})
+        bool(values.keys() & _THEIR_SECTIONS or data.keys() & {"iid", "bias", "shard"})
         or isinstance(data.get("partition"), dict)
-        or (model.get("name") if isinstance(model, dict) else model) in (*_MODELS, "CIFAR-10")
+        or str(_lowered(model).get("name", model)).lower() in ("mnist", "fashionmnist", "cifar-10")
     )
+
+
+def _lowered(table: object) -> dict[str, Any]:
+    return {name.lower(): value for name, value in table.items()} if isinstance(table, dict) else {}
 
 
 class Translation:
@@ -82,7 +90,7 @@ class Translation:
         self._file = file
         self._overridden = overridden
         self._theirs: dict[str, Any] = {}
-        self._flatten({**theirs, "model": {"name": name}} if isinstance(name := theirs.get("model"), str) else theirs)
+        self._flatten(theirs)
         self.spellings = {ours: key for key, ours in _RENAMED.items() if key in self._theirs and key != ours}
         self.values: dict[str, Any] = {
             "data": {},
@@ -102,7 +110,11 @@ class Translation:
 
     def _flatten(self, table: dict[str, Any], prefix: str = "") -> None:
         for name, value in table.items():
-            key = prefix + name
+            key = spelt_as(prefix + name, _SPELLINGS)
+            if key in self._theirs:
+                raise self._fault(f"{key} is set twice")
+            if isinstance(value, str):
+                value = {"name": value} if key == "model" else spelt_as(value, _CHOICES.get(key, ()))
             if value is None or (key in _OFF_WHEN_ZERO and value == 0) or (key in _TABLES and not value):
                 continue
             if key in _TABLES:
@@ -112,7 +124,7 @@ class Translation:
             elif key in _IGNORED:
                 self.ignored.append(f"{key} ({_IGNORED[key]})")
             elif key not in _KEYS:
-                siblings = (other for other in (*_KEYS, *sorted(_TABLES)) if other.rpartition(".")[0] == prefix[:-1])
+                siblings = (other for other in _SPELLINGS if other.rpartition(".")[0] == prefix[:-1])
                 hint = suggestion(name, (other.removeprefix(prefix) for other in siblings))
                 self.ignored.append(f"{shorten(key)} (not a key of FLSim's{hint})")
             self._theirs[key] = value
@@ -163,7 +175,7 @@ class Translation:
         if model not in _MODELS and not (self._override("model.name") and self._override("data.source")):
             raise self._fault(
                 f'model is {show(model)}, but only "MNIST" and "FashionMNIST" are built in; '
-                "override both model.name and data.source with your own"
+                f"override both model.name and data.source with your own{suggestion(str(model), _MODELS)}"
             )
         if self._override("data.source"):
             return
@@ -171,8 +183,8 @@ class Translation:
         if not isinstance(written, str):
             raise self._fault(f"paths.data is {show(written)}, but must be text")
         # FLSim goes by the working directory, and torchvision makes a folder for each data set.
-        roots = [(base / os.path.expanduser(written)).absolute() for base in (self._file.parent, Path())]
-        found = next(filter(os.path.isdir, [*(root / model for root in roots), *roots]), None)
+        roots = [locate(base / os.path.expanduser(written)).absolute() for base in (self._file.parent, Path())]
+        found = next(filter(os.path.isdir, [*(locate(root / model) for root in roots), *roots]), None)
         if found is None:
             raise self._fault(
                 f"paths.data is {show(written)}, but there is no folder {' or '.join(map(str, dict.fromkeys(roots)))}; "

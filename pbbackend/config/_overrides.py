@@ -4,6 +4,7 @@ import tomllib
 from collections.abc import Iterable
 from typing import Any
 
+from pbbackend.config._case import respell_choice
 from pbbackend.config._faults import fault, show, unknown_key
 from pbbackend.config._schema import Key
 
@@ -20,6 +21,8 @@ def apply_overrides(
         name, equals, text = (part.strip() for part in override.partition("="))
         if not name or not equals:
             raise fault(where, "an override must have the form section.key=value")
+        words = name.split(".")
+        name = ".".join([*map(str.lower, words[:2]), *words[2:]])  # Further down are the names of a user's arguments.
         in_table = any(key.is_open and name.startswith(f"{key.name}.") for key in keys.values())
         if name not in keys and not in_table:
             raise fault(where, unknown_key(name, keys))
@@ -31,7 +34,7 @@ def apply_overrides(
         elif not text and keys[name].field.default is None:
             store(values, name, None)  # TOML has no word for it.
         else:
-            store(values, name, _parse(text, is_text=keys[name].is_text))
+            store(values, name, respell_choice(_parse(text, is_text=keys[name].is_text), keys[name]))
         applied[name] = override
     return applied
 
@@ -48,7 +51,7 @@ def _parse(text: str, *, is_text: bool) -> object:
     try:
         (value,) = tomllib.loads(f"value = {text}").values()
     except (ValueError, RecursionError):
-        return text
+        return {"true": True, "false": False}.get(text.lower(), text) if not is_text else text
     return text if is_text and not isinstance(value, str) else value
 
 

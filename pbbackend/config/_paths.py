@@ -1,8 +1,10 @@
 """Settings that name a folder or a class: `Annotated` markers that make the path absolute and check that it exists."""
 
 import os
+import re
 import stat
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from pydantic_core import CoreSchema, core_schema
 
 from pbbackend.config._faults import show, suggestion
 from pbbackend.config._schema import Key
+from pbbackend.config._text import spelt_as
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +54,13 @@ class Code(PathRule):
 
     def anchor(self, value: str, base: Path) -> str:
         where, _, name = value.rpartition(":")
-        return f"{_absolute(where, base)}:{name}" if where.endswith(".py") else value
+        return f"{_absolute(where, base)}:{name}" if where.lower().endswith(".py") else value
 
     def check(self, value: str) -> None:
         where, _, name = value.rpartition(":")
         if name.isidentifier() and where.endswith(".py"):
-            _require(where, folder=False)
+            if stat.S_ISDIR(_require(where).st_mode):
+                raise ValueError(f"names {where}, which is not a file")
         elif not all(word.isidentifier() for word in (*where.split("."), name)):
             forms = ", ".join(show(form) for form in (*self.builtins, f"file.py:{self.example}"))
             raise ValueError(
@@ -67,7 +71,7 @@ class Code(PathRule):
 
 @dataclass(frozen=True, kw_only=True)
 class Source(PathRule):
-    """A folder, an .npz file or code."""
+    """A file, a folder or code."""
 
     def anchor(self, value: str, base: Path) -> str:
         if names_code(value):
@@ -80,8 +84,7 @@ class Source(PathRule):
         elif value.endswith(".py"):
             raise ValueError(f'names {value}, but not a function in it; write "{os.path.basename(value)}:my_data"')
         else:
-            hint = suggestion(os.path.basename(value), self.builtins)
-            _require(value, folder=not value.lower().endswith(".npz"), hint=hint)
+            _require(value, also_meant=self.builtins)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +93,7 @@ class FileOrFolder(PathRule):
         return _absolute(value, base) if value else value
 
     def check(self, value: str) -> None:
-        _require(value, folder=os.path.isdir(value))
+        _require(value)
 
 
 _FUNCTION = Code(example="my_data")
@@ -99,7 +102,7 @@ _FUNCTION = Code(example="my_data")
 def names_code(source: str) -> bool:
     """Whether a data source is code. A folder with a colon in its name is told apart by a slash."""
     where, _, name = source.rpartition(":")
-    return where.endswith(".py") or all(word.isidentifier() for word in (*where.split("."), name))
+    return where.lower().endswith(".py") or all(word.isidentifier() for word in (*where.split("."), name))
 
 
 def anchor_paths(values: dict[str, Any], keys: dict[str, Key], base: Path, *, prefix: str = "") -> None:
@@ -119,10 +122,40 @@ def anchor_paths(values: dict[str, Any], keys: dict[str, Key], base: Path, *, pr
                     values[name] = [rule.anchor(item, base) if isinstance(item, str) else item for item in value]
 
 
+def locate(path: Path) -> Path:
+    """If `path` does not exist, the one that Windows or macOS would open for it, or else `path` itself.
+
+    They pay no heed to letter case or to how an accent is stored, and Windows takes a backslash for a slash.
+    """
+    if os.path.lexists(path):
+        return path
+    found = Path()
+    for part in Path(str(path).replace("\\", "/")).parts:
+        found /= part if os.path.lexists(found / part) else spelt_as(part, _names_in(found))
+        if not os.path.lexists(found):
+            return path
+    return found
+
+
+def nearest_file(path: Path, also_meant: Iterable[str] = ()) -> str:
+    """The ending of a message about a path that does not exist."""
+    if re.search(r"[\t\n\r\x08\f]", str(path)):
+        return "; in double quotes a backslash starts an escape, so write the path with /"
+    missing = next((part for part in (*reversed(path.parents), path) if not os.path.lexists(part)), path)
+    return suggestion(missing.name, [*_names_in(missing.parent), *also_meant])
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (OSError, ValueError):
+        return []
+
+
 def _absolute(text: str, base: Path) -> str:
     if "\0" in text:
         return text  # No system call takes it; _require says so.
-    path = (base / os.path.expanduser(text)).absolute()
+    path = locate(base / os.path.expanduser(text)).absolute()
     if os.pardir not in path.parts:
         return str(path)
     # ".." after a link is the parent of the link's target, so the file system has to be asked. Later links are kept.
@@ -130,12 +163,10 @@ def _absolute(text: str, base: Path) -> str:
     return os.path.join(os.path.realpath(Path(*path.parts[:split])), *path.parts[split:])
 
 
-def _require(path: str, *, folder: bool, hint: str = "") -> None:
+def _require(path: str, *, also_meant: Iterable[str] = ()) -> os.stat_result:
     try:
-        is_folder = stat.S_ISDIR(os.stat(path).st_mode)
+        return os.stat(path)
     except (FileNotFoundError, NotADirectoryError, ValueError):
-        raise ValueError(f"names {path}, which does not exist{hint}") from None
+        raise ValueError(f"names {path}, which does not exist{nearest_file(Path(path), also_meant)}") from None
     except OSError as error:
         raise ValueError(f"names {path}, which cannot be reached: {error.strerror}") from None
-    if is_folder != folder:
-        raise ValueError(f"names {path}, which is not a {'folder' if folder else 'file'}")

@@ -36,6 +36,11 @@ class Key:
         return [str(choice) for part in self.parts() if get_origin(part) is Literal for choice in get_args(part)]
 
     @property
+    def builtins(self) -> list[str]:
+        """The words that a setting takes in place of a path or of code."""
+        return [builtin for part in self.parts() for builtin in getattr(part, "builtins", ())]
+
+    @property
     def is_text(self) -> bool:
         return any(part is str for part in self.parts()) or bool(self.choices)
 

@@ -7,31 +7,44 @@ follow the key's name ("is 3, but ..."), one on a section with a whole sentence 
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from pbbackend.config._paths import Code, Source
 from pbbackend.config._schema import Section
-from pbbackend.config._values import BelowOne, Callbacks, Count, CountRange, NotNegative, Paths, Positive, Share, Table
-
-Name = Annotated[str, Field(min_length=1)]
+from pbbackend.config._values import (
+    MOST_SAMPLES,
+    BelowOne,
+    Callbacks,
+    Column,
+    Columns,
+    Count,
+    CountRange,
+    Name,
+    NotNegative,
+    Paths,
+    Positive,
+    Share,
+    Table,
+)
 
 _TOTAL_CLIENTS = 100
 _CLIENTS_PER_ROUND = 10
+_MOST_CLIENTS = 10_000_000
+_MOST_WORKERS = 4096
 
 
 def _half_rounded_up(count: int) -> int:
     return (count + 1) // 2
 
 
-def _upper_case(value: object) -> object:
-    return value.upper() if isinstance(value, str) else value
-
-
 class DataSection(Section):
     source: Annotated[str, Source(builtins=("digits",))] = "digits"
+    label: Column | None = None
+    client: Column | None = None
+    ignore: Columns = ()
     test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
     partition: Literal["iid", "bias", "shard", "dirichlet", "natural"] = "iid"
-    size: Count | None = None
+    size: Annotated[Count, Field(le=MOST_SAMPLES)] | None = None
     size_range: CountRange | None = None
     loading: Literal["static", "dynamic"] = "static"
     primary: Share = 0.8
@@ -53,7 +66,7 @@ class ModelSection(Section):
 
 
 class ClientsSection(Section):
-    total: Count = _TOTAL_CLIENTS
+    total: Annotated[Count, Field(le=_MOST_CLIENTS)] = _TOTAL_CLIENTS
     per_round: Count = _CLIENTS_PER_ROUND
     min_reports: Count = _half_rounded_up(_CLIENTS_PER_ROUND)
     class_: Annotated[str, Code(example="MyClient")] | None = Field(default=None, alias="class")
@@ -131,8 +144,8 @@ class TrainSection(Section):
 
 class RuntimeSection(Section):
     executor: Literal["stubs", "inline", "ray"] = "stubs"
-    stubs: Count | None = None
-    threads: Count = 1
+    stubs: Annotated[Count, Field(le=_MOST_WORKERS)] | None = None
+    threads: Annotated[Count, Field(le=_MOST_WORKERS)] = 1
     device: Literal["cpu", "cuda", "auto"] = "cpu"
     address: Name | None = None
     wait_s: Positive = 30.0
@@ -158,4 +171,4 @@ class TrackingSection(Section):
 
 
 class LogSection(Section):
-    level: Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], BeforeValidator(_upper_case)] = "INFO"
+    level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] = "INFO"

@@ -11,6 +11,8 @@ from pbbackend.config._faults import show
 from pbbackend.config._paths import Code, FileOrFolder
 from pbbackend.config._schema import Open
 
+MOST_SAMPLES = 50_000_000
+
 
 class Table(Mapping[str, Any], Open):
     """Keyword arguments for a user's code. Each look-up gives a copy, which the code is free to change."""
@@ -69,16 +71,25 @@ def _as_tuple(value: object) -> object:
 
 def _as_range(value: object) -> object:
     match value:
-        case [int(low), int(high)] if 1 <= low <= high and bool not in (type(low), type(high)):
+        case [int(low), int(high)] if 1 <= low <= high <= MOST_SAMPLES and bool not in (type(low), type(high)):
             return low, high
-    raise ValueError(f"is {show(value)}, but must be [min, max], two whole numbers with 1 <= min <= max")
+    raise ValueError(
+        f"is {show(value)}, but must be [min, max], whole numbers with 1 <= min <= max <= {MOST_SAMPLES:,}"
+    )
 
 
+def _as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 CountRange = Annotated[tuple[int, int], BeforeValidator(_as_range)]
+Column = Annotated[Name, BeforeValidator(_as_text)]
+Columns = Annotated[tuple[Column, ...], BeforeValidator(_as_tuple)]
 Callbacks = Annotated[tuple[Annotated[str, Code(example="MyCallback")], ...], BeforeValidator(_as_tuple)]
 Paths = Annotated[tuple[Annotated[str, FileOrFolder()], ...], BeforeValidator(_as_tuple)]

@@ -27,7 +27,10 @@ def test_file_reads_the_same_however_it_was_saved(name, text, encoding, mark, ne
         ("a.toml", b"seed = 1\nseed = 2", "line 2 is not valid TOML .*: seed = 2$"),
         ("a.toml", b"[model]\nname = 2nn\n", "line 2 .* text needs quotes"),
         ("a.toml", "[model]\nname = \u201ccnn\u201d\n".encode(), "line 2 .* use straight quotes"),
-        ("a.toml", b"seed = 1\n# caf\xe9\n", "line 2 is not UTF-8"),
+        ("a.toml", b'data.source = "data\\iris.csv"', "line 1 .* / in place of each backslash"),
+        ("a.toml", b'data.source = "data\\train.csv"', "does not exist; .* write the path with /"),
+        ("a.toml", b"train.lr = 0,5", "line 1 .* decimal point"),
+        ("a.toml", b"clients.do_test = True", "line 1 .* true and false in lower case"),
         ("a.toml", b"\xef\xbb\xbfseed = 1\n\xe9\n", "line 2 is not UTF-8"),
         ("a.json", b'{\n"seed": one\n}', 'line 2 is not valid JSON .*: "seed": one$'),
         ("a.toml", "seed =\xa07".encode(), "line 1 .* no-break space"),
@@ -41,6 +44,10 @@ def test_file_reads_the_same_however_it_was_saved(name, text, encoding, mark, ne
         ("a.json", b'{"seed": null}', "seed is null, but must be a whole number"),
         ("a.yaml", b"seed: 1", "YAML is not supported"),
         pytest.param("a.json", b"[" * 200_000, "nested too deeply", id="deep"),
+        pytest.param("a.json", b'{"a": ' * 33 + b"1" + b"}" * 33, "the limit is 32 levels", id="33 levels"),
+        pytest.param("a.toml", b"a." * 400_000 + b"a = 1", "the limit is 32 levels", id="long key"),
+        pytest.param("a.toml", b"seed = 0x" + b"f" * 9000, "beyond the limit of 1e308", id="long number"),
+        pytest.param("a.toml", b"#" * (1 << 20) + b"\n", "over 1 MiB", id="a byte too long"),
     ],
 )
 def test_unreadable_content_is_one_line_with_file_and_place(name, content, message):
@@ -48,6 +55,26 @@ def test_unreadable_content_is_one_line_with_file_and_place(name, content, messa
     with pytest.raises(ConfigError, match=f"^{name}: .*{message}") as caught:
         Config.load(name)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [("cp1252", "données d'été"), ("cp1252", "Länge (µm) °C €"), ("cp1250", "długość"), ("cp1251", "данные")],
+)
+def test_file_in_a_windows_code_page_keeps_its_accents(tmp_path, encoding, name):
+    Path(f"{name}.csv").touch()
+    Path("a.toml").write_text(f'data.source = "{name}.csv"', encoding=encoding)
+    assert Config.load("a.toml").data.source == f"{tmp_path}/{name}.csv"
+
+
+def test_keys_and_choices_are_read_in_any_case_but_arguments_keep_theirs():
+    Path("A.TOML").write_text(
+        'Seed = 2\n[DATA]\nSource = "Digits"\nPartition = "IID"\n[Model]\nName = "CNN"\nArgs.Act = "ReLU"'
+    )
+    config = Config.load("a.toml", ["Strategy.Name=FedAvgM", "MODEL.ARGS.Width=3", "Clients.Do_Test=True"])
+    model = {"name": "cnn", "args": {"Act": "ReLU", "Width": 3}}
+    expected = {"seed": 2, "model": model, "strategy": {"name": "fedavgm"}, "clients": {"do_test": True}}
+    assert config == Config.from_dict(expected)
 
 
 def test_missing_file_is_named():

@@ -1,11 +1,13 @@
 """FLSim's JSON configs."""
 
 import json
+import struct
 from pathlib import Path
 
 import pytest
 
 from pbbackend.config import Config, ConfigWarning
+from pbbackend.data import load as load_data
 from pbbackend.errors import ConfigError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -65,6 +67,32 @@ def test_fork_dialect_brings_links_and_the_async_server(tmp_path):
     assert load(config.to_dict()) == config
 
 
+@pytest.mark.parametrize("values", [IQUA, FORK])
+def test_keys_and_choices_are_read_in_any_case(values):
+    shouted = json.dumps(values).upper().replace("TRUE", "true").replace("FALSE", "false")
+    assert load(json.loads(shouted)) == load(values)
+
+
+@pytest.mark.filterwarnings("default")
+def test_config_trains_from_idx_files_to_its_target_accuracy():
+    from pbbackend.federation import Federation
+
+    digits = load_data("digits")
+    for part, x, y in ("train", digits.train_x, digits.train_y), ("t10k", digits.test_x, digits.test_y):
+        for name, array in ("images-idx3", x[:, 0] * 15), ("labels-idx1", y.astype("uint8")):
+            header = struct.pack(f">2xBB{array.ndim}I", 8, array.ndim, *array.shape)
+            Path(f"data/MNIST/{part}-{name}-ubyte").write_bytes(header + array.tobytes())
+    values = {
+        **IQUA,
+        "clients": {"total": 6, "per_round": 2},
+        "data": {"partition": {"size": 200}, "IID": True},
+        "federated_learning": {"rounds": 10, "target_accuracy": 0.7, "epochs": 2, "batch_size": 10},
+    }
+    result = Federation(load(values, "runtime.executor=inline"), out="run").run()
+    assert result.accuracy >= 0.7
+    assert result.rounds < 10
+
+
 def test_missing_sections_take_flsims_defaults():
     config = load({"server": "async", "clients": {"test_partition": None}, "data": {"partition": 0, "bias": None}})
     assert config.strategy.options() == {"alpha": 0.9, "staleness": "constant"}
@@ -106,6 +134,9 @@ def test_keys_without_effect_are_named_in_one_warning():
     [
         ({"server": "kcenter"}, 'server is "kcenter", .* not supported'),
         ({"server": "asink"}, 'server is "asink", but must be one of'),
+        ({"server": "asinc"}, 'did you mean "async"'),
+        ({"SERVER": "sync"}, "server is set twice"),
+        ({"model": "MNSIT"}, 'did you mean "MNIST"'),
         ({"server": {}}, "server is {}"),
         ({"model": "CIFAR-10"}, "override both model.name and data.source"),
         ({"paths": {"data": "nowhere"}}, "paths.data .* no folder .*nowhere; nothing is downloaded"),

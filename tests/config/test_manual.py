@@ -27,8 +27,7 @@ def test_table_has_every_key_with_its_default():
 def test_table_has_every_choice():
     for name, _, meaning in ROWS:
         key = keys_of(Config)[name]
-        builtins = [builtin for part in key.parts() for builtin in getattr(part, "builtins", ())]
-        for choice in key.choices + builtins:
+        for choice in key.choices + key.builtins:
             assert f'`"{choice}"`' in meaning, name
 
 

@@ -102,3 +102,26 @@ def test_all_code_and_data_follow_the_file(tmp_path):
     assert config.train.loss == f"{folder}/own.py:loss"
     assert Config.from_dict({}, ["data.source=elsewhere/set.npz"]).data.source == f"{folder}/set.npz"
     assert Config.from_dict({}, ["data.source=pkg.mod:make"]).data.source == "pkg.mod:make"
+
+
+@pytest.mark.parametrize(
+    "written", ["mes données/été.csv", "Mes Données\\ÉTÉ.CSV", "mes donne\u0301es/e\u0301te\u0301.csv"]
+)
+def test_path_is_found_as_windows_and_macos_find_it(tmp_path, written):
+    Path("mes données").mkdir()
+    Path("mes données/été.csv").touch()
+    Path("a.toml").write_text(f"data.source = '{written}'")
+    assert Config.load("a.toml").data.source == f"{tmp_path}/mes données/été.csv"
+
+
+def test_path_that_fits_two_files_is_not_guessed():
+    Path("set.csv").touch()
+    Path("SET.csv").touch()
+    with pytest.raises(ConfigError, match=r"Set\.csv, which does not exist"):
+        Config.from_dict({"data": {"source": "Set.csv"}})
+
+
+@pytest.mark.parametrize(("written", "meant"), [("project/rnu.toml", "run.toml"), ("porject/run.toml", "project")])
+def test_misspelt_path_gets_the_nearest_name(project, written, meant):
+    with pytest.raises(ConfigError, match=f'does not exist; did you mean "{meant}"'):
+        Config.from_dict({"data": {"source": written}})
