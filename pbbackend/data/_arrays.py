@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pbbackend._seeds import generator
-from pbbackend.data._dataset import Dataset
+from pbbackend.data import _limits
+from pbbackend.data._dataset import Dataset, Scaling
 from pbbackend.data._errors import fault, spell
 from pbbackend.data._pools import Pools, spaced
 
@@ -17,13 +18,20 @@ Part = tuple[Array, Array]
 
 @dataclass(frozen=True)
 class Raw:
-    """What a source holds, unchecked. `classes` is the least that there are."""
+    """What a source holds, unchecked. `classes` is the least that there are.
+
+    `standardize` asks for floats to be standardized. The scalings are for arrays that already were.
+    """
 
     train: Part
     test: Part | None = None
     owners: Array | None = None
     scale: float = 255.0
     classes: int = 0
+    class_names: tuple[str, ...] | None = None
+    standardize: bool = False
+    x_scaling: Scaling | None = None
+    y_scaling: Scaling | None = None
 
 
 def build(raw: Raw, where: object, *, seed: int, test_share: float) -> Dataset:
@@ -43,10 +51,46 @@ def build(raw: Raw, where: object, *, seed: int, test_share: float) -> Dataset:
         if (train.dtype, train.shape[1:]) != (test.dtype, test.shape[1:]):
             raise fault(where, f"a training {name} is {_describe(train)}, but a test {name} is {_describe(test)}")
     classes = max(raw.classes, int(train_y.max()) + 1, int(test_y.max()) + 1) if train_y.dtype == np.int64 else 0
+    if classes > _limits.CLASSES:
+        limit = f"the limit is {_limits.CLASSES:,} classes"
+        raise fault(where, f"the highest label is {classes - 1:,}, but {limit}; give other targets as floats")
+    if raw.class_names is not None and len(raw.class_names) != classes:
+        raise fault(where, f"there are {classes:,} classes, but class_names has {len(raw.class_names):,}")
     scale = float(raw.scale) if train_x.dtype == np.uint8 else 1.0
     if not 0 < scale < np.inf:
         raise fault(where, f"scale is {scale:g}, but must be greater than 0")
-    return Dataset(train_x, train_y, test_x, test_y, scale=scale, classes=classes, owners=owners)
+    return Dataset(
+        train_x,
+        train_y,
+        test_x,
+        test_y,
+        scale=scale,
+        classes=classes,
+        owners=owners,
+        class_names=raw.class_names,
+        x_scaling=_standardize(train_x, test_x) if raw.standardize else raw.x_scaling,
+        y_scaling=_standardize(train_y, test_y) if raw.standardize else raw.y_scaling,
+    )
+
+
+def held_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which a Dataset holds inputs of this type."""
+    return dtype if dtype == np.uint8 else np.dtype(np.int64 if dtype.kind in "iu" else np.float32)
+
+
+def _standardize(train: Array, test: Array) -> Scaling | None:
+    """Bring each column of floats to mean 0 and deviation 1, in place. The test part has no say in either."""
+    if train.dtype != np.float32:
+        return None
+    mean = np.asarray(train.mean(axis=0, dtype=np.float64), dtype=np.float32)
+    train -= mean
+    # Unlike `std`, this makes no copy of the whole array.
+    variance = np.einsum("i...,i...->...", train, train, dtype=np.float64) / len(train)
+    deviation = np.where(variance > 1e-60, np.sqrt(variance), 1).astype(np.float32)
+    train /= deviation
+    test -= mean
+    test /= deviation
+    return mean, deviation
 
 
 def _check_part(part: Part, where: object, which: str) -> Part:
@@ -59,8 +103,7 @@ def _check_part(part: Part, where: object, which: str) -> Part:
             raise fault(where, f"the {which} {name} holds no samples: its shape is {array.shape}")
     if len(x) != len(y):
         raise fault(where, f"the {which} x has {len(x):,} rows, but its y has {len(y):,}")
-    if x.dtype != np.uint8:
-        x = x.astype(np.int64 if x.dtype.kind in "iu" else np.float32, copy=False)
+    x = x.astype(held_type(x.dtype), copy=False)
     y = y.astype(np.float32 if y.dtype.kind == "f" else np.int64, copy=False)
     if y.dtype == np.int64:
         y = y[:, 0] if y.shape[1:] == (1,) else y

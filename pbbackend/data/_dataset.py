@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+Scaling = tuple[NDArray[np.float32], NDArray[np.float32]]
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
@@ -15,6 +17,7 @@ class Dataset:
     `y` is int64 labels in `range(classes)`, or float32 targets with `classes` 0.
     `owners`, if the data comes divided, has the number of each training row's client, from 0 with none left out.
     `class_names`, if the labels were names, has the name of each class, by its number.
+    `x_scaling` and `y_scaling`, if those were standardized, are (mean, deviation): the file had x * deviation + mean.
     """
 
     train_x: NDArray[Any] = field(repr=False)
@@ -25,3 +28,5 @@ class Dataset:
     classes: int
     owners: NDArray[np.int64] | None = field(default=None, repr=False)
     class_names: tuple[str, ...] | None = None
+    x_scaling: Scaling | None = field(default=None, repr=False)
+    y_scaling: Scaling | None = field(default=None, repr=False)

@@ -8,20 +8,20 @@ import io
 import math
 import os
 import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pbbackend.config._text import fold, nearest
 from pbbackend.data._dataset import Dataset
 from pbbackend.data._errors import fault, spell
+from pbbackend.data._limits import check_array
+from pbbackend.data._streams import read_up_to, unpacked
 from pbbackend.errors import DataError
 
 _FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
-_GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_BEST_RATIO = 1032  # Deflate spends at least two bits on a match of at most 258 bytes.
-_CHUNK_BYTES = 1 << 18
 _UINT8 = 0x08
 _ELEMENT_TYPES = {_UINT8: "uint8", 0x09: "int8", 0x0B: "int16", 0x0C: "int32", 0x0D: "float32", 0x0E: "float64"}
 
@@ -43,27 +43,28 @@ def read_idx_folder(folder: Path) -> Dataset:
 def _find_files(folder: Path) -> list[Path]:
     """Locate all four files in one place, so that two data sets are never mixed."""
     try:
-        os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        raise fault(
-            folder, 'no such folder; a source is "digits", an IDX folder, an .npz or "file.py:function"'
-        ) from None
+        places = [folder, *(path for path in folder.iterdir() if fold(path.name) == "raw" and path.is_dir())]
+        files = max(([path for path in sorted(place.iterdir()) if path.is_file()] for place in places), key=_count)
     except OSError as error:
         raise fault(folder, f"cannot read the folder: {error.strerror}") from None
-    found = max(_files_in(folder), _files_in(folder / "raw"), key=len)
+    found = _match(files)
     if missing := [name for name in _FILES if name not in found]:
-        raise fault(folder, f"cannot find {', '.join(missing)} (plain or .gz), here or in raw/")
+        others = [path.name for path in files if path not in found.values()]
+        table = next((name for name in others if name.lower().endswith((".csv", ".tsv", ".csv.gz", ".npz"))), None)
+        hint = f"; to read {table}, name that file" if table else ""
+        if near := nearest(missing[0], others):
+            hint = f"; the nearest is {near}"
+        raise fault(folder, f"cannot find {', '.join(missing)} (plain or .gz), here or in raw/{hint}")
     return [found[name] for name in _FILES]
 
 
-def _files_in(folder: Path) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for name in _FILES:
-        dotted = name.replace("-idx", ".idx")
-        for spelling in (name, dotted, f"{name}.gz", f"{dotted}.gz"):
-            if os.path.isfile(folder / spelling):
-                found.setdefault(name, folder / spelling)
-    return found
+def _count(files: list[Path]) -> int:
+    return len(_match(files))
+
+
+def _match(files: list[Path]) -> dict[str, Path]:
+    by_name = {fold(path.name).replace(".idx", "-idx"): path for path in files}
+    return {name: path for name in _FILES if (path := by_name.get(name) or by_name.get(f"{name}.gz"))}
 
 
 def _read_part(images: Path, labels: Path) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
@@ -75,26 +76,18 @@ def _read_part(images: Path, labels: Path) -> tuple[NDArray[np.uint8], NDArray[n
 
 
 def _read_array(path: Path, *, dimensions: int) -> NDArray[np.uint8]:
-    try:
-        with path.open("rb") as file:
-            file_bytes = os.fstat(file.fileno()).st_size
-            # By content, because browsers unpack a download and leave its name as it was.
-            compressed = file.peek(2).startswith(_GZIP_MAGIC)
-            stream: io.BufferedIOBase = gzip.GzipFile(fileobj=file) if compressed else file
-            with stream:
-                shape = _read_header(path, stream, dimensions)
-                room_bytes = file_bytes * _GZIP_BEST_RATIO if compressed else file_bytes - stream.tell()
-                if math.prod(shape) > room_bytes:
-                    raise _too_short(path, shape, f"the whole file is only {file_bytes:,} bytes")
-                return _read_elements(path, stream, shape)
-    except EOFError:
-        raise fault(path, "truncated: the gzip stream ends early; download the file again") from None
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise fault(path, f"damaged gzip stream ({error}); download the file again") from None
-    except OSError as error:
-        raise fault(path, f"cannot read the file: {error.strerror}") from None
-    except MemoryError:
-        raise fault(path, "its content does not fit in memory") from None
+    with unpacked(path) as stream:
+        shape = _read_header(path, stream, dimensions)
+        size, file_bytes = math.prod(shape), os.fstat(stream.fileno()).st_size
+        if size > (file_bytes * _GZIP_BEST_RATIO if isinstance(stream, gzip.GzipFile) else file_bytes - stream.tell()):
+            raise _too_short(path, shape, f"the whole file is only {file_bytes:,} bytes")
+        check_array(path, "its array", shape, 1)
+        elements = read_up_to(stream, size + 1)  # Reaching the end is also what makes gzip verify its checksum.
+    if len(elements) < size:
+        raise _too_short(path, shape, f"only {len(elements):,} follow")
+    if len(elements) > size:
+        raise fault(path, f"damaged: it goes on after the {size:,} bytes that its header declares")
+    return np.frombuffer(elements, dtype=np.uint8).reshape(shape)
 
 
 def _read_header(path: Path, stream: io.BufferedIOBase, dimensions: int) -> tuple[int, ...]:
@@ -114,19 +107,6 @@ def _read_header(path: Path, stream: io.BufferedIOBase, dimensions: int) -> tupl
     if 0 in shape:
         raise fault(path, f"it holds no data: its shape is {spell(shape)}")
     return shape
-
-
-def _read_elements(path: Path, stream: io.BufferedIOBase, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    size = math.prod(shape)
-    # The buffer grows with the bytes that really arrive, never by the header's word, and becomes the array uncopied.
-    elements = bytearray()
-    while chunk := stream.read(min(_CHUNK_BYTES, size - len(elements))):
-        elements += chunk
-    if len(elements) < size:
-        raise _too_short(path, shape, f"only {len(elements):,} follow")
-    if stream.read(1):  # Reaching the end is also what makes gzip verify its checksum.
-        raise fault(path, f"damaged: it goes on after the {size:,} bytes that its header declares")
-    return np.frombuffer(elements, dtype=np.uint8).reshape(shape)
 
 
 def _too_short(path: Path, shape: tuple[int, ...], found: str) -> DataError:

@@ -1,5 +1,6 @@
 """NumPy's .npz archives. They are read here because `np.load` allocates whatever a header claims."""
 
+import io
 import math
 import tokenize
 import zipfile
@@ -8,35 +9,33 @@ from pathlib import Path
 
 import numpy as np
 
-from pbbackend.data._arrays import Array, Part, Raw
+from pbbackend.data._arrays import Array, Part, Raw, held_type
 from pbbackend.data._errors import fault, spell
+from pbbackend.data._limits import check_array
+from pbbackend.data._streams import read_up_to, reading
 
 _LAYOUTS = (
     (("train_x", "train_y"), ("test_x", "test_y")),
     (("x_train", "y_train"), ("x_test", "y_test")),
     (("x", "y"), ("test_x", "test_y")),
 )
-_CHUNK_BYTES = 1 << 18
+_LONGEST_HEADER_BYTES = 1 << 14
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, SyntaxError, tokenize.TokenError)
 
 
 def read_npz(path: Path) -> Raw:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with reading(path), zipfile.ZipFile(path) as archive:
             return _Archive(path, archive).read()
     except _DAMAGE as error:
         raise fault(path, f"not an .npz file, or a damaged one ({error})") from None
-    except OSError as error:
-        raise fault(path, f"cannot read the file: {error.strerror or error}") from None
-    except MemoryError:
-        raise fault(path, "its content does not fit in memory") from None
 
 
 class _Archive:
     def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
         self._path = path
         self._archive = archive
-        self._members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
+        self._members = {info.filename.lower().removesuffix(".npy"): info for info in archive.infolist()}
 
     def read(self) -> Raw:
         names = self._members.keys()
@@ -62,18 +61,19 @@ class _Archive:
         return self._array(x), self._array(y)
 
     def _array(self, name: str) -> Array:
-        npy = np.lib.format
-        with self._archive.open(self._members[name]) as stream:
-            read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-            shape, is_fortran, dtype = read_header(stream)
+        npy, member = np.lib.format, self._members[name]
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # zipfile unpacks others unbounded.
+            raise fault(self._path, f"{name} is compressed as numpy never does; save it with numpy.savez_compressed")
+        with self._archive.open(member) as stream:
+            start = io.BytesIO(stream.read(_LONGEST_HEADER_BYTES))  # numpy would read as long a header as is claimed.
+            read_header = npy.read_array_header_1_0 if npy.read_magic(start) == (1, 0) else npy.read_array_header_2_0
+            shape, is_fortran, dtype = read_header(start)
             if dtype.hasobject:
                 raise fault(self._path, f"{name} holds pickled objects, which are never read; save a plain array")
-            size = math.prod(shape) * dtype.itemsize
-            # The buffer grows with the bytes that really arrive, and becomes the array uncopied.
-            content = bytearray()
-            while len(content) <= size and (chunk := stream.read(_CHUNK_BYTES)):
-                content += chunk
-        if len(content) != size:
-            found = f"only {len(content):,}" if len(content) < size else "more"
-            raise fault(self._path, f"damaged: {name} declares {size:,} bytes ({spell(shape)}), but {found} follow")
+            size, held = math.prod(shape) * dtype.itemsize, member.file_size - start.tell()
+            if held != size:
+                found = f"only {held:,}" if held < size else "more"
+                raise fault(self._path, f"damaged: {name} declares {size:,} bytes ({spell(shape)}), but {found} follow")
+            check_array(self._path, name, shape, max(dtype.itemsize, held_type(dtype).itemsize))
+            content = read_up_to(stream, size, start.read())
         return np.frombuffer(content, dtype=dtype).reshape(shape, order="F" if is_fortran else "C")

@@ -20,6 +20,9 @@ def read_object(value: object, where: str) -> Raw:
             None if value.owners is None else _as_array(value.owners),
             scale=value.scale,
             classes=value.classes,
+            class_names=value.class_names,
+            x_scaling=value.x_scaling,
+            y_scaling=value.y_scaling,
         )
     if isinstance(value, tuple) and len(value) != 2:
         raise fault(where, f"the data is a tuple of {len(value)}, but a tuple must be (train, test)")

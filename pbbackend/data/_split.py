@@ -82,8 +82,8 @@ def _groups(dataset: Dataset, config: Config) -> Ints:
     if partition == "natural":
         if dataset.owners is None:
             raise DataError(
-                'data.partition is "natural", but the data names no owners; give an .npz a "clients" array, '
-                "or return a list or dict of data sets, one a client"
+                'data.partition is "natural", but the data names no owners; set data.client to a column of a CSV, '
+                'give an .npz a "clients" array, or return a list or dict of data sets, one a client'
             )
         if (count := int(dataset.owners.max()) + 1) != total:
             raise DataError(f"clients.total is {total}, but the data has {count} owners; set clients.total = {count}")

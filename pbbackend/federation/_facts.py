@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pbbackend import data
 from pbbackend.config import Config
+from pbbackend.data._sources import load_for
 from pbbackend.data._split import Split
 from pbbackend.errors import ConfigError
 from pbbackend.ipc import Arena
@@ -26,11 +26,11 @@ class DataFacts:
     first_batch: tuple[NDArray[Any], NDArray[Any]]
     checksum: str
     class_names: tuple[str, ...] | None
+    scalings: dict[str, list[Any]]  # "x_scaling" and "y_scaling" where the data has them, as JSON can hold them.
 
 
 def share(config: Config, source: Any, arena: Arena) -> DataFacts:
-    source = config.data.source if source is None else source
-    dataset = data.load(source, seed=config.seed, test_share=config.data.test_share)
+    dataset = load_for(config, source)
     if not dataset.classes and config.train.target_accuracy is not None:
         raise ConfigError("train.target_accuracy is set, but the data's targets are numbers and not classes")
     split = Split(dataset, config)
@@ -48,4 +48,9 @@ def share(config: Config, source: Any, arena: Arena) -> DataFacts:
         first_batch=(dataset.test_x[:_FIRST_BATCH_ROWS].copy(), dataset.test_y[:_FIRST_BATCH_ROWS].copy()),
         checksum=f"{len(dataset.train_y)} + {len(dataset.test_y)} samples with checksum {checksum:08x}",
         class_names=dataset.class_names,
+        scalings={
+            name: [array.tolist() for array in scaling]
+            for name, scaling in (("x_scaling", dataset.x_scaling), ("y_scaling", dataset.y_scaling))
+            if scaling is not None
+        },
     )

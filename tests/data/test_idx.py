@@ -63,6 +63,28 @@ def test_every_layout_reads_the_same(tmp_path, subfolder, separator, suffix, pac
     assert_whole(load(str(tmp_path)))
 
 
+def test_names_are_read_in_any_case(tmp_path):
+    write_set(tmp_path / "RAW", rename=lambda name: f"{name}.gz".upper(), pack=gzip.compress)
+    assert_whole(load(tmp_path))
+
+
+def test_misspelt_file_is_pointed_out(tmp_path):
+    write_set(tmp_path)
+    (tmp_path / TEST_LABELS).rename(tmp_path / "test-labels-idx1-ubyte")
+    with pytest.raises(DataError, match=f"cannot find {TEST_LABELS} .* the nearest is test-labels-idx1-ubyte"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("shape", [(2**20, 2**10, 2**4), (50_000_001, 1, 1)])
+def test_file_that_is_as_large_as_it_claims_is_refused_unread_past_the_limits(tmp_path, shape):
+    write_set(tmp_path)
+    with (tmp_path / TRAIN_IMAGES).open("wb") as file:
+        file.write(header(*shape))
+        file.truncate(16 + np.prod(shape))
+    with allocating_under(1 << 20), pytest.raises(DataError, match=f"{TRAIN_IMAGES}: .* the limit is"):
+        load(tmp_path)
+
+
 def test_gzip_in_several_members_is_read_whole(tmp_path):
     write_set(tmp_path, pack=lambda content: gzip.compress(content[:6]) + gzip.compress(content[6:]))
     assert_whole(load(tmp_path))

@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from pbbackend.data import load
+from pbbackend.data import _limits, load
 from pbbackend.errors import DataError
 
 X = np.arange(300, dtype=np.float64).reshape(100, 3)
@@ -80,6 +80,7 @@ def test_owners_are_numbered_and_each_keeps_a_row(save):
         ({"x": X, "y": Y.astype(str)}, "y holds text"),
         ({"x": X, "y": Y.astype(int) - 1}, "label is -1"),
         ({"x": X, "y": np.where(Y == 3, np.nan, 0)}, "NaN or infinity, first in row 3"),
+        ({"x": X, "y": Y.astype(int) * 10**12}, "the limit is 1,000,000 classes"),
         ({"x": X.astype(object), "y": Y}, "pickled objects"),
         ({"x": X, "y": Y, "clients": Y[:9]}, "100 training rows, but"),
         ({"x": X, "y": Y, "test_x": X[:, :2], "test_y": Y}, "is 3 of float32, but a test x is 2 of float32"),
@@ -103,6 +104,26 @@ def test_header_that_claims_a_terabyte_allocates_nothing(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 2e6
     finally:
         tracemalloc.stop()
+
+
+def test_array_that_would_unpack_past_the_limit_is_not_read(save, monkeypatch):
+    path = save(x=np.zeros((4, 10**6), dtype=np.int8), y=Y[:4])
+    monkeypatch.setattr(_limits, "ARRAY_BYTES", 10**7)
+    tracemalloc.start()
+    try:
+        with pytest.raises(DataError, match=r"x would take 32,000,000 bytes .* the limit is 10,000,000"):
+            load(path)
+        assert tracemalloc.get_traced_memory()[1] < 1e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_compression_that_cannot_be_unpacked_by_pieces_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "set.npz", "w", zipfile.ZIP_BZIP2) as archive:
+        for name in ("x.npy", "y.npy"):
+            archive.writestr(name, b"")
+    with pytest.raises(DataError, match="x is compressed as numpy never does"):
+        load(tmp_path / "set.npz")
 
 
 def test_damage_anywhere_is_refused_or_harmless(save):

@@ -1,0 +1,187 @@
+"""What a CSV file is read as, however it was saved."""
+
+import gzip
+import json
+import re
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pbbackend.data import load
+from pbbackend.errors import DataError
+from pbbackend.federation import Config, Federation
+
+ROOT = Path(__file__).parents[2]
+CLEAN = "Länge,price,label\n" + "".join(
+    f"{row}.5,{1000 + 250 * row}.25,{('grün', 'café', 'Weiß')[row % 3]}\n" for row in range(12)
+)
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+FORMS = {
+    "byte order mark": CLEAN.encode("utf-8-sig"),
+    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-16", "utf-16-be", "utf-32", "cp1252", "cp850")},
+    "gzip": gzip.compress(CLEAN.encode()),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.strip(),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace(",", " , "),
+    "quotes": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
+    "upper case header": CLEAN.replace("label", " LABEL"),
+    "decomposed accent": CLEAN.replace("é", "e\u0301", 1),
+    "decimal commas": GERMAN,
+    "quoted decimal commas": re.sub(r"(\d+)\.(\d+)", r'"\1,\2"', CLEAN),
+    "thousands with points": re.sub(r";(\d)(\d{3})", r";\1.\2", GERMAN),
+    "thousands with spaces": re.sub(r";(\d)(\d{3})", ";\\1\u202f\\2", GERMAN),
+    "thousands with commas": re.sub(r",(\d)(\d{3}\.25)", r',"\1,\2"', CLEAN),
+    "separator hint": "sep=;\n" + GERMAN,
+    "empty rows": "\n" + GERMAN.replace("\n", "\n;;\n\n"),
+    "empty columns": re.sub(r"(?m)^(.+)$", r",\1,,", CLEAN),
+    "title": "Results of 2024, final;;\nYear;2024;\n;;\n" + GERMAN,
+    "title as wide as the table": "Red, green, and white\n" + CLEAN,
+    "no header": CLEAN.partition("\n")[2],
+    "no header and decimal commas": GERMAN.partition("\n")[2],
+    "title and no header": "Results\n" + CLEAN.partition("\n")[2],
+    "numbers in the header": CLEAN.replace("Länge,price", "400,410"),
+    "row names": "".join(f"{row or ''},{line}" for row, line in enumerate(CLEAN.splitlines(keepends=True))),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        path = tmp_path / "mes données.CSV"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load(str(path), **options)
+
+    return read
+
+
+def samples(data):
+    """Every row as the file had it, sorted."""
+    mean, deviation = data.x_scaling
+    x = np.concatenate([data.train_x, data.test_x]).astype(float) * deviation + mean
+    y = np.concatenate([data.train_y, data.test_y]).tolist()
+    labels = [data.class_names[number] for number in y] if data.class_names else y
+    return sorted((*row, label) for row, label in zip(x.round(2).tolist(), labels, strict=True))
+
+
+def train(tmp_path, *overrides):
+    config = Config.load(ROOT / "examples/pumps.toml", ["runtime.executor=inline", "train.rounds=10", *overrides])
+    return Federation(config, out=tmp_path / "run").run()
+
+
+def test_values_are_those_of_the_file_and_standardized_by_the_training_part(read):
+    data = read(CLEAN, test_share=0.25)
+    assert samples(data) == [(row + 0.5, 1000.25 + 250 * row, ("grün", "café", "Weiß")[row % 3]) for row in range(12)]
+    assert (data.class_names, sorted(data.test_y)) == (("café", "grün", "Weiß"), [0, 1, 2])
+    np.testing.assert_allclose([data.train_x.mean(axis=0), data.train_x.std(axis=0)], [[0, 0], [1, 1]], atol=1e-6)
+    assert samples(load(data)) == samples(data)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_file_reads_the_same_however_it_was_saved(read, form):
+    data, clean = read(FORMS[form]), read(CLEAN)
+    assert data.class_names == clean.class_names
+    for name in ("train_x", "train_y", "test_x", "test_y"):
+        np.testing.assert_array_equal(getattr(data, name), getattr(clean, name), strict=True)
+
+
+def test_held_out_rows_follow_the_seed(read):
+    first, again, other = (read(CLEAN, seed=seed).test_x.tolist() for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "first"),
+    [
+        ("a,b,c", {}, (1, 2, 3)),
+        ("a,Label,c", {}, (1, 3, 2)),
+        ("a,label,c", {"label": "A"}, (2, 3, 1)),
+        ("0,1,2\n1.5,2,3", {}, (1, 2, 3)),
+        ("0,1,2", {}, (0, 1, 2)),
+        ("", {"label": 1}, (2, 3, 1)),
+        ("a,b,c", {"ignore": "c"}, (1, 2)),
+        ("a,b,client", {}, (1, 2)),
+        ("a,b,c", {"client": 1}, (2, 3)),
+    ],
+)
+def test_label_is_the_chosen_column_or_the_one_named_label_or_the_last(read, header, options, first):
+    assert samples(read(f"{header}\n" + "1,2,3\n4,5,6\n" * 2, **options))[0] == first
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes", "names"),
+    [
+        (["1", "3.0"], 4, None),
+        (["1", "-1"], 2, ("-1", "1")),
+        (["2024", "2023"], 2, ("2023", "2024")),
+        (["TRUE", "FALSE"], 2, ("FALSE", "TRUE")),
+        (["a", "A", "10", "9"], 4, ("9", "10", "A", "a")),
+        (["target", "other"], 2, ("other", "target")),
+    ],
+)
+def test_labels_become_classes(read, labels, classes, names):
+    data = read("".join(f"{row},{label}\n" for row, label in enumerate(labels * 3)))
+    assert (data.classes, data.class_names, len(data.train_y) + len(data.test_y)) == (classes, names, 3 * len(labels))
+
+
+@pytest.mark.parametrize("step", [0.5, 1000])
+def test_fractions_and_whole_numbers_that_do_not_repeat_become_targets(read, step):
+    data = read("".join(f"{row},{row * step}\n" for row in range(30)))
+    mean, deviation = data.y_scaling
+    assert data.classes == 0
+    targets = np.sort(np.concatenate([data.train_y, data.test_y])) * deviation + mean
+    np.testing.assert_allclose(targets / step, np.arange(30), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("content", "first"),
+    [
+        ("1.234;a\n2000,5;b", 1234),
+        ("1,25;a\n2,345;b", 1.25),
+        ("1.254;a\n7.5;b", 1.25),
+        ("1.254,a\n7,b", 1.25),
+        ("\u22121e1,a\nTRUE,b", -10),
+        ("1e-1,a\n1,b", 0.1),
+    ],
+)
+def test_number_is_read_with_the_decimal_mark_of_its_file(read, content, first):
+    assert samples(read(f"{content}\n" * 2))[0] == (first, "a")
+
+
+def test_client_column_gives_each_training_row_its_owner(read):
+    data = read(
+        "site,x,y\n" + "".join(f"{site},{site},{row % 2}\n" for row in range(4) for site in (10, 9, 2)), client=1
+    )
+    mean, deviation = data.x_scaling
+    assert np.array([2, 9, 10])[data.owners].tolist() == (data.train_x * deviation + mean).round()[:, 0].tolist()
+
+
+def test_pixels_become_images_and_their_text_is_never_held_whole(tmp_path):
+    pixels = np.random.default_rng(0).integers(100, 256, (10, 784))
+    text = "".join(f"{label},{','.join(map(str, row))}\n" for label, row in enumerate(pixels.tolist()))
+    (tmp_path / "a.csv").write_text(text * 100)
+    tracemalloc.start()
+    try:
+        data = load(tmp_path / "a.csv", label=1)
+        assert tracemalloc.get_traced_memory()[1] < 25e6  # Its cells would take 47 MB.
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(data.train_x, pixels[data.train_y].reshape(800, 1, 28, 28).astype("u1"), strict=True)
+    assert (data.scale, data.x_scaling) == (255, None)
+
+
+def test_example_of_the_manual_trains_well(tmp_path):
+    shown = re.search(r"```toml\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)[1]
+    assert shown in (ROOT / "examples/pumps.toml").read_text()
+    assert train(tmp_path).accuracy > 0.9
+    assert json.loads((tmp_path / "run/config.json").read_text())["data"]["label"] == "condition"
+
+
+def test_quantity_asks_for_its_loss_and_then_trains_whatever_its_units(tmp_path):
+    overrides = ["data.label=speed_rpm", 'data.ignore=[1, "condition"]']
+    with pytest.raises(DataError, match=r'pumps\.csv: its labels are quantities, .* set train\.loss = "mse"'):
+        train(tmp_path, *overrides)
+    assert train(tmp_path, *overrides, "train.loss=mse").loss < 0.5

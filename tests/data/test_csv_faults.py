@@ -1,0 +1,157 @@
+"""What a user reads when a CSV file is wrong, ambiguous or too large."""
+
+import gzip
+import os
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from pbbackend.data import _limits, load
+from pbbackend.errors import DataError
+
+ROWS = "1,2,x\n3,4,y\n" * 15
+TABLE = "a,b,label\n" + ROWS
+
+
+@pytest.fixture(autouse=True)
+def _work_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def message_for(content=None, **options):
+    if content is not None:
+        Path("a.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+    with pytest.raises(DataError) as caught:
+        load("a.csv", **options)
+    assert str(caught.value).startswith("a.csv: ")
+    return str(caught.value)
+
+
+FAULTS = [
+    ("\r\n", "the file is empty"),
+    ("a,b\n", "it has a header, but no rows"),
+    ("1 2\n3 4\n", "it has one column"),
+    (TABLE + "\n5,,x", 'line 33, column 2 ("b") is empty'),
+    (TABLE + "5,6, ", 'line 32, column 3 ("label") is empty'),
+    (",2,x\n" + ROWS, "line 1, column 1 is empty"),
+    ("1,,\n" + ROWS, "line 1, column 3 is empty"),
+    ("NA,NA,x\n" + ROWS, 'line 1, column 1 is "NA", which is a missing value'),
+    (TABLE + "nan,6,x", '"nan", which is a missing value'),
+    (TABLE + "5 cm,6,x", 'line 32, column 1 ("a") is "5 cm", which is not a number'),
+    (TABLE + "1e31,6,x", "beyond the limit of 1e+30"),
+    (TABLE + "9" * 40 + ",6,x", "beyond the limit of 1e+30"),
+    (TABLE + "5,x", "line 32 has 2 cells, but the header on line 1 has 3"),
+    (TABLE + ROWS * 9 + "5,6,x,7", "line 302 has 4 cells, but the header on line 1 has 3"),
+    ("a,label\n" + ROWS, "line 2 has 3 cells, but the header on line 1 has 2"),
+    ("1,x\n" + ROWS, "line 1 has 2 cells, but most rows have 3"),
+    ("1,,x\n2,,y\n" * 150 + "3,4,x", 'line 301, column 2 is "4", which is in a column that starts empty'),
+    (TABLE + '5,6,"x\n' + ROWS, "line 32 is not valid CSV"),
+    ("a;label\n7;x\n1.234;y", 'line 3, column 1 ("a") is "1.234", which is a fraction or a number in thousands'),
+    ('a,label\n7,x\n"1,234",y', 'write "1,2340" for the one, or "1,234.0" for the other'),
+    ("a;label\n0,5;x\n2.5;y", '"2.5", which is not a number with a decimal comma, though line 2 has "0,5"'),
+    (TABLE + "5,6,Cat\n7,8,cat", 'line 33, column 3 ("label") is "cat", which is nearly "Cat" of line 32'),
+    (TABLE + "5,6,cat\n7,8,cat.", 'is "cat.", which is nearly "cat"'),
+    (TABLE + "60,90,Total", '"Total", which is a summary'),
+    ("a,b\n1,0\n2,1\n3,?", 'line 4, column 2 ("b") is "?", which is a missing value'),
+    ("1,0\n2,1\n" * 3 + "3,O", 'line 7, column 2 is "O", which is not a number, as most labels are'),
+    ("400,410,kind\n" + ROWS, 'if this is a header, set data.label = "kind"'),
+    ("Id,name,a,label\n1,Al,5,x\n2,Bo,6,y", "looks like an id, but a feature must be a quantity; set data.ignore"),
+    ("Id,name,a,label\n1,Al,5,x\n2,Bo,6,y", 'data.ignore = ["Id", "name"]'),
+    ("x,1,2\ny,3,4", 'holds text, such as "x", but a feature must be a quantity; set data.ignore = [1], or data.label'),
+    ("lable,a,b\n0,1,2\n1,3,4", 'column 1 ("lable") is not quite "label"'),
+    ("label,a,Label\n0,1,2\n1,3,4", "could each be meant; set data.label"),
+    ("1,0\n2,0\n3,0", "the label would be the last, column 2, which is the same in every row"),
+    ("".join(f"{row},note {row}\n" for row in range(30)), "one of 30 different texts"),
+    ("".join(f"{row}{',9' * 63},{row // 9}\n" for row in range(10)), "looks like a pixel; set data.label to 1"),
+    ("a,label\n1,é\n".encode() + b"2,\xe9\n", "line 3 is not UTF-8"),
+    (TABLE.encode("utf-16")[:-1], "it is not all utf-16 text"),
+    (b"PK\x03\x04", "save the sheet as CSV"),
+    (b"\x00\x00\x08\x01", "it is an IDX file; name the folder"),
+    (gzip.compress(TABLE.encode())[:-9], "truncated"),
+    ("1," * 200_000 + "1", "line 1 has 200,001 cells, but the limit is 200,000"),
+    (TABLE + "1,2," + "x" * 131_073, "line 32 is not valid CSV (field larger than field limit (131072))"),
+    (TABLE + "1" * (4 << 20) + "\n", "line 32 is longer than the limit of 4,194,304 characters"),
+]
+
+
+@pytest.mark.parametrize(("content", "message"), FAULTS, ids=[message for _, message in FAULTS])
+def test_fault_names_file_place_and_cause(content, message):
+    assert message in message_for(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (TABLE, {"label": "lable"}, 'the header on line 1 has no such column; did you mean "label"?'),
+        (TABLE, {"client": "site"}, "has no such column; it has a, b, label"),
+        (TABLE, {"ignore": [4]}, 'data.ignore names "4", but the columns are numbered 1 to 3'),
+        (TABLE, {"label": "a", "client": 1}, "data.label and data.client both name column 1"),
+        (TABLE, {"ignore": ["a", "b"]}, "no column is left for the features"),
+        (ROWS, {"label": "kind"}, "the file has no header; give the column's number"),
+        ("a,a,label\n" + ROWS, {"ignore": ["a"]}, "the name of both column 1 and column 2"),
+    ],
+)
+def test_column_that_cannot_be_meant_is_refused(content, options, message):
+    assert message in message_for(content, **options)
+
+
+def test_column_of_another_source_is_refused():
+    with pytest.raises(DataError, match=r"data\.label is set, but only a CSV has columns"):
+        load("digits", label="a")
+
+
+def test_pipe_is_refused_and_not_waited_on():
+    os.mkfifo("a.csv")
+    assert "must be a plain file" in message_for()
+
+
+def test_huge_file_is_refused_by_its_size():
+    with open("a.csv", "wb") as file:
+        file.truncate((4 << 30) + 1)
+    assert "the limit of 4,294,967,296 bytes" in message_for()
+
+
+@pytest.mark.parametrize(
+    ("unit", "message"),
+    [
+        (b"\n", "limit of 50,000,000 lines"),
+        (b"1", "longer than the limit"),
+        (b"\0", "not text"),
+        (b"0," * 511 + b"0\n", "200 times its size"),
+    ],
+    ids=["lines", "one line", "zeros", "rows"],
+)
+def test_small_gzip_of_a_huge_file_is_refused_without_being_held(unit, message):
+    content = gzip.compress(b"a,b\n") + gzip.compress(unit * ((1 << 20) // len(unit))) * 1000
+    tracemalloc.start()
+    try:
+        assert message in message_for(content)
+        assert tracemalloc.get_traced_memory()[1] < 40e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("limit", ["CSV_BYTES", "ARRAY_BYTES"])
+def test_limits_count_what_is_unpacked(monkeypatch, limit):
+    monkeypatch.setattr(_limits, limit, 1000)
+    assert "1,000" in message_for(gzip.compress((ROWS * 10).encode())).partition("limit")[2]
+
+
+CELLS = st.sampled_from(["", " ", "1", "0", "2,5", "1.234", "x", "label", "id", '"', "NA", "é", "²", "\0", "client"])
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow], deadline=None)
+@given(rows=st.lists(st.lists(CELLS, max_size=4), max_size=6), separator=st.sampled_from(",;\t"))
+def test_any_table_gives_data_or_one_line(rows, separator):
+    Path("a.csv").write_text("\n".join(map(separator.join, rows)))
+    try:
+        data = load("a.csv")
+    except DataError as error:
+        lines = str(error).splitlines()
+    else:
+        assert len(data.train_y) + len(data.test_y) <= len(rows)
+        return
+    assert len(lines) == 1
