@@ -5,6 +5,7 @@ import contextlib
 import csv
 import io
 import itertools
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -143,7 +144,7 @@ def _survey(path: Path) -> tuple[str, int]:
                     raise fault(path, f"line {line} is not UTF-8, as the lines before it are; save the file as UTF-8")
                 foreign = chunk if stray else None
             size, lines = size + len(chunk), lines + breaks
-            _check_bytes(path, size, file_bytes)
+            _check_bytes(path, size, os.lseek(stream.fileno(), 0, os.SEEK_CUR))
             if lines > _limits.ROWS:
                 raise fault(path, f"it has more than the limit of {_limits.ROWS:,} lines")
             chunk = stream.read(_CHUNK_BYTES)
@@ -151,6 +152,7 @@ def _survey(path: Path) -> tuple[str, int]:
 
 
 def _check_bytes(path: Path, size: int, file_bytes: int) -> None:
+    """`size` bytes of text have come from `file_bytes` of the file."""
     if size > _limits.CSV_BYTES:
         raise fault(path, f"it holds more than the limit of {_limits.CSV_BYTES:,} bytes of text")
     if size > max(_limits.CSV_GZIP_FREE_BYTES, _limits.CSV_GZIP_RATIO * file_bytes):

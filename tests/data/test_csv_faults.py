@@ -125,7 +125,7 @@ def test_huge_file_is_refused_by_its_size():
     ids=["lines", "one line", "zeros", "rows"],
 )
 def test_small_gzip_of_a_huge_file_is_refused_without_being_held(unit, message):
-    content = gzip.compress(b"a,b\n") + gzip.compress(unit * ((1 << 20) // len(unit))) * 1000
+    content = gzip.compress(b"a,b\n") + gzip.compress(unit * ((1 << 20) // len(unit))) * 5000
     tracemalloc.start()
     try:
         assert message in message_for(content)
