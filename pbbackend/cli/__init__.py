@@ -1,7 +1,5 @@
 """The `pbbackend` command. Each subcommand has a module of its name, and loads torch only if it trains."""
 
-import os
-import signal
 import sys
 from typing import Annotated
 
@@ -9,6 +7,7 @@ import typer
 
 from pbbackend.cli import _demo, _doctor, _logs, _recover, _replay, _report, _run, _serve
 from pbbackend.cli._help import Command
+from pbbackend.cli._stdout import say
 from pbbackend.errors import Error
 from pbbackend.log._stderr import warn
 
@@ -30,7 +29,7 @@ def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        print(f"pbbackend {version('pbbackend')}")
+        say(f"pbbackend {version('pbbackend')}")
         raise typer.Exit
 
 
@@ -60,5 +59,3 @@ def main() -> None:
     except Error as error:
         warn(str(error))
         sys.exit(1)
-    except BrokenPipeError:  # As under `| head`.
-        os._exit(128 + signal.SIGPIPE)

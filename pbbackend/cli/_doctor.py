@@ -4,16 +4,16 @@ import inspect
 import math
 import os
 import resource
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import typer
 
 from pbbackend.cli._limits import ControlGroups
+from pbbackend.cli._stdout import say
 from pbbackend.cli._survey import Family, survey
 from pbbackend.ipc import _native, _shm
-from pbbackend.log import LogHub, _stderr, _text
+from pbbackend.log import LogHub
 from pbbackend.pool._pool import usable_cpus
 from pbbackend.report._words import counted
 
@@ -146,6 +146,6 @@ def doctor() -> None:
                 lines += [f"  PROBLEM: {finding.text}", f"    remedy: {finding.remedy}"]
     problems = sum(finding.remedy is not None for findings in sections.values() for finding in findings)
     lines += ["", f"{counted(problems, 'problem')} found." if problems else "Nothing needs action."]
-    _stderr.write(sys.stdout, "".join(f"{_text.one_line(line)}\n" for line in lines))
+    say(*lines)
     if problems:
         raise typer.Exit(1)

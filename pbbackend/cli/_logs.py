@@ -11,7 +11,8 @@ from typing import Annotated
 
 import typer
 
-from pbbackend.errors import BadValue, Error
+from pbbackend.cli._stdout import writing
+from pbbackend.errors import BadValue
 from pbbackend.log import _levels, _stderr
 from pbbackend.log._sinks import wants_color
 from pbbackend.report._log_lines import Line
@@ -58,15 +59,11 @@ class _Printer:
             self.records += 1
             if self._wanted.passes(line):
                 shown.append(f"{raw.decode()}\n" if self._as_json else line.text(color=self._color))
-        try:
+        with writing("the records"):
             if self._as_json:  # JSON is UTF-8 in any locale.
                 _stderr.write_all(sys.stdout.fileno(), "".join(shown).encode())
             else:
                 _stderr.write(sys.stdout, "".join(shown))
-        except BrokenPipeError:  # As under `| head`.
-            raise typer.Exit(128 + signal.SIGPIPE) from None
-        except OSError as error:
-            raise Error(f"cannot write the records: {error.strerror}") from None
 
 
 def logs(

@@ -1,12 +1,11 @@
 """pbbackend report"""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pbbackend.log import _stderr, _text
+from pbbackend.cli._stdout import say
 from pbbackend.tracking._receiver import require
 
 _NAME = "report.html"
@@ -38,4 +37,4 @@ def report(
     runs = _run.read_runs(folders)
     out = out or (folders[0] / _NAME if len(runs) == 1 else Path(_NAME))
     _output.write(out, _page.render(runs))
-    _stderr.write(sys.stdout, f"Wrote {_text.one_line(str(out))}\n")
+    say(f"Wrote {out}")

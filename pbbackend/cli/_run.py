@@ -4,7 +4,6 @@ import contextlib
 import gc
 import shlex
 import signal
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pbbackend.cli._stdout import say
 from pbbackend.errors import Error
-from pbbackend.log import LogHub, _stderr, _text
+from pbbackend.log import LogHub, _stderr
 from pbbackend.report._words import counted
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def execute(config: "Config", out: Path, *, resume: bool = False, notices: Seque
             log = federation.out / "run.log"
             _stderr.warn(f"{error}. See {log}" if federation._has_begun else str(error))
             raise typer.Exit(128 + received[0] if received else 1) from None
-    _stderr.write(sys.stdout, _summary(result, config))
+    say(*_summary(result, config))
     if not result.finished:
         raise typer.Exit(128 + received[0])
 
@@ -81,7 +81,7 @@ def _stopping_on_signals(federation: "Federation") -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _summary(result: "Result", config: "Config") -> str:
+def _summary(result: "Result", config: "Config") -> list[str]:
     measured = [f"accuracy {result.accuracy:.2%}"] if result.accuracy is not None else []
     measured += [f"loss {result.loss:.4f}"] if result.loss is not None else []
     verb = "Finished" if result.finished else "Stopped after"
@@ -100,4 +100,4 @@ def _summary(result: "Result", config: "Config") -> str:
     if not result.finished:
         command = ["pbbackend", "run", str(result.out / "config.json"), "--out", str(result.out), "--resume"]
         lines.append(f"To carry on: {shlex.join(command)}")
-    return "".join(f"{_text.one_line(line)}\n" for line in lines)
+    return lines

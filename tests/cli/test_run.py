@@ -185,5 +185,12 @@ def test_help_names_arguments_as_the_manual_does(command, argument):
     assert not re.search(r"<\w|\{", shown)
 
 
+def test_output_that_nobody_reads_ends_a_command_quietly(pbbackend):
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    with open(write_end, "wb") as unread:
+        assert pbbackend("--version", stdout=unread).finish(128 + signal.SIGPIPE).stderr == ""
+
+
 def test_the_version_can_be_asked_for(pbbackend):
     assert pbbackend("--version").finish().stdout == f"pbbackend {importlib.metadata.version('pbbackend')}\n"

@@ -1,0 +1,27 @@
+"""A command's results, on a standard output that may be full or have no reader."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+
+import typer
+
+from pbbackend.errors import Error
+from pbbackend.log import _stderr, _text
+
+
+@contextlib.contextmanager
+def writing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # As under `| head`. Left to typer, the status would be 1.
+        raise typer.Exit(128 + signal.SIGPIPE) from None
+    except OSError as error:
+        raise Error(f"cannot write {what}: {error.strerror}") from None
+
+
+def say(*lines: str) -> None:
+    """Control characters are spelt out, so that a path cannot break a line or drive the terminal."""
+    with writing("to standard output"):
+        _stderr.write(sys.stdout, "".join(f"{_text.one_line(line)}\n" for line in lines))
