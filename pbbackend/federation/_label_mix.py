@@ -41,7 +41,8 @@ def _labelled(targets: NDArray[Any], data: DataFacts) -> tuple[Ints, dict[str, A
     ordered = np.sort(targets)
     starts = np.unique(ordered[np.arange(_RANGES) * len(ordered) // _RANGES])
     ranges = np.searchsorted(starts, targets, side="right") - 1
-    return ranges, {"kind": "ranges", "labels": len(starts), "starts": starts.tolist()}
+    mean, deviation = np.ravel(data.scalings.get("y_scaling", (0, 1)))
+    return ranges, {"kind": "ranges", "labels": len(starts), "starts": (starts * deviation + mean).tolist()}
 
 
 def _count(clients: Ints, labels: Ints) -> tuple[Ints, Ints, Ints]:

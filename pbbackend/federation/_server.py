@@ -17,7 +17,7 @@ from pbbackend.config import Config
 from pbbackend.errors import ConfigError, RunError, StubDied, StubError
 from pbbackend.federation import strategies
 from pbbackend.federation._checkpoints import Checkpoints
-from pbbackend.federation._executors import Executor, Stopped
+from pbbackend.federation._executors import Executor, Stopped, Version
 from pbbackend.federation._facts import DataFacts
 from pbbackend.federation._folder import FORMAT, RunFolder, write_json
 from pbbackend.federation._global_model import GlobalModel
@@ -29,7 +29,6 @@ from pbbackend.federation._rounds import Rounds
 from pbbackend.federation._selection import Selection
 from pbbackend.federation._strategy import Strategy
 from pbbackend.federation._tasks import Tasks
-from pbbackend.ipc import Arena
 from pbbackend.log import LogHub
 from pbbackend.tracking import TBWriter
 from pbbackend.training import Context, EarlyStopping, Event, Samples, _storage
@@ -225,7 +224,7 @@ class Server:
         metrics = {"loss": sum(loss for loss, _ in sums) / rows}
         return metrics if sums[0][1] is None else {"accuracy": sum(right for _, right in sums) / rows} | metrics
 
-    def _await_evaluation(self, wait: Callable[[], Any], version: Arena, span: tuple[int, int]) -> Any:
+    def _await_evaluation(self, wait: Callable[[], Any], version: Version, span: tuple[int, int]) -> Any:
         for retries_left in range(self._config.clients.retries, -1, -1):
             try:
                 return wait()

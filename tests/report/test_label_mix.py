@@ -63,3 +63,15 @@ def test_real_targets_are_counted_by_range(run, tmp_path, targets, expected, tot
     assert facts == {"format": 1, "clients": 6, "dynamic": False, **expected}
     _, labels, samples = zip(*rows, strict=True)
     assert np.bincount(labels, samples).tolist() == totals
+
+
+def test_a_csv_s_class_names_are_kept_and_shown(run, report, tmp_path):
+    (tmp_path / "pets.csv").write_text("size,label\n" + "1,cat\n2,dog\n" * 20)
+    out = run({"data.source": str(tmp_path / "pets.csv"), "train.rounds": 1}).out
+    assert saved(out)[0]["names"] == report(out).texts("labels", ".//li") == ["cat", "dog"]
+
+
+def test_ranges_are_in_the_units_of_the_file_though_its_targets_are_standardized(run, tmp_path):
+    (tmp_path / "prices.csv").write_text("size,label\n" + "1,100.5\n2,900.25\n" * 20)
+    out = run({"data.source": str(tmp_path / "prices.csv"), "train.rounds": 1, "train.loss": "mse"}).out
+    assert saved(out)[0]["starts"] == pytest.approx([100.5, 900.25])
