@@ -53,7 +53,7 @@ class Key(NamedTuple):
 class Chart(NamedTuple):
     title: str
     svg: bytes
-    keys: Sequence[Key] = ()
+    keys: tuple[Key, ...] = ()
     caption: str = ""
 
 

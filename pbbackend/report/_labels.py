@@ -21,6 +21,7 @@ _COLORS = (
     *("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#edc948", "#76b7b2", "#ff9da7", "#9c755f", "#bab0ac"),
     *("#a0cbe8", "#ffd0a0", "#a4dc96", "#9c2f3a", "#6b4a8e", "#a88a1c", "#2f7470", "#d3549a", "#d7b5a6", "#555b66"),
 )
+_RAMP = ("#440154", "#482878", "#3e4989", "#31688e", "#26828e", "#1f9e89", "#35b779", "#6ece58", "#b5de2b", "#fde725")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,7 @@ class LabelMix:
 
     clients: tuple[int, ...]
     names: tuple[str, ...]
+    colors: tuple[str, ...]
     counts: tuple[tuple[int, ...], ...]
     caption: str
 
@@ -75,6 +77,7 @@ def _mix(
     return LabelMix(
         clients=tuple(clients[order].tolist()),
         names=tuple(_name(facts, first, min(first + together, labels) - 1) for first in firsts),
+        colors=_RAMP if facts["kind"] == "ranges" and labels <= len(_RAMP) else _COLORS,
         counts=tuple(map(tuple, counts[order].tolist())),
         caption=caption,
     )
@@ -100,7 +103,7 @@ def draw_label_mix(mix: LabelMix) -> _charts.Chart:
     above.set(ylim=(0, sizes.max()), ylabel="samples")
     above.yaxis.set_major_locator(MaxNLocator(2, integer=True))
     keys = []
-    for label, (name, color) in enumerate(zip(mix.names, _COLORS, strict=False)):
+    for label, (name, color) in enumerate(zip(mix.names, mix.colors, strict=False)):
         has = counts[:, label] > 0
         edges = left[has], right[has], bottoms[has, label], tops[has, label]
         _charts.boxes(below, *edges, color=color, name=f"label-{label}")
@@ -109,4 +112,4 @@ def draw_label_mix(mix: LabelMix) -> _charts.Chart:
     below.yaxis.set_major_formatter(PercentFormatter(1))
     named = places[: len(places) if len(places) <= 20 else 0]
     below.set_xticks(named, [str(mix.clients[place]) for place in named])
-    return _charts.Chart("Label mix", _charts.svg(figure), keys, mix.caption)
+    return _charts.Chart("Label mix", _charts.svg(figure), tuple(keys), mix.caption)

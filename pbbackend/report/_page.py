@@ -30,8 +30,8 @@ def render(runs: Sequence[Run]) -> str:
     with _charts.style():
         charts = {
             "curves": list(draw_curves(runs)),
-            "timelines": [run.tasks and draw_timeline(run.tasks) for run in runs],
-            "mixes": [(indices, mix and draw_label_mix(mix)) for mix, indices in _shared(run.labels for run in runs)],
+            "timelines": _shared(run.tasks and draw_timeline(run.tasks) for run in runs),
+            "mixes": [(mix and draw_label_mix(mix), indices) for mix, indices in _shared(run.labels for run in runs)],
             "galleries": [each for each in _shared(run.gallery for run in runs) if each[0].logged],
         }
     return _environment().get_template("page.html").render(runs=runs, settings=_settings(runs), **charts)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pbbackend.report import _charts
-from pbbackend.report._tables import OUTCOMES, Tasks
+from pbbackend.report._tables import OUTCOMES, Column, Tasks
 from pbbackend.report._words import duration, span
 
 _MAX_ROWS = 100
@@ -22,7 +22,7 @@ _UNUSED = {"dropped": "#c5cad3", "late": "#f0a63a", "failed": "#d92d3a", "unweig
 
 class Timeline(NamedTuple):
     chart: _charts.Chart
-    facts: dict[str, str]
+    facts: tuple[tuple[str, str], ...]
 
 
 def draw_timeline(tasks: Tasks) -> Timeline:
@@ -40,14 +40,15 @@ def draw_timeline(tasks: Tasks) -> Timeline:
     figure, (axes,) = _charts.panels(_charts.FULL_WIDTH, min(1.1 + 0.13 * len(listed), 3.3 + len(listed) / 200))
     end_s = tasks.finish_s[drawn].max() or 1.0
     pixel_s = end_s / 1000
+    # A gap keeps a client's next task apart from this one, and no task is too short to be seen.
+    right_s = np.maximum(_until_s(tasks) - pixel_s, tasks.start_s + pixel_s)
     keys = []
     for name, color, is_kind in _kinds(tasks):
         if is_kind.any():
             keys.append(_charts.Key(name, color, int(is_kind.sum())))
             bars = drawn[is_kind[drawn]]
-            # A gap keeps a client's next task apart from this one, and no task is too short to be seen.
-            left, right = tasks.start_s[bars], tasks.start_s[bars] + np.maximum(took_s[bars] - pixel_s, pixel_s)
-            _charts.boxes(axes, left, right, rows[bars] - 0.4, rows[bars] + 0.4, color, name.replace(" ", "-"))
+            edges = tasks.start_s[bars], right_s[bars], rows[bars] - 0.4, rows[bars] + 0.4
+            _charts.boxes(axes, *edges, color=color, name=name.replace(" ", "-"))
     named = _charts.spread(len(listed), _MAX_NAMED_ROWS if len(listed) <= _MAX_NAMED_ROWS else 8)
     axes.set_yticks(named, map(str, clients[listed[named]]), fontsize=8.5)
     axes.set(xlim=(0, 1.005 * end_s), ylim=(len(listed), -1), xlabel="virtual seconds", ylabel="client, slowest first")
@@ -73,7 +74,18 @@ def draw_timeline(tasks: Tasks) -> Timeline:
     }
     if (staleness := tasks.staleness[tasks.outcome == OUTCOMES.index("used")]).any():
         facts["Staleness"] = f"mean {staleness.mean():.1f}, at most {staleness.max():,}"
-    return Timeline(_charts.Chart("Timeline of clients", _charts.svg(figure), keys, " ".join(remarks)), facts)
+    chart = _charts.Chart("Timeline of clients", _charts.svg(figure), tuple(keys), " ".join(remarks))
+    return Timeline(chart, tuple(facts.items()))
+
+
+def _until_s(tasks: Tasks) -> Column:
+    """A late client can be chosen again before it would have finished. Its bar ends there, so that none overlap."""
+    order = np.lexsort((tasks.start_s, tasks.client))
+    is_followed = np.diff(tasks.client[order]) == 0
+    earlier, later = order[:-1][is_followed], order[1:][is_followed]
+    until_s = tasks.finish_s.copy()
+    until_s[earlier] = np.minimum(until_s[earlier], tasks.start_s[later])
+    return until_s
 
 
 def _kinds(tasks: Tasks) -> Iterator[tuple[str, str, NDArray[np.bool_]]]:

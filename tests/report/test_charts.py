@@ -127,3 +127,10 @@ def test_a_long_timeline_is_cut_and_says_so(bare, report):
     page = report(bare)
     assert len(page.charts("Timeline of clients")[0].pixels("slowest-of-its-round")) == 4 * 2500
     assert "Only the first 2,500 of 3,000 bars" in page.text("timeline")
+
+
+def test_a_late_task_s_bar_ends_where_the_client_s_next_begins(bare, report):
+    rows = "1,1,0,0,700,0,late\n2,1,1,0,900,0,late\n3,2,0,500,1000,0,late\n"
+    (bare / "clients.csv").write_text("task,round,client,start_s,finish_s,staleness,outcome\n" + rows)
+    (chart,) = report(bare).charts("Timeline of clients")
+    assert chart.values("late", "x")[1::4] == pytest.approx([499, 899, 999], abs=0.01)

@@ -136,7 +136,7 @@ def test_a_flood_of_warnings_is_counted_and_hides_no_other_problem(bare, report,
     assert error.endswith("the end")
     assert repeated.startswith("WARNING a.py:1 2,000 times rounds 1 to 2,000 clients 1, 2, 3, 4, 5, 6, 7, 8 and others")
     assert [sum(word in text for text in others) for word in ("odd", "scattered")] == [20, 79]
-    assert "1 error, 6,000 warnings" in page.text("problems")
+    assert "1 error and 6,000 warnings" in page.text("problems")
     assert "Left out 3,901 records" in page.text("problems")
     assert page.path.stat().st_size < 100_000
 
