@@ -26,7 +26,7 @@ from pbbackend.serving import LiveModel
 from pbbackend.tracking import MetricsSink
 from pbbackend.training import Callback, Context
 from soakbench import parts
-from soakbench.plan import RING_BYTES, ROUNDS_A_SECOND, WRITERS, Plan
+from soakbench.plan import RING_BYTES, ROUNDS_A_SECOND, STUBS, WRITERS, Plan
 from soakbench.tally import Tally
 
 _ROTATE_BYTES = 16 << 20
@@ -108,7 +108,7 @@ def main() -> None:
         training = threads.submit(federation.run)
         try:
             with (
-                pb.StubPool("soakbench.parts:Predictor", stubs=2, hub=hub, max_restarts=1000) as pool,
+                pb.StubPool("soakbench.parts:Predictor", stubs=STUBS, hub=hub, max_restarts=1000) as pool,
                 serving(pool, live) as port,
                 writers(plan),
             ):

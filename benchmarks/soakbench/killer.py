@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from soakbench import processes
@@ -24,15 +25,18 @@ class Kill:
     pids: tuple[int, ...]  # A template takes its stubs with it.
 
 
-def kill_at_random(host: int, seed: int, over: threading.Event) -> list[Kill]:
-    """Takes the kinds of process in shuffled turns, so that even a short soak has each."""
+def kill_at_random(host: int, seed: int, over: threading.Event, is_on_time: Callable[[], bool]) -> list[Kill]:
+    """Takes the kinds of process in shuffled turns, so that even a short soak has each.
+
+    Templates are spared while the rounds are late. On a busy machine they would be killed faster than they start.
+    """
     chance = random.Random(seed)
     kills: list[Kill] = []
     while True:
         for kind in chance.sample(["training stub", "serving stub", "writer"], 3):
             if over.wait(chance.uniform(0, 2 * _MEAN_GAP_S)):
                 return kills
-            if chance.random() < _TEMPLATE_CHANCE:
+            if chance.random() < _TEMPLATE_CHANCE and is_on_time():
                 kind = kind.replace("stub", "template")
             which, delay_s = chance.random(), chance.uniform(0, _DELAY_S)
             if victims := [process for process in processes.under(host) if process.kind == kind]:
@@ -46,7 +50,6 @@ def _kill(victim: processes.Process, delay_s: float) -> Kill:
         # The pid may have been reused since it was listed. The handle cannot be, so it is the one to check.
         if processes.parent(victim.pid) != victim.parent:
             raise ProcessLookupError
-        stubs = processes.children(victim.pid)
         # At their steady pace, these two would nearly always die asleep.
         if victim.kind == "writer":
             signal.pidfd_send_signal(handle, SPRINT_SIGNAL)
@@ -55,7 +58,7 @@ def _kill(victim: processes.Process, delay_s: float) -> Kill:
             while not processes.is_running(victim.pid) and time.monotonic() < until:
                 time.sleep(0.002)
         time.sleep(delay_s)
-        kill = Kill(time.monotonic(), victim.kind, (victim.pid, *stubs))
+        kill = Kill(time.monotonic(), victim.kind, (victim.pid, *victim.stubs))
         signal.pidfd_send_signal(handle, signal.SIGKILL)
         return kill
     finally:

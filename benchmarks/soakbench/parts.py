@@ -12,7 +12,7 @@ from pbbackend.federation import Config
 from pbbackend.serving import load_version
 from pbbackend.tracking import TBWriter
 from pbbackend.training import Client
-from soakbench.plan import CLIENTS_A_ROUND, Plan
+from soakbench.plan import CLIENTS_A_ROUND, STUBS, Plan
 from soakbench.tally import Tally
 
 _IMAGE_EVERY = 5
@@ -34,7 +34,7 @@ def config(plan: Plan, *, disturbed: bool) -> Config:
             },
             "train": {"rounds": plan.rounds, "batch_size": 16, "lr": 0.05, "eval_every": 5},
             "strategy": {"name": "fedavgm"},
-            "runtime": {"executor": "stubs" if disturbed else "inline", "stubs": 2},
+            "runtime": {"executor": "stubs" if disturbed else "inline", "stubs": STUBS},
             "tracking": {"tensorboard": disturbed},
         }
     )

@@ -11,6 +11,7 @@ from typing import Any, Self
 ROUNDS_A_SECOND = 4
 CLIENTS_A_ROUND = 5
 WRITERS = 3
+STUBS = 2  # For training, and as many for serving.
 PROBES = 8  # The inputs that requests choose from.
 RING_BYTES = 64 << 10  # Small, so that writers are also killed while they wait for room.
 

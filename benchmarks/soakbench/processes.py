@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,8 +28,12 @@ def parent(pid: int) -> int:
     return _state_and_parent(pid)[1]
 
 
-def children(pid: int) -> list[int]:
-    return [each for each in map(int, filter(str.isdecimal, os.listdir("/proc"))) if parent(each) == pid]
+def children() -> defaultdict[int, list[int]]:
+    """Of every process, by its pid."""
+    found = defaultdict(list)
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        found[parent(pid)].append(pid)
+    return found
 
 
 @dataclass(frozen=True)
@@ -35,20 +41,21 @@ class Process:
     pid: int
     parent: int
     kind: str
+    stubs: tuple[int, ...] = ()
 
 
 def under(host: int) -> list[Process]:
     """Its writers, its templates and their stubs. One that is between fork and exec, or has ended, is left out."""
-    found = []
-    for pid in children(host):
+    found, family = [], children()
+    for pid in family[host]:
         with contextlib.suppress(OSError):
             command = Path(f"/proc/{pid}/cmdline").read_bytes()
             if b"soakbench.writer" in command:
                 found.append(Process(pid, host, "writer"))
             elif b"stub/__main__.py" in command:
                 job = "training" if b"pbbackend.training" in command else "serving"
-                found.append(Process(pid, host, f"{job} template"))
-                found += [Process(stub, pid, f"{job} stub") for stub in children(pid)]
+                found.append(Process(pid, host, f"{job} template", tuple(family[pid])))
+                found += [Process(stub, pid, f"{job} stub") for stub in family[pid]]
     return found
 
 
@@ -62,8 +69,8 @@ def _held(pid: int) -> tuple[float, int, int]:
     return (sum(map(int, sizes)) << 10) / _MIB, descriptors, threads
 
 
-def measure(host: int) -> dict[str, float]:
-    held = [_held(pid) for pid in (host, *(process.pid for process in under(host)))]
+def measure(host: int, others: Iterable[Process]) -> dict[str, float]:
+    held = [_held(pid) for pid in (host, *(process.pid for process in others))]
     gauges = "PSS, MiB", "descriptors", "threads"
     return {
         **{f"host's {gauge}": value for gauge, value in zip(gauges, held[0], strict=True)},

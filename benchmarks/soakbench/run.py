@@ -17,11 +17,13 @@ from common import BenchmarkError, show_progress
 from soakbench import processes
 from soakbench.killer import Kill, kill_at_random
 from soakbench.load import Reply, ask_steadily
-from soakbench.plan import Plan
+from soakbench.plan import ROUNDS_A_SECOND, STUBS, WRITERS, Plan
 from soakbench.shm import Segments
 
 _CONNECTIONS = 2
 _SAMPLE_S = 1.0
+_WHOLE_TREE = WRITERS + 2 * (1 + STUBS)
+_LATE_S = 10.0
 _PATIENCE_S = 300.0  # Without a new round, or for a start or an end.
 
 
@@ -58,7 +60,7 @@ def _running(plan: Plan, part: str) -> Iterator[subprocess.Popen[bytes]]:
 
 def _reap_orphans(*, but: tuple[int, ...] = ()) -> None:
     """The stubs of a killed template come to this process."""
-    for pid in processes.children(os.getpid()):
+    for pid in processes.children()[os.getpid()]:
         if pid not in but:
             os.waitpid(pid, os.WNOHANG)
 
@@ -86,16 +88,22 @@ def _disturb(plan: Plan, host: subprocess.Popen[bytes], segments: Segments, *, o
     if not _is_readable(host.stdout, _PATIENCE_S) or not (port := host.stdout.readline()):
         raise BenchmarkError(f"the host did not start:\n{(plan.folder / 'stderr').read_text()}")
     began_at, over, samples = time.monotonic(), threading.Event(), []
+    history = plan.folder / "run" / "history.csv"
+
+    def is_on_time() -> bool:
+        return history.read_bytes().count(b"\n") / ROUNDS_A_SECOND > time.monotonic() - began_at - _LATE_S
+
     segments.note(host.pid)
     with ThreadPoolExecutor(1 + _CONNECTIONS) as threads:
-        kills = threads.submit(kill_at_random, host.pid, plan.seed, over)
+        kills = threads.submit(kill_at_random, host.pid, plan.seed, over, is_on_time)
         connections = [threads.submit(ask_steadily, int(port), over) for _ in range(_CONNECTIONS)]
         try:
             while not _is_readable(host.stdout, _SAMPLE_S):
-                samples.append(processes.measure(host.pid))
+                if len(others := processes.under(host.pid)) >= _WHOLE_TREE:  # Or an absence could hide a leak.
+                    samples.append(processes.measure(host.pid, others))
                 _reap_orphans(but=ours)
                 show_progress(f"{(time.monotonic() - began_at) / 60:.1f} of {plan.minutes:g} minutes")
-                if time.time() - (plan.folder / "run" / "history.csv").stat().st_mtime > _PATIENCE_S:
+                if time.time() - history.stat().st_mtime > _PATIENCE_S:
                     raise BenchmarkError(f"no round has ended for {_PATIENCE_S:g} s")
         finally:
             over.set()

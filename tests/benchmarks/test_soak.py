@@ -117,10 +117,10 @@ def test_the_gauges_see_what_a_process_takes(box):
         input()
     """)
     program.hear()
-    before = processes.measure(program.pid)
+    before = processes.measure(program.pid, [])
     program.tell()
     program.hear()
-    grown = {gauge: value - before[gauge] for gauge, value in processes.measure(program.pid).items()}
+    grown = {gauge: value - before[gauge] for gauge, value in processes.measure(program.pid, []).items()}
     for whose in "host's", "tree's":
         assert 31 < grown[f"{whose} PSS, MiB"] < 36
         assert (grown[f"{whose} descriptors"], grown[f"{whose} threads"]) == (2, 1)
