@@ -2,18 +2,19 @@
 
 import json
 import re
-import statistics
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from common import percentile
 from soakbench.killer import Kill
 from soakbench.load import Reply
 from soakbench.tally import pid_of
 
 _WARM_UP_SHARE = 0.25
 _LEAST_SAMPLES = 240
-# How far the median of the last third may lie above that of the first. Stubs and writers come and go in the tree.
+_PERCENTILE = 90  # The median follows how many of the processes are still starting.
+# How far the last third may lie above the first. Stubs and writers come and go in the tree.
 ALLOWED_GROWTH = {
     "host's PSS, MiB": 3,
     "host's descriptors": 2,
@@ -136,7 +137,7 @@ def flat(gauge: str, values: Sequence[float]) -> Verdict:
         return Verdict(f"not judged: {len(values)} samples of the {_LEAST_SAMPLES} that it takes")
     warm = values[int(len(values) * _WARM_UP_SHARE) :]
     third = len(warm) // 3
-    first, middle, last = (statistics.median_low(part) for part in (warm[:third], warm[third:-third], warm[-third:]))
+    first, middle, last = (percentile(part, _PERCENTILE) for part in (warm[:third], warm[third:-third], warm[-third:]))
     allowed = ALLOWED_GROWTH[gauge]
     faults = [f"it grew by {last - first:.1f}, and {allowed} is allowed"] if last - first > allowed else []
     return Verdict(", ".join(f"{round(value, 1):g}" for value in (first, middle, last)), faults)
