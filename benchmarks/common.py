@@ -7,8 +7,9 @@ import os
 import platform
 import re
 import sys
+import tempfile
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import TypeVar, cast
@@ -18,6 +19,19 @@ T = TypeVar("T")
 
 class BenchmarkError(Exception):
     """A trial failed or gave the wrong output, so it has no time to report."""
+
+
+@contextlib.contextmanager
+def as_command(*errors: type[Exception], under: Path | None = None) -> Iterator[Path]:
+    """Gives a scratch folder. BenchmarkError and `errors` end the program with one line, and Ctrl-C with none."""
+    expected: tuple[type[Exception], ...] = BenchmarkError, *errors
+    try:
+        with tempfile.TemporaryDirectory(prefix="benchmark-", dir=under) as folder:
+            yield Path(folder)
+    except expected as error:
+        sys.exit(f"{Path(sys.argv[0]).name}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def describe_machine(*, packages: Iterable[str] = (), folder: Path | None = None) -> dict[str, str]:

@@ -5,18 +5,17 @@ import dataclasses
 import json
 import shlex
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from fedbench import idx, loopback, report, trial
+from fedbench import loopback, report, trial
 from fedbench.contenders import CONTENDERS, PEERS_PYTHON, Contender
 from fedbench.trial import Trial
-from fedbench.workloads import WORKLOADS, Workload
+from fedbench.workloads import WORKLOADS, Workload, data_for
 
-from common import BenchmarkError, describe_machine, in_child, show_progress
+from common import BenchmarkError, as_command, describe_machine, in_child, show_progress
 
 FULL = {"repeats": 3, "memory": True}
 QUICK = {"repeats": 1, "memory": False}
@@ -89,11 +88,7 @@ def _cells(keys: Sequence[str], contenders: Sequence[Contender]) -> list[tuple[W
 
 
 def _measure(cells: Sequence[tuple[Workload, Contender]], options: argparse.Namespace, folder: Path) -> list[Trial]:
-    data = {}
-    for workload, _ in cells:
-        data[workload.key] = folder / workload.key if workload.is_exact else options.data.absolute()
-        if not data[workload.key].exists():
-            idx.write_excerpt(options.data, data[workload.key], labels=workload.batch_size, of_each=workload.clients)
+    data = {workload.key: data_for(workload, options.data, scratch=folder) for workload, _ in cells}
 
     def run(workload: Workload, contender: Contender, stage: str) -> Trial:
         show_progress(f"{stage}: {contender.label} on the {workload.key} workload")
@@ -144,13 +139,8 @@ def _run(options: argparse.Namespace, folder: Path) -> None:
 
 def main() -> None:
     options = _parse_options()
-    try:
-        with tempfile.TemporaryDirectory(prefix="federation-benchmark-") as folder:
-            _run(options, Path(folder))
-    except BenchmarkError as error:
-        sys.exit(f"federation.py: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    with as_command() as folder:
+        _run(options, folder)
 
 
 if __name__ == "__main__":

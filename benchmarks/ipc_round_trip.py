@@ -12,7 +12,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from common import BenchmarkError, describe_machine, in_child, print_table, show_progress
+from common import BenchmarkError, as_command, describe_machine, in_child, print_table, show_progress
 from tripbench.contenders import CONTENDERS, Contender, open_pool
 
 MB = 1_000_000
@@ -149,12 +149,8 @@ def _run(options: argparse.Namespace) -> None:
 
 def main() -> None:
     options = _parse_options()
-    try:
+    with as_command():
         _run(options)
-    except BenchmarkError as error:
-        sys.exit(f"ipc_round_trip.py: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -6,12 +6,11 @@ import json
 import math
 import shlex
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from common import BenchmarkError, describe_machine
+from common import BenchmarkError, as_command, describe_machine
 from logbench import chart, cost, delay, memory, targets, throughput
 from logbench.messages import MESSAGES
 from logbench.plan import CONTENDERS, Plan, Results
@@ -126,13 +125,8 @@ def _run(options: argparse.Namespace, folder: Path) -> None:
 
 def main() -> None:
     options = _parse_options()
-    try:
-        with tempfile.TemporaryDirectory(prefix="log-benchmark-", dir=options.dir) as folder:
-            _run(options, Path(folder))
-    except BenchmarkError as error:
-        sys.exit(f"log_throughput.py: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    with as_command(under=options.dir) as folder:
+        _run(options, folder)
 
 
 if __name__ == "__main__":

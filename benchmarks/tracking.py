@@ -4,7 +4,6 @@ import argparse
 import csv
 import importlib
 import statistics
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -15,7 +14,7 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 import pbbackend as pb
-from common import BenchmarkError, describe_machine, print_table
+from common import BenchmarkError, as_command, describe_machine, print_table
 from pbbackend.federation import Config, Federation
 from pbbackend.tracking import MetricsSink, TBWriter, TensorBoardReceiver, read_metrics
 from pbbackend.training import Callback, Context
@@ -129,11 +128,9 @@ def main() -> None:
     options = parser.parse_args()
     for name, value in describe_machine(packages=["torch", "tensorboard"]).items():
         print(f"{name}: {value}")
-    try:
+    with as_command(pb.Error):
         compare_calls(options.calls, options.repeats)
         compare_rounds(options.set, options.rounds)
-    except (BenchmarkError, pb.Error) as error:
-        sys.exit(str(error))
 
 
 if __name__ == "__main__":

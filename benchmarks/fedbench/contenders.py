@@ -45,6 +45,8 @@ def _ours(job: Job) -> list[Command]:
             "eval_every": workload.rounds,
         },
     }
+    if job.ray_address is not None:
+        config["runtime"] = {"executor": "ray", "address": job.ray_address}
     path.write_text(json.dumps(config))
     return [Command([Path(sys.executable).with_name("pbbackend"), "run", path, "--out", Path(job.folder, "run")])]
 

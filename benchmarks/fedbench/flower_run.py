@@ -12,7 +12,7 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
 
-from fedbench.loopback import require_loopback
+from fedbench.loopback import require_loopback, require_switches
 from fedbench.net import make_net
 from fedbench.training import cohorts, conclude, worker_for
 from fedbench.workloads import Job
@@ -74,11 +74,12 @@ def make_server(job: Job) -> ServerApp:
     return app
 
 
-def main(job: Job) -> None:
+def _ray_for(job: Job) -> dict[str, Any]:
+    if job.ray_address is not None:
+        require_switches()
+        return {"address": job.ray_address, "log_to_driver": False}
     require_loopback()
-    torch.set_num_threads(job.threads)
-    logging.getLogger("flwr").setLevel(logging.WARNING)
-    ray = {
+    return {
         "address": "local",
         "num_cpus": job.workers,
         "num_gpus": 0,
@@ -88,7 +89,12 @@ def main(job: Job) -> None:
         "_node_ip_address": "127.0.0.1",
         "_temp_dir": job.folder,
     }
-    backend = {"init_args": ray, "client_resources": {"num_cpus": 1, "num_gpus": 0}}
+
+
+def main(job: Job) -> None:
+    backend = {"init_args": _ray_for(job), "client_resources": {"num_cpus": 1, "num_gpus": 0}}
+    torch.set_num_threads(job.threads)
+    logging.getLogger("flwr").setLevel(logging.WARNING)
     run_simulation(make_server(job), make_client(job), job.workload.clients, backend_config=backend)
 
 

@@ -16,10 +16,18 @@ _SWITCHES = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+}
+ON_LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Ray replaces 127.0.0.1 by an address that it detects.
     "GLOO_SOCKET_IFNAME": "lo",
 }
 _RAY_CONFIG = "ray_bootstrap_config.yaml"  # Without it Ray asks the metadata servers, even with its statistics off.
+
+
+def switches(home: Path) -> dict[str, str]:
+    """The environment in which the peers contact nobody. It has `home` as its home folder."""
+    (home / _RAY_CONFIG).write_text("{}\n")
+    return _SWITCHES | {"HOME": str(home)}
 
 
 def confine(home: Path) -> None:
@@ -32,8 +40,7 @@ def confine(home: Path) -> None:
             Path("/proc/self", name).write_text(text)
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-    (home / _RAY_CONFIG).write_text("{}\n")
-    os.environ.update(_SWITCHES, HOME=str(home))
+    os.environ.update(switches(home) | ON_LOOPBACK)
     require_loopback()
 
 
@@ -41,5 +48,9 @@ def require_loopback() -> None:
     """Raises OSError unless `confine` has been applied."""
     if others := [name for _, name in socket.if_nameindex() if name != "lo"]:
         raise OSError(f"the network has {', '.join(others)} besides loopback")
+    require_switches()
+
+
+def require_switches() -> None:
     if not _SWITCHES.items() <= os.environ.items() or not (Path.home() / _RAY_CONFIG).exists():
         raise OSError("the peers' telemetry is not switched off")

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from fedbench import idx
+
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
@@ -53,6 +55,15 @@ _CROWD = replace(_SMALL, key="crowd", title="The small model with 100,000 client
 WORKLOADS = {workload.key: workload for workload in (_SMALL, _LARGE, _CROWD)}
 
 
+def data_for(workload: Workload, fashion_mnist: Path, *, scratch: Path) -> Path:
+    """The folder of the whole set, or for an exact workload one with just the samples that it trains on."""
+    if not workload.is_exact:
+        return fashion_mnist.absolute()
+    if not (excerpt := scratch / workload.key).exists():
+        idx.write_excerpt(fashion_mnist, excerpt, labels=workload.batch_size, of_each=workload.clients)
+    return excerpt
+
+
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     round_ends: Sequence[float]  # By time.time(), the clock of pbbackend's log.
@@ -70,6 +81,7 @@ class Job:
     workers: int
     threads: int
     stock: bool
+    ray_address: str | None = None  # Of a cluster on machines that the benchmark has made.
 
     def as_argument(self) -> str:
         return json.dumps(asdict(self))

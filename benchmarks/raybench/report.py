@@ -1,0 +1,98 @@
+"""The trials as tables: times, bytes, targets, and what they suggest for large clusters."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+from fedbench.contenders import CONTENDERS
+from fedbench.report import Target, print_targets
+from fedbench.workloads import WORKLOADS
+
+from common import print_table
+from raybench.trials import LAYOUTS, Measured
+
+_NODES = 10, 100, 1000
+_STUBS_A_NODE = 16
+_LINK_BYTES_A_SECOND = 1.25e9
+
+
+class Figures:
+    def __init__(self, trials: Sequence[Measured]) -> None:
+        self._trials = trials
+        self.workloads = [key for key in WORKLOADS if any(each.trial.workload == key for each in trials)]
+
+    def values(self, read: Callable[[Measured], float | None], *cell: str) -> list[float]:
+        """`cell` is a workload, a layout and a contender."""
+        chosen = (each for each in self._trials if (each.trial.workload, each.layout, each.trial.contender) == cell)
+        return [value for value in map(read, chosen) if value is not None]
+
+    def median(self, read: Callable[[Measured], float | None], *cell: str) -> float | None:
+        return statistics.median(values) if (values := self.values(read, *cell)) else None
+
+    def a_round(self, reading: str, *cell: str) -> float | None:
+        return self.median(lambda each: each.a_round.get(reading), *cell)
+
+
+def _round_s(each: Measured) -> float:
+    return each.trial.round_s
+
+
+def _megabytes(value: float | None) -> str:
+    return "" if value is None else f"{value / 1e6:,.1f}"
+
+
+def _print_times(figures: Figures, workload: str) -> None:
+    header = ["", "a round, ms", "range, ms", "round 1 ends, s", "MB by then", "MB down a round", "MB up a round"]
+    rows = []
+    for layout in LAYOUTS.values():
+        for contender in layout.contenders:
+            cell = workload, layout.key, contender
+            if rounds_s := figures.values(_round_s, *cell):
+                row = [f"{CONTENDERS[contender].label}, {layout.title}", f"{statistics.median(rounds_s) * 1000:,.0f}"]
+                row.append(f"{min(rounds_s) * 1000:,.0f} to {max(rounds_s) * 1000:,.0f}")
+                row.append(f"{figures.median(lambda each: each.trial.round_ends_s[0], *cell):.1f}")
+                row.append(_megabytes(figures.median(lambda each: each.until_round_1_ends.get("down_bytes"), *cell)))
+                rows.append(row + [_megabytes(figures.a_round(name, *cell)) for name in ("down_bytes", "up_bytes")])
+    print_table(WORKLOADS[workload].title, header, rows)
+
+
+def _print_estimate(figures: Figures) -> None:
+    costs, limits = [], []
+    for workload in figures.workloads:
+        cell, tasks = (workload, "apart", "pb"), WORKLOADS[workload].per_round
+        readings = [figures.a_round(name, *cell) or 0.0 for name in ("parent_s", "driver_s", "ray_s", "up_bytes")]
+        *cpu_s, up_bytes = (reading / tasks for reading in readings)
+        if not up_bytes:
+            continue
+        link_s = up_bytes / _LINK_BYTES_A_SECOND
+        costs.append([workload, *(f"{each * 1000:.2f}" for each in (*cpu_s, link_s))])
+        slowest_s = max(*cpu_s, link_s)
+        limits.append([workload, f"{1 / slowest_s:,.0f}", *(f"{n * _STUBS_A_NODE * slowest_s:,.1f}" for n in _NODES)])
+    if costs:
+        print_table("The head's time for one task, ms", ["", "parent", "driver", "Ray's own", "10 Gbit/s link"], costs)
+        title = f"Estimate, at {_STUBS_A_NODE} stubs a node: the head is the limit if a client takes fewer seconds"
+        print_table(title, ["", "tasks a second", *(f"{count:,} nodes" for count in _NODES)], limits)
+
+
+def judge(figures: Figures) -> list[Target]:
+    def ratio(over: tuple[str, str, str], under: tuple[str, str, str]) -> float | None:
+        first, second = figures.median(_round_s, *over), figures.median(_round_s, *under)
+        return first / second if first and second else None
+
+    targets = []
+    for layout in LAYOUTS["one"], LAYOUTS["two"]:
+        cost = ratio(("small", layout.key, "pb"), ("small", "local", "pb"))
+        name = f"Small model, {layout.title}, time of a round over the local one's"
+        targets.append(Target(name, "at most", 1.3, cost, None if cost is None else cost <= 1.3))
+        for workload in "small", "large":
+            lead = ratio((workload, layout.key, "flower"), (workload, layout.key, "pb"))
+            name = f"{workload.capitalize()} model, {layout.title}, speed of a round over Flower's"
+            targets.append(Target(name, "over", 1, lead, None if lead is None else lead > 1))
+    return targets
+
+
+def print_all(trials: Sequence[Measured]) -> None:
+    figures = Figures(trials)
+    for workload in figures.workloads:
+        _print_times(figures, workload)
+    _print_estimate(figures)
+    print_targets(judge(figures))
