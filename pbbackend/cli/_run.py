@@ -13,12 +13,11 @@ import typer
 
 from pbbackend.cli._stdout import say
 from pbbackend.errors import Error
-from pbbackend.log import LogHub, _stderr
+from pbbackend.log import _stderr
 from pbbackend.report._words import counted
 
 if TYPE_CHECKING:
     from pbbackend.federation import Config, Federation, Result
-    from pbbackend.federation._executors import Executor
 
 
 def run(
@@ -43,13 +42,8 @@ def execute(config: "Config", out: Path, *, resume: bool = False, notices: Seque
     from pbbackend.cli._progress import showing_progress
     from pbbackend.federation import Federation
 
-    class Noticing(Federation):
-        def _launch(self, hub: LogHub) -> "Executor":
-            for notice in notices:
-                hub._get_logger("pbbackend.config").warning("%s", notice)
-            return super()._launch(hub)
-
-    federation = Noticing(config, out=out, resume=resume)
+    federation = Federation(config, out=out, resume=resume)
+    federation._notices = notices
     with _stopping_on_signals(federation) as received, showing_progress(federation):
         try:
             result = federation.run()

@@ -15,7 +15,7 @@ from pbbackend.config._faults import ConfigWarning, explain, fault, one_line, sh
 from pbbackend.config._files import read_file
 from pbbackend.config._flsim import Translation, is_flsim
 from pbbackend.config._overrides import apply_overrides, describe
-from pbbackend.config._paths import anchor_paths, locate
+from pbbackend.config._paths import ALREADY_CHECKED, anchor_paths, locate
 from pbbackend.config._schema import Section, keys_of
 from pbbackend.config._strategy import ASYNCHRONOUS, StrategySection
 from pbbackend.config._values import MOST_SAMPLES
@@ -82,6 +82,11 @@ class Config(Section):
     def to_dict(self) -> dict[str, Any]:
         """Every setting as JSON-ready data, which `from_dict` and `load` read back to an equal config."""
         return self.model_dump(mode="json", by_alias=True)
+
+    @classmethod
+    def _as_sent(cls, values: Mapping[str, Any]) -> Self:
+        """From `to_dict`, in a stub. The paths are the parent's, and need not exist here, or any more."""
+        return cls.model_validate(values, context=ALREADY_CHECKED)
 
     @classmethod
     def _from_flsim(cls, theirs: dict[str, Any], file: Path, overrides: Sequence[str]) -> Self:

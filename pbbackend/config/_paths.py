@@ -16,6 +16,8 @@ from pbbackend.config._faults import show, suggestion
 from pbbackend.config._schema import Key
 from pbbackend.config._text import spelt_as
 
+ALREADY_CHECKED = {"paths": "checked"}  # A validation context.
+
 
 @dataclass(frozen=True, kw_only=True)
 class PathRule(ABC):
@@ -32,9 +34,11 @@ class PathRule(ABC):
         """Raise ValueError if the anchored `value` cannot be used."""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
-        return core_schema.no_info_before_validator_function(self._validate, handler(source))
+        return core_schema.with_info_before_validator_function(self._validate, handler(source))
 
-    def _validate(self, value: object) -> object:
+    def _validate(self, value: object, info: core_schema.ValidationInfo) -> object:
+        if info.context == ALREADY_CHECKED:
+            return value
         if isinstance(value, os.PathLike):
             value = os.path.join(os.curdir, os.path.expanduser(value))  # Path("digits") means the folder.
         if not isinstance(value, str) or value in self.builtins:

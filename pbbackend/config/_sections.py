@@ -9,6 +9,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from pbbackend.config._faults import show
 from pbbackend.config._paths import Code, Source
 from pbbackend.config._schema import Section
 from pbbackend.config._values import (
@@ -153,8 +154,14 @@ class RuntimeSection(Section):
 
     @model_validator(mode="after")
     def _check_address(self) -> Self:
-        if self.address is not None and "://" in self.address:
-            raise ValueError(f'runtime.address is "{self.address}", but must be "host:port" of Ray\'s head, or "auto"')
+        host, _, port = (self.address or "").rpartition(":")
+        if self.address not in (None, "auto") and not (
+            host and "/" not in host and port.isdecimal() and int(port) < 65536
+        ):
+            raise ValueError(
+                f'runtime.address is {show(self.address)}, but must be "auto", or the host and port of Ray\'s head, '
+                'such as "10.0.0.1:6379"'
+            )
         return self
 
 

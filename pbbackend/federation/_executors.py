@@ -56,9 +56,6 @@ class Executor:
     def evaluate(self, version: Version, start: int, stop: int) -> Wait:
         return self._submit("evaluate", [start, stop], version, None, None)
 
-    def submit(self, method: str, version: Any, start: int, stop: int) -> Wait:
-        return self.evaluate(version, start, stop)
-
     def _submit(
         self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
     ) -> Wait:

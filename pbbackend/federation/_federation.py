@@ -73,7 +73,9 @@ class Federation:
                 self._given[name] = chosen
         self._stop_asked = False
         self._has_begun = False
-        self._console: list[Any] = []  # For the command line: further sinks, and what to call after each round.
+        # For the command line: further sinks, warnings from before there was a log, and what to call after each round.
+        self._console: list[Any] = []
+        self._notices: Iterable[str] = ()
         self._progress: Callable[[Mapping[str, Any]], None] | None = None
 
     def stop(self) -> None:
@@ -91,6 +93,8 @@ class Federation:
         folder.claim()
         try:
             with hub._start(for_process=_process.route.link() is None), self._logging_failure(hub):
+                for notice in self._notices:
+                    hub._get_logger("pbbackend.config").warning("%s", notice)
                 executor = self._launch(hub)
                 try:
                     result = self._serve(executor, folder, hub, began_at)

@@ -217,7 +217,7 @@ class Server:
     def _evaluate(self) -> dict[str, float]:
         version, rows = self._model.published(self._model.version), self._data.test_rows
         spans = [(start, min(start + _EVALUATION_ROWS, rows)) for start in range(0, rows, _EVALUATION_ROWS)]
-        waits = [self._executor.submit("evaluate", version, *span) for span in spans]
+        waits = [self._executor.evaluate(version, *span) for span in spans]
         sums = [self._await_evaluation(wait, version, span) for wait, span in zip(waits, spans, strict=True)]
         if not sums:
             return {}
@@ -231,7 +231,7 @@ class Server:
             except StubError as error:
                 if not retries_left or not isinstance(error, StubDied):
                     raise RunError(f"the model cannot be evaluated: {error}") from error
-                wait = self._executor.submit("evaluate", version, *span)
+                wait = self._executor.evaluate(version, *span)
 
     def _model_copy(self) -> nn.Module:
         if self._copy is None:
@@ -272,7 +272,7 @@ class Server:
         path = folder.path / "model.safetensors"
         x, data = self._data.first_batch[0], self._data
         facts = {"input_shape": x.shape[1:], "input_dtype": x.dtype.name, "scale": data.scale, "outputs": data.outputs}
-        _storage.save_weights(path, self._layout.state_dict(self._model.weights), facts)
+        _storage.save_weights(path, self._layout.state_dict(self._model.weights), facts | data.scalings)
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         loss = self._metrics.get("loss")

@@ -52,7 +52,7 @@ class Runner:
     def initialize(self, args: Mapping[str, Any]) -> None:
         """A failure is kept for the first call, so that it is told once and not by each stub as it dies."""
         try:
-            config = Config.from_dict(args["config"])
+            config = Config._as_sent(args["config"])
             given = {name: _portable.restore(value) for name, value in args["given"].items()}
             self.set_up(config, given, data=args["data"], out=args["out"], route=_process.route)
         except (Exception, SystemExit) as error:

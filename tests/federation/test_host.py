@@ -28,7 +28,8 @@ def test_a_run_leaves_its_documented_files(run):
     result = run({"checkpoint.every": 1})
     out = result.out
     logs, results = {"run.log", "log.jsonl", "metrics.jsonl"}, {"model.safetensors", "summary.json"}
-    assert set(os.listdir(out)) == logs | results | {"config.json", "history.csv", "clients.csv", "checkpoints"}
+    tables = {"history.csv", "clients.csv", "labels.safetensors"}
+    assert set(os.listdir(out)) == logs | results | tables | {"config.json", "checkpoints"}
     kept = "round-000002.safetensors", "round-000003.safetensors"
     assert set(os.listdir(out / "checkpoints")) == {"identity.json", *kept}
     with safe_open(out / "checkpoints" / kept[-1], "np") as file:

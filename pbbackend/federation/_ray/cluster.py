@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from pbbackend.errors import RunError, StubDied
 from pbbackend.federation._ray import wire
@@ -47,6 +47,7 @@ class Cluster:
         self._names: dict[str, str] = {}
         self._losses: Counter[str] = Counter()  # Since the node last finished a task.
         self._refusals: dict[str, wire.Failure] = {}
+        self._untold: list[tuple[str, str]] = []
         self._queue: deque[wire.Job] = deque()
         self._shipments: dict[Arena, Shipment] = {}
         self._alone_since: float | None = time.monotonic()
@@ -174,6 +175,7 @@ class Cluster:
                 "node %s has torch %s on %s, but this machine has torch %s on %s: the same seed may give other bits",
                 *(member.place.name, theirs.torch, theirs.cpu, ours.torch, ours.cpu),
             )
+        self._tell_of_refusals()
         self._dispatch()
         await member.listen()
 
@@ -197,19 +199,24 @@ class Cluster:
         id, name, cause = member.place.id, member.place.name, _cause(error)
         self._losses[id] += 1
         if state == "ready" and self._failure is None:
-            until = datetime.fromtimestamp(member.complete_until_s or 0, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+            until = datetime.fromtimestamp(member.inbox.complete_until_s, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
             log.warning(
                 "node %s is lost with %d unfinished tasks: %s. The log has all of its finished tasks, and may lack "
                 "what it logged or tracked after %s",
                 *(name, len(member.jobs), cause, until),
             )
         for job in member.jobs.values():
-            job.end(None, wire.Failure.of(StubDied(f"node {name} is lost", stub=name)))
+            job.end(None, wire.Failure.of(StubDied(f"node {name} is lost")))
         if isinstance(error, Refused) or self._losses[id] >= _LOSSES_IN_A_ROW:
             failure = error.failure if isinstance(error, Refused) else _failure(cause)
             self._refusals[id] = failure._replace(message=f"node {name} cannot be used: {failure.message}")
-            if self._hired:  # Otherwise the run ends with it.
-                log.warning("node %s is left out of the run: %s", name, cause)
+            self._untold.append((name, cause))
+            self._tell_of_refusals()
+
+    def _tell_of_refusals(self) -> None:
+        """Only while some node works. If none can, the run ends with the cause, told once."""
+        while self.stubs and self._untold:
+            log.warning("node %s is left out of the run: %s", *self._untold.pop(0))
 
     def _dismiss(self, hired: _Hired) -> None:
         self.stubs -= hired.member.place.stubs if hired.state == "ready" else 0
@@ -228,6 +235,8 @@ def _failure(message: str) -> wire.Failure:
 def _cause(error: Refused | RayError) -> str:
     if isinstance(error, Refused):
         return error.failure.message.partition("\n")[0]
+    if isinstance(error, ActorUnavailableError):
+        return "Ray cannot reach it"
     if isinstance(error, RayTaskError):
         return f"{type(error.cause).__name__}: {error.cause}"
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -39,7 +39,6 @@ class OnRay(Executor):
     ) -> None:
         _require_ray()
         runtime, recipe = config.runtime, recipe_of(config, given)
-        recipe["config"]["data"]["source"] = "digits"
         bundle = files.collect(_code_of(config, recipe["given"]), runtime.files)
         super().__init__(should_stop)
         self._address = runtime.address

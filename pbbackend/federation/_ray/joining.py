@@ -7,18 +7,20 @@ import site
 import socket
 import time
 from pathlib import Path
+from typing import Any
 
 from pbbackend.errors import RunError
 from pbbackend.federation._ray.wire import Settings
 from pbbackend.ipc._deadline import Deadline
 
 _RETRY_S = 0.25
-_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}  # The nodes' records come by way of their hubs.
+# The nodes' records come by way of their hubs.
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
 def prepare(settings: Settings) -> None:
     """Before Ray is imported, which is when it reads some of these."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_COLOR_PREFIX="0")
     for name in "PBBACKEND_HUB", "PBBACKEND_STUB":
         os.environ.pop(name, None)
     if settings.local_folder is None:
@@ -50,6 +52,7 @@ def join(settings: Settings) -> None:
         ray.init(
             "local",
             num_cpus=len(os.sched_getaffinity(0)),
+            resources={"TPU": 0},  # It would ask a metadata server about any that it found.
             include_dashboard=False,
             _node_ip_address="127.0.0.1",
             _temp_dir=settings.local_folder,

@@ -1,18 +1,18 @@
-"""The driver's end of one node: calls to its actor, and its records in their order. It runs on the cluster's loop."""
+"""The driver's end of one node: its actor, and the tasks that it has. It runs on the cluster's loop."""
 
 import asyncio
 import pickle
-from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from pbbackend.federation._ray import outbox, wire
+from pbbackend.federation._ray import wire
+from pbbackend.federation._ray.inbox import Inbox
 from pbbackend.federation._ray.node import Node
 from pbbackend.ipc import Arena, _image
-from pbbackend.log import _process
+from pbbackend.log import _process, _text
 
 _NodeActor: Any = ray.remote(Node)
 
@@ -50,15 +50,11 @@ class Member:
     def __init__(self, place: Place, settings: wire.Settings) -> None:
         self.place = place
         self.jobs: dict[int, wire.Job] = {}  # By lane.
-        self.complete_until_s: float | None = None  # Every record from before then has been passed on.
+        self.inbox = Inbox(place.name, _process.route)
         self._settings = settings
         # A second task for each stub is at hand when the first ends, and need not cross the network then.
         self._free_lanes = list(reversed(range(2 * place.stubs)))
         self._versions: dict[int, int] = {}
-        self._root = b""
-        self._next_reply = 0
-        self._early_replies: dict[int, wire.Reply] = {}
-        self._turns: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
         self._actor = _NodeActor.options(
             num_cpus=place.cpus,
             num_gpus=place.gpus,
@@ -72,7 +68,7 @@ class Member:
 
     async def start(self, setup: Any, data: asyncio.Future[Any]) -> None:
         """Returns once its stubs have the data and the model."""
-        self._root = (await self._ask(self._actor.start.remote(setup, self.place.stubs))).encode(errors="surrogatepass")
+        self.inbox.root = _text.encode(await self._ask(self._actor.start.remote(setup, self.place.stubs)))
         await self._ask(self._actor.load.remote(await asyncio.shield(data)))
 
     async def _ask(self, call: Any) -> Any:
@@ -124,26 +120,11 @@ class Member:
 
     def dismiss(self) -> None:
         ray.kill(self._actor)
-        for number in sorted(self._early_replies):
-            self._pass_on(self._early_replies.pop(number))
+        self.inbox.close()
 
     async def _receive(self, packed: bytes) -> wire.Reply:
-        """Returns once its records and all earlier ones are in the run's hub. Replies can overtake each other."""
-        reply = wire.Reply(*wire.loads(packed))
-        self._early_replies[reply.number] = reply
-        while (due := self._early_replies.pop(self._next_reply, None)) is not None:
-            self._pass_on(due)
-            self.complete_until_s = max(self.complete_until_s or 0.0, due.until_s)
-            if (turn := self._turns.pop(due.number, None)) is not None:
-                turn.set()
-            self._next_reply += 1
-        if reply.number >= self._next_reply:
-            await self._turns[reply.number].wait()
+        await self.inbox.receive(reply := wire.Reply(*wire.loads(packed)))
         return reply
-
-    def _pass_on(self, reply: wire.Reply) -> None:
-        for batch in reply.batches:
-            outbox.deliver(batch, _process.route, node=self.place.name, root=self._root)
 
 
 def _save(files: dict[str, bytes], out: Path) -> None:

@@ -75,7 +75,7 @@ class Node:
         The driver uses a lane again only once it has the reply, so Ray has read the lane's slot by then.
         """
         lane, method, packed, version, outline, timeout_s = wire.loads(order)
-        mirror = None if version is None else self._mirror(*version, weights)
+        mirror = None if version is None else self._mirror(version, weights)
         slot = None if outline is None else self._slots[lane]
         if slot is not None:
             _image.draw(slot, outline)
@@ -97,7 +97,8 @@ class Node:
             raise PoolClosed("its stubs have used up their restarts")
         return reply, None if slot is None else pickle.PickleBuffer(_image.whole(slot))
 
-    def _mirror(self, mirror: int, number: int, weights: memoryview | None) -> Arena:
+    def _mirror(self, version: tuple[int, int], weights: memoryview | None) -> Arena:
+        mirror, number = version
         with self._changed:
             if weights is not None:
                 _image.fill(self._mirrors[mirror], weights)

@@ -1,20 +1,15 @@
-"""A node's records and points: kept as the hub packed them until a reply takes them, then given to the run's hub."""
+"""A node's records and points: kept as the hub packed them until a reply takes them."""
 
 import threading
 import time
 from collections.abc import Iterator
 from functools import partial
 
-import msgpack
-
-from pbbackend.ipc import _native
-from pbbackend.log import LogHub, _text, _wire
+from pbbackend.log import LogHub
 from pbbackend.log._outlets import Carrier, Piece
-from pbbackend.log._route import Route
 
 _FULL_BYTES = 1 << 20
 _GATHER_S = 0.25  # While tasks end more often than this, their replies take everything.
-_KEPT_FLAGS = _native.RECORD_POINT | _native.RECORD_CUT
 
 
 class Outbox(Carrier):
@@ -64,27 +59,3 @@ class Outbox(Carrier):
             self._taken += 1
             self._changed.notify_all()
             return self._taken - 1, until_s, batches
-
-
-def deliver(batch: bytes, route: Route, *, node: str, root: bytes) -> None:
-    """Each worker's name gets the node's before it, and paths of copies under `root` become the user's own."""
-    unpacker = msgpack.Unpacker(raw=True, max_buffer_size=0, read_size=1024, use_list=False)
-    unpacker.feed(batch)
-    for file, line, level, pid, worker, logger, function, time_ns, flags, message, fields, exception in unpacker:
-        if root and not flags & _native.RECORD_POINT:
-            file, message, exception = (text.replace(root, b"") for text in (file, message, exception))
-        entry = _wire.Entry(
-            time_ns=time_ns,
-            level=level,
-            logger=_text.decode(logger),
-            file=_text.decode(file),
-            line=line,
-            function=_text.decode(function),
-            message=message,
-            fields=fields,
-            exception=exception,
-            flags=flags & _KEPT_FLAGS,
-            pid=pid,
-            worker=f"{node}/{_text.decode(worker)}",
-        )
-        route.send(entry, may_drop=False)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from pbbackend.config import Config
 from pbbackend.errors import Error, RunError, StubDied, StubError, StubTimeout
 from pbbackend.ipc import Arena, _codec
+from pbbackend.pool._raised import Raised
 
 _KINDS: dict[str, type[StubError]] = {kind.__name__: kind for kind in (StubError, StubDied, StubTimeout)}
 
@@ -34,7 +35,8 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: Error) -> Self:
-        return cls(type(error).__name__, str(error), dict(vars(error)) if isinstance(error, StubError) else {})
+        details = {name: getattr(error, name) for name in Raised._fields} if isinstance(error, StubError) else {}
+        return cls(type(error).__name__, str(error), details)
 
     def as_error(self) -> Error:
         return _KINDS[self.kind](self.message, **self.details) if self.kind in _KINDS else RunError(self.message)

@@ -1,0 +1,88 @@
+"""A user's project. Other machines cannot see the folder that the tests copy it to."""
+
+import json
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from parts.layers import hidden_layers
+from torch import nn
+
+import pbbackend as pb
+from pbbackend.data import Dataset
+from pbbackend.federation import Strategy
+from pbbackend.tracking import TBWriter
+from pbbackend.training import Client, Event, SaveModel
+
+log = pb.get_logger("app")
+
+
+class Net(nn.Sequential):
+    def __init__(self, ballast=1):
+        if "SIGNS" in os.environ and Path(os.environ["SIGNS"], f"broken-{os.environ['MACHINE']}").exists():
+            raise ImportError("no such library here")
+        width = json.loads(Path(__file__).with_name("width.json").read_text())
+        super().__init__(nn.Flatten(), *hidden_layers(width), nn.Linear(width, 10))
+        self.ballast = nn.Parameter(torch.rand(ballast))
+
+
+class Unbuildable(nn.Module):
+    def __init__(self):
+        raise ValueError("not like this")
+
+
+def is_first_to(path):
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+class Wanderer(Client):
+    """Its weights depend on its state and on every global generator. It does as the files in SIGNS say."""
+
+    def train(self, reg=None):
+        self.state["visits"] = self.state.get("visits", 0) + 1
+        self.state["drift"] = self.state.get("drift", torch.zeros(10)) + torch.rand(10)
+        log.info("visit %d", self.state["visits"])
+        TBWriter().add_scalar("visits", self.state["visits"], self.state["visits"])
+        TBWriter().add_image("drift", self.state["drift"].reshape(1, 2, 5) / 10, self.state["visits"])
+        super().train(reg)
+        self.model[-1].bias.data += 0.01 * self.state["drift"] * (random.random() + np.random.rand())
+        if self.client_id == 1 and self.state["visits"] == 2:
+            raise ValueError("a bad day")
+        if "SIGNS" in os.environ:
+            self.obey(Path(os.environ["SIGNS"]))
+
+    def obey(self, signs):
+        (signs / f"worked-{os.environ['MACHINE']}").touch()
+        if self.round == 3 and (signs / "die").exists() and is_first_to(signs / "died"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        while any(
+            sign.exists() for sign in (signs / f"hold-{self.round}-{who}" for who in ("all", os.environ["MACHINE"]))
+        ):
+            if is_first_to(signs / f"held-{self.round}-{os.environ['MACHINE']}"):
+                log.info("held")
+            time.sleep(0.02)
+
+
+class Halving(Strategy):
+    """Only the server needs it."""
+
+    def apply(self, weights, mean_delta):
+        weights.add_(mean_delta, alpha=0.5)
+
+
+def save_often():
+    return SaveModel(Event.ON_TRAIN_END)
+
+
+def noise():
+    generator = np.random.default_rng(0)
+    x, y = generator.random((40_000, 8, 8), np.float32), generator.integers(0, 10, 40_000)
+    return Dataset(x[100:], y[100:], x[:100], y[:100], scale=1, classes=10)

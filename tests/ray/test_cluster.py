@@ -1,0 +1,194 @@
+"""A head and a worker node, each with its own network interface and /dev/shm. Only the head has the user's files."""
+
+import json
+import re
+from datetime import datetime
+
+import pytest
+from raybench.machines import Network, end
+
+from support.clusters import ISOLATED, Site, needs_isolation, ours
+from support.federation import Runs, column, curves, line_with, logged, outcome, said, table
+from support.logs import records, until
+
+pytestmark = pytest.mark.timeout(240)
+
+
+@pytest.fixture(scope="module")
+def two_nodes(project):
+    with Network(isolated=ISOLATED) as network:
+        site = Site(network, project)
+        site.add_node()
+        yield site
+
+
+@pytest.fixture
+def site(two_nodes):
+    two_nodes.clear_signs()
+    return two_nodes
+
+
+@pytest.fixture(scope="module")
+def settings(project):
+    return {
+        "model.name": f"{project}/app.py:Net",
+        "clients.class": f"{project}/app.py:Wanderer",
+        "clients.callbacks": [f"{project}/app.py:save_often"],
+        "clients.per_round": 5,
+        "clients.dropout": 0.05,
+        "data.loading": "dynamic",
+        "train.rounds": 6,
+        "checkpoint.every": 2,
+        "tracking.tensorboard": True,
+        "runtime.files": [f"{project}/width.json"],
+    }
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def scaffold(two_nodes, settings, tmp_path_factory):
+    """A run that both nodes work on and in which a stub is killed, and the same run inline."""
+    folder, site = tmp_path_factory.mktemp("scaffold"), two_nodes
+    site.clear_signs()
+    (site.signs / "die").touch()
+    hold = site.hold(1)
+    parent = site.start(settings | {"strategy.name": "scaffold"}, folder / "ray")
+    site.gather(parent, hold, 1, 0, len(site.nodes) - 1)
+    parent.finish()
+    left = [ours(machine) for machine in (site.nodes[0], site.nodes[-1])]
+    return parent.out, Runs(folder)(settings | {"strategy.name": "scaffold"}).out, left
+
+
+def test_two_nodes_give_the_bits_of_a_local_run_though_a_stub_dies(scaffold):
+    out, inline, _ = scaffold
+    assert outcome(out) == outcome(inline)
+    assert sum(text.startswith("trying client") for text in said(out, "WARNING")) == 1
+
+
+def test_records_arrive_with_their_node_and_the_users_own_file_and_line(scaffold, project):
+    out, app = scaffold[0], project / "app.py"
+    nodes = [text.split()[1] for text in said(out, "INFO") if text.endswith("joins the run with 1 stubs")]
+    visits = [record for record in logged(out, "INFO") if record["message"].startswith("visit")]
+    assert len(set(nodes)) == 2
+    assert {record["worker"] for record in visits} == {f"{node}/stub-0" for node in nodes}
+    assert {(record["file"], record["line"]) for record in visits} == {(str(app), line_with(app, '"visit %d"'))}
+    ran = [row for row in table(out, "clients") if row["outcome"] != "dropped"]
+    assert len(visits) == len(ran) + 1
+
+    failure, *_ = (record for record in logged(out, "ERROR") if "a bad day" in record["message"])
+    assert (failure["file"], failure["line"]) == (str(app), line_with(app, "a bad day"))
+    assert f'File "{app}"' in failure["exception"]
+    assert "pbbackend-node-" not in (out / "log.jsonl").read_text()
+
+
+def test_points_images_and_files_of_clients_reach_the_run_folder(scaffold):
+    out, inline, _ = scaffold
+    assert curves(out) == curves(inline)
+    workers = {point["worker"] for point in records(out / "metrics.jsonl") if point.get("tag") == "visits"}
+    assert len(workers) == 2
+    assert files_in(out / "metrics.files") == files_in(inline / "metrics.files")
+    assert files_in(out / "models") == files_in(inline / "models")
+
+
+def test_a_run_leaves_nothing_on_its_nodes(scaffold):
+    assert scaffold[2] == [[], []]
+
+
+def test_a_killed_node_costs_a_retry_and_a_node_that_joins_is_used(site, settings, tmp_path):
+    settings = settings | {"strategy.name": "fedbuff", "strategy.buffer": 3, "train.rounds": 8}
+    doomed = len(site.nodes) - 1
+    first, third, fifth = site.hold(1), site.hold(3, doomed), site.hold(5, 0)
+    parent = site.start(settings, tmp_path / "ray")
+    site.gather(parent, first, 1, 0, doomed)
+    parent.until(lambda: site.is_held(3, doomed))
+    # A record does not wait for the end of its task.
+    parent.until(lambda: "round=3] held" in (parent.out / "run.log").read_text())
+    site.nodes[doomed].kill()
+    third.unlink()
+    newcomer = site.add_node()
+    parent.until(lambda: (parent.out / "run.log").read_text().count("joins the run") == 3)
+    fifth.unlink()
+    parent.finish()
+    assert (site.signs / f"worked-{newcomer}").exists()
+
+    inline = Runs(tmp_path)(settings).out
+    assert outcome(parent.out) == outcome(inline)
+    assert curves(parent.out) == curves(inline)
+
+    (notice,) = (text for text in said(parent.out, "WARNING") if "unfinished tasks" in text)
+    node, tasks, since = re.fullmatch(
+        r"node (\S+) is lost with (\d) unfinished .* tracked after (\S+)", notice
+    ).groups()
+    retries = [text for text in said(parent.out, "WARNING") if text.startswith("trying client")]
+    assert 0 < len(retries) <= int(tasks) <= 2  # A slow client's update may not be due before the run ends.
+    assert all(text.endswith(f"because node {node} is lost") for text in retries)
+    last = [record for record in logged(parent.out, "INFO") if record["worker"] == f"{node}/stub-0"][-1]
+    assert last["message"] == "held"
+    assert datetime.fromisoformat(last["time"]) <= datetime.fromisoformat(since)
+
+
+def test_a_killed_parent_resumes_to_the_same_bits_and_its_nodes_are_cleared(site, settings, project, tmp_path):
+    settings = settings | {"strategy.name": f"{project}/app.py:Halving"}
+    worker = len(site.nodes) - 1
+    hold = site.hold(4)
+    parent = site.start(settings, tmp_path / "ray")
+    parent.until(lambda: site.is_held(4, 0) and site.is_held(4, worker))
+    end(parent.process)
+    assert ours(site.nodes[worker])
+    site.clear_signs()
+
+    hold = site.hold(4)
+    parent = site.start(settings, tmp_path / "ray", "--resume")
+    site.gather(parent, hold, 4, 0, worker)  # So the dead run has given up its CPUs.
+    parent.finish()
+    assert outcome(parent.out) == outcome(Runs(tmp_path)(settings).out)
+    assert "resuming after round 2" in said(parent.out, "INFO")
+    until(lambda: not ours(site.nodes[worker]))
+
+
+def test_a_model_that_no_node_can_build_is_one_line_with_its_place(site, settings, project, tmp_path):
+    app = project / "app.py"
+    parent = site.start({"model.name": f"{app}:Unbuildable"}, tmp_path / "ray")
+    last = parent.finish(1).splitlines()[-1]
+    assert f"ValueError: not like this ({app}:{line_with(app, 'not like this')})" in last
+    assert not parent.out.exists()
+
+
+def test_a_node_that_cannot_build_the_model_is_left_out(site, settings, tmp_path):
+    (site.signs / f"broken-{len(site.nodes) - 1}").touch()
+    hold = site.hold(1)
+    parent = site.start(settings | {"train.rounds": 1}, tmp_path / "ray")
+    parent.until(lambda: site.is_held(1, 0) and "left out of the run" in (parent.out / "run.log").read_text())
+    hold.unlink()
+    parent.finish()
+    (warning,) = said(parent.out, "WARNING")
+    assert re.match(r"node \S+ is left out of the run: .*ImportError: no such library here", warning)
+    assert column(parent.out, "history", "failed") == [0]
+
+
+@needs_isolation
+def test_the_data_and_each_version_cross_the_network_once_a_node(site, settings, project, tmp_path):
+    rounds, model_bytes, data_bytes = 3, 4_000_000, 40_000 * (64 * 4 + 8)
+    large = {
+        "data.source": f"{project}/app.py:noise",
+        "model.args": {"ballast": model_bytes // 4},
+        "train.rounds": rounds,
+    }
+    large |= {"clients.total": 12, "clients.per_round": 12, "clients.callbacks": [], "clients.dropout": 0}
+    worker = len(site.nodes) - 1
+    before = site.nodes[worker].traffic()
+    holds = [site.hold(round) for round in range(1, rounds + 1)]
+    parent = site.start(settings | large, tmp_path / "ray")
+    for round, hold in enumerate(holds, 1):
+        site.gather(parent, hold, round, 0, worker)
+    parent.finish()
+
+    received = site.nodes[worker].traffic()[0] - before[0]
+    trained = [record for record in logged(parent.out, "INFO") if record["message"].startswith("trained")]
+    assert sum(record["worker"].startswith(site.nodes[worker].address) for record in trained) >= 2 * rounds
+    # The last version is only evaluated, which either node may do.
+    assert data_bytes + rounds * model_bytes < received < data_bytes + (rounds + 1.5) * model_bytes
+    assert json.loads((parent.out / "summary.json").read_text())["rounds"] == rounds

@@ -1,0 +1,64 @@
+"""Clusters that are not there, or that go away."""
+
+import sys
+
+import pytest
+from raybench.machines import Network
+
+from pbbackend.errors import ConfigError
+from support.clusters import ISOLATED, Parent, Site
+from support.federation import logged, small_config
+
+pytestmark = pytest.mark.timeout(240)
+
+
+@pytest.fixture
+def network():
+    with Network(isolated=ISOLATED) as network:
+        yield network
+
+
+@pytest.mark.parametrize("address", ["ray://head:10001", "head", ":6379", "head:70000", "head:port"])
+def test_an_address_of_another_form_is_refused_with_an_example(address):
+    with pytest.raises(ConfigError, match=r'runtime\.address is .* such as "10\.0\.0\.1:6379"'):
+        small_config({"runtime.address": address})
+
+
+LISTEN = """
+import socket, sys
+server = socket.create_server(("127.0.0.1", 0))
+print(server.getsockname()[1], flush=True)
+if sys.argv[1] == "refuses":
+    server.shutdown(socket.SHUT_RD)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize(
+    ("manner", "message"),
+    [("refuses", "did not answer within 1 s (Connection refused)"), ("is silent", "did not let the run join within")],
+)
+def test_an_address_that_does_not_answer_is_an_error_that_names_it(network, tmp_path, manner, message):
+    machine = network.add_machine()
+    with machine.start([sys.executable, "-c", LISTEN, manner], stdin=-1, stdout=-1, text=True) as server:
+        address = f"127.0.0.1:{server.stdout.readline().strip()}"
+        parent = Parent(machine, {"runtime.address": address, "runtime.wait_s": 1}, tmp_path / "out")
+        assert f"Ray at {address} {message}" in parent.finish(1).splitlines()[-1]
+    assert not parent.out.exists()
+
+
+def test_a_cluster_with_no_cpus_says_so_and_a_lost_head_ends_the_run_with_its_checkpoint(network, project, tmp_path):
+    site = Site(network, project, head_cpus=0)
+    parent = site.start({"runtime.wait_s": 1}, tmp_path / "none")
+    assert "Ray has had no node with free CPUs for 1 s" in parent.finish(1)
+
+    node = site.add_node()
+    site.hold(3)
+    settings = {"model.name": f"{project}/app.py:Net", "clients.class": f"{project}/app.py:Wanderer"}
+    settings |= {"runtime.files": [str(project)], "checkpoint.every": 1}
+    parent = site.start(settings, tmp_path / "out")
+    parent.until(lambda: site.is_held(3, node))
+    site.cluster.kill_ray_on(site.cluster.head)
+    assert f"Ray at {site.cluster.address}" in parent.finish(1)
+    assert [path.name for path in sorted((parent.out / "checkpoints").glob("round-*"))][-1].startswith("round-000002")
+    assert logged(parent.out, "WARNING")[-1]["message"].startswith("the run failed")

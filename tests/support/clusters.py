@@ -1,0 +1,82 @@
+"""Federations on Ray clusters of several machines."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from raybench import machines
+from raybench.cluster import RayCluster
+
+from support.federation import write_config
+from support.logs import until
+
+# The variable lets a machine that allows namespaces test the other way too.
+ISOLATED = machines.can_isolate() and "PBBACKEND_TEST_ON_LOOPBACK" not in os.environ
+needs_isolation = pytest.mark.skipif(not ISOLATED, reason="it needs network namespaces, which are not allowed here")
+
+
+class Parent:
+    """`pbbackend run` on a machine."""
+
+    def __init__(self, machine: machines.Machine, settings: dict, out: Path, *flags: str) -> None:
+        self.out = out
+        self._output = out.with_name(f"{out.name}.txt")
+        config = write_config(out.with_name(f"{out.name}.json"), settings | {"runtime.executor": "ray"})
+        command = [sys.executable, "-m", "pbbackend", "run", config, "--out", out, *flags]
+        with self._output.open("wb") as errors:
+            self.process = machine.start(command, stdout=subprocess.DEVNULL, stderr=errors)
+
+    def until(self, condition):
+        def check():
+            assert self.process.poll() is None, self._output.read_text()
+            return condition()
+
+        return until(check)
+
+    def finish(self, status: int = 0) -> str:
+        """Returns its standard error."""
+        assert self.process.wait() == status, self._output.read_text()
+        return self._output.read_text()
+
+
+class Site:
+    """A cluster, and the folder of signs that its clients obey."""
+
+    def __init__(self, network: machines.Network, project: Path, *, head_cpus: int = 1) -> None:
+        self.signs = network.folder / "signs"
+        self.signs.mkdir()
+        self.cluster = RayCluster(network, head_cpus=head_cpus, env={"SIGNS": str(self.signs)})
+        self.nodes = [self.cluster.head]  # By the number that clients know them by.
+        self._project = project
+
+    def add_node(self) -> int:
+        self.nodes.append(self.cluster.add_node(cpus=1, private=[self._project.parent]))
+        return len(self.nodes) - 1
+
+    def start(self, settings: dict, out: Path, *flags: str) -> Parent:
+        return Parent(self.cluster.head, settings | {"runtime.address": self.cluster.address}, out, *flags)
+
+    def hold(self, round: int, node: int | str = "all") -> Path:
+        """Clients of that round do not finish while the file exists."""
+        (sign := self.signs / f"hold-{round}-{node}").touch()
+        return sign
+
+    def is_held(self, round: int, node: int) -> bool:
+        return (self.signs / f"held-{round}-{node}").exists()
+
+    def gather(self, parent: Parent, hold: Path, round: int, *nodes: int) -> None:
+        """Lets the round go on once each of these nodes has one of its clients."""
+        parent.until(lambda: all(self.is_held(round, node) for node in nodes))
+        hold.unlink()
+
+    def clear_signs(self) -> None:
+        for sign in self.signs.iterdir():
+            sign.unlink()
+
+
+def ours(machine: machines.Machine) -> list[str]:
+    """What runs have left in its temporary folder and, if it has one of its own, in /dev/shm."""
+    folders = [machine.temporary, *([machine.shared_memory] if ISOLATED else [])]
+    return [path.name for folder in folders for path in folder.glob("pb*")]
