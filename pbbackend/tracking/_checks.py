@@ -1,4 +1,4 @@
-"""What a writer accepts. Each function returns a plain value, or raises an error that names what was wrong."""
+"""What writers and receivers accept. Each function returns a plain value, or raises an error that names the fault."""
 
 from __future__ import annotations
 
@@ -28,6 +28,14 @@ def tag(value: object) -> str:
     if text(value) != value:
         raise BadValue(f"the tag {value!r} is not valid Unicode")
     return str.__str__(value)
+
+
+def name(what: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise BadType(f"{what} must be text, not {type(value).__name__}")
+    if not value.strip():
+        raise BadValue(f"{what} is empty")
+    return value
 
 
 def text(value: str) -> str:

@@ -6,6 +6,12 @@ from typing import Any
 
 from pbbackend.errors import DataError, HubError
 from pbbackend.ipc import _native
+from pbbackend.tracking._names import digest
+
+
+def cursor_beside(metrics: Path, identity: str, tracker: str, destination: str) -> Path:
+    folder = metrics.with_name(f"{metrics.name.removesuffix('.jsonl')}.cursors")
+    return folder / f"{tracker}-{digest(destination)}-{identity}.json"
 
 
 class Cursor:

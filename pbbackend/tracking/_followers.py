@@ -1,6 +1,7 @@
 """Threads that keep receivers up to date while a hub is open. Nothing that writes a point ever waits for them."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ _MAX_BACKOFF_S = 30.0
 _GLANCE_S = 0.01
 
 
-def describe(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     text = _text.safely(str, error).strip().partition("\n")[0][:400]
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text}"
 
@@ -41,14 +42,15 @@ class Follower:
 
     def wait(self, deadline: Deadline) -> None:
         """Until the receiver has tried all that was in the file at `ask`, or is silent for too long."""
-        asked = self._asked
+        self._wait_for_answer(self._asked, deadline)
+
+    def _wait_for_answer(self, asked: float, deadline: Deadline) -> None:
         while self._answered < asked and self._thread.is_alive() and not deadline.passed and not self.check_silence():
             self._thread.join(min(_GLANCE_S, deadline.left_s))
 
     def end(self, deadline: Deadline) -> int | None:
         """Waits for the last try. Returns how many points were sent, or None if the receiver is still short."""
-        while self._thread.is_alive() and not deadline.passed and not self.check_silence():
-            self._thread.join(min(_GLANCE_S, deadline.left_s))
+        self._wait_for_answer(math.inf, deadline)
         if self._thread.is_alive():
             self._delivery.abandon()
             self._fail("was still behind when the hub closed")
@@ -74,7 +76,7 @@ class Follower:
                 try:
                     self._delivery.close(is_complete=is_complete)
                 except Exception as error:
-                    self._fail(f"failed to finish: {describe(error)}")
+                    self._fail(f"failed to finish: {_describe(error)}")
 
     def _follow(self) -> bool:
         pause_s = _POLL_S
@@ -93,7 +95,7 @@ class Follower:
             while self._delivery.step():
                 pass
         except Exception as error:
-            self._fail(f"failed: {describe(error)}")
+            self._fail(f"failed: {_describe(error)}")
             return False
         if self._outage.locked():
             self._outage.release()

@@ -1,21 +1,25 @@
 """MLflowReceiver: a run for the server, with a run for each client nested in it."""
 
+import contextlib
 import logging
 import math
 import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pbbackend.errors import BadValue
+from pbbackend.tracking import _checks
+from pbbackend.tracking._cursor import cursor_beside
 from pbbackend.tracking._lines import SERVER, SUFFIXES, Point
-from pbbackend.tracking._receiver import Job, Receiver, Session, as_text, check_name, cursor_beside, require, safe_name
+from pbbackend.tracking._names import safe_name
+from pbbackend.tracking._receiver import Job, Receiver, Session, as_text, by_site, require
 
 _MAX_METRICS = 1000  # In one request.
-_MAX_PAIRS = 20  # Parameters or tags in one request, which must stay under 1 MB.
+_MAX_PAIRS = 16  # Parameters or tags in one request, which must stay under 1 MB at 12 bytes of JSON a character.
 _MAX_VALUE_CHARACTERS = 5000
 _SOURCE_TAG, _SITE_TAG = "pbbackend.source", "pbbackend.site"
 _FILE_NAME = re.compile(r".+\.[A-Za-z]{1,5}")
@@ -34,11 +38,11 @@ class MLflowReceiver(Receiver):
     ) -> None:
         if not timeout_s > 0:
             raise BadValue(f"timeout_s is {timeout_s!r}, but must be above 0")
-        self._uri = check_name("tracking_uri", tracking_uri).rstrip("/")
+        self._uri = _checks.name("tracking_uri", tracking_uri).rstrip("/")
         if self._uri.startswith(_SQLITE):
             self._uri = _SQLITE + str(Path(self._uri.removeprefix(_SQLITE)).absolute())
-        self._experiment = check_name("experiment", experiment)
-        self._name = None if name is None else check_name("name", name)
+        self._experiment = _checks.name("experiment", experiment)
+        self._name = None if name is None else _checks.name("name", name)
         self._timeout_s = math.inf if self._uri.startswith(_SQLITE) else timeout_s  # Making its tables takes long.
         self._mlflow = require("mlflow", extra="mlflow")
 
@@ -61,6 +65,9 @@ class _Runs:
         self._entities = receiver._mlflow.entities
         self._name = receiver._name or job.path.parent.name
         self._client = self._call(receiver._mlflow.MlflowClient, tracking_uri=receiver._uri)
+        # Ending a server's run prints two links on standard output. MLflow's own switch is for the whole process.
+        with contextlib.suppress(AttributeError):
+            self._client._tracking_client._log_url = lambda run: None
         self._experiment = self._find_experiment()
         self._runs: dict[str, str] = {}
         self._running: set[str] = set()
@@ -70,17 +77,9 @@ class _Runs:
 
     def _call(self, request: Callable[..., Any], *args: object, **keywords: object) -> Any:
         self._job.progress()
-        thread = threading.get_ident()
-
-        def is_of_another_thread(record: logging.LogRecord) -> bool:
-            return record.thread != thread
-
-        retries = logging.getLogger("urllib3.connectionpool")  # It warns at each retry, and an outage gets one warning.
-        retries.addFilter(is_of_another_thread)
-        try:
+        # The first warns at each retry, and an outage gets one warning. The second tells of making a store's tables.
+        with _muted("urllib3.connectionpool", logging.WARNING), _muted("mlflow.store.db.utils", logging.INFO):
             return request(*args, **keywords)
-        finally:
-            retries.removeFilter(is_of_another_thread)
 
     def _find_experiment(self) -> str:
         uri, name = self._receiver._uri, self._receiver._experiment
@@ -114,10 +113,7 @@ class _Runs:
         return self._runs[site]
 
     def send(self, points: Sequence[Point]) -> None:
-        by_site: dict[str, list[Point]] = {}
-        for point in points:
-            by_site.setdefault(point.site, []).append(point)
-        for site, each in by_site.items():
+        for site, each in by_site(points).items():
             run = self._run_of(site, each[0].time)
             self._send_metrics(run, [point for point in each if point.type == "scalar"])
             self._send_parameters(run, [point for point in each if point.type == "parameter"])
@@ -176,5 +172,19 @@ class _Runs:
 
 
 def _pair(point: Point) -> tuple[str, str]:
-    value = point.value if isinstance(point.value, str) else str(point.value)
-    return safe_name(point.tag), value[:_MAX_VALUE_CHARACTERS]
+    return safe_name(point.tag), str(point.value)[:_MAX_VALUE_CHARACTERS]
+
+
+@contextlib.contextmanager
+def _muted(name: str, up_to_level: int) -> Iterator[None]:
+    """Only on this thread, since the host may use the same logger."""
+    logger, thread = logging.getLogger(name), threading.get_ident()
+
+    def passes(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.levelno > up_to_level
+
+    logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        logger.removeFilter(passes)

@@ -1,22 +1,17 @@
 """What every receiver is, and what it is given to work with."""
 
-import hashlib
 import importlib
 import json
 import math
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from pbbackend.errors import BadType, BadValue, ConfigError
+from pbbackend.errors import ConfigError
 from pbbackend.tracking._cursor import Cursor
 from pbbackend.tracking._lines import TYPES, Point
-
-_MAX_NAME_BYTES = 160  # A tracker may make a file of the name, with more before and after it.
-_UNSAFE = re.compile(r"[^\w\-. /]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,28 +56,11 @@ def require(module: str, *, extra: str) -> Any:
         ) from None
 
 
-def check_name(what: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise BadType(f"{what} must be text, not {type(value).__name__}")
-    if not value.strip():
-        raise BadValue(f"{what} is empty")
-    return value
-
-
-def _digest(text: str) -> str:
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=4).hexdigest()
-
-
-def cursor_beside(metrics: Path, identity: str, tracker: str, destination: str) -> Path:
-    folder = metrics.with_name(f"{metrics.name.removesuffix('.jsonl')}.cursors")
-    return folder / f"{tracker}-{_digest(destination)}-{identity}.json"
-
-
-def safe_name(tag: str) -> str:
-    """A name that MLflow and W&B accept, and harmless as a path. If it had to change, a digest keeps it apart."""
-    short = _UNSAFE.sub("_", tag).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
-    name = "/".join(re.sub(r"^\.+|^$", "_", part.strip()) for part in short.split("/"))
-    return name if name == tag else f"{name}-{_digest(tag)}"
+def by_site(points: Iterable[Point]) -> dict[str, list[Point]]:
+    sites: dict[str, list[Point]] = {}
+    for point in points:
+        sites.setdefault(point.site, []).append(point)
+    return sites
 
 
 def as_text(value: object) -> str:

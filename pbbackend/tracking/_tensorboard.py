@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pbbackend.tracking._events import Encoder
 from pbbackend.tracking._lines import TYPES, Point
-from pbbackend.tracking._receiver import Job, Receiver, Session
+from pbbackend.tracking._receiver import Job, Receiver, Session, by_site
 
 
 class TensorBoardReceiver(Receiver):
@@ -41,10 +41,7 @@ class _Files:
         self._job = job
 
     def send(self, points: Sequence[Point]) -> None:
-        by_site: dict[str, list[Point]] = {}
-        for point in points:
-            by_site.setdefault(point.site, []).append(point)
-        self._job.cursor.state.update({site: self._append(site, each) for site, each in by_site.items()})
+        self._job.cursor.state.update({site: self._append(site, each) for site, each in by_site(points).items()})
 
     def _append(self, site: str, points: list[Point]) -> tuple[int, int]:
         """Returns the second that the file is named for, and its length."""

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pbbackend.errors import BadValue
+from pbbackend.tracking import _checks
+from pbbackend.tracking._cursor import cursor_beside
 from pbbackend.tracking._lines import TYPES, Point
-from pbbackend.tracking._receiver import Job, Receiver, Session, check_name, cursor_beside, require, safe_name
+from pbbackend.tracking._names import safe_name
+from pbbackend.tracking._receiver import Job, Receiver, Session, require
 
 # The host's console, code and machine are not this run's to record.
 _SETTINGS = {
@@ -36,10 +39,14 @@ class WandBReceiver(Receiver):
     ) -> None:
         if mode not in (None, "online", "offline"):
             raise BadValue(f'mode is {mode!r}, but must be "online", "offline" or None')
-        self._project = check_name("project", project)
-        self._name = None if name is None else check_name("name", name)
+        self._project = _checks.name("project", project)
+        self._name = None if name is None else _checks.name("name", name)
         self._mode = mode
         self._wandb = require("wandb", extra="wandb")
+        try:
+            self._wandb.Settings(project=project)
+        except self._wandb.errors.UsageError as error:
+            raise BadValue(f"W&B refuses the project: {error}") from None
 
     def __repr__(self) -> str:
         return f"WandBReceiver({self._project!r})"

@@ -1,3 +1,4 @@
+import json
 import logging
 import math
 import sys
@@ -125,6 +126,17 @@ def test_mlflows_own_retries_add_no_warnings(gate, path, name, log, caplog):
         until(lambda: gate.refused >= 2 and log.messages)
     assert len(log.messages) == 1
     assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
+
+
+def test_long_values_keep_a_request_under_a_megabyte_and_nothing_is_printed(gate, path, name, capfd):
+    values = {f"p{number}": "\N{GRINNING FACE}" * 5000 for number in range(20)}
+    with pb.LogHub([MetricsSink(path)]):
+        MLflowWriter().log_params(values)
+    catch_up(path, MLflowReceiver(gate.uri, name=name, timeout_s=200))
+    assert capfd.readouterr() == ("", "")
+    run = MLflowRuns(gate.uri, name).runs["server"]
+    assert (run.data.params, run.info.status) == (values, "FINISHED")
+    assert max(len(json.dumps(batch)) for batch in gate.batches) < 1_000_000
 
 
 def test_a_password_in_the_uri_is_never_shown():

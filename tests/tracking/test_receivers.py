@@ -6,7 +6,6 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
 import pbbackend as pb
 from pbbackend.tracking import (
@@ -15,6 +14,7 @@ from pbbackend.tracking import (
     MLflowWriter,
     TBWriter,
     TensorBoardReceiver,
+    WandBReceiver,
     WandBWriter,
     read_metrics,
 )
@@ -33,6 +33,8 @@ def sending(path, receivers, *sinks):
 
 
 def test_each_type_arrives_or_is_reported_once(path, everywhere, store, name, log, tmp_path):
+    import torch
+
     with sending(path, everywhere, log), scope(round=1, client=4):
         for step in 5, 2:
             WandBWriter().log({"loss": step / 4}, step)
@@ -133,6 +135,8 @@ def test_awkward_names_stay_apart_and_inside_their_folders(path, everywhere, sto
 
 
 def test_every_kind_of_image_has_the_expected_pixels_everywhere(path, everywhere, store, name, tmp_path):
+    import torch
+
     rgba = np.random.default_rng(0).integers(0, 256, (4, 6, 4), np.uint8)
     rgb, grey = rgba[..., :3], rgba[..., :1].repeat(3, 2)
     chw = torch.from_numpy(rgb).permute(2, 0, 1)
@@ -170,7 +174,6 @@ def test_a_thousand_clients_need_few_descriptors_and_no_more_threads(box, store,
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         from pathlib import Path
         from pbbackend.tracking import MetricsSink, TBWriter, _run
-        logging.disable(logging.INFO)
         receivers = _run.receivers_for(Path.cwd(), tensorboard=True, mlflow={store!r}, wandb="tests", name={name!r})
         hub, threads = pb.LogHub([MetricsSink("metrics.jsonl", receivers)]).start(), []
         for clients in range(10), range(10, 1000):
@@ -231,6 +234,11 @@ def test_a_receiver_that_fails_is_reported_on_standard_error_if_the_hub_has_no_l
         TBWriter().add_scalar("a", 1, 1)
     assert capfd.readouterr().err.count("FileExistsError") == 1
     assert tensorboard_scalars(tmp_path / "other") == {("server", "a"): [(1, 1)]}
+
+
+def test_a_project_that_wandb_would_refuse_is_refused_at_once():
+    with pytest.raises(ValueError, match="'team/project'"):
+        WandBReceiver("team/project")
 
 
 def replay(box, *arguments, status=0):
