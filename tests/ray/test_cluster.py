@@ -1,14 +1,17 @@
 """A head and a worker node, each with its own network interface and /dev/shm. Only the head has the user's files."""
 
 import json
+import os
 import re
+import signal
+import sys
 from datetime import datetime
 
 import pytest
 from raybench.machines import Network, end
 
 from support.clusters import ISOLATED, Site, needs_isolation, ours
-from support.federation import Runs, column, curves, line_with, logged, outcome, said, table
+from support.federation import Runs, column, curves, line_with, logged, outcome, said, table, write_config
 from support.logs import records, until
 
 pytestmark = pytest.mark.timeout(240)
@@ -155,9 +158,11 @@ def test_a_model_that_no_node_can_build_is_one_line_with_its_place(site, setting
     last = parent.finish(1).splitlines()[-1]
     assert f"ValueError: not like this ({app}:{line_with(app, 'not like this')})" in last
     assert not parent.out.exists()
+    assert ours(site.nodes[0]) == []
 
 
-def test_a_node_that_cannot_build_the_model_is_left_out(site, settings, tmp_path):
+def test_a_node_that_cannot_build_the_model_is_left_out_and_one_may_log_much_while_it_does(site, settings, tmp_path):
+    (site.signs / "chatter").touch()
     (site.signs / f"broken-{len(site.nodes) - 1}").touch()
     hold = site.hold(1)
     parent = site.start(settings | {"train.rounds": 1}, tmp_path / "ray")
@@ -167,6 +172,43 @@ def test_a_node_that_cannot_build_the_model_is_left_out(site, settings, tmp_path
     (warning,) = said(parent.out, "WARNING")
     assert re.match(r"node \S+ is left out of the run: .*ImportError: no such library here", warning)
     assert column(parent.out, "history", "failed") == [0]
+    assert sum(text.startswith("chatter") for text in said(parent.out, "INFO")) == 600
+    assert ours(site.nodes[-1]) == []
+
+
+INTERRUPTED = """
+import signal, sys
+from pbbackend.federation import Config, Federation
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    Federation(Config.load(sys.argv[1]), out=sys.argv[2]).run()
+except KeyboardInterrupt:
+    sys.exit(130)
+"""
+
+
+def test_ctrl_c_in_a_round_stops_the_nodes_and_a_stale_copy_on_one_is_not_used(site, settings, project, tmp_path):
+    worker = len(site.nodes) - 1
+    if ISOLATED:
+        stale = f"mkdir -p '{project}/parts' && echo 'raise SystemExit' > '{project}/parts/layers.py'"
+        site.nodes[worker].run(["sh", "-c", stale])
+    site.hold(1)
+    ray = {"runtime.executor": "ray", "runtime.address": site.cluster.address}
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        INTERRUPTED,
+        write_config(tmp_path / "run.json", settings | ray),
+        tmp_path / "out",
+    ]
+    parent = site.cluster.head.start(command, cwd=project)
+    until(lambda: site.is_held(1, 0) and site.is_held(1, worker))
+    os.killpg(parent.pid, signal.SIGINT)
+    parent.wait()
+    until(lambda: not (ours(site.nodes[0]) or ours(site.nodes[worker])))
+    assert said(tmp_path / "out", "INFO").count("held") == 2
+    assert logged(tmp_path / "out", "ERROR") == []
 
 
 @needs_isolation

@@ -35,7 +35,9 @@ def test_imports_are_followed_and_nothing_else_is_taken_or_run(write, tmp_path):
         "a_space/one.py": "from . import two\nimport model",
         "a_space/two.py": "this is not Python (",
         "a_pack/__init__.py": "from .deep.leaf import thing",
-        "a_pack/inner.py": "from ........................ import nothing",
+        "a_pack/inner.py": "from ........................ import nothing\nfrom a_pack.blocks import B\nimport a_top",
+        "a_pack/blocks.py": "",
+        "a_top.py": "",
         "a_pack/deep/leaf.py": "from ..beside import *",
         "a_pack/beside.py": "",
     }

@@ -14,13 +14,14 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from pbbackend.errors import RunError, StubDied
 from pbbackend.federation._ray import wire
-from pbbackend.federation._ray.member import Member, Place, Refused, Shipment, put
+from pbbackend.federation._ray.member import Member, Place, Refused, Shipment, Silent, put
 from pbbackend.ipc import Arena
 from pbbackend.log import get_logger
 
 _LOOK_S = 1.0
 _PLACING_S = 5.0  # After that, the node's CPUs are taken to be another job's, and a spare node is asked too.
 _LOSSES_IN_A_ROW = 3
+_LEAVING_S = 4.0
 
 log = get_logger("pbbackend.federation")
 
@@ -47,6 +48,7 @@ class Cluster:
         self._names: dict[str, str] = {}
         self._losses: Counter[str] = Counter()  # Since the node last finished a task.
         self._refusals: dict[str, wire.Failure] = {}
+        self._leaving: set[asyncio.Task[None]] = set()
         self._untold: list[tuple[str, str]] = []
         self._queue: deque[wire.Job] = deque()
         self._shipments: dict[Arena, Shipment] = {}
@@ -56,6 +58,7 @@ class Cluster:
     def open(self) -> None:
         self._data: asyncio.Future[Any] = asyncio.Future()
         self._watching = asyncio.create_task(self._watch())
+        self._watching.add_done_callback(lambda task: task.cancelled() or task.result())
         asyncio.get_running_loop().set_exception_handler(self._fail_unexpectedly)
 
     def share(self, data: Arena) -> None:
@@ -65,15 +68,12 @@ class Cluster:
         self._queue.append(job)
         self._dispatch()
 
-    async def close(self, wait_s: float) -> None:
+    async def close(self) -> None:
         self._watching.cancel()
         self._fail(RunError("the run is over"))
-        if stopping := [
-            self._begin(hired, hired.member.stop()) for hired in self._hired.values() if hired.state != "asked"
-        ]:
-            await asyncio.wait(stopping, timeout=wait_s)
         for hired in list(self._hired.values()):
-            self._dismiss(hired)
+            self._dismiss(hired, gently=hired.state != "asked")
+        await asyncio.gather(*self._leaving)
 
     # Tasks.
 
@@ -162,11 +162,16 @@ class Cluster:
 
     async def _start(self, hired: _Hired) -> None:
         member, ours = hired.member, self._platform
-        theirs = await member.platform()
+        theirs = await member.greet()
         if theirs.pbbackend != ours.pbbackend:
             raise Refused(_failure(f"it has pbbackend {theirs.pbbackend}, but this machine has {ours.pbbackend}"))
+        if hired.state == "gone":
+            return
         hired.state = "starting"
+        self._begin(hired, member.listen())
         await member.start(self._setup, self._data)
+        if hired.state != "starting":
+            return
         hired.state = "ready"
         self.stubs += member.place.stubs
         log.info("node %s joins the run with %d stubs", member.place.name, member.place.stubs)
@@ -177,25 +182,23 @@ class Cluster:
             )
         self._tell_of_refusals()
         self._dispatch()
-        await member.listen()
 
-    def _begin(self, hired: _Hired, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _begin(self, hired: _Hired, work: Coroutine[Any, Any, None]) -> None:
         def ended(task: asyncio.Task[None]) -> None:
             hired.work.discard(task)
             if not task.cancelled() and (error := task.exception()) is not None:
-                if not isinstance(error, Refused | RayError):
+                if not isinstance(error, Refused | Silent | RayError):
                     raise error
                 self._lose(hired, error)
 
         hired.work.add(task := asyncio.create_task(work))
         task.add_done_callback(ended)
-        return task
 
-    def _lose(self, hired: _Hired, error: Refused | RayError) -> None:
+    def _lose(self, hired: _Hired, error: Refused | Silent | RayError) -> None:
         member, state = hired.member, hired.state
         if state == "gone":
             return
-        self._dismiss(hired)
+        self._dismiss(hired, gently=isinstance(error, Refused))
         id, name, cause = member.place.id, member.place.name, _cause(error)
         self._losses[id] += 1
         if state == "ready" and self._failure is None:
@@ -218,23 +221,34 @@ class Cluster:
         while self.stubs and self._untold:
             log.warning("node %s is left out of the run: %s", *self._untold.pop(0))
 
-    def _dismiss(self, hired: _Hired) -> None:
+    def _dismiss(self, hired: _Hired, *, gently: bool) -> None:
+        """`gently` lets it send its last records and clear up."""
+
+        async def leave() -> None:
+            if gently:
+                with contextlib.suppress(TimeoutError, RayError):
+                    await asyncio.wait_for(hired.member.stop(), _LEAVING_S)
+            for task in hired.work:
+                task.cancel()
+            with contextlib.suppress(RayError):
+                hired.member.dismiss()
+
         self.stubs -= hired.member.place.stubs if hired.state == "ready" else 0
         hired.state = "gone"
         del self._hired[hired.member.place.id]
-        for task in hired.work:
-            task.cancel()
-        with contextlib.suppress(RayError):
-            hired.member.dismiss()
+        self._leaving.add(leaving := asyncio.create_task(leave()))
+        leaving.add_done_callback(self._leaving.discard)
 
 
 def _failure(message: str) -> wire.Failure:
     return wire.Failure.of(RunError(message))
 
 
-def _cause(error: Refused | RayError) -> str:
+def _cause(error: Refused | Silent | RayError) -> str:
     if isinstance(error, Refused):
         return error.failure.message.partition("\n")[0]
+    if isinstance(error, Silent):
+        return str(error)
     if isinstance(error, ActorUnavailableError):
         return "Ray cannot reach it"
     if isinstance(error, RayTaskError):

@@ -57,10 +57,10 @@ class Driver:
         del self._outcomes[ticket]
         return self._cluster.stubs, outcome
 
-    def close(self, wait_s: float) -> None:
+    def close(self) -> None:
         """Takes the nodes' last records, and leaves the cluster."""
         import ray
 
-        asyncio.run_coroutine_threadsafe(self._cluster.close(wait_s), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._cluster.close(), self._loop).result()
         if self._settings.address is not None:
             ray.shutdown()

@@ -5,6 +5,7 @@ connects, and ends the process when it loses the cluster. So the driver is a stu
 is an error like any other.
 """
 
+import importlib.util
 import itertools
 import os
 import shutil
@@ -27,7 +28,7 @@ from pbbackend.tracking._receiver import require
 
 _JOINING_S = 10.0  # For Ray's own handshake, once the address has answered.
 _LOCAL_START_S = 120.0
-_CLOSING_S = 5.0
+_CLOSING_S = 6.0
 _LONGEST_TEMPORARY_PATH = 20  # Ray keeps sockets deep inside its folder, and their paths are limited to 107 bytes.
 
 
@@ -42,6 +43,7 @@ class OnRay(Executor):
         bundle = files.collect(_code_of(config, recipe["given"]), runtime.files)
         super().__init__(should_stop)
         self._address = runtime.address
+        self._retries = config.clients.retries
         self._tickets = itertools.count()
         self._folder = None if runtime.address else _make_folder()
         args = {
@@ -61,7 +63,10 @@ class OnRay(Executor):
 
     def build(self) -> Wait:
         def once_connected() -> Any:
-            return super(OnRay, self).build()()
+            for _ in range(self._retries):
+                with suppress(StubDied):
+                    return Executor.build(self)()
+            return Executor.build(self)()
 
         self._driver.begin("share", [self.data])
         return once_connected
@@ -70,8 +75,8 @@ class OnRay(Executor):
         self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
     ) -> Wait:
         ticket = next(self._tickets)
-        with self._as_run_error():
-            self._driver.run("submit", [ticket, method, wire.dumps(args), version, slot, timeout_s])
+        # Never `run`: a KeyboardInterrupt in a blocking call costs the stub, and then nobody stops the nodes.
+        self._driver.begin("submit", [ticket, method, wire.dumps(args), version, slot, timeout_s])
         return partial(self._result, ticket)
 
     def _result(self, ticket: int) -> Any:
@@ -79,7 +84,7 @@ class OnRay(Executor):
         while outcome is None:
             self.check_stop()
             with self._as_run_error():
-                stubs, outcome = self._driver.run("result", [ticket, POLL_S])
+                stubs, outcome = self._wait(self._driver.begin("result", [ticket, POLL_S]))
         self.workers = max(stubs, 1)
         packed, failure = outcome
         if failure is not None:
@@ -106,9 +111,9 @@ class OnRay(Executor):
 
     def close(self, *, at_once: bool) -> None:
         try:
-            if self._connected.done():
+            if self._connected.done() and self._connected.exception() is None:
                 with suppress(Error):
-                    self._driver.call("close", _CLOSING_S - 1, timeout_s=_CLOSING_S)
+                    self._driver.call("close", timeout_s=_CLOSING_S)
         finally:
             self._driver.abort()  # Which also ends every process of the run's own Ray.
             if self._folder is not None:
@@ -117,8 +122,6 @@ class OnRay(Executor):
 
 
 def _require_ray() -> None:
-    import importlib.util
-
     if importlib.util.find_spec("ray") is None:
         require("ray", extra="ray")
 

@@ -26,13 +26,12 @@ class Bundle(NamedTuple):
 
 def collect(code: Iterable[str], listed: Iterable[str]) -> Bundle:
     """`code` holds paths of Python files and names of modules. Nothing is imported, and libraries are left out."""
-    finder = _Finder()
-    for where in code:
-        if not where.endswith(".py"):
-            finder.add_module(where, beside=None)
-        elif not _is_installed(where):
-            finder.add_file(Path(where))
-    for path in _walk(listed):
+    code = list(code)
+    named = [Path(where) for where in code if where.endswith(".py") and not _is_installed(where)]
+    finder = _Finder(sorted({path.parent for path in named}))
+    for module in (where for where in code if not where.endswith(".py")):
+        finder.add_module(module)
+    for path in *named, *_walk(listed):
         finder.add_file(path)
     if (size := sum(path.stat().st_size for path in finder.files)) > MAX_BYTES:
         largest = max(finder.files, key=lambda path: path.stat().st_size)
@@ -79,7 +78,9 @@ def _is_installed(path: str) -> bool:
 
 
 class _Finder:
-    def __init__(self) -> None:
+    def __init__(self, folders: Sequence[Path]) -> None:
+        """`folders` hold the files that are loaded by their paths, which puts them at the end of `sys.path`."""
+        self._folders = folders
         self.files: set[Path] = set()
         self.import_path: set[str] = set()
 
@@ -91,16 +92,16 @@ class _Finder:
             names = [alias.name for alias in node.names]
             if isinstance(node, ast.Import):
                 for name in names:
-                    self.add_module(name, beside=path.parent)
+                    self.add_module(name)
                 continue
             for name in names:  # Each may be a module itself.
                 dotted = f"{node.module}.{name}" if node.module else name
                 if not node.level:
-                    self.add_module(dotted, beside=path.parent)
+                    self.add_module(dotted)
                 elif node.level <= len(path.parents):
                     self._descend([path.parents[node.level - 1]], dotted.split("."))
 
-    def add_module(self, name: str, *, beside: Path | None) -> None:
+    def add_module(self, name: str) -> None:
         parts = name.split(".")
         if parts[0] in _ON_EVERY_NODE:
             return
@@ -109,12 +110,13 @@ class _Finder:
         except (ImportError, ValueError):
             spec = None
         if spec is None:
-            self._descend([] if beside is None else [beside], parts)  # A file can import those beside it.
+            self._descend(self._folders, parts)
             return
         places = spec.submodule_search_locations or ([spec.origin] if spec.has_location and spec.origin else [])
         folders = [Path(os.path.abspath(place)).parent for place in places if not _is_installed(place)]
         self.import_path.update(map(str, folders))
-        self._descend(folders, parts)
+        is_namespace = spec.origin is None  # It may go on in any folder.
+        self._descend([*folders, *(self._folders if is_namespace else ())], parts)
 
     def _descend(self, folders: Sequence[Path], parts: Sequence[str]) -> None:
         for part in parts:

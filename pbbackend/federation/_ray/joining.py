@@ -23,6 +23,7 @@ def prepare(settings: Settings) -> None:
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_COLOR_PREFIX="0")
     for name in "PBBACKEND_HUB", "PBBACKEND_STUB":
         os.environ.pop(name, None)
+    os.chdir("/")  # Ray has its workers import from the driver's folder, where a node may have older files.
     if settings.local_folder is None:
         return
     os.environ.pop("RAY_ADDRESS", None)

@@ -1,6 +1,7 @@
 """The driver's end of one node: its actor, and the tasks that it has. It runs on the cluster's loop."""
 
 import asyncio
+import math
 import pickle
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,11 +9,14 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from pbbackend.errors import RunError
 from pbbackend.federation._ray import wire
 from pbbackend.federation._ray.inbox import Inbox
 from pbbackend.federation._ray.node import Node
 from pbbackend.ipc import Arena, _image
 from pbbackend.log import _process, _text
+
+_LEAST_PATIENCE_S = 30
 
 _NodeActor: Any = ray.remote(Node)
 
@@ -46,6 +50,10 @@ class Refused(Exception):
         self.failure = failure
 
 
+class Silent(Exception):
+    pass
+
+
 class Member:
     def __init__(self, place: Place, settings: wire.Settings) -> None:
         self.place = place
@@ -62,20 +70,21 @@ class Member:
             scheduling_strategy=NodeAffinitySchedulingStrategy(place.id, soft=False),
         ).remote(settings.level)
 
-    async def platform(self) -> wire.Platform:
+    async def greet(self) -> wire.Platform:
         """Returns once Ray has placed the actor."""
-        return wire.Platform(*wire.loads(await self._actor.platform.remote()))
+        platform, root = wire.loads(await self._actor.greet.remote())
+        self.inbox.root = _text.encode(root)
+        return wire.Platform(*platform)
 
     async def start(self, setup: Any, data: asyncio.Future[Any]) -> None:
-        """Returns once its stubs have the data and the model."""
-        self.inbox.root = _text.encode(await self._ask(self._actor.start.remote(setup, self.place.stubs)))
+        """Returns once its stubs have the data and the model. `listen` must be running, or they may wait to log."""
+        await self._ask(self._actor.start.remote(setup, self.place.stubs))
         await self._ask(self._actor.load.remote(await asyncio.shield(data)))
 
-    async def _ask(self, call: Any) -> Any:
+    async def _ask(self, call: Any) -> None:
         reply = await self._receive(await call)
         if reply.failure is not None:
             raise Refused(wire.Failure(*reply.failure))
-        return reply.value
 
     @property
     def has_room(self) -> bool:
@@ -101,8 +110,10 @@ class Member:
     async def finish(self, lane: int, call: Any) -> None:
         packed, image = await call
         reply, job = await self._receive(packed), self.jobs[lane]
+        if reply.is_spent:
+            raise Refused(wire.Failure.of(RunError("its stubs have used up their restarts")))
         result = None
-        if reply.failure is None:
+        if reply.failure is None and not job.outcome.done():  # Otherwise the slot may be another attempt's by now.
             result, files = reply.value
             _save(files, self._settings.out)
             if job.slot is not None:
@@ -112,8 +123,19 @@ class Member:
         job.end(result, reply.failure)
 
     async def listen(self) -> None:
+        """Raises Silent for an actor that hangs on a live node, which Ray does not notice."""
+        patience_s = math.ceil(max(self._settings.wait_s, _LEAST_PATIENCE_S))
         while True:
-            await self._receive(await self._actor.listen.remote())
+            answer = asyncio.ensure_future(self._actor.listen.remote())
+            try:
+                for _ in range(patience_s):  # By the second, so that a stall of this loop is not held against it.
+                    if (await asyncio.wait([answer], timeout=1))[0]:
+                        break
+                else:
+                    raise Silent(f"it has not answered for {patience_s} s")
+                await self._receive(answer.result())
+            finally:
+                answer.cancel()
 
     async def stop(self) -> None:
         await self._receive(await self._actor.stop.remote())

@@ -6,6 +6,7 @@ import pickle
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from pbbackend.errors import Error, PoolClosed
@@ -21,7 +22,7 @@ _SILENCE_S = 2.0
 
 
 class Node:
-    """Ray runs its methods on several threads at once. Each but `platform` returns a packed Reply."""
+    """Ray runs its methods on several threads at once. Each but `greet` returns a packed Reply."""
 
     def __init__(self, level: str) -> None:
         joining.restore_home()
@@ -30,24 +31,22 @@ class Node:
         self._hub = LogHub([self._outbox], level=level, sink_timeout_s=math.inf, export=False).start()
         self._folder = self._owned.enter_context(scratch_folder(self._hub.name))
         self._data = Arena()
-        self._root = ""
+        self._root = str(self._folder / "files")
         self._slots: defaultdict[int, Arena] = defaultdict(Arena)
         self._mirrors: defaultdict[int, Arena] = defaultdict(Arena)  # Of the parent's arenas that hold versions.
         self._versions: dict[int, int] = {}  # Which one each mirror holds.
         self._changed = threading.Condition()
         self._is_stopped = False
 
-    def platform(self) -> bytes:
-        return wire.dumps(wire.Platform.here())
+    def greet(self) -> bytes:
+        """What it runs on, and where its copies of users' files would be."""
+        return wire.dumps([wire.Platform.here(), self._root])
 
     def start(self, setup: bytes, stubs: int) -> bytes:
-        """Starts the stubs. The value is what goes before the parent's paths here."""
-
-        def start() -> str:
+        def start() -> None:
             plan, recipe, bundle = wire.loads(setup)
             bundle = files.Bundle(*bundle)
-            self._root = files.install(bundle, self._folder / "files")
-            args = {"recipe": recipe, "data": self._data, "root": self._root}
+            args = {"recipe": recipe, "data": self._data, "root": files.install(bundle, Path(self._root))}
             args |= {"import_path": bundle.import_path, "working_folder": bundle.working_folder}
             with self._changed:
                 if self._is_stopped:
@@ -55,7 +54,6 @@ class Node:
                 self._pool = PoolPlan(*plan).launch(_RUNNER, stubs=stubs, hub=self._hub, args=args)
                 self._owned.callback(self._pool.abort)
             self._pool.started().result()
-            return self._root
 
         return self._reply(start)
 
@@ -85,17 +83,14 @@ class Node:
         def run() -> tuple[bytes, dict[str, bytes]]:
             try:
                 result = self._pool.run(method, ([*filter(None, (mirror, slot))], packed, out), timeout_s=timeout_s)
-            except Error:
-                take_files(out)
-                if not self._pool.has_stubs():
-                    self._is_stopped = True
-                raise
-            return result, take_files(out)
+            finally:
+                written = take_files(out)  # Also what a failed attempt left, so that the next does not find it.
+            return result, written
 
-        reply = self._reply(run)
-        if self._is_stopped:
-            raise PoolClosed("its stubs have used up their restarts")
-        return reply, None if slot is None else pickle.PickleBuffer(_image.whole(slot))
+        reply = self._answer(run)
+        is_spent = reply.failure is not None and not self._is_stopped and not self._pool.has_stubs()
+        image = None if slot is None or reply.failure else pickle.PickleBuffer(_image.whole(slot))
+        return wire.dumps(reply._replace(is_spent=is_spent)), image
 
     def _mirror(self, version: tuple[int, int], weights: memoryview | None) -> Arena:
         mirror, number = version
@@ -120,12 +115,16 @@ class Node:
         return reply
 
     def _reply(self, work: Callable[[], Any]) -> bytes:
+        return wire.dumps(self._answer(work))
+
+    def _answer(self, work: Callable[[], Any]) -> wire.Reply:
+        """It takes records from the outbox, so it must be sent."""
         value, failure = None, None
         try:
             value = work()
         except Error as error:
             failure = self._as_the_parent_sees(wire.Failure.of(error))
-        return wire.dumps(wire.Reply(*self._outbox.take(self._hub), value, failure))
+        return wire.Reply(*self._outbox.take(self._hub), value, failure)
 
     def _as_the_parent_sees(self, failure: wire.Failure) -> wire.Failure:
         details = {

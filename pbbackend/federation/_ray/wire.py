@@ -50,6 +50,7 @@ class Reply(NamedTuple):
     batches: list[bytes]
     value: Any
     failure: Failure | None
+    is_spent: bool = False  # Every stub has used up its restarts.
 
 
 class Platform(NamedTuple):

@@ -19,12 +19,16 @@ from pbbackend.tracking import TBWriter
 from pbbackend.training import Client, Event, SaveModel
 
 log = pb.get_logger("app")
+log.info("imported")
 
 
 class Net(nn.Sequential):
     def __init__(self, ballast=1):
         if "SIGNS" in os.environ and Path(os.environ["SIGNS"], f"broken-{os.environ['MACHINE']}").exists():
             raise ImportError("no such library here")
+        if "SIGNS" in os.environ and Path(os.environ["SIGNS"], "chatter").exists():
+            for _ in range(600):
+                log.info("chatter " * 1000)
         width = json.loads(Path(__file__).with_name("width.json").read_text())
         super().__init__(nn.Flatten(), *hidden_layers(width), nn.Linear(width, 10))
         self.ballast = nn.Parameter(torch.rand(ballast))
