@@ -51,9 +51,11 @@ class WandBReceiver(Receiver):
     def __repr__(self) -> str:
         return f"WandBReceiver({self._project!r})"
 
+    def _mode_now(self) -> str:
+        return self._mode or os.environ.get("WANDB_MODE") or "online"
+
     def _cursor_path(self, metrics: Path, identity: str) -> Path:
-        mode = self._mode or os.environ.get("WANDB_MODE") or "online"
-        return cursor_beside(metrics, identity, "wandb", f"{mode} {self._project}")
+        return cursor_beside(metrics, identity, "wandb", f"{self._mode_now()} {self._project}")
 
     def _open(self, job: Job) -> Session:
         return _Run(self, job)
@@ -82,7 +84,7 @@ class _Run:
             id=self._job.identity,
             dir=folder,
             mode=receiver._mode,
-            resume="allow",
+            resume=None if receiver._mode_now() == "offline" else "allow",  # Offline, it only draws a warning.
             reinit="create_new",
             settings=self._wandb.Settings(**_SETTINGS),
         )
