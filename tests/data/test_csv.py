@@ -174,8 +174,6 @@ def test_pixels_become_images_and_their_text_is_never_held_whole(tmp_path):
 
 
 def test_example_of_the_manual_trains_well(tmp_path):
-    shown = re.search(r"```toml\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)[1]
-    assert shown in (ROOT / "examples/pumps.toml").read_text()
     assert train(tmp_path).accuracy > 0.9
     assert json.loads((tmp_path / "run/config.json").read_text())["data"]["label"] == "condition"
 

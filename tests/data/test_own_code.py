@@ -1,10 +1,8 @@
 """Data from a user's functions and objects."""
 
 import random
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -119,11 +117,3 @@ def test_unusable_value_is_named(value, message):
 def test_share_outside_its_range_is_refused():
     with pytest.raises(BadValue, match="test_share is 1"):
         load(SET, test_share=1)
-
-
-def test_examples_in_the_manual_run():
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/data.md").read_text(), re.S):
-        exec(example, names)
-    assert names["images"].max() == 1
-    assert load(names["make"]).train_x.shape == (800, 20)

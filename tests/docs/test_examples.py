@@ -1,0 +1,301 @@
+"""Every block of code in the manual is run by a test here, or is in NOT_RUN with the reason.
+
+A block is named "page: words", by words that no other block of its page has. Examples that train do so in this process,
+with clients inline: that gives the same bits as stubs, and torch is imported once.
+"""
+
+import ast
+import asyncio
+import contextlib
+import gc
+import json
+import re
+import shutil
+import sys
+import threading
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from typer.testing import CliRunner
+
+import pbbackend as pb
+from pbbackend import cli
+from pbbackend.config import Config
+from pbbackend.data import load
+from pbbackend.tracking import _lines
+from support import manual
+from support.logs import Collector, until
+
+NOT_RUN = {
+    "README: make demo": "installs, and runs this suite",
+    "development: make test-pythons": "installs, and needs other Pythons",
+    "experiments: plot_experiments.py": "installs, and makes 40 runs",
+    "federation-benchmark: make bench-federation": "a benchmark",
+    "federation-benchmark: --workloads": "a benchmark",
+    "log-benchmark: make bench": "a benchmark",
+    "log-benchmark: --sections": "a benchmark",
+    "ray: pip install": "installs, and starts Ray, as tests/ray does",
+    "ray: ray start --head": "needs a cluster",
+    "report: for name in": "needs Fashion-MNIST",
+    "soak: make soak": "takes 20 minutes",
+}
+OUTPUT_LANGUAGES = {"", "text", "console"}
+
+_run_by_a_test = []
+
+
+def runs(*examples):
+    """Runs the test for each example, which is a block's name or a list of them. The fixture `code` has their text."""
+    groups = [[example] if isinstance(example, str) else example for example in examples]
+    _run_by_a_test.extend(name for group in groups for name in group)
+    return pytest.mark.parametrize("code", groups, indirect=True, ids=[group[0] for group in groups])
+
+
+@pytest.fixture
+def code(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return [manual.find(name).text for name in request.param]
+
+
+@pytest.fixture
+def inline(monkeypatch):
+    from pbbackend.federation import _federation
+
+    monkeypatch.setattr(_federation, "Stubs", _federation.Inline)
+
+
+@pytest.fixture
+def shell(code, inline):
+    """Runs the pbbackend commands of a script, with `pbbackend run` cut to two rounds. Returns what they printed."""
+    Path("examples").symlink_to(manual.ROOT / "examples")
+    Path("run.toml").write_text(manual.find("config: seed = 7").text)
+
+    def run(script):
+        printed = ""
+        for program, *words in manual.commands(script):
+            assert program == "pbbackend"
+            shorter = ["--set", "train.rounds=2"] if words[0] == "run" else []
+            done = CliRunner().invoke(cli._app(), [*words, *shorter], catch_exceptions=False)
+            assert done.exit_code == 0, done.output
+            printed += done.stdout
+        return printed
+
+    thresholds = gc.get_threshold()  # `pbbackend run` changes them.
+    yield run
+    gc.set_threshold(*thresholds)
+
+
+def execute(*sources, **given):
+    """Runs the sources in this process as one script, and returns its variables."""
+    names = {"__name__": "__main__", **given}
+    for source in sources:
+        if waiting := eval(compile(source, "example.py", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names):
+            asyncio.run(waiting)
+    return names
+
+
+def as_a_script(box, source):
+    (box / "app.py").write_text(source)
+    return box.command(sys.executable, "app.py").finish()
+
+
+def finished_runs():
+    return sorted(path.parent.name for path in Path().glob("runs/*/summary.json"))
+
+
+def test_every_block_is_run_or_has_a_reason_why_not():
+    known = [manual.find(name) for name in [*_run_by_a_test, *NOT_RUN]]
+    examples = [block for block in manual.blocks(*manual.PAGES) if block.language not in OUTPUT_LANGUAGES]
+    assert [str(block) for block in examples if block not in known] == []
+    assert len(set(known)) == len(known)
+
+
+@runs("README: pb.LogHub", "logging: multiprocessing.Pool")
+def test_workers_log_into_one_file_and_the_console(code, box):
+    done = as_a_script(box, *code)
+    lines = r"(\S+ INFO \S+ app\.py:8 \[client=\d\] step 1 loss 0\.2500\n){4}"
+    assert re.fullmatch(lines, done.stdout + done.stderr)
+    assert re.fullmatch(lines, (box / "run.log").read_text())
+
+
+@runs("README: Federation(")
+def test_the_first_federation_learns_on_real_stubs(code, box):
+    done = as_a_script(box, *code)
+    assert re.fullmatch(r"0\.[89]\d* [0-9a-f]{64}\n", done.stdout + done.stderr)
+
+
+@runs("README: pb.StubPool")
+def test_the_first_pool_answers(code, box):
+    done = as_a_script(box, *code)
+    assert re.fullmatch(r"\d[\d.e-]+\n", done.stdout + done.stderr)
+
+
+@runs(["logging: hub.set_level", "logging: pb.context", "logging: pb.Handler()", "logging: pb.attach"])
+def test_levels_fields_the_handler_and_attaching_shape_the_log(code, box):
+    levels, fields, handler, attach = code
+    make_hub, set_levels = levels.split("\n", 1)
+    guest = f"import sys, pbbackend as pb\nname = sys.argv[1]\n{attach}pb.get_logger('app').info('joined')"
+    steps = [
+        "import subprocess\nsinks = [pb.JsonSink('log.jsonl')]",
+        make_hub,
+        "hub.start()",
+        set_levels,
+        "log.debug('shown')\npb.get_logger('urllib3').info('hidden')",
+        fields,
+        handler,
+        "logging.warning('through logging')\ndel os.environ['PBBACKEND_HUB']",
+        f"subprocess.run([sys.executable, '-c', {guest!r}, hub.name], check=True)",
+        "hub.close()",
+    ]
+    box.run("\n".join(steps))
+    records = [json.loads(line) for line in (box / "log.jsonl").read_text().splitlines()]
+    assert [(record["worker"], record["message"], record.get("fields")) for record in records] == [
+        ("main", "shown", None),
+        ("main", "slow link", {"round": 7, "client": 3, "delay_s": 1.5}),
+        ("main", "through logging", None),
+        ("loader", "joined", None),
+    ]
+
+
+@runs(
+    ["ipc: Ring(capacity_bytes", "ipc: step 0\n"],
+    ["ipc: Condition()", "ipc: 42 True"],
+    ["ipc: Arena()", "ipc: array([0, 2, 4])"],
+)
+def test_a_primitive_prints_what_the_page_shows(code, box):
+    source, output = code
+    done = as_a_script(box, source)
+    assert (done.stdout, done.stderr) == (output, "")
+
+
+@runs(["embedding: class Scaler", "embedding: pool.submit(", "embedding: pool.acall("])
+def test_hosts_print_what_their_comments_say(code, box):
+    worker, *hosts = code
+    (box / "worker.py").write_text(worker)
+    for host in hosts:
+        assert as_a_script(box, host).stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", host)
+
+
+@runs(["tracking: TBWriter().add_scalar", "tracking: SummaryRecord(", "tracking: pd.read_json"])
+def test_a_tracked_point_is_read_back(code, box):
+    done = as_a_script(box, "\n".join([*code, "assert list(counted.value) == list(everything.value) == [0.4]"]))
+    assert (done.stdout, done.stderr) == ("[('loss', 12, 0.4)]\n", "")
+
+
+@runs('tracking: {"format":1')
+def test_the_sample_line_is_a_point(code):
+    line = _lines.parse(code[0].encode(), Path("metrics.jsonl"))
+    assert (line.task, line.attempt, line.point.site, line.point.value, line.point.step) == (17, 1, "client-3", 0.4, 12)
+
+
+@runs(["config: seed = 7", "config: Config.load("])
+def test_a_config_loads_with_an_override(code):
+    toml, source = code
+    Path("run.toml").write_text(toml)
+    config = execute(source)["config"]
+    assert (config.seed, config.train.lr) == (7, 0.2)
+
+
+@runs("callbacks: [train]", "strategies: [strategy]")
+def test_a_part_of_a_config_loads(code):
+    assert Config.from_dict(tomllib.loads(*code)) != Config()
+
+
+@runs("data: [data]")
+def test_the_csv_config_is_that_of_the_example(code):
+    assert code[0] in (manual.ROOT / "examples/pumps.toml").read_text()
+    assert Config.load(manual.ROOT / "examples/pumps.toml").data.label == "condition"
+
+
+@runs(['data: load("digits")', "data: def make()"])
+def test_data_loads(code):
+    names = execute(*code)
+    assert names["images"].max() == 1
+    assert load(names["make"]).train_x.shape == (800, 20)
+
+
+@runs("federation: runs/first", "federation: class Tiring", "strategies: class Median", "callbacks: class Best")
+def test_a_federation_finishes(code, inline):
+    execute(*code)
+    assert finished_runs() == sorted(re.findall(r'out="runs/(\w+)"', *code)) != []
+
+
+@runs(
+    "experiments: label_shards.toml",
+    "experiments: client_drift.toml",
+    "experiments: slow_links.toml",
+    "federation: --resume",
+)
+def test_commands_finish_their_runs(code, shell):
+    shell(*code)
+    asked = re.findall(r"(?:--out runs/|pbbackend (?=demo))(\w+)", *code)
+    assert finished_runs() == sorted(set(asked)) != []
+
+
+@runs("README: pumps.toml")
+def test_two_runs_on_a_table_are_compared(code, shell):
+    shell(*code)
+    assert finished_runs() == ["a", "b"]
+    assert "fedadam" in Path("report.html").read_text()
+
+
+@runs(["report: compare.html", "troubleshooting: pbbackend logs", "run-folder: labels.safetensors"])
+def test_a_run_folder_gives_a_report_a_log_and_a_label_mix(code, shell):
+    report, logs, labels = code
+    shell("pbbackend run run.toml --out runs/a\npbbackend run run.toml --out runs/b")
+    shell(report)
+    assert {str(path) for path in Path().rglob("*.html")} == {"runs/a/report.html", "compare.html"}
+    assert shell(logs) == ""  # The run has no warnings.
+    assert execute(labels)["table"].samples.sum() == len(load("digits").train_y)
+
+
+@runs(["serving: LiveModel()", "serving: class Predictor"])
+def test_a_model_answers_while_it_trains(code, inline):
+    import torch
+
+    from pbbackend.federation import Federation
+
+    def net():
+        return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+
+    async def acall(method, *args):
+        return getattr(predictor, method)(*args)
+
+    def thread(**options):
+        threads.append(threading.Thread(**options))
+        return threads[-1]
+
+    threads = []
+    host, worker = code
+    predictor = execute(worker, torch=torch, Net=net)["Predictor"]()
+    start, ask = host.split("...\n")
+    with pb.LogHub([Collector()]) as hub:
+        names = execute(
+            start,
+            Federation=lambda *args, **options: Federation(*args, model=net, **options),
+            config=Config.from_dict({"train": {"rounds": 2}}),
+            hub=hub,
+            threading=SimpleNamespace(Thread=thread),
+        )
+        until(lambda: names["live"].version is not None)
+        names = execute(ask, live=names["live"], pool=SimpleNamespace(acall=acall), x=torch.ones(1, 64))
+        threads[0].join()
+    assert (names["version"] in range(3), names["scores"].shape, finished_runs()) == (True, (1, 10), ["live"])
+
+
+@runs(["serving: app.mount(", "triton: InferenceServerClient"])
+def test_tritons_client_gets_an_answer_from_the_mounted_server(code, capsys):
+    from fastapi import FastAPI
+
+    from support.serving import in_this_process
+
+    host, client = code
+    shutil.copytree(manual.ROOT / "examples/serving/models", "models")
+    with pb.LogHub([Collector()]) as hub:
+        app = execute(host, contextlib=contextlib, FastAPI=FastAPI, hub=hub)["app"]
+        with in_this_process(app) as address:
+            assert "127.0.0.1:8000" in client
+            execute(client.replace("127.0.0.1:8000", f"127.0.0.1:{address.port}/models"))
+    assert capsys.readouterr().out == "[[2. 2. 2. 2.]]\n"
