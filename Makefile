@@ -48,8 +48,8 @@ bench-tracking: .venv/.dev install
 bench-federation: .venv-peers/.installed install
 	$(BIN)/python benchmarks/federation.py
 
-bench-ray: .venv/.dev .venv-peers/.installed install
-	$(BIN)/python benchmarks/on_ray.py
+bench-ray: .venv-peers/.with-ours
+	.venv-peers/bin/python benchmarks/on_ray.py
 
 install: .venv/.built
 
@@ -76,4 +76,9 @@ endif
 	echo '*' > .venv-peers/.gitignore
 	.venv-peers/bin/pip install --quiet --constraint constraints.txt torch
 	.venv-peers/bin/pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements-peers.txt
+	touch $@
+
+# One cluster serves Flower and pbbackend, so they need one environment.
+.venv-peers/.with-ours: .venv-peers/.installed pyproject.toml setup.py $(wildcard $(NATIVE)/*)
+	.venv-peers/bin/pip install --quiet --constraint constraints.txt --editable .
 	touch $@

@@ -16,7 +16,7 @@ from .triton_tensor import Tensor
 
 
 class RunModel:
-    """Takes samples as the data set holds them, and scales bytes as training did."""
+    """Takes samples, and gives targets, as the data's files hold them: it scales both as training did."""
 
     def __init__(self, folder: Path, run: Mapping[str, Any]) -> None:
         self._run = run
@@ -33,9 +33,17 @@ class RunModel:
         return {"name": "output", "data_type": "TYPE_FP32", "dims": [-1, *self._predict(sample).shape[1:]]}
 
     def _predict(self, x: torch.Tensor) -> torch.Tensor:
+        if x.dtype == torch.uint8:
+            x = x.float().div_(self._run["scale"])
+        if "x_scaling" in self._run:
+            mean, deviation = map(torch.tensor, self._run["x_scaling"])
+            x = (x - mean) / deviation
         with torch.no_grad():
-            output: torch.Tensor = self._model(x.float().div_(self._run["scale"]) if x.dtype == torch.uint8 else x)
-        return output.float()
+            output: torch.Tensor = self._model(x).float()
+        if "y_scaling" in self._run:
+            mean, deviation = self._run["y_scaling"]
+            output = output * deviation + mean
+        return output
 
     def execute(self, requests: Sequence[InferenceRequest]) -> list[InferenceResponse]:
         outputs = [self._predict(torch.from_numpy(request.inputs()[0].as_numpy())) for request in requests]

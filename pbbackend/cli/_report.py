@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from pbbackend._extras import require
 from pbbackend.cli._stdout import say
-from pbbackend.tracking._receiver import require
 
 _NAME = "report.html"
 

@@ -13,9 +13,9 @@ from pbbackend.config import Config
 from pbbackend.errors import BadType, BadValue, ConfigError, StubError
 from pbbackend.ipc import Arena, _codec
 from pbbackend.log import LogHub
+from pbbackend.pool._managed import ManagedPool
 from pbbackend.pool._pool import usable_cpus
 from pbbackend.pool._raised import Raised
-from pbbackend.pool._task_pool import TaskPool
 
 POLL_S = 0.1
 
@@ -119,11 +119,11 @@ class PoolPlan(NamedTuple):
         max_restarts = (config.clients.retries + 1) * config.clients.per_round + 5
         return cls(config.runtime.threads, preload, max_restarts)
 
-    def launch(self, worker: str, *, stubs: int, hub: LogHub, args: object) -> TaskPool:
+    def launch(self, worker: str, *, stubs: int, hub: LogHub, args: object) -> ManagedPool:
         # A large gradient gets new pages in every step, and huge ones are far quicker to get. The host's setting wins.
         tunables = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))
         env = {"GLIBC_TUNABLES": tunables, "PYTHONHASHSEED": "0"}  # A client may go through a set of strings.
-        return TaskPool(worker, stubs=stubs, hub=hub, args=args, env=env, **self._asdict()).launch()
+        return ManagedPool(worker, stubs=stubs, hub=hub, args=args, env=env, **self._asdict()).launch()
 
 
 class Stubs(Executor):

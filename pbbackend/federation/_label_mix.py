@@ -8,10 +8,11 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from pbbackend._whole_files import write_whole
 from pbbackend.config import Config
 from pbbackend.data._pools import Ints
 from pbbackend.federation._facts import DataFacts
-from pbbackend.federation._folder import FORMAT, LABELS, write_whole
+from pbbackend.federation._folder import FORMAT, LABELS
 
 _RANGES = 10
 _DRAWN_CLIENTS = 200  # Those that were not dealt their samples draw them one by one, which is too slow for all.

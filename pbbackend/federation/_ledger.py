@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pbbackend._whole_files import sync
 from pbbackend.errors import RunError
-from pbbackend.training import _storage
 from pbbackend.training._client import FIRST_LOSS
 
 _NO_STATE = 0  # Tasks are numbered from 1.
@@ -48,7 +48,7 @@ class Ledger:
     def sync(self) -> None:
         """Before a checkpoint names the files."""
         while self._since_checkpoint:
-            _storage.sync(self._path(self._since_checkpoint.pop()))
+            sync(self._path(self._since_checkpoint.pop()))
 
     def remove_all_but(self, needed: Iterable[NDArray[np.int64]]) -> None:
         if self._folder.is_dir():

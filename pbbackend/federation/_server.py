@@ -272,7 +272,8 @@ class Server:
         path = folder.path / "model.safetensors"
         x, data = self._data.first_batch[0], self._data
         facts = {"input_shape": x.shape[1:], "input_dtype": x.dtype.name, "scale": data.scale, "outputs": data.outputs}
-        _storage.save_weights(path, self._layout.state_dict(self._model.weights), facts | data.scalings)
+        facts |= data.scalings | ({"class_names": data.class_names} if data.class_names else {})
+        _storage.save_weights(path, self._layout.state_dict(self._model.weights), facts)
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         loss = self._metrics.get("loss")

@@ -1,5 +1,7 @@
 """An arena's value as the bytes that hold it, for copying it to another machine without reading it."""
 
+import os
+
 from pbbackend.ipc._arena import _BLOCKS_AT, _HEADER, Arena
 
 
@@ -9,8 +11,6 @@ def _sizes(arena: Arena) -> tuple[int, int]:
 
 
 def _grown(arena: Arena, size: int) -> memoryview:
-    import os
-
     if size > len(arena._memory) and size > os.fstat(arena.fileno()).st_size:
         os.ftruncate(arena.fileno(), size)
     return arena._mapped(size)

@@ -117,7 +117,8 @@ class LogHub:
         regular = [sink for sink in self._sinks if isinstance(sink, FileSink) and not sink._is_stream()]
         outlets = [outlet_for(sink) for sink in self._sinks if not any(sink is file for file in regular)]
         settings = [sink._settings() for sink in regular]
-        relays = [Relay(sink) for sink in self._sinks if isinstance(sink, Forward)]
+        outlets += [Relay(sink) for sink in self._sinks if isinstance(sink, Forward)]
+        styles = {outlet.style for outlet in outlets} | {each.style for each in settings}
         _recovery.recover_files({each.path for each in settings})
         with contextlib.ExitStack() as undo:
             files = [undo.enter_context(contextlib.closing(LogFile(each))) for each in settings]
@@ -127,12 +128,12 @@ class LogHub:
                 ring_bytes=self._ring_bytes,
                 drops=self._drops,
                 files=settings,
-                takes_points=bool(relays) or any(each.style == _native.STYLE_METRICS for each in settings),
+                takes_points=bool(styles & {_native.STYLE_RELAY, _native.STYLE_METRICS}),
             )
             control = Control.create(manifest)
             undo.callback(control.remove)
             control.set_levels(self._levels)
-            pump = Pump(control, files, [*outlets, *relays], stall_s=self._sink_timeout_s)
+            pump = Pump(control, files, outlets, stall_s=self._sink_timeout_s)
             undo.pop_all()
         return control, pump
 

@@ -105,28 +105,6 @@ class Forward:
                 LoggingSink().emit([record])
 
 
-class Carrier(Forward):
-    """A sink that takes the log and the points as the drain packed them, to be passed on somewhere else."""
-
-    def __repr__(self) -> str:
-        return "the way to the parent"
-
-    def pieces(self, batch: bytes, count: int) -> Iterator[Piece]:
-        raise NotImplementedError
-
-
-class _Carried(Outlet):
-    style = _native.STYLE_MSGPACK
-    level = 0
-
-    def __init__(self, carrier: Carrier) -> None:
-        self.name = repr(carrier)
-        self._carrier = carrier
-
-    def pieces(self, batch: bytes, count: int) -> Iterator[Piece]:
-        return self._carrier.pieces(batch, count)
-
-
 class _Objects(Outlet):
     style = _native.STYLE_MSGPACK
 
@@ -160,8 +138,8 @@ class _Objects(Outlet):
 
 
 def outlet_for(sink: object) -> Outlet:
-    if isinstance(sink, Carrier):
-        return _Carried(sink)
+    if isinstance(sink, Outlet):
+        return sink
     if isinstance(sink, ConsoleSink):
         return _Console(sink)
     if isinstance(sink, FileSink):

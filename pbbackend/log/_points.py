@@ -11,7 +11,7 @@ import msgpack
 from pbbackend.ipc import _native
 from pbbackend.log import _text, _wire
 from pbbackend.log._logger import make_logger
-from pbbackend.log._outlets import Carrier, Forward, Outlet, Piece
+from pbbackend.log._outlets import Forward, Outlet, Piece
 from pbbackend.log._route import Route
 
 SUFFIXES = ".png", ".npy", ".safetensors"
@@ -73,14 +73,11 @@ class Relay(Outlet):
     may_wait = True
 
     def __init__(self, forward: Forward) -> None:
-        self._forward = forward
+        self._route = forward._route
 
     def pieces(self, batch: bytes, count: int) -> Iterator[Piece]:
-        if isinstance(self._forward, Carrier):
-            yield from self._forward.pieces(batch, count)
-            return
         unpacker = msgpack.Unpacker(raw=True, max_buffer_size=0, read_size=1024, use_list=False)
         unpacker.feed(batch)
         for *_, worker, _, _, time_ns, flags, file, fields, _ in unpacker:
             entry = _entry(time_ns, fields, file, flags, _text.decode(worker))
-            yield 1, partial(_send_any, self._forward._route, entry)
+            yield 1, partial(_send_any, self._route, entry)

@@ -275,7 +275,7 @@ class Pump:
                 self.damaged += damaged
                 self._report(None, f"the ring of process {pid} is damaged: records in {damaged} places are lost")
             if open_error:
-                unreadable = f"cannot open the ring of process {pid}: {os.strerror(open_error)}"
+                unreadable = f"cannot take the records of process {pid}: {os.strerror(open_error)}"
         if unreadable and closing:
             self.failure = unreadable
         elif unreadable and not self._has_unreadable:

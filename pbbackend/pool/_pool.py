@@ -1,7 +1,6 @@
 """StubPool."""
 
 import logging
-import math
 import os
 import sys
 import threading
@@ -115,10 +114,6 @@ class StubPool:
             raise PoolClosed(f"the pool belongs to process {dispatcher.pid}: start a pool after forking, not before")
         return dispatcher
 
-    @property
-    def _roster(self) -> Roster:
-        return self._started().roster
-
     def call(self, method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Any:
         """Waits for a free stub, calls the method there, and returns a copy of the result.
 
@@ -133,12 +128,6 @@ class StubPool:
         PoolFull and PoolClosed are raised here. The future can be cancelled until a stub takes the call.
         """
         return self._started().submit(Call(method, args, kwargs, timeout_s), max_queue=self._max_queue)
-
-    def _submit(self, method: str, args: Sequence[object], *, run_timeout_s: float | None) -> Future[Any]:
-        """The time counts only from when a stub takes the call, and `max_queue` does not apply."""
-        call = Call(method, args, {}, run_timeout_s)
-        call.ends_at = math.inf
-        return self._started().submit(call, max_queue=None)
 
     async def acall(self, method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Any:
         """Like `submit`, and awaits the result.

@@ -1,10 +1,10 @@
 """The report's file, which is written whole or not at all, and never in the place of a file of a run."""
 
-import contextlib
 import os
 import secrets
 from pathlib import Path
 
+from pbbackend._whole_files import replacing
 from pbbackend.errors import BadValue
 from pbbackend.report._run import is_run
 
@@ -17,15 +17,11 @@ def write(out: Path, page: str) -> None:
     for path in Path(os.path.abspath(out)), target:  # A run's file may be a link, or be linked to.
         if path.suffix.lower() not in (".html", ".htm") and (run := next(filter(is_run, path.parents), None)):
             raise BadValue(f"cannot write {out}: in the run folder {run}, the report's name must end in .html")
-    partial = target.with_name(f".report-{secrets.token_hex(8)}.partial")
     try:
-        with partial.open("x", encoding="utf-8") as file:
+        with (
+            replacing(target, durable=True, tag=f"report-{secrets.token_hex(8)}") as partial,
+            partial.open("x", encoding="utf-8") as file,
+        ):
             file.write(page)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
     except OSError as error:
         raise BadValue(f"cannot write {out}: {error.strerror}. Name another file with -o") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()

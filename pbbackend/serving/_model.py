@@ -9,7 +9,7 @@ import numpy as np
 from pbbackend.errors import ConfigError, IpcError, PoolClosed, PoolFull, StubDied, StubError, StubTimeout
 from pbbackend.ipc import Arena
 from pbbackend.log import Logger, LogHub, context
-from pbbackend.pool import StubPool
+from pbbackend.pool._managed import ManagedPool
 from pbbackend.pool._pool import usable_cpus
 from pbbackend.serving._protocol import Reply
 from pbbackend.serving._refusal import Refusal
@@ -36,7 +36,7 @@ class Model:
         self._has_is_ready = False
         self._says_ready = True
         self._asking: asyncio.Task[None] | None = None
-        self.pool = StubPool(
+        self.pool = ManagedPool(
             f"{_WORKER_MODULE}:Worker",
             stubs=len(source.instances),
             hub=hub,
@@ -50,12 +50,9 @@ class Model:
     def __str__(self) -> str:
         return f"model {self.name!r} version {self.version}"
 
-    def launch(self) -> None:
-        self.pool._launch()
-
     def wait_until_ready(self) -> None:
         try:
-            self.pool._wait_until_started(self.pool._started())
+            self.pool.started().result()
             self.config, self._has_is_ready = self.pool.call("describe")
         except StubError as error:
             raise ConfigError(f"{self} cannot be served: {_cause(error)}") from error

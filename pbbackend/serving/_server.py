@@ -71,7 +71,7 @@ class ModelServer:
                 with self._lock:
                     self._models = models
                     for model in models if is_wanted() else ():
-                        model.launch()
+                        model.pool.launch()
                 _each(Model.wait_until_ready, models)
                 routes = Routes(models, limits=self._limits, logging=self._logging, metrics=Metrics(table, models))
                 with self._lock:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pbbackend._whole_files import write_whole
 from pbbackend.errors import DataError, HubError
 from pbbackend.ipc import _native
 from pbbackend.tracking._names import digest
@@ -43,9 +44,7 @@ class Cursor:
             raise DataError(f"{self._path} is damaged: delete it to send every point again") from None
 
     def save(self) -> None:
-        partial = self._path.with_suffix(".next")
-        partial.write_text(json.dumps({"delivered": self.delivered, "state": self.state}))
-        partial.replace(self._path)
+        write_whole(self._path, json.dumps({"delivered": self.delivered, "state": self.state}).encode())
 
     def close(self) -> None:
         self._claim.close()

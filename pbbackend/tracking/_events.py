@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from pbbackend._extras import require
 from pbbackend.tracking._lines import Point
-from pbbackend.tracking._receiver import as_text, require
+from pbbackend.tracking._receiver import as_text
 
 _TEXT_TAGS = {"text": "{}/text_summary", "parameter": "parameters/{}", "tag": "tags/{}"}
 

@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from pbbackend._extras import require
 from pbbackend.errors import BadValue
 from pbbackend.tracking import _checks
 from pbbackend.tracking._cursor import cursor_beside
 from pbbackend.tracking._lines import SERVER, SUFFIXES, Point
 from pbbackend.tracking._names import safe_name
-from pbbackend.tracking._receiver import Job, Receiver, Session, as_text, by_site, require
+from pbbackend.tracking._receiver import Job, Receiver, Session, as_text, by_site
 
 _MAX_METRICS = 1000  # In one request.
 _MAX_PAIRS = 16  # Parameters or tags in one request, which must stay under 1 MB at 12 bytes of JSON a character.

@@ -1,15 +1,13 @@
 """What every receiver is, and what it is given to work with."""
 
-import importlib
 import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from pbbackend.errors import ConfigError
 from pbbackend.tracking._cursor import Cursor
 from pbbackend.tracking._lines import TYPES, Point
 
@@ -44,16 +42,6 @@ class Receiver(ABC):
 
     @abstractmethod
     def _open(self, job: Job) -> Session: ...
-
-
-def require(module: str, *, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        # By path: pbbackend is not on PyPI, where its name could be anyone's.
-        raise ConfigError(
-            f"the {extra} extra is missing ({error}): in pbbackend's source folder, run pip install '.[{extra}]'"
-        ) from None
 
 
 def by_site(points: Iterable[Point]) -> dict[str, list[Point]]:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from pbbackend._extras import require
 from pbbackend.errors import BadValue
 from pbbackend.tracking import _checks
 from pbbackend.tracking._cursor import cursor_beside
 from pbbackend.tracking._lines import TYPES, Point
 from pbbackend.tracking._names import safe_name
-from pbbackend.tracking._receiver import Job, Receiver, Session, require
+from pbbackend.tracking._receiver import Job, Receiver, Session
 
 # The host's console, code and machine are not this run's to record.
 _SETTINGS = {

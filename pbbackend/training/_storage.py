@@ -5,7 +5,6 @@ The JSON is the tensor named "tree", as UTF-8. In it every object is a tagged va
 """
 
 import json
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from pbbackend._whole_files import replacing
 from pbbackend.errors import BadType
 
 
@@ -89,34 +89,19 @@ def loads(data: bytes) -> Any:
     return unflatten(safetensors.torch.load(data))
 
 
-def sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
+def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None, *, durable: bool) -> None:
     try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
-
-
-def replace(path: Path, write: Callable[[Path], object], *, durable: bool = False) -> None:
-    """Readers, and a process killed meanwhile, see the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.touch()
-        mode = partial.stat().st_mode  # safetensors makes files that only their owner can read.
-        write(partial)
-        partial.chmod(mode)
-        if durable:
-            sync(partial)
-        partial.replace(path)
+        with replacing(path, durable=durable) as partial:
+            partial.touch()
+            mode = partial.stat().st_mode  # safetensors makes files that only their owner can read.
+            safetensors.torch.save_file(tensors, partial, metadata)
+            partial.chmod(mode)
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def save(path: Path, state: object) -> None:
-    tensors = flatten(state)
-    replace(path, lambda partial: safetensors.torch.save_file(tensors, partial), durable=True)
+    _save(path, flatten(state), None, durable=True)
 
 
 def load(path: Path) -> Any:
@@ -129,5 +114,4 @@ def save_weights(path: Path, weights: Mapping[str, Tensor], facts: Mapping[str, 
     `facts` are for serving it. They share one key, since the order of several would differ from run to run.
     """
     metadata = None if facts is None else {"pbbackend": json.dumps(facts)}
-    tensors = _own_memory(weights)
-    replace(path, lambda partial: safetensors.torch.save_file(tensors, partial, metadata))
+    _save(path, _own_memory(weights), metadata, durable=False)

@@ -276,3 +276,51 @@ def test_a_hub_with_no_descriptor_left_says_so_and_catches_up_later(box):
     first, notice, second = messages(box / "run.log")
     assert (first, second) == ("a 0", "a 1")
     assert notice.endswith("Too many open files")
+
+
+@pytest.mark.parametrize(
+    ("call", "logged", "files"),
+    [("log.info('x' * 5000)", ["x" * 5000], 0), ("writer.add_tensor('t', numpy.ones(2))", [], 1)],
+    ids=["record over half a ring", "point with a file"],
+)
+def test_what_needs_a_descriptor_waits_for_one(box, call, logged, files):
+    parent = box.start("""
+        import resource
+        from pbbackend.tracking import MetricsSink
+        with pb.LogHub([pb.FileSink("run.log"), MetricsSink("metrics.jsonl")], ring_bytes=8192) as hub:
+            say(hub.name)
+            input()
+            assert hub.flush()
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            say(None)
+            input()
+            log.info("others go on")
+            assert not hub.flush()
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            assert hub.flush()
+        assert not hub.stats().damaged
+    """)
+    source = f"""
+        import numpy
+        from pbbackend.tracking import TBWriter
+        writer = TBWriter()
+        say(log.info("before"))
+        input()
+        {call}
+        log.info("after")
+    """
+    writer = box.start(source, env={"PBBACKEND_HUB": parent.hear()})
+    writer.hear()
+    parent.tell()
+    parent.hear()
+    writer.tell()
+    writer.finish()
+    parent.tell()
+    parent.finish()
+    before, *meanwhile = (found := messages(box / "run.log"))[:3]
+    assert [before, *found[3:]] == ["before", *logged, "after"]
+    assert sorted(text.rpartition(": ")[2] for text in meanwhile) == ["Too many open files", "others go on"]
+    assert (
+        len(list(box.folder.glob("metrics.files/*"))) == len((box / "metrics.jsonl").read_text().splitlines()) == files
+    )

@@ -1,7 +1,6 @@
 """A node's records on their way to the run's hub."""
 
 import asyncio
-import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +12,7 @@ from support.logs import Collector, counts_in_order, until
 
 def test_a_flood_waits_for_the_parent_and_arrives_whole_and_in_order():
     box, collector, lines = outbox.Outbox(), Collector(), 60_000
-    node = pb.LogHub([box], sink_timeout_s=math.inf, export=False)
+    node = box.make_hub("INFO")
     with node._start(for_process=False), pb.LogHub([collector], export=False) as run:
         log = node._get_logger("flood" * 40)
         flood = threading.Thread(target=lambda: [log.info("a %d", number) for number in range(lines)])
@@ -41,7 +40,7 @@ def test_a_flood_waits_for_the_parent_and_arrives_whole_and_in_order():
 
 def replies(*messages):
     """One for each message, as a node would make them."""
-    with pb.LogHub([box := outbox.Outbox()], export=False)._start(for_process=False) as node:
+    with (box := outbox.Outbox()).make_hub("INFO")._start(for_process=False) as node:
         made = []
         for message in messages:
             node._get_logger("app").info(message)

@@ -38,6 +38,23 @@ def test_a_served_run_has_the_loss_and_accuracy_that_training_reported(tmp_path,
     assert float(loss) == pytest.approx(result.loss, rel=1e-5)
 
 
+def test_a_run_on_a_csv_takes_and_gives_numbers_in_the_files_units(tmp_path):
+    x = np.random.default_rng(0).uniform([1000, 0.01], [2000, 0.02], (400, 2))
+    y = 500 + x[:, 0] / 10 + 5000 * x[:, 1]
+    np.savetxt(tmp_path / "t.csv", np.c_[x, y], delimiter=",", header="speed,gap,label", comments="")
+    overrides = [f"data.source={tmp_path / 't.csv'}", "train.loss=mse", "train.rounds=20", "train.batch_size=10"]
+    out = (
+        Federation(Config.from_dict(CONFIG.to_dict(), [*overrides, "train.lr=0.02"]), out=tmp_path / "table").run().out
+    )
+    samples = InferInput("input", list(x.shape), "FP32").set_data_from_numpy(x.astype(np.float32))
+    with (
+        serving(tmp_path, out) as host,
+        InferenceServerClient(f"127.0.0.1:{host.port}", network_timeout=WAIT_S) as client,
+    ):
+        predicted = client.infer("table", [samples]).as_numpy("output")
+    assert np.abs(predicted.ravel() - y).mean() < y.std() / 10
+
+
 def test_a_run_whose_model_came_from_python_is_refused(tmp_path):
     def model():
         return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))

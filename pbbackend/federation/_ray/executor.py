@@ -5,7 +5,6 @@ connects, and ends the process when it loses the cluster. So the driver is a stu
 is an error like any other.
 """
 
-import importlib.util
 import itertools
 import os
 import shutil
@@ -17,14 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from pbbackend import _portable
+from pbbackend._extras import require_installed
 from pbbackend.config import Config
 from pbbackend.errors import Error, RunError, StubDied, StubError, StubTimeout
 from pbbackend.federation._executors import POLL_S, Executor, PoolPlan, Version, Wait, recipe_of
 from pbbackend.federation._ray import files, wire
 from pbbackend.ipc import Arena
 from pbbackend.log import LogHub
-from pbbackend.pool._task_pool import TaskPool
-from pbbackend.tracking._receiver import require
+from pbbackend.pool._managed import ManagedPool
 
 _JOINING_S = 10.0  # For Ray's own handshake, once the address has answered.
 _LOCAL_START_S = 120.0
@@ -38,7 +37,7 @@ class OnRay(Executor):
     def __init__(
         self, config: Config, given: Mapping[str, Any], *, hub: LogHub, out: Path, should_stop: Callable[[], bool]
     ) -> None:
-        _require_ray()
+        require_installed("ray", extra="ray")
         runtime, recipe = config.runtime, recipe_of(config, given)
         bundle = files.collect(_code_of(config, recipe["given"]), runtime.files)
         super().__init__(should_stop)
@@ -50,7 +49,7 @@ class OnRay(Executor):
             "settings": wire.Settings.of(config, out=out, local_folder=self._folder),
             "setup": wire.dumps([PoolPlan.of(config, given), wire.dumps(recipe), bundle]),
         }
-        self._driver = TaskPool(
+        self._driver = ManagedPool(
             "pbbackend.federation._ray.driver:Driver", stubs=1, hub=hub, args=args, preload=(), max_restarts=0
         ).launch()
         self._driver.hush()
@@ -119,11 +118,6 @@ class OnRay(Executor):
             if self._folder is not None:
                 shutil.rmtree(self._folder, ignore_errors=True)
             super().close(at_once=at_once)
-
-
-def _require_ray() -> None:
-    if importlib.util.find_spec("ray") is None:
-        require("ray", extra="ray")
 
 
 def _make_folder() -> str:

@@ -1,7 +1,6 @@
 """The actor on each node. It owns that node's hub and stubs, and its copies of the data and the global versions."""
 
 import contextlib
-import math
 import pickle
 import threading
 from collections import defaultdict
@@ -15,7 +14,6 @@ from pbbackend.federation._ray import files, joining, wire
 from pbbackend.federation._ray.outbox import Outbox
 from pbbackend.federation._ray.scratch import scratch_folder, take_files
 from pbbackend.ipc import Arena, _image
-from pbbackend.log import LogHub
 
 _RUNNER = "pbbackend.federation._ray.runner:RemoteRunner"
 _SILENCE_S = 2.0
@@ -28,7 +26,7 @@ class Node:
         joining.restore_home()
         self._outbox = Outbox()
         self._owned = contextlib.ExitStack()
-        self._hub = LogHub([self._outbox], level=level, sink_timeout_s=math.inf, export=False).start()
+        self._hub = self._outbox.make_hub(level).start()
         self._folder = self._owned.enter_context(scratch_folder(self._hub.name))
         self._data = Arena()
         self._root = str(self._folder / "files")

@@ -1,18 +1,21 @@
 """A node's records and points: kept as the hub packed them until a reply takes them."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
+from pbbackend.ipc import _native
 from pbbackend.log import LogHub
-from pbbackend.log._outlets import Carrier, Piece
+from pbbackend.log._outlets import Outlet, Piece
 
 _FULL_BYTES = 1 << 20
 _GATHER_S = 0.25  # While tasks end more often than this, their replies take everything.
 
 
-class Outbox(Carrier):
+class Outbox:
     """While it is full the hub waits, and so in the end do the writers."""
 
     def __init__(self) -> None:
@@ -23,8 +26,9 @@ class Outbox(Carrier):
         self._taken = 0
         self._flushing = 0
 
-    def pieces(self, batch: bytes, count: int) -> Iterator[Piece]:
-        yield count, partial(self._add, batch)
+    def make_hub(self, level: str) -> LogHub:
+        outlets: list[Any] = [_Into(self, _native.STYLE_MSGPACK), _Into(self, _native.STYLE_RELAY)]
+        return LogHub(outlets, level=level, sink_timeout_s=math.inf, export=False)
 
     def _add(self, batch: bytes) -> None:
         with self._changed:
@@ -59,3 +63,15 @@ class Outbox(Carrier):
             self._taken += 1
             self._changed.notify_all()
             return self._taken - 1, until_s, batches
+
+
+class _Into(Outlet):
+    name = "the way to the parent"
+    level = 0
+
+    def __init__(self, outbox: Outbox, style: int) -> None:
+        self.style = style
+        self._outbox = outbox
+
+    def pieces(self, batch: bytes, count: int) -> Iterator[Piece]:
+        yield count, partial(self._outbox._add, batch)

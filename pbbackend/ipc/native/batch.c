@@ -1,9 +1,11 @@
 /* One batch of the hub's loop: from frames in rings to committed bytes in files. */
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <sys/mman.h>
 
 #include "drain.h"
+#include "point.h"
 
 #define BATCH_BYTES (256u << 10) /* Rendered bytes stay in the core's own cache until they are written. */
 #define RECENT_TEXT_BYTES 300
@@ -22,7 +24,23 @@ static inline bool decode(pb_drain *drain, pb_source *source, pb_span payload, p
     return record->site && pb_record_read(record, payload, &drain->message);
 }
 
-typedef enum { ADDED, UNREADABLE, MUST_ROTATE } outcome;
+typedef enum { ADDED, UNREADABLE, MUST_ROTATE, DEFERRED } outcome;
+
+/* A want of descriptors or memory may pass, so the earliest source keeps its frame until then. */
+static bool defers(pb_drain *drain, int error) {
+    if (error != EMFILE && error != ENFILE && error != ENOMEM) return false;
+    drain->heap[0]->shortage = error;
+    return true;
+}
+
+/* Before any output has the point. Saving a file again does nothing, and any other error is met again then. */
+static bool file_must_wait(pb_drain *drain, const pb_record *record) {
+    for (pb_output *output = drain->outputs; output < drain->outputs + drain->output_count; output++)
+        if (output->styler.style == PB_STYLE_METRICS &&
+            defers(drain, pb_point_save(record, pb_contents(&output->styler.folder))))
+            return true;
+    return false;
+}
 
 static void count_one(_Atomic uint64_t *counter) {
     atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + 1, memory_order_relaxed);
@@ -31,6 +49,8 @@ static void count_one(_Atomic uint64_t *counter) {
 static inline outcome add(pb_drain *drain, pb_source *source, pb_span payload) {
     pb_record record;
     if (!decode(drain, source, payload, &record)) return UNREADABLE;
+    bool has_file = record.head.flags & PB_RECORD_POINT && record.message.size;
+    if (has_file && drain->heap_size && file_must_wait(drain, &record)) return DEFERRED;
     if (!pb_outputs_add(drain->outputs, drain->output_count, &record)) return MUST_ROTATE;
     if (record.head.flags & PB_RECORD_POINT) return ADDED;
     drain->pass_had_log = true;
@@ -62,13 +82,15 @@ static outcome add_spilled(pb_drain *drain, pb_span frame) {
     if (!pb_take(&frame, sizeof(pb_record_head), &head) || !pb_take_value(&frame, &spill, sizeof spill))
         return UNREADABLE;
     outcome result = UNREADABLE;
-    if (pb_segment_open(&segment, name_spill(drain, spill.token).text, "spill") == 0) {
+    int error = pb_segment_open(&segment, name_spill(drain, spill.token).text, "spill");
+    if (defers(drain, error)) return DEFERRED;
+    if (!error) {
         pb_span payload = {segment.body, spill.size};
         if (spill.size <= (segment.body_size & ~(size_t)7) && pb_checksum(0, payload) == spill.checksum)
             result = add(drain, NULL, payload);
         pb_segment_close(&segment);
     }
-    if (result != MUST_ROTATE) pb_put(&drain->spent_spills, &spill.token, sizeof spill.token);
+    if (result == ADDED || result == UNREADABLE) pb_put(&drain->spent_spills, &spill.token, sizeof spill.token);
     return result;
 }
 
@@ -111,6 +133,13 @@ static inline void advance(pb_drain *drain) {
     if (drain->heap_size > 1) sift_down(drain, 0);
 }
 
+/* Leaves the earliest source out of the rest of this pass. */
+static void pass_over(pb_drain *drain) {
+    drain->due_count -= drain->heap[0]->pos < drain->heap[0]->due_pos;
+    drain->heap[0] = drain->heap[--drain->heap_size];
+    if (drain->heap_size > 1) sift_down(drain, 0);
+}
+
 static bool batch_is_full(const pb_drain *drain) {
     for (int i = 0; i < drain->output_count; i++)
         if (drain->outputs[i].pending.size >= BATCH_BYTES) return true;
@@ -124,7 +153,8 @@ void pb_drain_batch(pb_drain *drain) {
         outcome result = has_flag(frame, PB_RECORD_SPILLED) ? add_spilled(drain, frame) : add(drain, source, frame);
         if (result == MUST_ROTATE) break;
         if (result == UNREADABLE) pb_source_damaged(source);
-        advance(drain);
+        if (result == DEFERRED) pass_over(drain);
+        else advance(drain);
     }
     pb_drain_commit(drain);
 }

@@ -119,6 +119,11 @@ static void end_pass(pb_drain *drain) {
     for (uint32_t slot = 0; slot < drain->source_count; slot++) {
         pb_source *source = drain->sources[slot];
         pb_slot *shared = &drain->control->slots[slot];
+        if (source->segment.body) {
+            drain->has_news |= source->shortage != source->open_error;
+            source->open_error = source->shortage;
+            source->shortage = 0;
+        }
         if (source->sealed && source->pos == source->limit_pos && may_retire) retire(drain, slot);
         drain->has_news |= source->damage > 0;
         has_drops |= atomic_load(&shared->dropped) != shared->dropped_reported;
@@ -138,10 +143,11 @@ static bool has_backlog(pb_drain *drain, unsigned share) {
     if (atomic_load(&drain->requested) != drain->served) return true;
     for (uint32_t slot = 0, count = pb_slot_count(drain->control); slot < count; slot++) {
         const pb_source *source = slot < drain->source_count ? drain->sources[slot] : NULL;
+        if (source && source->open_error) continue;
         if (source && source->segment.body) {
             uint64_t backlog = atomic_load(&source->ring.header->write_pos) - source->pos;
             if (backlog > (share ? source->ring.capacity / share : 0)) return true;
-        } else if (atomic_load(&drain->control->slots[slot].in_use) && !(source && source->open_error)) {
+        } else if (atomic_load(&drain->control->slots[slot].in_use)) {
             return true;
         }
     }

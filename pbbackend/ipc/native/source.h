@@ -21,7 +21,8 @@ typedef struct {
     uint64_t limit_pos; /* and at most up to here. */
     bool sealed;        /* Then limit_pos is the end for good. */
     uint64_t damage;    /* Damaged stretches, not yet reported. */
-    int open_error;     /* Why the ring cannot be mapped, or 0. */
+    int open_error;     /* Why the ring cannot be mapped or its next frame cannot be taken, or 0. */
+    int shortage;       /* Why this pass has left that frame for the next, or 0. */
 
     pb_span frame; /* At `pos`, after pb_source_peek. */
     int64_t frame_time_ns;

@@ -1,4 +1,4 @@
-"""The pool as a federation uses it."""
+"""The pool as federations and the model server use it."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,11 @@ from pbbackend.pool._call import Call
 from pbbackend.pool._pool import StubPool, on_a_thread
 
 
-class TaskPool(StubPool):
-    """It is launched now and waited for later. Its queue has no limit, and time spent there counts against no call."""
+class ManagedPool(StubPool):
+    """It is launched now and waited for later.
+
+    For `run` and `begin` the queue has no limit, and `timeout_s` counts from when a stub takes the call.
+    """
 
     def launch(self) -> Self:
         """Calls may be made from here on."""
