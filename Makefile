@@ -78,7 +78,8 @@ endif
 	.venv-peers/bin/pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements-peers.txt
 	touch $@
 
-# One cluster serves Flower and pbbackend, so they need one environment.
+# One cluster serves Flower and pbbackend, so they need one environment. Flower's cap on typer is for its own
+# command line, which is not used.
 .venv-peers/.with-ours: .venv-peers/.installed pyproject.toml setup.py $(wildcard $(NATIVE)/*)
-	.venv-peers/bin/pip install --quiet --constraint constraints.txt --editable .
+	.venv-peers/bin/pip install --quiet --constraint constraints.txt --no-warn-conflicts --editable .
 	touch $@

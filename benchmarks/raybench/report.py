@@ -33,7 +33,7 @@ class Figures:
 
 
 def _round_s(each: Measured) -> float:
-    return each.trial.round_s
+    return each.round_s
 
 
 def _megabytes(value: float | None) -> str:
@@ -41,7 +41,15 @@ def _megabytes(value: float | None) -> str:
 
 
 def _print_times(figures: Figures, workload: str) -> None:
-    header = ["", "a round, ms", "range, ms", "round 1 ends, s", "MB by then", "MB down a round", "MB up a round"]
+    header = [
+        "",
+        "a round, ms",
+        "range, ms",
+        "round 1 ends, s",
+        "MB down at the start",
+        "MB down a round",
+        "MB up a round",
+    ]
     rows = []
     for layout in LAYOUTS.values():
         for contender in layout.contenders:
@@ -50,7 +58,7 @@ def _print_times(figures: Figures, workload: str) -> None:
                 row = [f"{CONTENDERS[contender].label}, {layout.title}", f"{statistics.median(rounds_s) * 1000:,.0f}"]
                 row.append(f"{min(rounds_s) * 1000:,.0f} to {max(rounds_s) * 1000:,.0f}")
                 row.append(f"{figures.median(lambda each: each.trial.round_ends_s[0], *cell):.1f}")
-                row.append(_megabytes(figures.median(lambda each: each.until_round_1_ends.get("down_bytes"), *cell)))
+                row.append(_megabytes(figures.median(lambda each: each.beforehand.get("down_bytes"), *cell)))
                 rows.append(row + [_megabytes(figures.a_round(name, *cell)) for name in ("down_bytes", "up_bytes")])
     print_table(WORKLOADS[workload].title, header, rows)
 

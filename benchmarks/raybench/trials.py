@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from fedbench import trial
@@ -46,9 +47,10 @@ LAYOUTS = {
 class Measured:
     layout: str
     trial: trial.Trial
+    round_s: float
     weights_sha256: str | None  # Of ours.
     a_round: dict[str, float]  # The meter's readings, where there are two machines.
-    until_round_1_ends: dict[str, float]
+    beforehand: dict[str, float]  # Before the first round that is timed.
 
 
 def run_layout(layout: Layout, data: Mapping[str, Path], contenders: Sequence[str]) -> Iterator[Measured]:
@@ -91,16 +93,29 @@ def _run(layout: Layout, key: str, job: Job, head: Machine, worker: Machine | No
         raise BenchmarkError(
             f"{contender.label}, on the {job.workload.key} workload, {layout.title}: {error}"
         ) from None
-    ends = [began_at + end for end in done.round_ends_s]
-    steady = meter.between(ends[0], ends[-2]) if meter else {}
-    summary = Path(job.folder, "run", "summary.json")
+    run = Path(job.folder, "run")
+    joined_at = _last_join(run, layout) if key == "pb" and job.ray_address else began_at
+    # As in the local benchmark, without the first round and the last. And without those before every node works.
+    ends = [began_at + end for end in done.round_ends_s[:-1] if began_at + end >= joined_at]
+    if len(ends) < 2:
+        raise BenchmarkError(f"with {layout.title}, a node joined too late for a round to be timed")
+    steady = meter.between(ends[0], ends[-1]) if meter else {}
     return Measured(
         layout=layout.key,
         trial=done,
-        weights_sha256=json.loads(summary.read_text())["weights_sha256"] if key == "pb" else None,
-        a_round={name: value / (len(ends) - 2) for name, value in steady.items()},
-        until_round_1_ends=meter.between(began_at, ends[0]) if meter else {},
+        round_s=(ends[-1] - ends[0]) / (len(ends) - 1),
+        weights_sha256=json.loads((run / "summary.json").read_text())["weights_sha256"] if key == "pb" else None,
+        a_round={name: value / (len(ends) - 1) for name, value in steady.items()},
+        beforehand=meter.between(began_at, ends[0]) if meter else {},
     )
+
+
+def _last_join(run: Path, layout: Layout) -> float:
+    records = map(json.loads, (run / "log.jsonl").read_text().splitlines())
+    joins = [record["time"] for record in records if "joins the run" in record["message"]]
+    if len(joins) != (nodes := bool(layout.head_cpus) + bool(layout.worker_cpus)):
+        raise BenchmarkError(f"with {layout.title}, {len(joins)} nodes joined the run and not {nodes}")
+    return datetime.fromisoformat(joins[-1]).timestamp()
 
 
 def check(measured: Measured, *, local: Measured) -> None:

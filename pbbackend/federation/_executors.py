@@ -37,6 +37,7 @@ class Executor:
     """Calls the Runner's methods. An exception in one comes back as StubError, and a lost worker as StubDied."""
 
     workers = 1
+    tasks_a_worker = 4  # How many to have under way for each, where memory allows.
 
     def __init__(self, should_stop: Callable[[], bool]) -> None:
         self.data = Arena()

@@ -71,7 +71,7 @@ class Tasks:
     def window(self) -> int:
         """Updates are used in a fixed order, so spare slots keep stubs busy behind a slow one."""
         workers, affordable = self._executor.workers, _WINDOW_BYTES // self._model.weights.parameters.nbytes
-        return max(workers + 1, min(4 * workers, affordable))
+        return max(workers + 1, min(self._executor.tasks_a_worker * workers, affordable))
 
     def plan(self, client: int, *, round: int, now_s: float) -> Task:
         self.count += 1

@@ -126,7 +126,7 @@ def test_a_killed_node_costs_a_retry_and_a_node_that_joins_is_used(site, setting
         r"node (\S+) is lost with (\d) unfinished .* tracked after (\S+)", notice
     ).groups()
     retries = [text for text in said(parent.out, "WARNING") if text.startswith("trying client")]
-    assert 0 < len(retries) <= int(tasks) <= 2  # A slow client's update may not be due before the run ends.
+    assert 0 < len(retries) <= int(tasks)  # A slow client's update may not be due before the run ends.
     assert all(text.endswith(f"because node {node} is lost") for text in retries)
     last = [record for record in logged(parent.out, "INFO") if record["worker"] == f"{node}/stub-0"][-1]
     assert last["message"] == "held"

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import time
 from collections import Counter, deque
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Literal
 
 import ray
@@ -32,6 +33,10 @@ class _Hired:
     state: Literal["asked", "starting", "ready", "gone"] = "asked"
     asked_at: float = field(default_factory=time.monotonic)
     work: set[asyncio.Task[None]] = field(default_factory=set)
+
+    @property
+    def has_room(self) -> bool:
+        return self.state == "ready" and self.member.has_room
 
     @property
     def is_counted(self) -> bool:
@@ -64,8 +69,8 @@ class Cluster:
     def share(self, data: Arena) -> None:
         self._data.set_result(put(data))
 
-    def add(self, job: wire.Job) -> None:
-        self._queue.append(job)
+    def add(self, jobs: Iterable[wire.Job]) -> None:
+        self._queue.extend(jobs)
         self._dispatch()
 
     async def close(self) -> None:
@@ -78,16 +83,16 @@ class Cluster:
     # Tasks.
 
     def _dispatch(self) -> None:
-        while self._queue:
-            if self._failure is not None:
-                self._queue.popleft().end(None, self._failure)
-                continue
-            free = [hired for hired in self._hired.values() if hired.state == "ready" and hired.member.has_room]
-            if not free:
-                return
+        while self._queue and self._failure is not None:
+            self._queue.popleft().end(None, self._failure)
+        chosen = set()
+        while self._queue and (free := [each for each in self._hired.values() if each.has_room]):
             hired, job = min(free, key=lambda hired: hired.member.load), self._queue[0]
-            shipment = job.version and self._shipment(*job.version)
-            self._begin(hired, self._finish(hired, *hired.member.send(self._queue.popleft(), shipment)))
+            hired.member.assign(job, job.version and self._shipment(*job.version))
+            self._queue.popleft()  # Only now, so that it is answered if that fails.
+            chosen.add(hired)
+        for hired in chosen:
+            self._begin(hired, hired.member.send())
 
     def _shipment(self, number: int, arena: Arena) -> Shipment:
         known = self._shipments.get(arena)
@@ -95,8 +100,7 @@ class Cluster:
             self._shipments[arena] = Shipment(known.mirror if known else len(self._shipments), number, put(arena))
         return self._shipments[arena]
 
-    async def _finish(self, hired: _Hired, lane: int, call: Any) -> None:
-        await hired.member.finish(lane, call)
+    def _on_results(self, hired: _Hired) -> None:
         self._losses.pop(hired.member.place.id, None)
         self._dispatch()
 
@@ -163,12 +167,13 @@ class Cluster:
     async def _start(self, hired: _Hired) -> None:
         member, ours = hired.member, self._platform
         theirs = await member.greet()
-        if theirs.pbbackend != ours.pbbackend:
-            raise Refused(_failure(f"it has pbbackend {theirs.pbbackend}, but this machine has {ours.pbbackend}"))
         if hired.state == "gone":
             return
         hired.state = "starting"
-        self._begin(hired, member.listen())
+        spent = Refused(_failure("its stubs have used up their restarts"))
+        self._begin(hired, member.serve(partial(self._on_results, hired), partial(self._lose, hired, spent)))
+        if theirs.pbbackend != ours.pbbackend:
+            raise Refused(_failure(f"it has pbbackend {theirs.pbbackend}, but this machine has {ours.pbbackend}"))
         await member.start(self._setup, self._data)
         if hired.state != "starting":
             return
@@ -202,7 +207,7 @@ class Cluster:
         id, name, cause = member.place.id, member.place.name, _cause(error)
         self._losses[id] += 1
         if state == "ready" and self._failure is None:
-            until = datetime.fromtimestamp(member.inbox.complete_until_s, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+            until = datetime.fromtimestamp(member.complete_until_s, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
             log.warning(
                 "node %s is lost with %d unfinished tasks: %s. The log has all of its finished tasks, and may lack "
                 "what it logged or tracked after %s",

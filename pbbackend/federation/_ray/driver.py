@@ -1,6 +1,7 @@
 """The stub that is Ray's driver. It answers the parent on its main thread, and runs the cluster on another."""
 
 import asyncio
+import concurrent.futures
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -34,28 +35,21 @@ class Driver:
     def share(self, data: Arena) -> None:
         self._loop.call_soon_threadsafe(self._cluster.share, data)
 
-    def submit(
-        self,
-        ticket: int,
-        method: str,
-        packed: bytes,
-        version: tuple[int, Arena] | None,
-        slot: Arena | None,
-        timeout_s: float | None,
-    ) -> None:
-        self._arenas.update(filter(None, (slot, version and version[1])))
-        job = wire.Job(method, packed, version, slot, timeout_s, Future())
-        self._outcomes[ticket] = job.outcome
-        self._loop.call_soon_threadsafe(self._cluster.add, job)
+    def exchange(self, calls: list[Any], wanted: int | None, wait_s: float) -> tuple[int, dict[int, wire.Outcome]]:
+        """Takes new calls, each after its ticket, and waits up to `wait_s` for the outcome of the ticket `wanted`.
 
-    def result(self, ticket: int, wait_s: float) -> tuple[int, wire.Outcome | None]:
-        """How many stubs the nodes have, and the outcome if it comes within `wait_s`."""
-        try:
-            outcome = self._outcomes[ticket].result(wait_s)
-        except TimeoutError:
-            return self._cluster.stubs, None
-        del self._outcomes[ticket]
-        return self._cluster.stubs, outcome
+        Returns how many stubs the nodes have, and every outcome that has come.
+        """
+        jobs = [wire.Job(*call, Future()) for _, *call in calls]
+        for (ticket, *_), job in zip(calls, jobs, strict=True):
+            self._arenas.update(filter(None, (job.slot, job.version and job.version[1])))
+            self._outcomes[ticket] = job.outcome
+        if jobs:
+            self._loop.call_soon_threadsafe(self._cluster.add, jobs)
+        if wanted is not None:
+            concurrent.futures.wait([self._outcomes[wanted]], wait_s)
+        ended = [ticket for ticket, outcome in self._outcomes.items() if outcome.done()]
+        return self._cluster.stubs, {ticket: self._outcomes.pop(ticket).result() for ticket in ended}
 
     def close(self) -> None:
         """Takes the nodes' last records, and leaves the cluster."""

@@ -9,6 +9,7 @@ import itertools
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -28,11 +29,15 @@ from pbbackend.pool._managed import ManagedPool
 _JOINING_S = 10.0  # For Ray's own handshake, once the address has answered.
 _LOCAL_START_S = 120.0
 _CLOSING_S = 6.0
+_GATHER_S = 0.005
+_CALLS_AT_ONCE = 64  # Each has two arenas, and one message carries only so many descriptors.
 _LONGEST_TEMPORARY_PATH = 20  # Ray keeps sockets deep inside its folder, and their paths are limited to 107 bytes.
 
 
 class OnRay(Executor):
     """Connects at once, so that the nodes start their stubs while the parent reads the data."""
+
+    tasks_a_worker = wire.MOST_TASKS_A_STUB
 
     def __init__(
         self, config: Config, given: Mapping[str, Any], *, hub: LogHub, out: Path, should_stop: Callable[[], bool]
@@ -43,6 +48,9 @@ class OnRay(Executor):
         super().__init__(should_stop)
         self._address = runtime.address
         self._retries = config.clients.retries
+        self._unsent: list[list[Any]] = []
+        self._sent_at = 0.0
+        self._outcomes: dict[int, Any] = {}
         self._tickets = itertools.count()
         self._folder = None if runtime.address else _make_folder()
         args = {
@@ -73,22 +81,30 @@ class OnRay(Executor):
     def _submit(
         self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
     ) -> Wait:
+        """It leaves with the others that are submitted before the next wait."""
         ticket = next(self._tickets)
-        # Never `run`: a KeyboardInterrupt in a blocking call costs the stub, and then nobody stops the nodes.
-        self._driver.begin("submit", [ticket, method, wire.dumps(args), version, slot, timeout_s])
+        self._unsent.append([ticket, method, wire.dumps(args), version, slot, timeout_s])
         return partial(self._result, ticket)
 
     def _result(self, ticket: int) -> Any:
-        outcome = None
-        while outcome is None:
-            self.check_stop()
-            with self._as_run_error():
-                stubs, outcome = self._wait(self._driver.begin("result", [ticket, POLL_S]))
-        self.workers = max(stubs, 1)
-        packed, failure = outcome
+        if ticket in self._outcomes and self._unsent and time.monotonic() > self._sent_at + _GATHER_S:
+            self._exchange(None)
+        while ticket not in self._outcomes:
+            self._exchange(ticket)
+        packed, failure = self._outcomes.pop(ticket)
         if failure is not None:
             raise wire.Failure(*failure).as_error()
         return wire.loads(packed)
+
+    def _exchange(self, wanted: int | None) -> None:
+        self.check_stop()
+        calls, self._unsent = self._unsent[:_CALLS_AT_ONCE], self._unsent[_CALLS_AT_ONCE:]
+        # Never `run`: a KeyboardInterrupt in a blocking call costs the stub, and then nobody stops the nodes.
+        exchange = self._driver.begin("exchange", [calls, None if self._unsent else wanted, POLL_S])
+        with self._as_run_error():
+            stubs, outcomes = self._wait(exchange)
+        self.workers, self._sent_at = max(stubs, 1), time.monotonic()
+        self._outcomes |= outcomes
 
     @contextmanager
     def _as_run_error(self) -> Iterator[None]:

@@ -1,22 +1,25 @@
 """The driver's end of one node: its actor, and the tasks that it has. It runs on the cluster's loop."""
 
 import asyncio
+import contextlib
+import itertools
 import math
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from pbbackend.errors import RunError
-from pbbackend.federation._ray import wire
-from pbbackend.federation._ray.inbox import Inbox
+from pbbackend.federation._ray import outbox, wire
 from pbbackend.federation._ray.node import Node
 from pbbackend.ipc import Arena, _image
 from pbbackend.log import _process, _text
 
 _LEAST_PATIENCE_S = 30
+_IDLE_S = 0.25
+_AHEAD_S = 0.1  # The work that a stub has waiting for it, as far as it is between one task and MOST_TASKS_A_STUB.
 
 _NodeActor: Any = ray.remote(Node)
 
@@ -51,102 +54,127 @@ class Refused(Exception):
 
 
 class Silent(Exception):
-    pass
+    """The actor hangs on a live node, which Ray does not notice."""
 
 
 class Member:
     def __init__(self, place: Place, settings: wire.Settings) -> None:
         self.place = place
-        self.jobs: dict[int, wire.Job] = {}  # By lane.
-        self.inbox = Inbox(place.name, _process.route)
+        self.jobs: dict[int, wire.Job] = {}  # By lane, which numbers the node's slots.
+        self.complete_until_s = 0.0  # Every record from before then has been passed on.
         self._settings = settings
-        # A second task for each stub is at hand when the first ends, and need not cross the network then.
-        self._free_lanes = list(reversed(range(2 * place.stubs)))
+        self._root = ""
+        self._task_s = math.inf
         self._versions: dict[int, int] = {}
+        self._orders: list[wire.Order] = []
+        self._shipments: list[Shipment] = []
+        self._is_busy = True  # With starting or stopping.
+        self._wake: asyncio.Event | None = None  # While no exchange is under way.
+        self._has_left = asyncio.Event()
         self._actor = _NodeActor.options(
             num_cpus=place.cpus,
             num_gpus=place.gpus,
-            max_concurrency=len(self._free_lanes) + 2,  # And `listen` and `stop`.
+            max_concurrency=4,
             scheduling_strategy=NodeAffinitySchedulingStrategy(place.id, soft=False),
         ).remote(settings.level)
 
     async def greet(self) -> wire.Platform:
         """Returns once Ray has placed the actor."""
-        platform, root = wire.loads(await self._actor.greet.remote())
-        self.inbox.root = _text.encode(root)
+        platform, self._root = wire.loads(await self._actor.greet.remote())
         return wire.Platform(*platform)
 
     async def start(self, setup: Any, data: asyncio.Future[Any]) -> None:
-        """Returns once its stubs have the data and the model. `listen` must be running, or they may wait to log."""
+        """Returns once its stubs have the data and the model. `serve` must be running, or they may wait to log."""
         await self._ask(self._actor.start.remote(setup, self.place.stubs))
         await self._ask(self._actor.load.remote(await asyncio.shield(data)))
+        self._is_busy = False
 
     async def _ask(self, call: Any) -> None:
-        reply = await self._receive(await call)
-        if reply.failure is not None:
-            raise Refused(wire.Failure(*reply.failure))
-
-    @property
-    def has_room(self) -> bool:
-        return bool(self._free_lanes)
+        if (failure := wire.loads(await call)) is not None:
+            raise Refused(wire.Failure(*failure).without(self._root))
 
     @property
     def load(self) -> float:
         return len(self.jobs) / self.place.stubs
 
-    def send(self, job: wire.Job, shipment: Shipment | None) -> tuple[int, Any]:
-        """Returns what `finish` takes."""
-        lane = self._free_lanes.pop()
-        self.jobs[lane] = job
-        version = weights = None
-        if shipment is not None:
-            version = shipment.mirror, shipment.number
-            if self._versions.get(shipment.mirror) != shipment.number:
-                self._versions[shipment.mirror], weights = shipment.number, shipment.reference
-        outline = job.slot and _image.outline(job.slot)
-        order = wire.dumps([lane, job.method, job.packed, version, outline, job.timeout_s])
-        return lane, self._actor.run.remote(order, weights)
+    @property
+    def has_room(self) -> bool:
+        return self.load < min(2 + _AHEAD_S // self._task_s, wire.MOST_TASKS_A_STUB)
 
-    async def finish(self, lane: int, call: Any) -> None:
-        packed, image = await call
-        reply, job = await self._receive(packed), self.jobs[lane]
-        if reply.is_spent:
-            raise Refused(wire.Failure.of(RunError("its stubs have used up their restarts")))
-        result = None
-        if reply.failure is None and not job.outcome.done():  # Otherwise the slot may be another attempt's by now.
-            result, files = reply.value
-            _save(files, self._settings.out)
+    def assign(self, job: wire.Job, shipment: Shipment | None) -> None:
+        """It leaves with the next `send`."""
+        lane = next(lane for lane in itertools.count() if lane not in self.jobs)
+        self.jobs[lane] = job
+        if shipment is not None and self._versions.get(shipment.mirror) != shipment.number:
+            self._versions[shipment.mirror] = shipment.number
+            self._shipments.append(shipment)
+        version, outline = shipment and shipment[:2], job.slot and _image.outline(job.slot)
+        self._orders.append(wire.Order(lane, job.method, job.packed, version, outline, job.timeout_s))
+
+    async def send(self) -> None:
+        if self._wake is not None:
+            self._wake.set()
+        elif self._orders:
+            await self._actor.give.remote(*self._batch())
+
+    def _batch(self) -> list[Any]:
+        orders, shipments, self._orders, self._shipments = self._orders, self._shipments, [], []
+        batch = wire.Batch(orders, [shipment[:2] for shipment in shipments])
+        return [wire.dumps(batch), *(shipment.reference for shipment in shipments)]
+
+    async def serve(self, on_results: Callable[[], None], on_spent: Callable[[], None]) -> None:
+        """Takes the node's results and records until it has stopped."""
+        while not self._has_left.is_set():
+            if not self.jobs and not self._is_busy:  # The next tasks will come soon, and can go with the call.
+                self._wake = asyncio.Event()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_IDLE_S):
+                        await self._wake.wait()
+                self._wake = None
+            packed, images = await self._unless_silent(self._actor.exchange.remote(*self._batch()))
+            reply = wire.Reply(*wire.loads(packed))
+            outbox.deliver(reply.records, _process.route, node=self.place.name, root=_text.encode(self._root))
+            self.complete_until_s = reply.until_s
+            for done, image in zip(reply.results, images, strict=True):
+                self._finish(wire.Done(*done), image)
+            del images
+            if reply.is_last:
+                self._has_left.set()
+            elif reply.is_spent:
+                on_spent()
+            elif reply.results:
+                on_results()
+
+    async def _unless_silent(self, call: Any) -> Any:
+        patience_s = math.ceil(max(self._settings.wait_s, _LEAST_PATIENCE_S))
+        answer = asyncio.wrap_future(call.future())
+        try:
+            for _ in range(patience_s):  # By the second, so that a stall of this loop is not held against the node.
+                if (await asyncio.wait([answer], timeout=1))[0]:
+                    return answer.result()
+            raise Silent(f"it has not answered for {patience_s} s")
+        finally:
+            answer.cancel()
+
+    def _finish(self, done: wire.Done, image: Any) -> None:
+        job = self.jobs[done.lane]
+        if done.failure is None and not job.outcome.done():  # Otherwise the slot may be another attempt's by now.
+            _save(done.files, self._settings.out)
             if job.slot is not None:
                 _image.fill(job.slot, memoryview(image))
-        del self.jobs[lane]
-        self._free_lanes.append(lane)
-        job.end(result, reply.failure)
-
-    async def listen(self) -> None:
-        """Raises Silent for an actor that hangs on a live node, which Ray does not notice."""
-        patience_s = math.ceil(max(self._settings.wait_s, _LEAST_PATIENCE_S))
-        while True:
-            answer = asyncio.ensure_future(self._actor.listen.remote())
-            try:
-                for _ in range(patience_s):  # By the second, so that a stall of this loop is not held against it.
-                    if (await asyncio.wait([answer], timeout=1))[0]:
-                        break
-                else:
-                    raise Silent(f"it has not answered for {patience_s} s")
-                await self._receive(answer.result())
-            finally:
-                answer.cancel()
+        if job.method == "train":
+            self._task_s = done.seconds if math.isinf(self._task_s) else 0.8 * self._task_s + 0.2 * done.seconds
+        del self.jobs[done.lane]
+        job.end(done.result, done.failure and wire.Failure(*done.failure).without(self._root))
 
     async def stop(self) -> None:
-        await self._receive(await self._actor.stop.remote())
+        self._is_busy = True
+        await self.send()
+        await self._actor.stop.remote()
+        await self._has_left.wait()
 
     def dismiss(self) -> None:
         ray.kill(self._actor)
-        self.inbox.close()
-
-    async def _receive(self, packed: bytes) -> wire.Reply:
-        await self.inbox.receive(reply := wire.Reply(*wire.loads(packed)))
-        return reply
 
 
 def _save(files: dict[str, bytes], out: Path) -> None:

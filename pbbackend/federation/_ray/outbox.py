@@ -1,68 +1,55 @@
-"""A node's records and points: kept as the hub packed them until a reply takes them."""
+"""A node's records and points: kept as its hub packed them until a reply takes them, then given to the run's hub."""
 
 import math
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import msgpack
+
 from pbbackend.ipc import _native
-from pbbackend.log import LogHub
+from pbbackend.log import LogHub, _text, _wire
 from pbbackend.log._outlets import Outlet, Piece
+from pbbackend.log._route import Route
 
 _FULL_BYTES = 1 << 20
-_GATHER_S = 0.25  # While tasks end more often than this, their replies take everything.
+_KEPT_FLAGS = _native.RECORD_POINT | _native.RECORD_CUT
 
 
 class Outbox:
-    """While it is full the hub waits, and so in the end do the writers."""
+    """When it is full it calls `on_full`. The hub then waits for `take`, and so in the end do the writers."""
 
-    def __init__(self) -> None:
+    def __init__(self, level: str, *, on_full: Callable[[], None]) -> None:
+        outlets: list[Any] = [_Into(self, _native.STYLE_MSGPACK), _Into(self, _native.STYLE_RELAY)]
+        self.hub = LogHub(outlets, level=level, sink_timeout_s=math.inf, export=False)
+        self._on_full = on_full
         self._changed = threading.Condition()
         self._batches: list[bytes] = []
         self._bytes = 0
-        self._oldest_at = 0.0
-        self._taken = 0
-        self._flushing = 0
+        self._is_bounded = True
 
-    def make_hub(self, level: str) -> LogHub:
-        outlets: list[Any] = [_Into(self, _native.STYLE_MSGPACK), _Into(self, _native.STYLE_RELAY)]
-        return LogHub(outlets, level=level, sink_timeout_s=math.inf, export=False)
+    def __bool__(self) -> bool:
+        return bool(self._batches)
 
     def _add(self, batch: bytes) -> None:
         with self._changed:
-            # A flush ends by making room, so it must not wait for room.
-            self._changed.wait_for(lambda: self._bytes < _FULL_BYTES or self._flushing)
-            if not self._batches:
-                self._oldest_at = time.monotonic()
+            self._changed.wait_for(lambda: self._bytes < _FULL_BYTES or not self._is_bounded)
             self._batches.append(batch)
             self._bytes += len(batch)
+            if self._bytes >= _FULL_BYTES and self._is_bounded:
+                self._on_full()
+
+    def take(self) -> bytes:
+        """All that was logged before this call, and not yet taken. One thread at a time may call it."""
+        with self._changed:
+            self._is_bounded = False  # The flush would otherwise wait for room that only its end makes.
             if self._bytes >= _FULL_BYTES:
                 self._changed.notify_all()
-
-    def wait_until_due(self, timeout_s: float) -> None:
-        ends_at = time.monotonic() + timeout_s
+        self.hub.flush(timeout_s=None)
         with self._changed:
-            while self._bytes < _FULL_BYTES and (now := time.monotonic()) < ends_at:
-                if self._batches and now >= self._oldest_at + _GATHER_S:
-                    return
-                self._changed.wait(_GATHER_S / 2)
-
-    def take(self, hub: LogHub) -> tuple[int, float, list[bytes]]:
-        """The number of this taking, a time, and what earlier takings have left of all that was logged before then."""
-        until_s = time.time()
-        with self._changed:
-            self._flushing += 1
-            if self._bytes >= _FULL_BYTES:
-                self._changed.notify_all()
-        hub.flush(timeout_s=None)
-        with self._changed:
-            batches, self._batches, self._bytes = self._batches, [], 0
-            self._flushing -= 1
-            self._taken += 1
-            self._changed.notify_all()
-            return self._taken - 1, until_s, batches
+            batches, self._batches, self._bytes, self._is_bounded = self._batches, [], 0, True
+        return b"".join(batches)
 
 
 class _Into(Outlet):
@@ -75,3 +62,27 @@ class _Into(Outlet):
 
     def pieces(self, batch: bytes, count: int) -> Iterator[Piece]:
         yield count, partial(self._outbox._add, batch)
+
+
+def deliver(records: bytes, route: Route, *, node: str, root: bytes) -> None:
+    """Each worker's name gets the node's before it, and paths of copies under `root` become the user's own."""
+    unpacker = msgpack.Unpacker(raw=True, max_buffer_size=0, read_size=1024, use_list=False)
+    unpacker.feed(records)
+    for file, line, level, pid, worker, logger, function, time_ns, flags, message, fields, exception in unpacker:
+        if not flags & _native.RECORD_POINT:
+            file, message, exception = (text.replace(root, b"") for text in (file, message, exception))
+        entry = _wire.Entry(
+            time_ns=time_ns,
+            level=level,
+            logger=_text.decode(logger),
+            file=_text.decode(file),
+            line=line,
+            function=_text.decode(function),
+            message=message,
+            fields=fields,
+            exception=exception,
+            flags=flags & _KEPT_FLAGS,
+            pid=pid,
+            worker=f"{node}/{_text.decode(worker)}",
+        )
+        route.send(entry, may_drop=False)

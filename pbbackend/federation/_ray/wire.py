@@ -11,6 +11,8 @@ from pbbackend.errors import Error, RunError, StubDied, StubError, StubTimeout
 from pbbackend.ipc import Arena, _codec
 from pbbackend.pool._raised import Raised
 
+MOST_TASKS_A_STUB = 8
+
 _KINDS: dict[str, type[StubError]] = {kind.__name__: kind for kind in (StubError, StubDied, StubTimeout)}
 
 
@@ -38,19 +40,49 @@ class Failure(NamedTuple):
         details = {name: getattr(error, name) for name in Raised._fields} if isinstance(error, StubError) else {}
         return cls(type(error).__name__, str(error), details)
 
+    def without(self, root: str) -> Self:
+        """With the paths of a node's copies turned into the user's own."""
+        details = {
+            name: each.replace(root, "") if isinstance(each, str) else each for name, each in self.details.items()
+        }
+        return self._replace(message=self.message.replace(root, ""), details=details)
+
     def as_error(self) -> Error:
         return _KINDS[self.kind](self.message, **self.details) if self.kind in _KINDS else RunError(self.message)
 
 
-class Reply(NamedTuple):
-    """A node's answer to any call. It brings all that was logged there before `until_s` and has not been sent yet."""
+class Order(NamedTuple):
+    """A call to a Runner, on its way to a node."""
 
-    number: int  # From 0, in the order in which the records were taken.
-    until_s: float
-    batches: list[bytes]
-    value: Any
+    lane: int
+    method: str
+    packed: bytes
+    version: tuple[int, int] | None  # Which mirror of the parent's arenas holds it, and its number.
+    outline: tuple[bytes, int, bytes] | None  # Of its slot.
+    timeout_s: float | None
+
+
+class Batch(NamedTuple):
+    orders: list[Order]
+    versions: list[tuple[int, int]]  # Those that the node has not been sent before.
+
+
+class Done(NamedTuple):
+    lane: int
+    seconds: float
+    result: bytes | None
+    files: dict[str, bytes]  # What it wrote for the run's folder.
     failure: Failure | None
-    is_spent: bool = False  # Every stub has used up its restarts.
+
+
+class Reply(NamedTuple):
+    """With all that the node logged before `until_s` and has not sent yet, which covers all of these results."""
+
+    results: list[Done]
+    records: bytes
+    until_s: float
+    is_spent: bool  # Every stub has used up its restarts.
+    is_last: bool
 
 
 class Platform(NamedTuple):
