@@ -116,6 +116,7 @@ def test_a_killed_node_costs_a_retry_and_a_node_that_joins_is_used(site, setting
     fifth.unlink()
     parent.finish()
     assert (site.signs / f"worked-{newcomer}").exists()
+    assert sum("is lost with" in text for text in said(parent.out, "WARNING")) == 1
 
     inline = Runs(tmp_path)(settings).out
     assert outcome(parent.out) == outcome(inline)

@@ -15,7 +15,8 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from pbbackend.errors import RunError, StubDied
 from pbbackend.federation._ray import wire
-from pbbackend.federation._ray.member import Member, Place, Refused, Shipment, Silent, put
+from pbbackend.federation._ray.member import Member, Place, Refused, Silent
+from pbbackend.federation._ray.store import Store
 from pbbackend.ipc import Arena
 from pbbackend.log import get_logger
 
@@ -47,7 +48,7 @@ class Cluster:
     def __init__(self, settings: wire.Settings, setup: bytes) -> None:
         self.stubs = 0  # Of the nodes that are ready.
         self._settings = settings
-        self._setup = ray.put(setup)
+        self._setup = setup
         self._platform = wire.Platform.here()
         self._hired: dict[str, _Hired] = {}
         self._names: dict[str, str] = {}
@@ -56,18 +57,17 @@ class Cluster:
         self._leaving: set[asyncio.Task[None]] = set()
         self._untold: list[tuple[str, str]] = []
         self._queue: deque[wire.Job] = deque()
-        self._shipments: dict[Arena, Shipment] = {}
         self._alone_since: float | None = time.monotonic()
         self._failure: wire.Failure | None = None
 
     def open(self) -> None:
-        self._data: asyncio.Future[Any] = asyncio.Future()
+        self._store = Store(self._setup)
         self._watching = asyncio.create_task(self._watch())
         self._watching.add_done_callback(lambda task: task.cancelled() or task.result())
         asyncio.get_running_loop().set_exception_handler(self._fail_unexpectedly)
 
     def share(self, data: Arena) -> None:
-        self._data.set_result(put(data))
+        self._store.share(data)
 
     def add(self, jobs: Iterable[wire.Job]) -> None:
         self._queue.extend(jobs)
@@ -87,18 +87,11 @@ class Cluster:
             self._queue.popleft().end(None, self._failure)
         chosen = set()
         while self._queue and (free := [each for each in self._hired.values() if each.has_room]):
-            hired, job = min(free, key=lambda hired: hired.member.load), self._queue[0]
-            hired.member.assign(job, job.version and self._shipment(*job.version))
-            self._queue.popleft()  # Only now, so that it is answered if that fails.
+            hired = min(free, key=lambda hired: hired.member.load)
+            hired.member.assign(self._queue.popleft())
             chosen.add(hired)
         for hired in chosen:
             self._begin(hired, hired.member.send())
-
-    def _shipment(self, number: int, arena: Arena) -> Shipment:
-        known = self._shipments.get(arena)
-        if known is None or known.number != number:
-            self._shipments[arena] = Shipment(known.mirror if known else len(self._shipments), number, put(arena))
-        return self._shipments[arena]
 
     def _on_results(self, hired: _Hired) -> None:
         self._losses.pop(hired.member.place.id, None)
@@ -148,7 +141,7 @@ class Cluster:
         stubs = sum(hired.member.place.stubs for hired in self._hired.values() if hired.is_counted)
         for place in sorted(places, key=lambda place: (self._losses[place.id], -place.stubs, place.name)):
             if stubs < self._settings.per_round and place.id not in self._hired and place.id not in self._refusals:
-                hired = self._hired[place.id] = _Hired(Member(place, self._settings))
+                hired = self._hired[place.id] = _Hired(Member(place, self._settings, self._store))
                 self._begin(hired, self._start(hired))
                 stubs += place.stubs
 
@@ -174,7 +167,7 @@ class Cluster:
         self._begin(hired, member.serve(partial(self._on_results, hired), partial(self._lose, hired, spent)))
         if theirs.pbbackend != ours.pbbackend:
             raise Refused(_failure(f"it has pbbackend {theirs.pbbackend}, but this machine has {ours.pbbackend}"))
-        await member.start(self._setup, self._data)
+        await member.start()
         if hired.state != "starting":
             return
         hired.state = "ready"
@@ -206,6 +199,7 @@ class Cluster:
         self._dismiss(hired, gently=isinstance(error, Refused))
         id, name, cause = member.place.id, member.place.name, _cause(error)
         self._losses[id] += 1
+        self._store.forget()
         if state == "ready" and self._failure is None:
             until = datetime.fromtimestamp(member.complete_until_s, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
             log.warning(

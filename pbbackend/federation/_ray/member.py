@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import math
-import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pbbackend.federation._ray import outbox, wire
 from pbbackend.federation._ray.node import Node
-from pbbackend.ipc import Arena, _image
+from pbbackend.federation._ray.store import Store
+from pbbackend.ipc import _image
 from pbbackend.log import _process, _text
 
 _LEAST_PATIENCE_S = 30
@@ -34,18 +34,6 @@ class Place(NamedTuple):
     gpus: float
 
 
-class Shipment(NamedTuple):
-    """A global version in Ray's object store."""
-
-    mirror: int  # Numbers the parent's arena that holds it.
-    number: int
-    reference: Any
-
-
-def put(arena: Arena) -> Any:
-    return ray.put(pickle.PickleBuffer(_image.whole(arena)))
-
-
 class Refused(Exception):
     """The node cannot do this run's work, and would do no better on another try."""
 
@@ -58,16 +46,17 @@ class Silent(Exception):
 
 
 class Member:
-    def __init__(self, place: Place, settings: wire.Settings) -> None:
+    def __init__(self, place: Place, settings: wire.Settings, store: Store) -> None:
         self.place = place
         self.jobs: dict[int, wire.Job] = {}  # By lane, which numbers the node's slots.
         self.complete_until_s = 0.0  # Every record from before then has been passed on.
         self._settings = settings
+        self._store = store
         self._root = ""
         self._task_s = math.inf
         self._versions: dict[int, int] = {}
         self._orders: list[wire.Order] = []
-        self._shipments: list[Shipment] = []
+        self._shipments: list[tuple[tuple[int, int], Any]] = []  # New versions, with their weights.
         self._is_busy = True  # With starting or stopping.
         self._wake: asyncio.Event | None = None  # While no exchange is under way.
         self._has_left = asyncio.Event()
@@ -83,10 +72,10 @@ class Member:
         platform, self._root = wire.loads(await self._actor.greet.remote())
         return wire.Platform(*platform)
 
-    async def start(self, setup: Any, data: asyncio.Future[Any]) -> None:
+    async def start(self) -> None:
         """Returns once its stubs have the data and the model. `serve` must be running, or they may wait to log."""
-        await self._ask(self._actor.start.remote(setup, self.place.stubs))
-        await self._ask(self._actor.load.remote(await asyncio.shield(data)))
+        await self._ask(self._actor.start.remote(self._store.setup(), self.place.stubs))
+        await self._ask(self._actor.load.remote(await self._store.data()))
         self._is_busy = False
 
     async def _ask(self, call: Any) -> None:
@@ -101,14 +90,17 @@ class Member:
     def has_room(self) -> bool:
         return self.load < min(2 + _AHEAD_S // self._task_s, wire.MOST_TASKS_A_STUB)
 
-    def assign(self, job: wire.Job, shipment: Shipment | None) -> None:
+    def assign(self, job: wire.Job) -> None:
         """It leaves with the next `send`."""
         lane = next(lane for lane in itertools.count() if lane not in self.jobs)
         self.jobs[lane] = job
-        if shipment is not None and self._versions.get(shipment.mirror) != shipment.number:
-            self._versions[shipment.mirror] = shipment.number
-            self._shipments.append(shipment)
-        version, outline = shipment and shipment[:2], job.slot and _image.outline(job.slot)
+        version = None
+        if job.version is not None:
+            mirror, number = version = self._store.mirror_of(job.version[1]), job.version[0]
+            if self._versions.get(mirror) != number:
+                self._versions[mirror] = number
+                self._shipments.append((version, self._store.version(*job.version)))
+        outline = job.slot and _image.outline(job.slot)
         self._orders.append(wire.Order(lane, job.method, job.packed, version, outline, job.timeout_s))
 
     async def send(self) -> None:
@@ -119,8 +111,8 @@ class Member:
 
     def _batch(self) -> list[Any]:
         orders, shipments, self._orders, self._shipments = self._orders, self._shipments, [], []
-        batch = wire.Batch(orders, [shipment[:2] for shipment in shipments])
-        return [wire.dumps(batch), *(shipment.reference for shipment in shipments)]
+        batch = wire.Batch(orders, [version for version, _ in shipments])
+        return [wire.dumps(batch), *(weights for _, weights in shipments)]
 
     async def serve(self, on_results: Callable[[], None], on_spent: Callable[[], None]) -> None:
         """Takes the node's results and records until it has stopped."""

@@ -1,0 +1,43 @@
+"""What the nodes fetch from Ray's object store. Each thing is put there when the first node needs it."""
+
+import asyncio
+import pickle
+from typing import Any
+
+import ray
+
+from pbbackend.ipc import Arena, _image
+
+
+class Store:
+    def __init__(self, setup: bytes) -> None:
+        self._setup = setup
+        self._data: asyncio.Future[Arena] = asyncio.Future()
+        self._mirrors: dict[Arena, int] = {}
+        self._put: dict[Arena | None, tuple[int, Any]] = {}  # The number of what each held, and the reference to it.
+
+    def share(self, data: Arena) -> None:
+        self._data.set_result(data)
+
+    def setup(self) -> Any:
+        return self._reference(None, 0)
+
+    async def data(self) -> Any:
+        return self._reference(await asyncio.shield(self._data), 0)
+
+    def mirror_of(self, arena: Arena) -> int:
+        """Numbers the parent's arenas that hold versions. A node has a copy of each, so its memory is bounded too."""
+        return self._mirrors.setdefault(arena, len(self._mirrors))
+
+    def version(self, number: int, arena: Arena) -> Any:
+        return self._reference(arena, number)
+
+    def forget(self) -> None:
+        """After a node is lost. Until Ray gives up on it, others may wait to fetch from the copies that it had."""
+        self._put.clear()
+
+    def _reference(self, arena: Arena | None, number: int) -> Any:
+        if arena not in self._put or self._put[arena][0] != number:
+            content = self._setup if arena is None else pickle.PickleBuffer(_image.whole(arena))
+            self._put[arena] = number, ray.put(content)
+        return self._put[arena][1]
