@@ -29,6 +29,8 @@ class Raw:
     scale: float = 255.0
     classes: int = 0
     class_names: tuple[str, ...] | None = None
+    feature_names: tuple[str, ...] | None = None
+    owner_names: tuple[str, ...] | None = None
     standardize: bool = False
     x_scaling: Scaling | None = None
     y_scaling: Scaling | None = None
@@ -68,6 +70,8 @@ def build(raw: Raw, where: object, *, seed: int, test_share: float) -> Dataset:
         classes=classes,
         owners=owners,
         class_names=raw.class_names,
+        feature_names=raw.feature_names,
+        owner_names=raw.owner_names,
         x_scaling=_standardize(train_x, test_x) if raw.standardize else raw.x_scaling,
         y_scaling=_standardize(train_y, test_y) if raw.standardize else raw.y_scaling,
     )

@@ -43,11 +43,14 @@ class _Table:
         is_images = x.dtype == np.uint8 and side >= _SMALLEST_IMAGE_SIDE and side * side == x.shape[1]
         if columns.is_label_assumed:
             self._check_last_is_label(x, y.values, is_images=is_images)
+        owners = None if clients is None else clients.as_names()
         return Raw(
             (x.reshape(-1, 1, side, side) if is_images else x.astype(np.float32, copy=False), y.values),
-            owners=None if clients is None else clients.as_names().values,
+            owners=None if owners is None else owners.values,
             scale=max(float(x.max()), 1.0),
             class_names=y.names,
+            feature_names=None if is_images else columns.feature_names(),
+            owner_names=None if owners is None else owners.names,
             standardize=True,
         )
 

@@ -14,7 +14,9 @@ from pbbackend.errors import DataError
 
 _LABEL_WORDS = ("label", "class", "target")
 _MISSPELT_LABEL = re.compile(r"labels|lables?|labe|labl|labell|lebel|lael|lbel")
-_ID_NAME = re.compile(r"(.*[ _.-])?id|index|unnamed: 0|#")
+_ID_NAME = re.compile(
+    r"(.*[ _.-])?id|index|idx|unnamed: 0|#|(row|sample|case|record)?[ _.-]?(n[°º]|no|nr|num|number|num[eé]ro)\.?|row"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,9 @@ class Columns:
 
     def describe(self, at: int) -> str:
         return f"column {at + 1} ({show(self._names[at])})" if self._names[at] else f"column {at + 1}"
+
+    def feature_names(self) -> tuple[str, ...] | None:
+        return tuple(self._names[at] for at in self.features) if self.header else None
 
     def spell(self, at: int) -> str:
         """The column as a config names it."""

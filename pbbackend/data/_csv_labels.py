@@ -3,6 +3,7 @@
 import array
 import unicodedata
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from pbbackend.errors import DataError
 
 _FEW_CLASSES = 20
 _ROWS_A_CLASS = 10
+_MOST_COMPARED = 200  # Classes, each with each.
 _LARGEST_KEPT_LABEL = 999
 
 
@@ -61,7 +63,7 @@ class TextColumn:
     def as_labels(self, numbers: Numbers, *, wants_quantity: bool) -> Labels:
         words = [text for text in self._codes if not is_number(text) or text.isalpha()]
         if words:
-            self._check_words(words)
+            self._check_words(words, wants_quantity=wants_quantity)
             return self.as_names()
         different = np.array([self._read(text, numbers) for text in self._codes])
         values = different[np.asarray(self._rows)]
@@ -75,7 +77,7 @@ class TextColumn:
             return Labels(values.astype(np.int64))
         return Labels(np.searchsorted(classes, values), tuple(str(int(value)) for value in classes))
 
-    def _check_words(self, words: list[str]) -> None:
+    def _check_words(self, words: list[str], *, wants_quantity: bool) -> None:
         """Refuse text that would become a class by accident."""
         counts = np.bincount(np.asarray(self._rows))
         if len(words) < len(self._codes):
@@ -85,8 +87,13 @@ class TextColumn:
                 raise self._fault(missing, "a missing value; fill it in, or remove the row")
             if is_rare or has_fractions:
                 raise self._fault(words[0], "not a number, as most labels are")
-        if self._columns.is_label_assumed and len(counts) > max(_FEW_CLASSES, len(self._rows) / 2):
-            raise self._fault(words[0], f"one of {len(counts):,} different texts, hardly classes; set data.label")
+        if (wants_quantity or len(counts) > _FEW_CLASSES) and all(map(_is_amount, words)):
+            raise self._fault(words[0], "a number with a sign of its unit; save the column as plain numbers")
+        if len(counts) > max(_FEW_CLASSES, len(self._rows) / 2):
+            other = "" if self._columns.is_label_assumed else " to another column"
+            raise self._fault(
+                words[0], f"one of {len(counts):,} different texts, hardly classes; set data.label{other}"
+            )
         if len(self._rows) < _ROWS_A_CLASS * (len(counts) - 1):
             return
         first, last = next(iter(self._codes)), next(reversed(self._codes))
@@ -94,6 +101,11 @@ class TextColumn:
             raise self._fault(first, f"in no other row; if this is a header, set data.label = {show(first)}")
         if counts[-1] == 1 and fold(last).rstrip(":") in ("total", "totals", "grand total", "sum", "mean", "average"):
             raise self._fault(last, "a summary and not a label; remove the row")
+        if len(counts) <= _MOST_COMPARED:
+            common = [text for text, count in zip(self._codes, counts, strict=True) if count >= _ROWS_A_CLASS]
+            for text in (text for text, count in zip(self._codes, counts, strict=True) if count == 1):
+                if meant := next((other for other in common if _is_slip_for(text, other)), None):
+                    raise self._fault(text, f"in no other row, and nearly {show(meant)}; correct it, or remove the row")
 
     def _read(self, text: str, numbers: Numbers) -> float:
         try:
@@ -106,3 +118,14 @@ class TextColumn:
 
     def _fault(self, text: str, what: str) -> DataError:
         return self._columns.cell_fault(self._line(text), self._at, text, what)
+
+
+def _is_amount(text: str) -> bool:
+    return is_number("".join(each for each in text if each != "%" and unicodedata.category(each) != "Sc"))
+
+
+def _is_slip_for(text: str, other: str) -> bool:
+    """Whether it is the other cut short or mistyped. "type 12" is no slip for "type 1"."""
+    if any(map(str.isdigit, text + other)):
+        return False
+    return other.startswith(text) or (len(text) > 3 and SequenceMatcher(None, text, other).ratio() >= 0.85)

@@ -16,7 +16,8 @@ class Dataset:
     `x` is float32, int64 or uint8. Bytes are a quarter of their size as floats; training divides them by `scale`.
     `y` is int64 labels in `range(classes)`, or float32 targets with `classes` 0.
     `owners`, if the data comes divided, has the number of each training row's client, from 0 with none left out.
-    `class_names`, if the labels were names, has the name of each class, by its number.
+    `class_names`, if the labels were names, has the name of each class, by its number. So have `owner_names` of each
+    owner, and `feature_names` of each column of `x`.
     `x_scaling` and `y_scaling`, if those were standardized, are (mean, deviation): the file had x * deviation + mean.
     """
 
@@ -30,3 +31,5 @@ class Dataset:
     class_names: tuple[str, ...] | None = None
     x_scaling: Scaling | None = field(default=None, repr=False)
     y_scaling: Scaling | None = field(default=None, repr=False)
+    feature_names: tuple[str, ...] | None = field(default=None, repr=False)
+    owner_names: tuple[str, ...] | None = field(default=None, repr=False)

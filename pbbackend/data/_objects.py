@@ -21,6 +21,8 @@ def read_object(value: object, where: str) -> Raw:
             scale=value.scale,
             classes=value.classes,
             class_names=value.class_names,
+            feature_names=value.feature_names,
+            owner_names=value.owner_names,
             x_scaling=value.x_scaling,
             y_scaling=value.y_scaling,
         )

@@ -26,6 +26,8 @@ class DataFacts:
     first_batch: tuple[NDArray[Any], NDArray[Any]]
     checksum: str
     class_names: tuple[str, ...] | None
+    feature_names: tuple[str, ...] | None
+    client_names: tuple[str, ...] | None
     scalings: dict[str, list[Any]]  # "x_scaling" and "y_scaling" where the data has them, as JSON can hold them.
 
 
@@ -48,6 +50,8 @@ def share(config: Config, source: Any, arena: Arena) -> DataFacts:
         first_batch=(dataset.test_x[:_FIRST_BATCH_ROWS].copy(), dataset.test_y[:_FIRST_BATCH_ROWS].copy()),
         checksum=f"{len(dataset.train_y)} + {len(dataset.test_y)} samples with checksum {checksum:08x}",
         class_names=dataset.class_names,
+        feature_names=dataset.feature_names,
+        client_names=dataset.owner_names if config.data.partition == "natural" else None,
         scalings={
             name: [array.tolist() for array in scaling]
             for name, scaling in (("x_scaling", dataset.x_scaling), ("y_scaling", dataset.y_scaling))

@@ -73,7 +73,7 @@ class RunFolder:
         held = [name for name in _NAMES if (self.path / name).exists()]
         if self._resume:
             if "checkpoints" not in held:
-                raise RunError(f"{self.path} holds no run to resume")
+                raise RunError(f"{self.path} holds no run to resume: check the folder, or start the run anew")
             return
         try:
             if held:

@@ -29,6 +29,7 @@ def write_label_mix(folder: Path, config: Config, data: DataFacts, targets: NDAr
     columns = zip(("client", "label", "samples"), map(np.concatenate, zip(*cells, strict=True)), strict=True)
     tensors = {name: column.astype(np.min_scalar_type(column.max())) for name, column in columns}
     facts = {"format": FORMAT, "clients": config.clients.total, "dynamic": config.data.loading == "dynamic", **facts}
+    facts |= {"client_names": data.client_names} if data.client_names else {}
     write_whole(folder / LABELS, safetensors.numpy.save(tensors, {"pbbackend": json.dumps(facts)}))
 
 

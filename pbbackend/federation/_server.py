@@ -14,6 +14,7 @@ from torch import nn
 
 from pbbackend import _seeds, _user_code
 from pbbackend.config import Config
+from pbbackend.config._faults import shorten
 from pbbackend.errors import ConfigError, RunError, StubDied, StubError
 from pbbackend.federation import strategies
 from pbbackend.federation._checkpoints import Checkpoints
@@ -120,6 +121,8 @@ class Server:
                 *(type(self._model.strategy).__name__, config.clients.total, config.clients.per_round),
                 *(self._model.weights.parameters.numel(), self._executor.workers),
             )
+            if names := self._data.class_names:
+                log.info("the %d classes are %s", len(names), shorten(", ".join(names)))
             self._callbacks.warn_of_idle(log, in_clients=False)
             try:
                 finished = self._train(saved, progress)
@@ -272,7 +275,8 @@ class Server:
         path = folder.path / "model.safetensors"
         x, data = self._data.first_batch[0], self._data
         facts = {"input_shape": x.shape[1:], "input_dtype": x.dtype.name, "scale": data.scale, "outputs": data.outputs}
-        facts |= data.scalings | ({"class_names": data.class_names} if data.class_names else {})
+        names = {"class_names": data.class_names, "feature_names": data.feature_names}
+        facts |= data.scalings | {key: value for key, value in names.items() if value}
         _storage.save_weights(path, self._layout.state_dict(self._model.weights), facts)
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()

@@ -33,7 +33,9 @@ def span(low: int, high: int) -> str:
 
 
 def number(value: float) -> str:
-    return "NaN" if math.isnan(value) else f"{value:.4g}"
+    if math.isnan(value):
+        return "NaN"
+    return f"{value:,.0f}" if 9999.5 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def percent(share: float) -> str:

@@ -80,7 +80,7 @@ def _triton_sources(folder: Path) -> Iterator[Source]:
 
 def _run_source(folder: Path) -> Source:
     if not all((folder / name).is_file() for name in ("summary.json", "model.safetensors")):
-        raise ConfigError("its run has not ended, so it has no model.safetensors and summary.json yet")
+        raise ConfigError("its run has not ended, so it has no model yet: wait for it, or resume it if it was killed")
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
         check_format(folder / "summary.json", summary["format"])

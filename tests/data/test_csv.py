@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 
 from pbbackend.data import load
 from pbbackend.errors import DataError
@@ -176,6 +177,21 @@ def test_pixels_become_images_and_their_text_is_never_held_whole(tmp_path):
 def test_example_of_the_manual_trains_well(tmp_path):
     assert train(tmp_path).accuracy > 0.9
     assert json.loads((tmp_path / "run/config.json").read_text())["data"]["label"] == "condition"
+
+    def facts(name):
+        with safe_open(tmp_path / "run" / name, "np") as file:
+            return json.loads(file.metadata()["pbbackend"])
+
+    assert facts("model.safetensors")["feature_names"] == ["temperature_c", "vibration_mm_s", "speed_rpm"]
+    assert facts("labels.safetensors")["client_names"] == ["east", "north", "south", "west"]
+    assert (
+        f"classes are {', '.join(facts('model.safetensors')['class_names'])}" in (tmp_path / "run/run.log").read_text()
+    )
+
+
+def test_a_rare_class_with_a_name_of_its_own_is_kept(read):
+    names = read("a,label\n" + "1,male\n2,type 1\n" * 30 + "3,female\n4,type 12").class_names
+    assert names == ("female", "male", "type 1", "type 12")
 
 
 def test_quantity_asks_for_its_loss_and_then_trains_whatever_its_units(tmp_path):
