@@ -11,8 +11,9 @@ WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 demo: install
 	$(BIN)/pbbackend demo
 
+# Three on two cores, because many tests spend their time waiting.
 test: .venv/.dev install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 test-wheel: .venv/.dev install
 	$(BIN)/python -m pytest tests/install/test_wheel.py

@@ -73,9 +73,7 @@ class Arena(_codec.Attachable):
         """With `blank`, arrays and tensors get their places but not their values."""
         message_at = _BLOCKS_AT + packed.block_bytes
         end = message_at + len(packed.message)
-        if end > len(self._memory) and end > os.fstat(self.fileno()).st_size:
-            os.ftruncate(self._fd, end + end // 4)  # Pages that are never touched cost nothing.
-        memory = self._mapped(end)
+        memory = self._grown(end)
         # Not pack_into, which first zeroes what it writes: another process may be checking the magic.
         sizes = memory[_HEADER.size - _SIZES.size : _HEADER.size]
         sizes[:] = _SIZES.pack(0, 0)  # What a writer killed from here leaves.
@@ -96,6 +94,11 @@ class Arena(_codec.Attachable):
             return _codec.unpack(message, blocks, attachments=attachments, copy=copy)
         except (ValueError, TypeError, LookupError, OverflowError, RuntimeError, SyntaxError) as error:
             raise IpcError(f"the arena's value cannot be read: {error}") from error
+
+    def _grown(self, size: int) -> memoryview:
+        if size > len(self._memory) and size > os.fstat(self.fileno()).st_size:
+            os.ftruncate(self._fd, size + size // 4)  # Pages that are never touched cost nothing.
+        return self._mapped(size)
 
     def _mapped(self, size: int) -> memoryview:
         if size > len(self._memory):

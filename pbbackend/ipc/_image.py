@@ -1,19 +1,11 @@
 """An arena's value as the bytes that hold it, for copying it to another machine without reading it."""
 
-import os
-
 from pbbackend.ipc._arena import _BLOCKS_AT, _HEADER, Arena
 
 
 def _sizes(arena: Arena) -> tuple[int, int]:
     _, _, block_bytes, message_bytes = _HEADER.unpack_from(arena._mapped(_BLOCKS_AT))
     return _BLOCKS_AT + block_bytes, message_bytes
-
-
-def _grown(arena: Arena, size: int) -> memoryview:
-    if size > len(arena._memory) and size > os.fstat(arena.fileno()).st_size:
-        os.ftruncate(arena.fileno(), size)
-    return arena._mapped(size)
 
 
 def whole(arena: Arena) -> memoryview:
@@ -24,7 +16,7 @@ def whole(arena: Arena) -> memoryview:
 
 def fill(arena: Arena, image: memoryview) -> None:
     """From `whole`. Nobody may be reading the arena."""
-    _grown(arena, len(image))[: len(image)] = image
+    arena._grown(len(image))[: len(image)] = image
 
 
 def outline(arena: Arena) -> tuple[bytes, int, bytes]:
@@ -35,6 +27,6 @@ def outline(arena: Arena) -> tuple[bytes, int, bytes]:
 
 def draw(arena: Arena, outline: tuple[bytes, int, bytes]) -> None:
     header, message_at, message = outline
-    memory = _grown(arena, message_at + len(message))
+    memory = arena._grown(message_at + len(message))
     memory[:_BLOCKS_AT] = header
     memory[message_at : message_at + len(message)] = message

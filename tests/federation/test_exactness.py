@@ -78,8 +78,8 @@ KILLED_TWICE = """
         Federation(Config.load("run.json"), out="out").run()
 
     def while_saving_round_6(save=safetensors.torch.save_file):
-        def save_half(tensors, path):
-            save(tensors, path)
+        def save_half(tensors, path, metadata):
+            save(tensors, path, metadata)
             if "round-000006" in str(path):
                 os.truncate(path, os.path.getsize(path) // 2)
                 die()

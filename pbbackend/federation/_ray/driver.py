@@ -40,7 +40,7 @@ class Driver:
 
         Returns how many stubs the nodes have, and every outcome that has come.
         """
-        jobs = [wire.Job(*call, Future()) for _, *call in calls]
+        jobs = [wire.Job._make([*call, Future()]) for _, *call in calls]
         for (ticket, *_), job in zip(calls, jobs, strict=True):
             self._arenas.update(filter(None, (job.slot, job.version and job.version[1])))
             self._outcomes[ticket] = job.outcome

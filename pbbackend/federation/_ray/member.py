@@ -100,7 +100,7 @@ class Member:
             if self._versions.get(mirror) != number:
                 self._versions[mirror] = number
                 self._shipments.append((version, self._store.version(*job.version)))
-        outline = job.slot and _image.outline(job.slot)
+        outline = None if job.slot is None else _image.outline(job.slot)
         self._orders.append(wire.Order(lane, job.method, job.packed, version, outline, job.timeout_s))
 
     async def send(self) -> None:

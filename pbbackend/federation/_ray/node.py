@@ -80,7 +80,7 @@ class Node:
         is_spent = any(each.failure for each in results) and not self._is_stopping and not self._pool.has_stubs()
         is_last, until_s = self._has_stopped, time.time()
         reply = wire.Reply(results, self._outbox.take(), until_s, is_spent=is_spent, is_last=is_last)
-        return wire.dumps(reply), [image and pickle.PickleBuffer(image) for _, image in done]
+        return wire.dumps(reply), [None if image is None else pickle.PickleBuffer(image) for _, image in done]
 
     def stop(self) -> None:
         """Ends the stubs and clears up. `exchange` must go on meanwhile, to take the last records."""

@@ -79,7 +79,8 @@ class Shift:
             self._has_orders.acquire()
             with self._changed:
                 order = self._orders.popleft()
-            began_at, result, files, failure, image = time.monotonic(), None, {}, None, None
+            files: dict[str, bytes] = {}
+            began_at, result, failure, image = time.monotonic(), None, None, None
             try:
                 result, files, image = self._run(order, pool, out)
             except Exception as error:
@@ -109,4 +110,4 @@ class Shift:
             result = pool.run(order.method, (arenas, order.packed, out), timeout_s=order.timeout_s)
         finally:
             files = take_files(out)  # Also what a failed attempt left, so that the next does not find it.
-        return result, files, slot and _image.whole(slot)
+        return result, files, None if slot is None else _image.whole(slot)
