@@ -1,4 +1,4 @@
-"""Compares the federation on Ray with local stubs, and with Flower on the same Ray. See docs/ray.md."""
+"""Compares the federation on Ray with local stubs, and with Flower on the same Ray. See docs/ray-benchmark.md."""
 
 import argparse
 import importlib.util

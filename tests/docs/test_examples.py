@@ -38,8 +38,13 @@ NOT_RUN = {
     "log-benchmark: --sections": "a benchmark",
     "ray: pip install": "installs, and starts Ray, as tests/ray does",
     "ray: ray start --head": "needs a cluster",
+    "ray-benchmark: make bench-ray": "a benchmark",
     "report: for name in": "needs Fashion-MNIST",
+    "serving: uvicorn --app-dir": "installs; tests/serving runs this example under uvicorn",
+    "serving: gunicorn app:app": "tests/serving runs this example under gunicorn",
     "soak: make soak": "takes 20 minutes",
+    "triton: pip install": "installs, and serves until it is stopped, as tests/serving does",
+    "triton: pbbackend serve runs/first": "serves until it is stopped, as tests/serving does",
 }
 OUTPUT_LANGUAGES = {"", "text", "console"}
 
@@ -135,13 +140,10 @@ def test_the_first_pool_answers(code, box):
 @runs(["logging: hub.set_level", "logging: pb.context", "logging: pb.Handler()", "logging: pb.attach"])
 def test_levels_fields_the_handler_and_attaching_shape_the_log(code, box):
     levels, fields, handler, attach = code
-    make_hub, set_levels = levels.split("\n", 1)
     guest = f"import sys, pbbackend as pb\nname = sys.argv[1]\n{attach}pb.get_logger('app').info('joined')"
     steps = [
         "import subprocess\nsinks = [pb.JsonSink('log.jsonl')]",
-        make_hub,
-        "hub.start()",
-        set_levels,
+        levels,
         "log.debug('shown')\npb.get_logger('urllib3').info('hidden')",
         fields,
         handler,
