@@ -16,13 +16,13 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def descendants() -> list[int]:
+def descendants(ancestor: int | None = None) -> list[int]:
     children: dict[int, list[int]] = {}
     for name in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):
             after_name = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2]
             children.setdefault(int(after_name.split()[1]), []).append(int(name))
-    found = children.pop(os.getpid(), [])
+    found = children.pop(ancestor or os.getpid(), [])
     for pid in found:
         found.extend(children.pop(pid, []))
     return found

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from fedbench import loopback
+from fedbench import loopback, tree
 
 Arguments = Sequence[str | Path]
 
@@ -86,7 +86,11 @@ class Machine:
         """Ends all that runs on it, at once."""
         for process in self._started:
             if process.returncode is None:
+                in_other_groups = tree.descendants(process.pid)  # As Ray's workers are.
                 end(process)
+                for pid in in_other_groups:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
 
 
 def end(process: subprocess.Popen[Any]) -> None:

@@ -34,7 +34,7 @@ class ManagedPool(StubPool):
         return any(stub.state not in ("failed", "stopped") for stub in self.health().stubs)
 
     def hush(self) -> None:
-        """Stubs that are killed from now on leave no stack and no warning: the cause is told elsewhere."""
+        """Stubs that end from now on leave no stack and no record: the cause is told elsewhere."""
         self._started().roster.is_quiet = True
 
     def abort(self) -> None:

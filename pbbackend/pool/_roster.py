@@ -48,7 +48,7 @@ class Roster:
         self.changed = threading.Condition(self.lock)
         self.is_open = True  # To new calls.
         self.is_closing = False  # No call starts any more, and no stub.
-        self.is_quiet = False  # Stubs that are killed from now on leave no stack and no warning.
+        self.is_quiet = False  # Stubs that end from now on leave no stack and no record.
         self._max_restarts = max_restarts
         self._place_named = {place.name: place for place in self.places}
         self._idle: list[Stub] = []

@@ -251,11 +251,12 @@ class Supervisor:
         evidence = "" if stub is None else last_words(stub, self._hub)
         restart_in_s = self._roster.plan_restart(place, stub)
         fields = None if stub is None else stub.fields
-        with _fields.context(**{**(fields or {}), "stub": place.name}):
-            if not self._roster.is_closing:
-                self._log.error("%s; %s", summary, describe_restart(place, restart_in_s))
-            elif stub is not None and (stub.told_to_stop or fields is not None) and not self._roster.is_quiet:
-                self._log.warning("%s", summary)
+        if not self._roster.is_quiet:
+            with _fields.context(**{**(fields or {}), "stub": place.name}):
+                if not self._roster.is_closing:
+                    self._log.error("%s; %s", summary, describe_restart(place, restart_in_s))
+                elif stub is not None and (stub.told_to_stop or fields is not None):
+                    self._log.warning("%s", summary)
         if stub is None:
             death: StubError = StubDied(summary, stub=place.name)
         else:

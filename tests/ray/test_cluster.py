@@ -10,7 +10,7 @@ from datetime import datetime
 import pytest
 from raybench.machines import Network, end
 
-from support.clusters import ISOLATED, Site, needs_isolation, ours
+from support.clusters import ISOLATED, Parent, Site, needs_isolation, ours
 from support.federation import Runs, column, curves, line_with, logged, outcome, said, table, write_config
 from support.logs import records, until
 
@@ -137,16 +137,17 @@ def test_a_killed_node_costs_a_retry_and_a_node_that_joins_is_used(site, setting
 def test_a_killed_parent_resumes_to_the_same_bits_and_its_nodes_are_cleared(site, settings, project, tmp_path):
     settings = settings | {"strategy.name": f"{project}/app.py:Halving"}
     worker = len(site.nodes) - 1
-    hold = site.hold(4)
+    first, _ = site.hold(1), site.hold(4)
     parent = site.start(settings, tmp_path / "ray")
+    site.gather(parent, first, 1, 0, worker)
     parent.until(lambda: site.is_held(4, 0) and site.is_held(4, worker))
     end(parent.process)
     assert ours(site.nodes[worker])
     site.clear_signs()
 
-    hold = site.hold(4)
+    hold = site.hold(3)
     parent = site.start(settings, tmp_path / "ray", "--resume")
-    site.gather(parent, hold, 4, 0, worker)  # So the dead run has given up its CPUs.
+    site.gather(parent, hold, 3, 0, worker)  # So the dead run has given up its CPUs.
     parent.finish()
     assert outcome(parent.out) == outcome(Runs(tmp_path)(settings).out)
     assert "resuming after round 2" in said(parent.out, "INFO")
@@ -235,3 +236,16 @@ def test_the_data_and_each_version_cross_the_network_once_a_node(site, settings,
     # The last version is only evaluated, which either node may do.
     assert data_bytes + rounds * model_bytes < received < data_bytes + (rounds + 1.5) * model_bytes
     assert json.loads((parent.out / "summary.json").read_text())["rounds"] == rounds
+
+
+def test_a_wrong_token_is_named_as_the_cause(site, tmp_path, monkeypatch):
+    monkeypatch.setitem(site.cluster.head.environment, "RAY_AUTH_TOKEN", "another")
+    errors = site.start({}, tmp_path / "out").finish(1)
+    assert f"Ray at {site.cluster.address} cannot be used: AuthenticationError" in errors
+
+
+@needs_isolation  # Otherwise it would find any Ray on this machine.
+def test_auto_finds_the_cluster_that_this_machine_is_in(site, tmp_path):
+    parent = Parent(site.cluster.head, {"runtime.address": "auto", "train.rounds": 1}, tmp_path / "out")
+    parent.finish()
+    assert any(" joins the run " in record["message"] for record in logged(parent.out, "INFO"))

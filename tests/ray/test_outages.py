@@ -6,7 +6,7 @@ import pytest
 from raybench.machines import Network
 
 from pbbackend.errors import ConfigError
-from support.clusters import ISOLATED, Parent, Site
+from support.clusters import ISOLATED, Parent, Site, needs_isolation
 from support.federation import logged, small_config
 
 pytestmark = pytest.mark.timeout(240)
@@ -36,15 +36,26 @@ sys.stdin.read()
 
 @pytest.mark.parametrize(
     ("manner", "message"),
-    [("refuses", "did not answer within 1 s (Connection refused)"), ("is silent", "did not let the run join within")],
+    [
+        ("refuses", "did not answer within 1 s (Connection refused)"),
+        ("is silent", "did not let the run join within 11 s: check that it is Ray's head"),
+    ],
 )
 def test_an_address_that_does_not_answer_is_an_error_that_names_it(network, tmp_path, manner, message):
     machine = network.add_machine()
     with machine.start([sys.executable, "-c", LISTEN, manner], stdin=-1, stdout=-1, text=True) as server:
         address = f"127.0.0.1:{server.stdout.readline().strip()}"
         parent = Parent(machine, {"runtime.address": address, "runtime.wait_s": 1}, tmp_path / "out")
-        assert f"Ray at {address} {message}" in parent.finish(1).splitlines()[-1]
+        errors = parent.finish(1)
+    assert f"Ray at {address} {message}" in errors.splitlines()[-1]
+    assert "restarting" not in errors
     assert not parent.out.exists()
+
+
+@needs_isolation  # Otherwise it would find any Ray on this machine.
+def test_auto_on_a_machine_without_ray_says_what_to_do(network, tmp_path):
+    parent = Parent(network.add_machine(), {"runtime.address": "auto"}, tmp_path / "out")
+    assert "no Ray answers on this machine: run `ray start` here" in parent.finish(1)
 
 
 def test_a_cluster_with_no_cpus_says_so_and_a_lost_head_ends_the_run_with_its_checkpoint(network, project, tmp_path):

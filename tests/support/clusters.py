@@ -67,7 +67,10 @@ class Site:
         return (self.signs / f"held-{round}-{node}").exists()
 
     def gather(self, parent: Parent, hold: Path, round: int, *nodes: int) -> None:
-        """Lets the round go on once each of these nodes has one of its clients."""
+        """Lets the round go on once each of these nodes has one of its clients.
+
+        Begin with a run's first round: after that, one node may take all the clients before the next has joined.
+        """
         parent.until(lambda: all(self.is_held(round, node) for node in nodes))
         hold.unlink()
 

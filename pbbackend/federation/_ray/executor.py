@@ -32,6 +32,7 @@ _CLOSING_S = 6.0
 _GATHER_S = 0.005
 _CALLS_AT_ONCE = 64  # Each has two arenas, and one message carries only so many descriptors.
 _LONGEST_TEMPORARY_PATH = 20  # Ray keeps sockets deep inside its folder, and their paths are limited to 107 bytes.
+_JOIN_ADVICE = ": check that it is Ray's head, and that this machine is a node (`ray start --address=... --num-cpus=0`)"
 
 
 class OnRay(Executor):
@@ -113,7 +114,8 @@ class OnRay(Executor):
         try:
             yield
         except StubTimeout:
-            raise RunError(f"{cluster} did not let the run join within {self._limit_s:g} s") from None
+            advice = _JOIN_ADVICE if self._address else ""
+            raise RunError(f"{cluster} did not let the run join within {self._limit_s:g} s{advice}") from None
         except StubDied as error:
             raise RunError(f"the connection to {cluster} is lost: {error}") from None
         except StubError as error:

@@ -62,7 +62,15 @@ def join(settings: Settings) -> None:
         return
     if settings.address != "auto":
         _wait_for_answer(settings.address, settings.wait_s)
-    ray.init(settings.address, **_QUIET)
+        ray.init(settings.address, **_QUIET)
+        return
+    try:
+        ray.init("auto", **_QUIET)
+    except ConnectionError as error:
+        raise RunError(
+            'runtime.address is "auto", but no Ray answers on this machine: run `ray start` here, or leave the key '
+            "out for a Ray of the run's own"
+        ) from error
 
 
 def _wait_for_answer(address: str, wait_s: float) -> None:
