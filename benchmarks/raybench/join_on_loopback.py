@@ -14,4 +14,4 @@ if __name__ == "__main__":
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", True),
         mock.patch.object(services, "get_node_ip_address", return_value="127.0.0.1"),
     ):
-        scripts.main()
+        scripts.main()  # type: ignore[no-untyped-call]

@@ -2,6 +2,8 @@
 
 from pbbackend.ipc._arena import _BLOCKS_AT, _HEADER, Arena
 
+Image = bytes | memoryview
+
 
 def _sizes(arena: Arena) -> tuple[int, int]:
     _, _, block_bytes, message_bytes = _HEADER.unpack_from(arena._mapped(_BLOCKS_AT))
@@ -14,7 +16,7 @@ def whole(arena: Arena) -> memoryview:
     return arena._mapped(end)[:end]
 
 
-def fill(arena: Arena, image: memoryview) -> None:
+def fill(arena: Arena, image: Image) -> None:
     """From `whole`. Nobody may be reading the arena."""
     arena._grown(len(image))[: len(image)] = image
 

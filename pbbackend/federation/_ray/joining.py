@@ -17,10 +17,14 @@ _RETRY_S = 0.25
 # The nodes' records come by way of their hubs.
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
+# Ray sends what is over 100 KB by way of its object store, at milliseconds of processor time for each object. These
+# raise that limit in the run's own processes. A Ray that does not know them is only slower.
+IN_MESSAGES = dict.fromkeys(["RAY_max_direct_call_object_size", "RAY_task_rpc_inlined_bytes_limit"], str(20 << 20))
+
 
 def prepare(settings: Settings) -> None:
     """Before Ray is imported, which is when it reads some of these."""
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_COLOR_PREFIX="0")
+    os.environ.update(IN_MESSAGES, RAY_USAGE_STATS_ENABLED="0", RAY_COLOR_PREFIX="0")
     for name in "PBBACKEND_HUB", "PBBACKEND_STUB":
         os.environ.pop(name, None)
     os.chdir("/")  # Ray has its workers import from the driver's folder, where a node may have older files.

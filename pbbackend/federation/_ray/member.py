@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from pbbackend.federation._ray import outbox, wire
+from pbbackend.federation._ray import joining, outbox, wire
 from pbbackend.federation._ray.node import Node
 from pbbackend.federation._ray.store import Store
 from pbbackend.ipc import _image
@@ -64,6 +64,8 @@ class Member:
             num_cpus=place.cpus,
             num_gpus=place.gpus,
             max_concurrency=4,
+            # The run's own Ray has the driver's variables, and so can use a worker that it has started beforehand.
+            runtime_env={"env_vars": joining.IN_MESSAGES} if settings.address else None,
             scheduling_strategy=NodeAffinitySchedulingStrategy(place.id, soft=False),
         ).remote(settings.level)
 

@@ -37,7 +37,7 @@ class Shift:
             (out := folder / f"out-{stub.name}").mkdir()
             threading.Thread(target=self._work, args=(pool, out), name="pbbackend-shift", daemon=True).start()
 
-    def add(self, batch: wire.Batch, weights: Sequence[memoryview]) -> None:
+    def add(self, batch: wire.Batch, weights: Sequence[_image.Image]) -> None:
         """Batches can overtake each other, so an order may come before its version."""
         with self._changed:
             for (mirror, number), image in zip(batch.versions, weights, strict=True):

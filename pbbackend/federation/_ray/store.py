@@ -1,4 +1,4 @@
-"""What the nodes fetch from Ray's object store. Each thing is put there when the first node needs it."""
+"""What every node gets. Each thing is put in Ray's object store when the first node needs it, unless it is small."""
 
 import asyncio
 import pickle
@@ -7,6 +7,8 @@ from typing import Any
 import ray
 
 from pbbackend.ipc import Arena, _image
+
+_SMALL_BYTES = 2 << 20  # It goes in each node's message. The driver holds a copy for each, and the store holds one.
 
 
 class Store:
@@ -38,6 +40,9 @@ class Store:
 
     def _reference(self, arena: Arena | None, number: int) -> Any:
         if arena not in self._put or self._put[arena][0] != number:
-            content = self._setup if arena is None else pickle.PickleBuffer(_image.whole(arena))
-            self._put[arena] = number, ray.put(content)
+            self._put[arena] = number, ray.put(self._setup) if arena is None else _share(_image.whole(arena))
         return self._put[arena][1]
+
+
+def _share(image: memoryview) -> Any:
+    return bytes(image) if len(image) <= _SMALL_BYTES else ray.put(pickle.PickleBuffer(image))
