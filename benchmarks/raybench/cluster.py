@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from raybench.machines import Arguments, IsolatedMachine, Machine, Network, end
+from raybench.machines import IsolatedMachine, Machine, Network, end
 
 _STARTING_S = 100
 _OBJECT_STORE_BYTES = 2 << 30
@@ -35,26 +35,26 @@ class RayCluster:
             port = free.getsockname()[1]
         self.address = f"{self.head.address}:{port}"
         flags = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={self._folder}"]
-        self._start(self.head, [python.with_name("ray")], head_cpus, flags)
+        self._start(self.head, head_cpus, flags)
 
     def add_node(self, *, cpus: int, private: Iterable[Path] = ()) -> Machine:
         """Returns once it is part of the cluster."""
         machine = self._network.add_machine(private=[self._folder, *private])
-        is_isolated = isinstance(machine, IsolatedMachine)
-        ray = [self._python.with_name("ray")] if is_isolated else [self._python, _JOIN_ON_LOOPBACK]
-        self._start(machine, ray, cpus, [f"--address={self.address}"])
+        self._start(machine, cpus, [f"--address={self.address}"])
         return machine
 
     def kill_ray_on(self, machine: Machine) -> None:
         end(self._processes[machine])
 
-    def _start(self, machine: Machine, ray: Arguments, cpus: int, flags: list[str]) -> None:
+    def _start(self, machine: Machine, cpus: int, flags: list[str]) -> None:
+        joins_on_loopback = machine is not self.head and not isinstance(machine, IsolatedMachine)
+        ray = [self._python, _JOIN_ON_LOOPBACK] if joins_on_loopback else [self._python.with_name("ray")]
         flags += [f"--num-cpus={cpus}", f"--node-ip-address={machine.address}", "--disable-usage-stats", "--block"]
         flags += [f"--object-store-memory={_OBJECT_STORE_BYTES}", "--min-worker-port=0", "--max-worker-port=0"]
         flags += ['--resources={"TPU": 0}']  # Ray asks a metadata server about any TPU that it finds.
         output = machine.temporary / "ray.txt"
         with output.open("wb") as file:
-            command = [*ray, "start", *flags]
+            command = [*map(str, ray), "start", *flags]
             env = self._env | {"PYTHONUNBUFFERED": "1", "MACHINE": str(len(self._processes))}
             process = machine.start(command, env=env, stdout=file, stderr=file)
         self._processes[machine] = process

@@ -248,4 +248,4 @@ def test_a_wrong_token_is_named_as_the_cause(site, tmp_path, monkeypatch):
 def test_auto_finds_the_cluster_that_this_machine_is_in(site, tmp_path):
     parent = Parent(site.cluster.head, {"runtime.address": "auto", "train.rounds": 1}, tmp_path / "out")
     parent.finish()
-    assert any(" joins the run " in record["message"] for record in logged(parent.out, "INFO"))
+    assert any(" joins the run " in text for text in said(parent.out, "INFO"))

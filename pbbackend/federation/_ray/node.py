@@ -14,7 +14,6 @@ from pbbackend.federation._ray.scratch import scratch_folder
 from pbbackend.federation._ray.shift import Shift
 from pbbackend.ipc import Arena, _image
 from pbbackend.ipc._deadline import Deadline
-from pbbackend.ipc._image import Image
 
 _RUNNER = "pbbackend.federation._ray.runner:RemoteRunner"
 _RECORDS_WAIT_S = 0.25
@@ -56,7 +55,7 @@ class Node:
 
         return _failure_of(start)
 
-    def load(self, data: Image) -> bytes:
+    def load(self, data: _image.Image) -> bytes:
         """Takes the data set, and has every stub build the model."""
 
         def load() -> None:
@@ -66,11 +65,11 @@ class Node:
 
         return _failure_of(load)
 
-    def give(self, batch: bytes, *weights: Image) -> None:
+    def give(self, batch: bytes, *weights: _image.Image) -> None:
         """Takes a Batch, and the weights of each of its versions."""
         self._shift.add(wire.Batch(*wire.loads(batch)), weights)
 
-    def exchange(self, batch: bytes, *weights: Image) -> tuple[bytes, list[pickle.PickleBuffer | None]]:
+    def exchange(self, batch: bytes, *weights: _image.Image) -> tuple[bytes, list[pickle.PickleBuffer | None]]:
         """Like `give`, then waits for news. Returns a Reply, and a slot for each result. Only one runs at a time."""
         self.give(batch, *weights)
         silence, done = Deadline(_SILENCE_S), []
