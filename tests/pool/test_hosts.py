@@ -16,8 +16,8 @@ def pool_of(stubs=1, options=""):
 
 STUCK_IMPORT = """
 import ctypes, os
-open(".importing", "w").write(str(os.getpid()))
-os.rename(".importing", "importing")
+open(f".importing.{os.getpid()}", "w").write(str(os.getpid()))  # Two stubs may be here at once.
+os.rename(f".importing.{os.getpid()}", "importing")
 ctypes.PyDLL(None).sleep(600)
 """
 
