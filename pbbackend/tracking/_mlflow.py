@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import math
+import random
 import re
 import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +27,13 @@ _MAX_VALUE_CHARACTERS = 5000
 _SOURCE_TAG, _SITE_TAG = "pbbackend.source", "pbbackend.site"
 _FILE_NAME = re.compile(r".+\.[A-Za-z]{1,5}")
 _SQLITE = "sqlite:///"
+_MODULES_THAT_DRAW = (
+    "mlflow.store.tracking.sqlalchemy_store",
+    "mlflow.telemetry.client",
+    "mlflow.utils.request_utils",
+    "mlflow.utils.rest_utils",
+    "urllib3.util.retry",
+)
 
 
 class MLflowReceiver(Receiver):
@@ -78,6 +87,7 @@ class _Runs:
 
     def _call(self, request: Callable[..., Any], *args: object, **keywords: object) -> Any:
         self._job.progress()
+        _divert_draws()
         # The first warns at each retry, and an outage gets one warning. The second tells of making a store's tables.
         with _muted("urllib3.connectionpool", logging.WARNING), _muted("mlflow.store.db.utils", logging.INFO):
             return request(*args, **keywords)
@@ -174,6 +184,17 @@ class _Runs:
 
 def _pair(point: Point) -> tuple[str, str]:
     return safe_name(point.tag), str(point.value)[:_MAX_VALUE_CHARACTERS]
+
+
+def _divert_draws() -> None:
+    """Gives MLflow's retries and telemetry another source of chance than the global generator of `random`.
+
+    A run seeds that one for users' code on another thread, so an outage would change the weights. MLflow's own switch
+    for the jitter is for the whole process, and would take it from the host's requests too.
+    """
+    for name in _MODULES_THAT_DRAW:  # Some are loaded on first use.
+        if getattr(module := sys.modules.get(name), "random", None) is random:
+            vars(module)["random"] = random.SystemRandom()
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
 import contextlib
+import threading
 import uuid
 
 import pytest
 
 import pbbackend as pb
 from pbbackend.tracking import MetricsSink, MLflowReceiver, TensorBoardReceiver, WandBReceiver, read_metrics
-from support.logs import Collector
+from support.logs import Collector, until
 from support.tracking import offline_environment
 from support.tracking_server import Gate, mlflow_server
 
@@ -68,6 +69,9 @@ def server_port(tmp_path_factory):
 
 
 @pytest.fixture
-def gate(server_port):
+def gate(server_port, monkeypatch):
+    """A receiver that a hub leaves behind ends with the test: MLflow's own retries would keep it for minutes."""
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with contextlib.closing(Gate(server_port)) as gate:
         yield gate
+    until(lambda: not any(thread.name == "pbbackend-MLflowReceiver" for thread in threading.enumerate()))

@@ -1,6 +1,8 @@
+import functools
 import json
 import logging
 import math
+import random
 import sys
 
 import pytest
@@ -8,16 +10,13 @@ import pytest
 import pbbackend as pb
 from pbbackend.ipc._deadline import Deadline
 from pbbackend.tracking import MetricsSink, MLflowReceiver, MLflowWriter, TBWriter, read_metrics
+from pbbackend.training import Client
+from support.federation import Runs
+from support.federation_parts import Number
 from support.logs import until
 from support.tracking import MLflowRuns, pixels
 
 pytestmark = pytest.mark.timeout(300)
-
-
-@pytest.fixture
-def no_retries(monkeypatch):
-    """MLflow's own would take minutes."""
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
 
 
 def write(steps):
@@ -62,7 +61,6 @@ def test_ten_thousand_points_go_in_batches_with_their_own_times_past_the_hosts_r
     assert pixels(runs.artifact("server", "images/picture/1.png", tmp_path)).tolist() == [[[0] * 3, [255] * 3]]
 
 
-@pytest.mark.usefixtures("no_retries")
 @pytest.mark.parametrize("outage", ["down", 429, 500, "mute runs/create", "mute runs/log-batch"])
 def test_an_outage_gets_one_warning_and_each_point_arrives_once_later(gate, path, name, log, outage):
     gate.outage = outage
@@ -78,7 +76,6 @@ def test_an_outage_gets_one_warning_and_each_point_arrives_once_later(gate, path
     assert_has_each_once(gate, name, 40)
 
 
-@pytest.mark.usefixtures("no_retries")
 def test_a_receiver_catches_up_by_itself_and_warns_again_at_the_next_outage(gate, path, name, log):
     with pb.LogHub([MetricsSink(path, [MLflowReceiver(gate.uri, name=name, timeout_s=200)]), log]) as hub:
         for outages in 1, 2:
@@ -119,13 +116,36 @@ def test_the_close_meets_its_deadline_and_says_that_a_receiver_is_behind(gate, p
     assert capfd.readouterr().err.count("still behind") == 1
 
 
-def test_mlflows_own_retries_add_no_warnings(gate, path, name, log, caplog):
+def test_mlflows_own_retries_add_no_warnings_and_take_no_seeded_draws(gate, path, name, log, caplog, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # The second waits for a random time.
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
     gate.outage = "down"
+    generator = random.getstate()
     with pb.LogHub([MetricsSink(path, [MLflowReceiver(gate.uri, name=name, timeout_s=0.2)]), log]):
         write(range(1))
-        until(lambda: gate.refused >= 2 and log.messages)
+        until(lambda: gate.refused >= 3 and log.messages)
     assert len(log.messages) == 1
     assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
+    assert random.getstate() == generator
+
+
+def test_an_outage_in_a_clients_task_leaves_the_weights_alone(gate, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+
+    gate.outage = 500
+
+    class Drawer(Client):
+        def train(self, reg=None):
+            if self.config.tracking.mlflow and self.round == 2:  # The points of round 1 are waiting.
+                enough = gate.refused + 4
+                until(lambda: gate.refused >= enough)
+                gate.outage = None
+            self.model.w.data += random.random()
+
+    run = functools.partial(Runs(tmp_path), model=Number, client=Drawer)
+    settings = {"clients.per_round": 1, "train.rounds": 2}
+    assert run(settings | {"tracking.mlflow": gate.uri}).weights_sha256 == run(settings).weights_sha256
 
 
 def test_long_values_keep_a_request_under_a_megabyte_and_nothing_is_printed(gate, path, name, capfd):
