@@ -70,6 +70,6 @@ def test_a_cluster_with_no_cpus_says_so_and_a_lost_head_ends_the_run_with_its_ch
     parent = site.start(settings, tmp_path / "out")
     parent.until(lambda: site.is_held(3, node))
     site.cluster.kill_ray_on(site.cluster.head)
-    assert f"Ray at {site.cluster.address}" in parent.finish(1)
+    assert f"Ray at {site.cluster.address} has not answered for 30 s" in parent.finish(1)
     assert [path.name for path in sorted((parent.out / "checkpoints").glob("round-*"))][-1].startswith("round-000002")
     assert logged(parent.out, "WARNING")[-1]["message"].startswith("the run failed")
