@@ -10,9 +10,6 @@ import pytest
 import pbbackend as pb
 from pbbackend.ipc._deadline import Deadline
 from pbbackend.tracking import MetricsSink, MLflowReceiver, MLflowWriter, TBWriter, read_metrics
-from pbbackend.training import Client
-from support.federation import Runs
-from support.federation_parts import Number
 from support.logs import until
 from support.tracking import MLflowRuns, pixels
 
@@ -130,9 +127,13 @@ def test_mlflows_own_retries_add_no_warnings_and_take_no_seeded_draws(gate, path
 
 
 def test_an_outage_in_a_clients_task_leaves_the_weights_alone(gate, tmp_path, monkeypatch):
+    # Here, so that the other tests also run on the Pythons without torch.
+    from pbbackend.training import Client
+    from support.federation import Runs
+    from support.federation_parts import Number
+
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
-
     gate.outage = 500
 
     class Drawer(Client):
