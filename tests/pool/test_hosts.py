@@ -7,17 +7,16 @@ import pytest
 
 import pbbackend as pb
 from support.logs import messages, until
-from support.pools import WORKER, descendants, state_of, taking
+from support.pools import WORKER, WORKER_FILE, descendants, state_of, taking
 
 
 def pool_of(stubs=1, options=""):
     return f'pb.StubPool("{WORKER}", stubs={stubs}, args={{"folder": "."}}, {options})'
 
 
-STUCK_IMPORT = """
-import ctypes, os
-open(f".importing.{os.getpid()}", "w").write(str(os.getpid()))  # Two stubs may be here at once.
-os.rename(f".importing.{os.getpid()}", "importing")
+STUCK_IMPORT = f"""
+import ctypes, runpy
+runpy.run_path({str(WORKER_FILE)!r})["announce"](".", "importing")
 ctypes.PyDLL(None).sleep(600)
 """
 

@@ -16,6 +16,13 @@ from support.tracking import MLflowRuns, pixels
 pytestmark = pytest.mark.timeout(300)
 
 
+@pytest.fixture
+def jittered_retries(gate, monkeypatch):
+    """The second retry waits for a random time. It comes after `gate`, which turns retries off."""
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+
+
 def write(steps):
     for step in steps:
         MLflowWriter().log_metric("loss", math.nan if step == 7 else step / 2, step)
@@ -113,9 +120,8 @@ def test_the_close_meets_its_deadline_and_says_that_a_receiver_is_behind(gate, p
     assert capfd.readouterr().err.count("still behind") == 1
 
 
-def test_mlflows_own_retries_add_no_warnings_and_take_no_seeded_draws(gate, path, name, log, caplog, monkeypatch):
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # The second waits for a random time.
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+@pytest.mark.usefixtures("jittered_retries")
+def test_mlflows_own_retries_add_no_warnings_and_take_no_seeded_draws(gate, path, name, log, caplog):
     gate.outage = "down"
     generator = random.getstate()
     with pb.LogHub([MetricsSink(path, [MLflowReceiver(gate.uri, name=name, timeout_s=0.2)]), log]):
@@ -126,14 +132,13 @@ def test_mlflows_own_retries_add_no_warnings_and_take_no_seeded_draws(gate, path
     assert random.getstate() == generator
 
 
-def test_an_outage_in_a_clients_task_leaves_the_weights_alone(gate, tmp_path, monkeypatch):
+@pytest.mark.usefixtures("jittered_retries")
+def test_an_outage_in_a_clients_task_leaves_the_weights_alone(gate, tmp_path):
     # Here, so that the other tests also run on the Pythons without torch.
     from pbbackend.training import Client
     from support.federation import Runs
     from support.federation_parts import Number
 
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
     gate.outage = 500
 
     class Drawer(Client):
