@@ -1,7 +1,8 @@
 PYTHON ?= python3
 PYTHONS ?= python3.12 python3.13
 BIN := .venv/bin
-NATIVE := pbbackend/ipc/native
+CORE := pbbackend/_core
+C_FILES := $(wildcard $(CORE)/*.c $(CORE)/*/*.[ch])
 WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 
 .PHONY: demo test test-wheel test-git test-pythons lint soak install
@@ -30,8 +31,8 @@ lint: .venv/.dev install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	include=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))'); \
-	for source in $(NATIVE)/*.c; do \
-		$(CC) -std=gnu11 -D_GNU_SOURCE=1 -O2 $(WARNINGS) -isystem "$$include" -c $$source -o /dev/null || exit 1; \
+	for source in $(filter %.c,$(C_FILES)); do \
+		$(CC) -std=gnu11 -D_GNU_SOURCE=1 -O2 $(WARNINGS) -I$(CORE) -isystem "$$include" -c $$source -o /dev/null || exit 1; \
 	done
 
 soak: .venv/.dev install
@@ -59,12 +60,12 @@ install: .venv/.built
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	touch $@
 
-# The folder's own time tells of a source that was removed or renamed.
-.venv/.built: .venv/.torch pyproject.toml setup.py $(NATIVE) $(wildcard $(NATIVE)/*)
+# A folder's own time tells of a source that was removed or renamed.
+.venv/.built: .venv/.torch pyproject.toml setup.py $(CORE)/ipc $(CORE)/log $(C_FILES)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[tensorboard]'
 	touch $@
 
-ifeq ($(wildcard pbbackend/ipc/_native.*.so),)
+ifeq ($(wildcard $(CORE)/native.*.so),)
 $(shell rm -f .venv/.built)
 endif
 
@@ -81,6 +82,6 @@ endif
 
 # One cluster serves Flower and pbbackend, so they need one environment. Flower's cap on typer is for its own
 # command line, which is not used.
-.venv-peers/.with-ours: .venv-peers/.installed pyproject.toml setup.py $(wildcard $(NATIVE)/*)
+.venv-peers/.with-ours: .venv-peers/.installed pyproject.toml setup.py $(C_FILES)
 	.venv-peers/bin/pip install --quiet --constraint constraints.txt --no-warn-conflicts --editable .
 	touch $@

@@ -9,7 +9,7 @@ from setuptools import Extension, find_packages, setup
 if sys.platform != "linux" or sys.implementation.name != "cpython" or sysconfig.get_config_var("Py_GIL_DISABLED"):
     sys.exit("pbbackend needs Linux (containers and WSL2 included) and CPython 3.11 or newer with the GIL")
 
-NATIVE = "pbbackend/ipc/native"
+CORE = "pbbackend/_core"
 
 setup(
     packages=[*find_packages(include=["pbbackend", "pbbackend.*"]), "pbbackend.stub"],
@@ -18,9 +18,10 @@ setup(
     include_package_data=False,
     ext_modules=[
         Extension(
-            "pbbackend.ipc._native",
-            sources=sorted(glob(f"{NATIVE}/*.c")),
-            depends=sorted(glob(f"{NATIVE}/*.h")),
+            "pbbackend._core.native",
+            sources=sorted(glob(f"{CORE}/**/*.c", recursive=True)),
+            depends=sorted(glob(f"{CORE}/**/*.h", recursive=True)),
+            include_dirs=[CORE],
             define_macros=[("_GNU_SOURCE", "1")],
             # Joining two loads into one stalls on the two stores that the log path has usually just made.
             extra_compile_args=["-std=gnu11", "-O3", "-fvisibility=hidden", "-fno-tree-slp-vectorize"],

@@ -8,7 +8,7 @@ import warnings
 from typing import Any, BinaryIO, TextIO
 
 import pbbackend as pb
-from pbbackend.log import _process
+from pbbackend.log.routing import LevelMirror
 
 _LINE_CHARACTERS = 1 << 16
 
@@ -94,20 +94,8 @@ class Capture:
         sys.stdout, sys.stderr = self._streams
         logging.root.handlers[:] = [pb.Handler()]
         warnings.showwarning = _show_warning
-        self._packed_levels = b""
-        self._levels: dict[str, int] = {}
+        self.follow_levels = LevelMirror().update
         self.follow_levels()
-
-    def follow_levels(self) -> None:
-        """`logging` filters before its handlers do, so its loggers must have the hub's levels."""
-        link = _process.route.link()
-        if link is None or (packed := link.control.native.read_levels()) == self._packed_levels:
-            return
-        levels = link.control.levels()
-        for name in levels.keys() | self._levels.keys():
-            if levels.get(name) != self._levels.get(name):
-                logging.getLogger(name).setLevel(levels.get(name, logging.NOTSET))
-        self._packed_levels, self._levels = packed, levels
 
     def flush(self) -> None:
         for stream in self._streams:

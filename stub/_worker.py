@@ -17,12 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import pbbackend as pb
-from pbbackend import _user_code
+from pbbackend._util import user_code
+from pbbackend._util.raised import Raised
 from pbbackend.errors import BadType, BadValue
-from pbbackend.ipc import Arena, _codec, _native
-from pbbackend.log import _process
+from pbbackend.ipc import Arena, codec
+from pbbackend.log.fields import replace_fields
+from pbbackend.log.routing import join_hub
 from pbbackend.pool import _channel
-from pbbackend.pool._raised import Raised
 from pbbackend.pool._stub import STACK_SIGNAL, map_receipt
 from pbbackend.pool._template import THREAD_VARIABLES
 
@@ -52,8 +53,7 @@ def main(name: str, fds: Sequence[int], *, hub: str) -> int:
 
     try:
         setup = channel.receive()
-        pb.attach(hub, worker=name)
-        _process.export(hub)  # For the programs that the worker starts.
+        join_hub(hub, worker=name)
         capture = Capture()
         _set_up_libraries(setup["threads"])
         worker = _Worker(setup["target"])
@@ -65,7 +65,7 @@ def main(name: str, fds: Sequence[int], *, hub: str) -> int:
     del setup
     capture.flush()
     with contextlib.suppress(_channel.Closed):
-        channel.send(_codec.Packed([True, None]))
+        channel.send(codec.Packed([True, None]))
         _serve(channel, receipt, worker, capture)
     try:
         worker.call_if_defined("finalize")
@@ -98,7 +98,7 @@ def _set_up_libraries(threads: int) -> None:
 
 class _Worker:
     def __init__(self, target: str) -> None:
-        self._instance = _user_code.load(target)()
+        self._instance = user_code.load(target)()
         self._runner: Any = None
 
     def call(self, method: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
@@ -124,15 +124,15 @@ class _Worker:
             self.call(method, args, {})
 
 
-def _failure(error: BaseException) -> _codec.Packed:
+def _failure(error: BaseException) -> codec.Packed:
     """What is raised in this file is a fault of the call, such as a wrong name or argument, and gets no place."""
     raised = Raised.of(error, ours=_OURS)
-    return _codec.Packed([False, raised._replace(traceback="", file="", line=0) if raised.file == __file__ else raised])
+    return codec.Packed([False, raised._replace(traceback="", file="", line=0) if raised.file == __file__ else raised])
 
 
 def _serve(channel: _channel.Channel, receipt: memoryview, worker: _Worker, capture: Capture) -> None:
     """Until told to stop. A signal handler that raises between calls ends the stub: there is no call to answer."""
-    pid, stop = os.getpid(), channel.encode(_codec.Packed(None))[0]
+    pid, stop = os.getpid(), channel.encode(codec.Packed(None))[0]
     while (message := _channel.receive_message(channel.socket))[0] != stop:
         receipt[0] = 1
         try:
@@ -141,15 +141,15 @@ def _serve(channel: _channel.Channel, receipt: memoryview, worker: _Worker, capt
             data, fds = channel.encode(reply := _failure(error))
         _channel.send_message(channel.socket, data, fds)
         del reply  # Not before, because it keeps its arenas' descriptors open.
-        _native.context_var.set(None)
+        replace_fields(None)
 
 
 def _answer(
     channel: _channel.Channel, message: _channel.Message, worker: _Worker, capture: Capture, pid: int
-) -> tuple[bytes, Sequence[int], _codec.Packed]:
+) -> tuple[bytes, Sequence[int], codec.Packed]:
     method, args, kwargs, fields = channel.decode(message)
     if fields:
-        _native.context_var.set(fields)
+        replace_fields(fields)
     capture.follow_levels()
     try:
         result = worker.call(method, args, kwargs)
@@ -158,7 +158,7 @@ def _answer(
         if os.getpid() != pid:  # A child that the worker forked must not answer in its place.
             os._exit(0)
     try:
-        reply = _codec.Packed([True, result])
+        reply = codec.Packed([True, result])
         return *channel.encode(reply), reply
     except (BadType, BadValue) as error:
         raise type(error)(f"its result: {error}") from None

@@ -9,7 +9,7 @@ import torch
 
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError
-from pbbackend.training._parts import Parts
+from pbbackend.training.components import Components
 
 from .triton_messages import InferenceRequest, InferenceResponse
 from .triton_tensor import Tensor
@@ -20,7 +20,9 @@ class RunModel:
 
     def __init__(self, folder: Path, run: Mapping[str, Any]) -> None:
         self._run = run
-        self._model = Parts(Config.from_dict({"model": run["section"]}), {}).model(run["input_shape"], run["outputs"])
+        self._model = Components(Config.from_dict({"model": run["section"]}), {}).model(
+            run["input_shape"], run["outputs"]
+        )
         try:
             self._model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
         except (RuntimeError, safetensors.SafetensorError) as error:

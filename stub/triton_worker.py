@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import pbbackend as pb
-from pbbackend.pool._raised import Raised
+from pbbackend._util.raised import Raised
 from pbbackend.serving import _protocol
 from pbbackend.serving._metric_table import MetricTable
 from pbbackend.serving._refusal import Refusal

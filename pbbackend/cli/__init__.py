@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from pbbackend._util.console import warn
 from pbbackend.cli import _demo, _doctor, _logs, _recover, _replay, _report, _run, _serve
 from pbbackend.cli._help import Command
 from pbbackend.cli._stdout import say
 from pbbackend.errors import Error
-from pbbackend.log._stderr import warn
 
 __all__ = ["main"]
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 import typer
 
+from pbbackend._core import native
+from pbbackend._util.machine import usable_cpus
+from pbbackend._util.wording import counted
 from pbbackend.cli._limits import ControlGroups
 from pbbackend.cli._stdout import say
-from pbbackend.cli._survey import Family, survey
-from pbbackend.ipc import _native, _shm
+from pbbackend.ipc import shm
 from pbbackend.log import LogHub
-from pbbackend.pool._pool import usable_cpus
-from pbbackend.report._words import counted
+from pbbackend.log.survey import Family, survey
 
 _MIB = 1 << 20
 _LOW_MEMORY_BYTES = 64 * _MIB
@@ -33,11 +34,11 @@ def _size(size_bytes: int) -> str:
 
 def _in_whole_pages(body_bytes: int) -> int:
     page_bytes = resource.getpagesize()
-    return math.ceil((_native.HEADER_BYTES + body_bytes) / page_bytes) * page_bytes
+    return math.ceil((native.HEADER_BYTES + body_bytes) / page_bytes) * page_bytes
 
 
 def _shared_memory(cpus: int) -> Iterator[_Finding]:
-    folder = _shm.FOLDER
+    folder = shm.FOLDER
     if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
         yield _Finding(
             f"{folder} is missing, or this user cannot write it", f"mount -t tmpfs -o mode=1777 shm {folder}"
@@ -47,14 +48,14 @@ def _shared_memory(cpus: int) -> Iterator[_Finding]:
     if not status.f_blocks:
         yield _Finding(f"{folder} has no size limit")
         return
-    size_bytes, free_bytes = status.f_blocks * status.f_frsize, _shm.free_bytes()
+    size_bytes, free_bytes = status.f_blocks * status.f_frsize, shm.free_bytes()
     yield _Finding(f"{folder}: {_size(size_bytes)}, of which {_size(free_bytes)} is free")
     ring_bytes = inspect.signature(LogHub).parameters["ring_bytes"].default
-    writer_bytes = _in_whole_pages(_native.WRITER_OVERHEAD + ring_bytes)
-    fit = max(free_bytes - _in_whole_pages(_native.CONTROL_BYTES), 0) // writer_bytes
+    writer_bytes = _in_whole_pages(native.WRITER_OVERHEAD + ring_bytes)
+    fit = max(free_bytes - _in_whole_pages(native.CONTROL_BYTES), 0) // writer_bytes
     text = f"a new hub has room for {counted(fit, 'writer')}, at {writer_bytes >> 10:,} KiB each"
     if fit > cpus:
-        yield _Finding(text + (f" (one hub takes up to {_native.MAX_SLOTS:,})" if fit > _native.MAX_SLOTS else ""))
+        yield _Finding(text + (f" (one hub takes up to {native.MAX_SLOTS:,})" if fit > native.MAX_SLOTS else ""))
         return
     wanted_mib = 64 * math.ceil((size_bytes + 2 * (cpus + 1) * writer_bytes) / (64 * _MIB))
     yield _Finding(
@@ -109,12 +110,12 @@ def _leftovers(families: list[Family]) -> Iterator[_Finding]:
     for family in families:
         if family.is_live:
             continue
-        size, removal = _size(family.size_bytes), f"rm {_shm.FOLDER / family.name}*"
+        size, removal = _size(family.size_bytes), f"rm {shm.FOLDER / family.name}*"
         if (manifest := family.manifest) is not None:
             files = ", ".join(file.path for file in manifest.files) or "standard output"
             text = f"{family.name}: the hub of pid {manifest.pid} died, and holds {size}"
             yield _Finding(text, f"`pbbackend recover` frees it, and saves its unwritten records to {files}")
-        elif isinstance(family.error, _shm.OtherLayout):
+        elif isinstance(family.error, shm.OtherLayout):
             text = f"{family.name}: left by a pbbackend with another layout version, and holds {size}"
             yield _Finding(text, f"run `pbbackend recover` of that version, or give up its records: {removal}")
         elif family.error is not None and family.has_rings:
@@ -129,7 +130,7 @@ def doctor() -> None:
     Nothing is changed. The exit status is 1 if something needs action.
     """
     cpus = usable_cpus()
-    families = survey() if os.access(_shm.FOLDER, os.R_OK | os.X_OK) else []
+    families = survey() if os.access(shm.FOLDER, os.R_OK | os.X_OK) else []
     sections = {
         "Shared memory": list(_shared_memory(cpus)),
         "Limits": list(_limits(cpus)),

@@ -11,13 +11,14 @@ from typing import Annotated
 
 import typer
 
+from pbbackend._util import console
+from pbbackend._util.console import wants_color
+from pbbackend._util.wording import counted
 from pbbackend.cli._stdout import writing
 from pbbackend.errors import BadValue
-from pbbackend.log import _levels, _stderr
-from pbbackend.log._sinks import wants_color
-from pbbackend.report._log_lines import Line
-from pbbackend.report._log_reader import LogReader
-from pbbackend.report._words import counted
+from pbbackend.log import parse_level
+from pbbackend.log.lines import Line
+from pbbackend.log.reader import LogReader
 
 _RUN_LOG = "log.jsonl"
 
@@ -61,9 +62,9 @@ class _Printer:
                 shown.append(f"{raw.decode()}\n" if self._as_json else line.text(color=self._color))
         with writing("the records"):
             if self._as_json:  # JSON is UTF-8 in any locale.
-                _stderr.write_all(sys.stdout.fileno(), "".join(shown).encode())
+                console.write_all(sys.stdout.fileno(), "".join(shown).encode())
             else:
-                _stderr.write(sys.stdout, "".join(shown))
+                console.write(sys.stdout, "".join(shown))
 
 
 def logs(
@@ -81,7 +82,7 @@ def logs(
     A record must pass every filter. Repeat --worker, --client or --round to take any of several.
     """
     wanted = _Filter(
-        level=_levels.parse(int(level) if level.isdecimal() else level or 0),
+        level=parse_level(int(level) if level.isdecimal() else level or 0),
         workers=worker or [],
         fields={"client": client or [], "round": [str(number) for number in round or []]},
         text=grep,
@@ -100,10 +101,10 @@ def logs(
     except OSError as error:
         raise BadValue(f"cannot read {error.filename or log}: {error.strerror}") from None
     if reader.was_overtaken:
-        _stderr.warn(f"part of {log} was removed while it was being read, so records may be missing here")
+        console.warn(f"part of {log} was removed while it was being read, so records may be missing here")
     if printer.damaged and not printer.records:
         raise BadValue(
             f"no line of {log} is a record: expected a JsonSink's file, with one JSON object a line in UTF-8"
         )
     if printer.damaged:
-        _stderr.warn(f"skipped {counted(printer.damaged, 'damaged line')} of {log}")
+        console.warn(f"skipped {counted(printer.damaged, 'damaged line')} of {log}")

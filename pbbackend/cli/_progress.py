@@ -7,9 +7,10 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, TextIO, cast
 
+from pbbackend._util import console
+from pbbackend._util.console import wants_color
 from pbbackend.federation import Federation
-from pbbackend.log import ConsoleSink, _stderr
-from pbbackend.log._sinks import wants_color
+from pbbackend.log import ConsoleSink
 
 _QUIET_S = 1.0  # Between plain lines, for rounds that were not evaluated.
 
@@ -34,7 +35,7 @@ def _lines(federation: Federation) -> Iterator[None]:
         if "loss" in row or time.monotonic() - last_at >= _QUIET_S:
             last_at = time.monotonic()
             with contextlib.suppress(BrokenPipeError):  # The run matters more than who is watching it.
-                _stderr.write(sys.stdout, f"round {row['round']}/{rounds}: {_measures(row) or 'no updates'}\n")
+                console.write(sys.stdout, f"round {row['round']}/{rounds}: {_measures(row) or 'no updates'}\n")
 
     federation._console, federation._progress = [ConsoleSink(level="WARNING")], show
     yield

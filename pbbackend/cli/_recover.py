@@ -2,9 +2,8 @@
 
 import typer
 
-from pbbackend.log._control import is_hub_name
-from pbbackend.log._recovery import recover_all
-from pbbackend.log._stderr import warn
+from pbbackend._util.console import warn
+from pbbackend.log.recovery import is_hub_name, recover_all
 
 
 def recover() -> None:

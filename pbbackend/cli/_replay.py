@@ -6,11 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from pbbackend._util.console import warn
 from pbbackend.errors import ConfigError, DataError
-from pbbackend.log._recovery import recover_files
-from pbbackend.log._stderr import warn
-from pbbackend.tracking import _run
-from pbbackend.tracking._followers import replay as deliver
+from pbbackend.log.recovery import recover_files
+from pbbackend.tracking import runs
 
 
 def replay(
@@ -26,20 +25,20 @@ def replay(
 
     With no tracker named, they are those of the run's own config.
     """
-    path = (run / _run.METRICS_FILE if run.is_dir() else run).resolve()
+    path = (run / runs.METRICS_FILE if run.is_dir() else run).resolve()
     if not path.is_file():
         raise DataError(f"{path} does not exist: give a run's folder, or the file of a MetricsSink")
     folder = path.parent
     if not tensorboard and mlflow is None and wandb is None:
         chosen = _tracking_section(folder / "config.json")
         tensorboard, mlflow, wandb = bool(chosen.get("tensorboard")), chosen.get("mlflow"), chosen.get("wandb")
-    receivers = _run.receivers_for(
+    receivers = runs.receivers_for(
         folder, tensorboard=tensorboard, mlflow=mlflow, wandb=wandb, name=name or folder.name
     )
     if not receivers:
         raise ConfigError("name a tracker: --tensorboard, --mlflow URI or --wandb PROJECT")
     recover_files({str(path)})
-    outcomes = deliver(path, receivers, warn)
+    outcomes = runs.replay(path, receivers, warn)
     for receiver, sent in zip(receivers, outcomes, strict=True):
         if sent is not None:
             warn(f"{receiver!r}: sent {sent:,} points")

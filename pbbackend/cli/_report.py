@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pbbackend._extras import require
+from pbbackend._util.extras import require
 from pbbackend.cli._stdout import say
 
 _NAME = "report.html"

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pbbackend._util import console
+from pbbackend._util.wording import counted
 from pbbackend.cli._stdout import say
 from pbbackend.errors import Error
-from pbbackend.log import _stderr
-from pbbackend.report._words import counted
 
 if TYPE_CHECKING:
     from pbbackend.federation import Config, Federation, Result
@@ -49,7 +49,7 @@ def execute(config: "Config", out: Path, *, resume: bool = False, notices: Seque
             result = federation.run()
         except Error as error:
             log = federation.out / "run.log"
-            _stderr.warn(f"{error}. See {log}" if federation._has_begun else str(error))
+            console.warn(f"{error}. See {log}" if federation._has_begun else str(error))
             raise typer.Exit(128 + received[0] if received else 1) from None
     say(*_summary(result, config))
     if not result.finished:

@@ -11,8 +11,7 @@ import typer
 
 import pbbackend.serving
 from pbbackend.errors import ConfigError
-from pbbackend.log import ConsoleSink, Handler, LogHub, get_logger
-from pbbackend.log._sinks import Style
+from pbbackend.log import ConsoleSink, Handler, LogHub, Style, get_logger
 from pbbackend.serving import _settings
 
 _DRAIN_S = 30

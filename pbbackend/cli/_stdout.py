@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 import typer
 
+from pbbackend._util import console
+from pbbackend._util.text import one_line
 from pbbackend.errors import Error
-from pbbackend.log import _stderr, _text
 
 
 @contextlib.contextmanager
@@ -24,4 +25,4 @@ def writing(what: str) -> Iterator[None]:
 def say(*lines: str) -> None:
     """Control characters are spelt out, so that a path cannot break a line or drive the terminal."""
     with writing("to standard output"):
-        _stderr.write(sys.stdout, "".join(f"{_text.one_line(line)}\n" for line in lines))
+        console.write(sys.stdout, "".join(f"{one_line(line)}\n" for line in lines))

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pbbackend.config._faults import fault, show
+from pbbackend._util.wording import show, spelt_as
+from pbbackend.config._faults import fault
 from pbbackend.config._schema import Key
-from pbbackend.config._text import spelt_as
 
 
 def respell(values: dict[str, Any], keys: dict[str, Key], *, origin: str, prefix: str = "") -> dict[str, Any]:

@@ -9,16 +9,17 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 
+from pbbackend._util.wording import printable, show
 from pbbackend.config import _sections
 from pbbackend.config._case import respell
-from pbbackend.config._faults import ConfigWarning, explain, fault, one_line, show
+from pbbackend.config._faults import ConfigWarning, explain, fault
 from pbbackend.config._files import read_file
 from pbbackend.config._flsim import Translation, is_flsim
 from pbbackend.config._overrides import apply_overrides, describe
-from pbbackend.config._paths import ALREADY_CHECKED, anchor_paths, locate
 from pbbackend.config._schema import Section, keys_of
 from pbbackend.config._strategy import ASYNCHRONOUS, StrategySection
 from pbbackend.config._values import MOST_SAMPLES
+from pbbackend.config.paths import ALREADY_CHECKED, anchor_paths, locate
 
 
 class Config(Section):
@@ -84,7 +85,7 @@ class Config(Section):
         return self.model_dump(mode="json", by_alias=True)
 
     @classmethod
-    def _as_sent(cls, values: Mapping[str, Any]) -> Self:
+    def from_checked_dict(cls, values: Mapping[str, Any]) -> Self:
         """From `to_dict`, in a stub. The paths are the parent's, and need not exist here, or any more."""
         return cls.model_validate(values, context=ALREADY_CHECKED)
 
@@ -96,7 +97,7 @@ class Config(Section):
         values = respell(translation.values, keys_of(cls), origin=str(file))
         config = cls._build(values, overrides, origin=str(file), spellings=translation.spellings)
         if translation.ignored:
-            message = one_line(f"{file}: ignoring {', '.join(translation.ignored)}")
+            message = printable(f"{file}: ignoring {', '.join(translation.ignored)}")
             warnings.warn(message, ConfigWarning, stacklevel=3)
         return config
 

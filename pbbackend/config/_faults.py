@@ -1,17 +1,14 @@
 """The wording of a ConfigError: one line that says where, which key, what is wrong and what was probably meant."""
 
-import json
 import re
-from collections.abc import Iterable
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from pbbackend._util.wording import nearest, printable, shorten, show, suggestion
 from pbbackend.config._schema import Key
-from pbbackend.config._text import nearest
 from pbbackend.errors import ConfigError
 
-_LONGEST_VALUE = 80
 _NUMERAL = re.compile(r"\s*[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
 # By pydantic's error type; the braces are filled from the error's context.
@@ -36,31 +33,7 @@ class ConfigWarning(UserWarning):
 
 
 def fault(where: str, what: str) -> ConfigError:
-    return ConfigError(one_line(f"{where}: {what}" if where else what))
-
-
-def one_line(text: str) -> str:
-    """Spell out control and invisible characters."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def show(value: object) -> str:
-    """Spell a value as a config file would, cut to a readable length."""
-    try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError):
-        text = repr(value)
-    return shorten(text)
-
-
-def shorten(text: str) -> str:
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
-
-
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The ending of a message that offers the nearest choice, or nothing if none is near."""
-    match = nearest(word, choices)
-    return f"; did you mean {show(match)}?" if match else ""
+    return ConfigError(printable(f"{where}: {what}" if where else what))
 
 
 def unknown_key(name: str, keys: dict[str, Key]) -> str:

@@ -6,9 +6,10 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from pbbackend.config._faults import fault, shorten, show
-from pbbackend.config._paths import nearest_file
-from pbbackend.config._text import code_page, unicode_encoding
+from pbbackend._util.encodings import code_page, unicode_encoding
+from pbbackend._util.wording import shorten, show
+from pbbackend.config._faults import fault
+from pbbackend.config.paths import nearest_file
 
 _LARGEST_FILE_BYTES = 1 << 20
 _DEEPEST = 32

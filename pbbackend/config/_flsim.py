@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pbbackend.config._faults import fault, shorten, show, suggestion
+from pbbackend._util.wording import shorten, show, spelt_as, suggestion
+from pbbackend.config._faults import fault
 from pbbackend.config._overrides import store
-from pbbackend.config._paths import locate
 from pbbackend.config._strategy import OPTIONS
-from pbbackend.config._text import spelt_as
+from pbbackend.config.paths import locate
 
 _MODELS = ("MNIST", "FashionMNIST")
 _PROFILING_SERVERS = ("kmeans", "kcenter", "directed")

@@ -4,8 +4,9 @@ import tomllib
 from collections.abc import Iterable
 from typing import Any
 
+from pbbackend._util.wording import show
 from pbbackend.config._case import respell_choice
-from pbbackend.config._faults import fault, show, unknown_key
+from pbbackend.config._faults import fault, unknown_key
 from pbbackend.config._schema import Key
 
 

@@ -9,8 +9,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pbbackend.config._faults import show
-from pbbackend.config._paths import Code, Source
+from pbbackend._util.wording import show
 from pbbackend.config._schema import Section
 from pbbackend.config._values import (
     MOST_SAMPLES,
@@ -27,6 +26,7 @@ from pbbackend.config._values import (
     Share,
     Table,
 )
+from pbbackend.config.paths import Code, Source
 
 _TOTAL_CLIENTS = 100
 _CLIENTS_PER_ROUND = 10

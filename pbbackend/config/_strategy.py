@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pbbackend.config._faults import show
-from pbbackend.config._paths import Code
+from pbbackend._util.wording import show
 from pbbackend.config._schema import Section
 from pbbackend.config._values import BelowOne, Count, NotNegative, Positive, Table
+from pbbackend.config.paths import Code
 
 _ADAPTIVE = ("weighting", "server_lr", "beta1", "beta2", "tau")
 OPTIONS = {

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from pbbackend.config._faults import show
-from pbbackend.config._paths import Code, FileOrFolder
+from pbbackend._util.wording import show
 from pbbackend.config._schema import Open
+from pbbackend.config.paths import Code, FileOrFolder
 
 MOST_SAMPLES = 50_000_000
 

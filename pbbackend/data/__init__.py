@@ -1,6 +1,6 @@
 """Data sets, and their division among clients."""
 
 from pbbackend.data._dataset import Dataset
-from pbbackend.data._sources import load
+from pbbackend.data.sources import load
 
 __all__ = ["Dataset", "load"]

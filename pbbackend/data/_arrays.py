@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pbbackend._seeds import generator
+from pbbackend._util.seeds import generator
 from pbbackend.data import _limits
 from pbbackend.data._dataset import Dataset, Scaling
 from pbbackend.data._errors import fault, spell

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pbbackend.config._faults import shorten, show, suggestion
-from pbbackend.config._text import fold
+from pbbackend._util.wording import fold, shorten, show, suggestion
 from pbbackend.data._csv_numbers import is_missing, is_number
 from pbbackend.data._csv_rows import Row, Rows
 from pbbackend.data._errors import fault

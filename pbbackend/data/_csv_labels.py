@@ -7,8 +7,7 @@ from difflib import SequenceMatcher
 
 import numpy as np
 
-from pbbackend.config._faults import show
-from pbbackend.config._text import fold
+from pbbackend._util.wording import fold, show
 from pbbackend.data._arrays import Array
 from pbbackend.data._csv_columns import Columns
 from pbbackend.data._csv_numbers import Numbers, is_missing, is_number

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pbbackend.config._text import code_page, unicode_encoding
+from pbbackend._util.encodings import code_page, unicode_encoding
 from pbbackend.data import _limits
 from pbbackend.data._csv_numbers import is_number
 from pbbackend.data._errors import fault

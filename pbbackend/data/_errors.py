@@ -1,12 +1,12 @@
 """The wording of a DataError."""
 
-from pbbackend.config._faults import one_line
+from pbbackend._util.wording import printable
 from pbbackend.errors import DataError
 
 
 def fault(where: object, what: str) -> DataError:
     """Build an error that stays on one line, whatever the file is called."""
-    return DataError(one_line(f"{where}: {what}"))
+    return DataError(printable(f"{where}: {what}"))
 
 
 def spell(shape: tuple[int, ...]) -> str:

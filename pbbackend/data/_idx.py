@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pbbackend.config._text import fold, nearest
+from pbbackend._util.wording import fold, nearest
 from pbbackend.data._dataset import Dataset
 from pbbackend.data._errors import fault, spell
 from pbbackend.data._limits import check_array

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from pbbackend._seeds import generator
+from pbbackend._util.seeds import generator
 from pbbackend.config import Config
 from pbbackend.data._pools import Ints, Pools, runs, spaced
 from pbbackend.errors import DataError

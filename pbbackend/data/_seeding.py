@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from pbbackend._seeds import borrowed, derive, reseed
+from pbbackend._util.seeds import borrowed, derive, reseed
 
 
 @contextlib.contextmanager

@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from pbbackend import _portable, _seeds
+from pbbackend._util import portable, seeds
+from pbbackend._util.machine import usable_cpus
+from pbbackend._util.raised import Raised
 from pbbackend.config import Config
 from pbbackend.errors import BadType, BadValue, ConfigError, StubError
-from pbbackend.ipc import Arena, _codec
+from pbbackend.ipc import Arena, codec
 from pbbackend.log import LogHub
-from pbbackend.pool._managed import ManagedPool
-from pbbackend.pool._pool import usable_cpus
-from pbbackend.pool._raised import Raised
+from pbbackend.pool.managed import ManagedPool
 
 POLL_S = 0.1
 
@@ -93,7 +93,7 @@ def recipe_of(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _describe(argument: str, value: object) -> list[Any]:
     try:
-        _codec.Packed(description := _portable.describe(value))
+        codec.Packed(description := portable.describe(value))
     except (BadType, BadValue, RecursionError) as error:
         reason = "it refers to itself" if isinstance(error, RecursionError) else str(error).partition(":")[0]
         raise ConfigError(
@@ -115,7 +115,7 @@ class PoolPlan(NamedTuple):
         makes_torch_optimizer = (
             config.train.optimizer != "sgd" or config.clients.class_ or {"client", "optimizer"} & given.keys()
         )
-        preload = ["pbbackend.training._runner", *(["torch._dynamo"] if makes_torch_optimizer else [])]
+        preload = ["pbbackend.training.runner", *(["torch._dynamo"] if makes_torch_optimizer else [])]
         # So that a client that crashes every time fails its round, and not the pool.
         max_restarts = (config.clients.retries + 1) * config.clients.per_round + 5
         return cls(config.runtime.threads, preload, max_restarts)
@@ -138,7 +138,7 @@ class Stubs(Executor):
         self.workers = config.runtime.stubs or min(usable_cpus(), config.clients.per_round)
         args = recipe | {"out": out, "data": self.data}
         self._pool = PoolPlan.of(config, given).launch(
-            "pbbackend.training._runner:Runner", stubs=self.workers, hub=hub, args=args
+            "pbbackend.training.runner:Runner", stubs=self.workers, hub=hub, args=args
         )
 
     def start(self) -> None:
@@ -173,12 +173,12 @@ class Inline(Executor):
     ) -> None:
         import torch
 
-        from pbbackend.training._runner import Runner
+        from pbbackend.training.runner import Runner
 
         super().__init__(should_stop)
         self._with_gradients = partial(torch.set_grad_enabled, True)  # As in a stub, whatever the host's thread has.
         self._runner = Runner()
-        self._set_up = partial(self._runner.set_up, config, given, data=self.data, out=out, route=hub._route)
+        self._set_up = partial(self._runner.set_up, config, given, data=self.data, out=out, route=hub.route)
 
     def start(self) -> None:
         self._run(self._set_up)
@@ -191,7 +191,7 @@ class Inline(Executor):
     def _run(self, call: Callable[[], Any]) -> Any:
         self.check_stop()
         try:
-            with _seeds.borrowed(), self._with_gradients():
+            with seeds.borrowed(), self._with_gradients():
                 return call()
         except (Exception, SystemExit) as error:
             raised = Raised.of(error)

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pbbackend.config import Config
-from pbbackend.data._sources import load_for
-from pbbackend.data._split import Split
+from pbbackend.data.sources import load_for
+from pbbackend.data.split import Split
 from pbbackend.errors import ConfigError
 from pbbackend.ipc import Arena
 

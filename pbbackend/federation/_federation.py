@@ -10,17 +10,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pbbackend._util.raised import Raised
+from pbbackend._util.text import one_line
 from pbbackend.config import Config
 from pbbackend.errors import BadType, ConfigError, Error, HubError, RunError, StubError
 from pbbackend.federation._executors import Executor, Inline, Stopped, Stubs
 from pbbackend.federation._folder import RunFolder
-from pbbackend.federation._ray.executor import OnRay
 from pbbackend.federation._result import Result
-from pbbackend.log import FileSink, JsonSink, LogHub, _process, _text
-from pbbackend.log._outlets import Forward
-from pbbackend.pool._raised import Raised
+from pbbackend.federation.executors.ray.executor import OnRay
+from pbbackend.log import FileSink, JsonSink, LogHub
+from pbbackend.log.routing import Forward, has_hub
 from pbbackend.tracking import MetricsSink
-from pbbackend.tracking._run import receivers_for
+from pbbackend.tracking.runs import receivers_for
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -92,9 +93,9 @@ class Federation:
         hub = self._make_hub()
         folder.claim()
         try:
-            with hub._start(for_process=_process.route.link() is None), self._logging_failure(hub):
+            with hub.start(attach=not has_hub()), self._logging_failure(hub):
                 for notice in self._notices:
-                    hub._get_logger("pbbackend.config").warning("%s", notice)
+                    hub.get_logger("pbbackend.config").warning("%s", notice)
                 executor = self._launch(hub)
                 try:
                     result = self._serve(executor, folder, hub, began_at)
@@ -113,7 +114,7 @@ class Federation:
             folder.undo()
 
     def _make_hub(self) -> LogHub:
-        if self._hub is not None and not self._hub._is_open:
+        if self._hub is not None and not self._hub.is_open:
             raise HubError("the federation's hub is not open: start it first")
         tracking = self.config.tracking
         receivers = receivers_for(
@@ -123,7 +124,7 @@ class Federation:
             FileSink(self.out / "run.log"),
             JsonSink(self.out / "log.jsonl"),
             MetricsSink(self.out / "metrics.jsonl", receivers=receivers),
-            *([] if self._hub is None else [Forward(self._hub._route)]),
+            *([] if self._hub is None else [Forward(self._hub.route)]),
             *self._console,
         ]
         return LogHub(sinks, level=self.config.log.level, export=False)
@@ -138,7 +139,7 @@ class Federation:
             yield
         except Exception as error:
             if self._has_begun:
-                hub._get_logger("pbbackend.federation").warning(
+                hub.get_logger("pbbackend.federation").warning(
                     "the run failed: %s", error, exc_info=not isinstance(error, Error)
                 )
             raise
@@ -177,11 +178,11 @@ def _as_config_error() -> Iterator[None]:
         if not error.traceback:
             raise RunError(str(error)) from error
         cause = f"the clients cannot be set up: {error.type_name}: {error.text} ({error.file}:{error.line})"
-        raise ConfigError(_text.one_line(error.text if error.type_name == "ConfigError" else cause)) from error
+        raise ConfigError(one_line(error.text if error.type_name == "ConfigError" else cause)) from error
     except (Error, Stopped):
         raise
     except Exception as error:
-        raise ConfigError(_text.one_line(f"the server cannot be set up: {Raised.of(error)}")) from error
+        raise ConfigError(one_line(f"the server cannot be set up: {Raised.of(error)}")) from error
 
 
 def _name_of(value: Any) -> Any:

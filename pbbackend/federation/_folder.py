@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pbbackend._whole_files import write_whole
+from pbbackend._util.whole_files import write_whole
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError, RunError
 

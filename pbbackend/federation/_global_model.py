@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pbbackend import _seeds
+from pbbackend._util import seeds
 from pbbackend.federation._executors import Version
 from pbbackend.federation._strategy import Strategy, Update
 from pbbackend.ipc import Arena
@@ -54,7 +54,7 @@ class GlobalModel:
 
     def seeded(self, purpose: str, number: int) -> contextlib.AbstractContextManager[None]:
         """Around calls into the strategy: a user's may draw at random."""
-        return contextlib.nullcontext() if self.strategy._is_built_in() else _seeds.seeded(self._seed, purpose, number)
+        return contextlib.nullcontext() if self.strategy._is_built_in() else seeds.seeded(self._seed, purpose, number)
 
     def published(self, version: int) -> Version:
         """The current version is published when it is first asked for. An older one must be held."""
@@ -83,7 +83,7 @@ class GlobalModel:
                 self._arenas.give_back(self._published.pop(version))
 
     def parameters_of(self, version: int) -> Tensor:
-        return Weights(*self._published[version]._read(copy=False)["weights"]).parameters
+        return Weights(*self._published[version].view()["weights"]).parameters
 
     def add(self, update: Update, buffers: Tensor, weight: float) -> None:
         self.strategy.add(update, weight)
@@ -113,7 +113,7 @@ class GlobalModel:
             "buffers_sum": self._buffers_sum,
             "total_weight": self._total_weight,
             "readers": dict(self._readers),
-            "held": {version: self._published[version]._read(copy=False) for version in self._readers},
+            "held": {version: self._published[version].view() for version in self._readers},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

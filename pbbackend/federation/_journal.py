@@ -8,7 +8,7 @@ from pathlib import Path
 from pbbackend.errors import RunError
 from pbbackend.federation._tasks import Outcome, Task
 from pbbackend.log import LogHub
-from pbbackend.tracking import TBWriter, _run
+from pbbackend.tracking import TBWriter, runs
 
 HISTORY = ("round", "wall_s", "virtual_s", "accuracy", "loss", "train_loss", "reports", "failed", "version")
 CLIENTS = ("task", "round", "client", "start_s", "finish_s", "staleness", "outcome", "samples", "loss", "accuracy")
@@ -42,8 +42,8 @@ class _Table:
 class Journal:
     def __init__(self, folder: Path, hub: LogHub, *, asynchronous: bool, sizes: Mapping[str, int]) -> None:
         """`sizes` is empty, or what `sync` returned for the checkpoint that the run resumes from."""
-        self.log = hub._get_logger("pbbackend.federation")
-        self._route = hub._route
+        self.log = hub.get_logger("pbbackend.federation")
+        self._route = hub.route
         self._asynchronous = asynchronous
         self._writer = TBWriter()
         with contextlib.ExitStack() as undo:
@@ -55,10 +55,10 @@ class Journal:
 
     def scope(self, round: int) -> contextlib.AbstractContextManager[object]:
         """Inside it, writers send to this run, as the server."""
-        return _run.scope(round=round, route=self._route)
+        return runs.scope(round=round, route=self._route)
 
     def resumed(self, round: int) -> None:
-        _run.resumed(self._route, round=round)
+        runs.resumed(self._route, round=round)
 
     def task(self, round: int, task: Task, verdict: str, staleness: int, outcome: Outcome | None = None) -> None:
         reply = (outcome and outcome.reply) or {}
@@ -73,11 +73,11 @@ class Journal:
             # An asynchronous client can report twice in a round, and a curve takes one value a step.
             step = task.number if self._asynchronous else round
             identity = {"client": task.client, "task": task.number, "attempt": outcome.attempt}
-            with _run.scope(round=task.round, route=self._route, **identity):
+            with runs.scope(round=task.round, route=self._route, **identity):
                 for name in "loss", "accuracy":
                     if reply[name] is not None:
                         self._writer.add_scalar(f"client/{name}", reply[name], step)
-        _run.settle(self._route, round=round, task=task.number, attempt=outcome.attempt if reply else None)
+        runs.settle(self._route, round=round, task=task.number, attempt=outcome.attempt if reply else None)
 
     def round(self, row: Mapping[str, float | None], *, of: int) -> None:
         round = int(row["round"] or 0)

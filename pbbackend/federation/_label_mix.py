@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from pbbackend._whole_files import write_whole
+from pbbackend._util.whole_files import write_whole
 from pbbackend.config import Config
 from pbbackend.data._pools import Ints
 from pbbackend.federation._facts import DataFacts

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pbbackend._whole_files import sync
+from pbbackend._util.whole_files import sync
 from pbbackend.errors import RunError
 from pbbackend.training._client import FIRST_LOSS
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from pbbackend import _seeds
+from pbbackend._util import seeds
 from pbbackend.config import Config
 
 Floats = NDArray[np.float64]
@@ -33,7 +33,7 @@ class Selection:
         self._delays = np.empty(0) if self._score is None else est_delays()
 
     def choose(self, count: int, *, draw: int, losses: Floats, busy: Collection[int] = ()) -> list[int]:
-        rng = _seeds.generator(self._seed, "select", draw)
+        rng = seeds.generator(self._seed, "select", draw)
         if self._score is None:  # In time that does not depend on how many clients there are.
             drawn = rng.choice(self._total, min(count + len(busy), self._total), replace=False)
         else:

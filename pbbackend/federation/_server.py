@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from pbbackend import _seeds, _user_code
+from pbbackend._util import seeds, user_code
+from pbbackend._util.wording import shorten
 from pbbackend.config import Config
-from pbbackend.config._faults import shorten
 from pbbackend.errors import ConfigError, RunError, StubDied, StubError
 from pbbackend.federation import strategies
 from pbbackend.federation._checkpoints import Checkpoints
@@ -36,7 +36,7 @@ from pbbackend.training import Context, EarlyStopping, Event, Samples, _storage
 from pbbackend.training._callbacks import Callbacks
 from pbbackend.training._layout import Layout
 from pbbackend.training._links import Links
-from pbbackend.training._parts import Parts
+from pbbackend.training.components import Components
 
 _EVALUATION_ROWS = 2500  # Fixed, so that the sums do not depend on the number of stubs.
 
@@ -46,7 +46,7 @@ Progress = Callable[[Mapping[str, Any]], None]
 def make_strategy(config: Config, given: object) -> Strategy:
     built_in = {name.lower(): getattr(strategies, name) for name in strategies.__all__}
     name = config.strategy.name
-    chosen = given or built_in.get(name) or _user_code.load(name)
+    chosen = given or built_in.get(name) or user_code.load(name)
     strategy = chosen if isinstance(chosen, Strategy) or not callable(chosen) else chosen(**config.strategy.options())
     if not isinstance(strategy, Strategy):
         raise ConfigError(f"the strategy must be a pbbackend.federation.Strategy, not {type(strategy).__name__}")
@@ -61,7 +61,7 @@ def make_strategy(config: Config, given: object) -> Strategy:
 
 
 def make_callbacks(config: Config, given: list[Any]) -> Callbacks:
-    callbacks = [*map(_user_code.load, config.train.callbacks), *given]
+    callbacks = [*map(user_code.load, config.train.callbacks), *given]
     if config.train.patience is not None:
         callbacks.append(EarlyStopping(patience=config.train.patience, name="train.patience"))
     return Callbacks(callbacks)
@@ -84,8 +84,8 @@ class Server:
         self._executor = executor
         self._data = data
         self._began_at = began_at
-        self._parts = Parts(config, given)
-        with _seeds.seeded(config.seed, "server"):
+        self._parts = Components(config, given)
+        with seeds.seeded(config.seed, "server"):
             self._callbacks = make_callbacks(config, list(given.get("callbacks", ())))
             strategy = make_strategy(config, given.get("strategy"))
         executor.start()
@@ -99,7 +99,7 @@ class Server:
         self._copy: nn.Module | None = None
 
     def run(self, folder: RunFolder, hub: LogHub, *, resume: bool, progress: Progress | None) -> Result:
-        config, log = self._config, hub._get_logger("pbbackend.federation")
+        config, log = self._config, hub.get_logger("pbbackend.federation")
         self._checkpoints = Checkpoints(folder.checkpoints, config, model_bytes=self._layout.model_bytes, log=log)
         self._ledger = Ledger(config.clients.total, folder.checkpoints / "clients")
         self._context = Context(self._model_copy, out=folder.path)
@@ -112,7 +112,7 @@ class Server:
             if saved is not None:
                 self._restore(saved)
             folder.remove_results()
-            write_label_mix(folder.path, config, self._data, self._executor.data._read(copy=False)["train_y"])
+            write_label_mix(folder.path, config, self._data, self._executor.data.view()["train_y"])
             if resume:
                 journal.resumed(self._round)
                 log.info("resuming after round %d", self._round)
@@ -211,7 +211,7 @@ class Server:
     def _fire(self, event: Event) -> None:
         if self._callbacks:
             round = self._context.round
-            with self._journal.scope(round), _seeds.seeded(self._config.seed, event.value, round):
+            with self._journal.scope(round), seeds.seeded(self._config.seed, event.value, round):
                 self._callbacks.fire(event, self._context)
 
     def _announce(self) -> None:
@@ -238,7 +238,7 @@ class Server:
 
     def _model_copy(self) -> nn.Module:
         if self._copy is None:
-            with _seeds.borrowed():  # So that a callback's draws do not depend on whether it is the first to look.
+            with seeds.borrowed():  # So that a callback's draws do not depend on whether it is the first to look.
                 self._copy = self._parts.model(self._data.first_batch[0].shape[1:], self._data.outputs)
         self._copy.load_state_dict(self._layout.state_dict(self._model.weights))
         return self._copy

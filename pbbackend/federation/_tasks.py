@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
-from pbbackend import _portable, _seeds
+from pbbackend._util import portable, seeds
 from pbbackend.config import Config
-from pbbackend.data._split import Split
+from pbbackend.data.split import Split
 from pbbackend.errors import RunError, StubDied, StubError, StubTimeout
 from pbbackend.federation._executors import Executor
 from pbbackend.federation._global_model import Arenas, GlobalModel
 from pbbackend.federation._ledger import Ledger
 from pbbackend.ipc import Arena
-from pbbackend.ipc._codec import Packed
 from pbbackend.log import Logger
 from pbbackend.training._layout import Weights
 from pbbackend.training._links import Links
@@ -63,7 +62,7 @@ class Tasks:
         self._links = links
         self._ledger = ledger
         self._log = log
-        self._correction = _portable.describe(model.strategy._correction())
+        self._correction = portable.describe(model.strategy._correction())
         self._slots = Arenas()
         self._running: dict[int, tuple[Arena, Callable[[], Any]]] = {}
 
@@ -81,7 +80,7 @@ class Tasks:
         fate = "runs"
         if (
             config.clients.dropout
-            and _seeds.generator(config.seed, "dropout", draw, client).random() < config.clients.dropout
+            and seeds.generator(config.seed, "dropout", draw, client).random() < config.clients.dropout
         ):
             fate = "dropped"
         elif config.train.deadline_s is not None and delay_s > config.train.deadline_s:
@@ -99,7 +98,7 @@ class Tasks:
     def _start(self, task: Task) -> None:
         slot, is_new = self._slots.take()
         if is_new:
-            slot._write(Packed(self._model.weights), blank=True)  # The stubs touch its pages, side by side.
+            slot.reserve(self._model.weights)  # The stubs touch its pages, side by side.
         self._running[task.number] = slot, self._submit(task, slot, attempt=1)
 
     def _submit(self, task: Task, slot: Arena, *, attempt: int) -> Callable[[], Any]:
@@ -156,7 +155,7 @@ class Tasks:
             else:
                 if isinstance(reply, str):
                     return Outcome(attempt, failure=reply)
-                return Outcome(attempt, reply=reply, update=Weights(*slot._read(copy=False)))
+                return Outcome(attempt, reply=reply, update=Weights(*slot.view()))
 
     def close(self) -> None:
         self._slots.close()

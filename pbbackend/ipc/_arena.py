@@ -8,8 +8,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from pbbackend._core import native
 from pbbackend.errors import BadType, IpcError
-from pbbackend.ipc import _blocks, _codec, _native
+from pbbackend.ipc import _blocks, codec
 
 _HEADER = struct.Struct("<12sIQQ")  # Magic, layout version, then the sizes of the blocks and of the message.
 _SIZES = struct.Struct("<QQ")
@@ -17,7 +18,7 @@ _MAGIC = b"pbbackend-a\0"
 _BLOCKS_AT = _blocks.aligned(_HEADER.size)
 
 
-class Arena(_codec.Attachable):
+class Arena(codec.Attachable):
     """Holds one value: arrays and tensors, and plain data around them.
 
     An arena has no name, so it cannot leak and does not count against /dev/shm. Another process gets it by fork, as
@@ -30,7 +31,7 @@ class Arena(_codec.Attachable):
         self._adopt(fd)
         os.ftruncate(fd, mmap.PAGESIZE)
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # So no mapping of it can ever raise SIGBUS.
-        _HEADER.pack_into(self._mapped(_BLOCKS_AT), 0, _MAGIC, _native.LAYOUT_VERSION, 0, 0)
+        _HEADER.pack_into(self._mapped(_BLOCKS_AT), 0, _MAGIC, native.LAYOUT_VERSION, 0, 0)
 
     @classmethod
     def from_fd(cls, fd: int) -> Self:
@@ -41,8 +42,8 @@ class Arena(_codec.Attachable):
             raise IpcError(f"descriptor {fd} is not an arena: {error.strerror}") from None
         if magic != _MAGIC:
             raise IpcError(f"descriptor {fd} is not an arena")
-        if version != _native.LAYOUT_VERSION:
-            raise IpcError(f"the arena has layout version {version}, but this pbbackend reads {_native.LAYOUT_VERSION}")
+        if version != native.LAYOUT_VERSION:
+            raise IpcError(f"the arena has layout version {version}, but this pbbackend reads {native.LAYOUT_VERSION}")
         self = cls.__new__(cls)
         self._adopt(os.dup(fd))
         return self
@@ -60,7 +61,7 @@ class Arena(_codec.Attachable):
 
     def put(self, value: object) -> None:
         """Replaces the value. What cannot be sent raises TypeError or ValueError, and leaves the last value."""
-        packed = _codec.Packed(value)
+        packed = codec.Packed(value)
         if packed.attachments:
             raise BadType("an arena cannot hold another arena")
         self._write(packed)
@@ -69,8 +70,23 @@ class Arena(_codec.Attachable):
         """A copy of the value, which nothing that happens to the arena can change. Tensors arrive on the CPU."""
         return self._read(copy=True)
 
-    def _write(self, packed: _codec.Packed, *, blank: bool = False) -> None:
-        """With `blank`, arrays and tensors get their places but not their values."""
+    def view(self) -> Any:
+        """The value without a copy: its arrays and tensors are the shared memory itself, until the next `put`."""
+        return self._read(copy=False)
+
+    def reserve(self, like: object) -> None:
+        """Like `put`, but copies no array or tensor. Whoever has the arena fills them in through `view`."""
+        self._write(codec.Packed(like), blank=True)
+
+    def put_packed(self, packed: codec.Packed) -> None:
+        """Like `put`. The caller sends the descriptors of `packed.attachments` by itself."""
+        self._write(packed)
+
+    def get_with(self, attachments: Sequence[object]) -> Any:
+        """Like `get`, for a value from `put_packed` and the arenas that were sent beside it."""
+        return self._read(copy=True, attachments=attachments)
+
+    def _write(self, packed: codec.Packed, *, blank: bool = False) -> None:
         message_at = _BLOCKS_AT + packed.block_bytes
         end = message_at + len(packed.message)
         memory = self._grown(end)
@@ -83,7 +99,6 @@ class Arena(_codec.Attachable):
         sizes[:] = _SIZES.pack(packed.block_bytes, len(packed.message))
 
     def _read(self, *, copy: bool, attachments: Sequence[object] = ()) -> Any:
-        """Without `copy`, arrays and tensors are views that the next `put` overwrites: not for users' code."""
         _, _, block_bytes, message_bytes = _HEADER.unpack_from(self._mapped(_BLOCKS_AT))
         if not message_bytes:
             raise IpcError("the arena is empty: nothing was put, or the last put did not finish")
@@ -91,7 +106,7 @@ class Arena(_codec.Attachable):
         memory = self._mapped(message_at + message_bytes)
         message, blocks = memory[message_at : message_at + message_bytes], memory[_BLOCKS_AT:message_at]
         try:
-            return _codec.unpack(message, blocks, attachments=attachments, copy=copy)
+            return codec.unpack(message, blocks, attachments=attachments, copy=copy)
         except (ValueError, TypeError, LookupError, OverflowError, RuntimeError, SyntaxError) as error:
             raise IpcError(f"the arena's value cannot be read: {error}") from error
 
@@ -105,7 +120,7 @@ class Arena(_codec.Attachable):
             actual = os.fstat(self.fileno()).st_size
             if size > actual:
                 raise IpcError(f"the arena is damaged: it claims {size:,} bytes and has {actual:,}")
-            self._memory = _native.Mapping(self._fd, actual).view()
+            self._memory = native.Mapping(self._fd, actual).view()
         return self._memory
 
     def close(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from typing import TYPE_CHECKING, Any
 
 from pbbackend.errors import BadType
@@ -85,9 +84,3 @@ def view_tensor(memory: memoryview, dtype: Any, shape: Any) -> torch.Tensor:
     if count == 0:
         return torch.empty(shape, dtype=resolved, device="cpu")
     return torch.frombuffer(memory, dtype=resolved, count=count).view(shape)
-
-
-def is_instance(value: object, module: str, name: str) -> bool:
-    """Like isinstance, without importing a module that the value then cannot be from."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and isinstance(value, kind)

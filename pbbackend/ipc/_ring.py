@@ -5,10 +5,12 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import TypeVar
 
+from pbbackend._core import native
+from pbbackend._util.deadline import Deadline
 from pbbackend.errors import BadType, BadValue, IpcError, IpcTimeout, PeerGone
-from pbbackend.ipc import _native, _shm
-from pbbackend.ipc._deadline import Deadline
+from pbbackend.ipc import shm
 from pbbackend.ipc._segment import Handle, Named
+from pbbackend.ipc.shm import check_capacity
 
 T = TypeVar("T")
 
@@ -20,11 +22,6 @@ class _Role(IntEnum):
 
     WRITER = 1
     READER = 2
-
-
-def check_capacity(name: str, size: int, smallest: int) -> None:
-    if not isinstance(size, int) or not smallest <= size <= 1 << 30 or size & (size - 1):
-        raise BadValue(f"{name} is {size!r}, but must be a power of two from {smallest:,} to {1 << 30:,}")
 
 
 class Ring(Named):
@@ -39,18 +36,18 @@ class Ring(Named):
 
     def __init__(self, capacity_bytes: int = 1 << 20) -> None:
         check_capacity("capacity_bytes", capacity_bytes, 64)
-        self._adopt(Handle.create(self._kind, _ROLES_BYTES + _native.RING_HEADER_BYTES + capacity_bytes))
+        self._adopt(Handle.create(self._kind, _ROLES_BYTES + native.RING_HEADER_BYTES + capacity_bytes))
 
     def _adopt(self, handle: Handle) -> None:
         super()._adopt(handle)
         self._handle = handle
         try:
-            self._frames = _native.Frames(handle.mapping, _native.HEADER_BYTES + _ROLES_BYTES)
+            self._frames = native.Frames(handle.mapping, native.HEADER_BYTES + _ROLES_BYTES)
         except ValueError:
             raise IpcError(f"{self.name} is damaged: no ring has its size") from None
-        self._ever_taken = _shm.body(handle.mapping)
-        self._max_message_bytes = (len(self._ever_taken) - _ROLES_BYTES - _native.RING_HEADER_BYTES) // 2 - 8
-        self._claim = _shm.claim(self.name)
+        self._ever_taken = shm.body(handle.mapping)
+        self._max_message_bytes = (len(self._ever_taken) - _ROLES_BYTES - native.RING_HEADER_BYTES) // 2 - 8
+        self._claim = shm.claim(self.name)
         self._roles: set[_Role] = set()
         self._closed = False
 
@@ -100,7 +97,7 @@ class Ring(Named):
         if self._closed:
             raise IpcError(f"{self.name} is closed")
         if self._claim.inode() is None:  # A forked child inherits no role.
-            self._claim, self._roles = _shm.claim(self.name), set()
+            self._claim, self._roles = shm.claim(self.name), set()
         if role not in self._roles:
             if not self._claim.take(role):
                 raise IpcError(f"{self.name} already has a {role.name.lower()}: a ring takes one at a time")

@@ -5,30 +5,31 @@ import weakref
 from collections.abc import Callable
 from typing import ClassVar, Self
 
+from pbbackend._core import native
 from pbbackend.errors import BadValue, IpcError
-from pbbackend.ipc import _native, _shm
+from pbbackend.ipc import shm
 
 
 class Handle:
     """A mapped segment. The handle that made it removes its name when it is closed or collected, or at exit."""
 
-    def __init__(self, name: str, mapping: _native.Mapping, ownership: _native.Claim | None = None) -> None:
+    def __init__(self, name: str, mapping: native.Mapping, ownership: native.Claim | None = None) -> None:
         self.name = name
         self.mapping = mapping
         self.close = weakref.finalize(self, _disown, name, ownership, os.getpid())
 
     @classmethod
     def create(cls, kind: str, body_bytes: int) -> Self:
-        return cls(*_shm.create_owned(kind, body_bytes))
+        return cls(*shm.create_owned(kind, body_bytes))
 
     @classmethod
     def open(cls, name: str, kind: str, min_body_bytes: int = 0) -> Self:
-        return cls(name, _shm.open_existing(name, kind, min_body_bytes))
+        return cls(name, shm.open_existing(name, kind, min_body_bytes))
 
 
-def _disown(name: str, ownership: _native.Claim | None, pid: int) -> None:
+def _disown(name: str, ownership: native.Claim | None, pid: int) -> None:
     if ownership is not None and os.getpid() == pid:
-        _shm.unlink(name)
+        shm.unlink(name)
         ownership.close()
 
 
@@ -81,7 +82,7 @@ class Segment(Named):
         """The bytes. A view stays valid for as long as it is kept, also after `close`."""
         if self._handle is None:
             raise IpcError(f"{self.name} is closed")
-        return _shm.body(self._handle.mapping)
+        return shm.body(self._handle.mapping)
 
     def close(self) -> None:
         """In the process that made the segment, also removes its name."""

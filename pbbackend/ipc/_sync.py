@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import ClassVar, Self, TypeVar
 
-from pbbackend.ipc import _native
-from pbbackend.ipc._deadline import Deadline
+from pbbackend._core import native
+from pbbackend._util.deadline import Deadline
 from pbbackend.ipc._segment import Handle
 
 T = TypeVar("T")
 
-_FUTEX_OFFSET = _native.HEADER_BYTES + 128
+_FUTEX_OFFSET = native.HEADER_BYTES + 128
 _BODY_BYTES = 256
 
 
-class Lock(_native.Mutex):
+class Lock(native.Mutex):
     """A mutex that other processes open by `name`, or receive as a multiprocessing argument.
 
     It belongs to the thread that acquired it, and is not reentrant. If that thread or its process dies, the next
@@ -33,7 +33,7 @@ class Lock(_native.Mutex):
 
     @classmethod
     def _over(cls, handle: Handle, *, create: bool) -> Self:
-        self = super().__new__(cls, handle.mapping, _native.HEADER_BYTES, create=create)
+        self = super().__new__(cls, handle.mapping, native.HEADER_BYTES, create=create)
         self._handle = handle
         return self
 
@@ -53,12 +53,12 @@ class Condition(Lock):
     """A Lock that its holder can also wait on. The death of a waiter or a notifier harms no other."""
 
     _kind = "condition"
-    _futex: _native.Futex
+    _futex: native.Futex
 
     @classmethod
     def _over(cls, handle: Handle, *, create: bool) -> Self:
         self = super()._over(handle, create=create)
-        self._futex = _native.Futex(handle.mapping, _FUTEX_OFFSET)
+        self._futex = native.Futex(handle.mapping, _FUTEX_OFFSET)
         return self
 
     def wait(self, *, timeout_s: float | None = None) -> bool:

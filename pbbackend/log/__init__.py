@@ -1,14 +1,15 @@
 """One log for many processes."""
 
-from pbbackend.log._fields import context
 from pbbackend.log._handler import Handler
 from pbbackend.log._hub import LogHub
+from pbbackend.log._levels import parse as parse_level
 from pbbackend.log._logger import Logger, get_logger
 from pbbackend.log._logging_sink import LoggingSink
 from pbbackend.log._process import attach
 from pbbackend.log._record import Record
 from pbbackend.log._results import Flushed, Stats
-from pbbackend.log._sinks import ConsoleSink, FileSink, JsonSink, Sink
+from pbbackend.log._sinks import ConsoleSink, FileSink, JsonSink, Sink, Style
+from pbbackend.log.fields import context
 
 __all__ = [
     "ConsoleSink",
@@ -22,7 +23,9 @@ __all__ = [
     "Record",
     "Sink",
     "Stats",
+    "Style",
     "attach",
     "context",
     "get_logger",
+    "parse_level",
 ]

@@ -7,8 +7,9 @@ from typing import Self
 
 import msgpack
 
+from pbbackend._core import native
 from pbbackend.errors import HubError, IpcError
-from pbbackend.ipc import _native, _shm
+from pbbackend.ipc import shm
 
 KIND = "hub"
 ENVIRONMENT_VARIABLE = "PBBACKEND_HUB"
@@ -36,34 +37,34 @@ class Manifest:
 
 
 class Control:
-    def __init__(self, name: str, native: _native.Control, claim: _native.Claim, manifest: Manifest) -> None:
+    def __init__(self, name: str, memory: native.Control, claim: native.Claim, manifest: Manifest) -> None:
         self.name = name
-        self.native = native
+        self.native = memory
         self.claim = claim
         self.manifest = manifest
 
     @classmethod
     def create(cls, manifest: Manifest) -> Self:
         packed = msgpack.packb(asdict(manifest), unicode_errors="surrogatepass")
-        name, mapping, claim = _shm.create_owned(KIND, _native.CONTROL_BYTES + len(packed))
-        native = _native.Control(mapping, create=True)
-        _shm.body(mapping)[_native.CONTROL_BYTES :] = packed
-        return cls(name, native, claim, manifest)
+        name, mapping, claim = shm.create_owned(KIND, native.CONTROL_BYTES + len(packed))
+        memory = native.Control(mapping, create=True)
+        shm.body(mapping)[native.CONTROL_BYTES :] = packed
+        return cls(name, memory, claim, manifest)
 
     @classmethod
     def open(cls, name: str) -> Self:
         """Raises IpcError for a hub that does not exist, is another user's, or cannot be read."""
-        mapping = _shm.open_existing(name, KIND, _native.CONTROL_BYTES)
+        mapping = shm.open_existing(name, KIND, native.CONTROL_BYTES)
         try:
-            values = msgpack.unpackb(_shm.body(mapping)[_native.CONTROL_BYTES :], unicode_errors="surrogatepass")
+            values = msgpack.unpackb(shm.body(mapping)[native.CONTROL_BYTES :], unicode_errors="surrogatepass")
             manifest = Manifest(**values | {"files": [FileSettings(**file) for file in values["files"]]})
         except (ValueError, TypeError, KeyError, msgpack.UnpackException):
             raise IpcError(f"{name} is damaged, or was never finished") from None
-        return cls(name, _native.Control(mapping, create=False), _shm.claim(name), manifest)
+        return cls(name, native.Control(mapping, create=False), shm.claim(name), manifest)
 
     def has_owner(self) -> bool:
         """Whether a process holds the hub, not counting this object's own claim."""
-        return self.claim.is_held(_shm.OWNER_BYTE)
+        return self.claim.is_held(shm.OWNER_BYTE)
 
     def levels(self) -> dict[str, int]:
         try:
@@ -88,23 +89,23 @@ class Control:
 
 def remove_segments(hub: str) -> None:
     # The hub first: if this process is killed half way, recovery must not take the missing rings for lost records.
-    _shm.unlink(hub)
-    for name in _shm.names():
+    shm.unlink(hub)
+    for name in shm.names():
         if name.startswith(f"{hub}."):
-            _shm.unlink(name)
+            shm.unlink(name)
 
 
 def exists(hub: str) -> bool:
-    return (_shm.FOLDER / hub).exists()
+    return (shm.FOLDER / hub).exists()
 
 
 def is_hub_name(name: str) -> bool:
-    return name.startswith(f"{_shm.PREFIX}{KIND}-") and "." not in name
+    return name.startswith(f"{shm.PREFIX}{KIND}-") and "." not in name
 
 
 def readable_hubs() -> Iterator[Control]:
     """This user's hubs, live and dead."""
-    for name in filter(is_hub_name, _shm.names()):
+    for name in filter(is_hub_name, shm.names()):
         try:
             yield Control.open(name)
         except IpcError:

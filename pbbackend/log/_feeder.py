@@ -5,9 +5,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from pbbackend.ipc import _native
-from pbbackend.ipc._deadline import Deadline
-from pbbackend.log import _text
+from pbbackend._core import native
+from pbbackend._util.deadline import Deadline
+from pbbackend._util.text import safely
 from pbbackend.log._outlets import Outlet
 
 _QUEUE_BYTES = 4 << 20
@@ -101,7 +101,7 @@ class Feeder:
 
     def _run(self) -> None:
         if not self._outlet.may_wait:
-            _native.mark_hub_thread(_native.RECORD_FROM_SINK)
+            native.mark_hub_thread(native.RECORD_FROM_SINK)
         while (item := self._next()) is not None:
             if isinstance(item, threading.Event):
                 if not self._abandoned:
@@ -143,7 +143,7 @@ class Feeder:
         try:
             call()
         except BaseException as error:
-            reason = f"{type(error).__name__}: {_text.safely(str, error)}"
+            reason = f"{type(error).__name__}: {safely(str, error)}"
             self._fail(type(error), f"failed, and misses records until it works again: {reason}", error)
             return False
         finally:

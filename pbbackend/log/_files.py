@@ -5,8 +5,8 @@ import itertools
 import os
 from pathlib import Path
 
+from pbbackend._core import native
 from pbbackend.errors import HubError
-from pbbackend.ipc import _native
 from pbbackend.log._control import FileSettings
 
 _CLAIMED_BYTE = 1 << 62  # Far from any byte that another program would lock.
@@ -24,7 +24,7 @@ class _Held:
             with contextlib.ExitStack() as undo:
                 self.fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_CLOEXEC, 0o666)
                 undo.callback(os.close, self.fd)
-                self._claim = _native.Claim(path)
+                self._claim = native.Claim(path)
                 undo.callback(self._claim.close)
                 if not self._claim.take(_CLAIMED_BYTE):
                     raise InUse(

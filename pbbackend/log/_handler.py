@@ -3,10 +3,12 @@
 import logging
 import os
 
-from pbbackend.ipc import _native
-from pbbackend.log import _fields, _levels, _process, _text, _wire
+from pbbackend._core import native
+from pbbackend._util.text import format_exception, format_message
+from pbbackend.log import _levels, _process, _wire
 from pbbackend.log._logging_sink import FROM_HUB, PLAIN_ATTRIBUTES, RESERVED
 from pbbackend.log._record import Record
+from pbbackend.log.fields import current_fields, pack_fields, plain_fields
 
 
 def _extra(attributes: dict[str, object]) -> dict[str, object]:
@@ -15,12 +17,12 @@ def _extra(attributes: dict[str, object]) -> dict[str, object]:
 
 def _pack(context: dict[str, object] | None, attributes: dict[str, object] | None = None, /) -> bytes:
     if attributes is None:
-        return _fields.pack(context)
-    extra = _fields.plain(_extra(attributes))
-    return _fields.pack(context | extra if context else extra)
+        return pack_fields(context)
+    extra = plain_fields(_extra(attributes))
+    return pack_fields(context | extra if context else extra)
 
 
-_native.set_record_class(logging.LogRecord, len(PLAIN_ATTRIBUTES), _pack)
+native.set_record_class(logging.LogRecord, len(PLAIN_ATTRIBUTES), _pack)
 _forward = _process.route.forward
 
 
@@ -75,12 +77,12 @@ class Handler(logging.Handler):
 
 def _message(record: logging.LogRecord) -> str:
     if type(record).getMessage is logging.LogRecord.getMessage:
-        return _text.message(record.msg, record.args)
+        return format_message(record.msg, record.args)
     return record.getMessage()
 
 
 def _entry(record: logging.LogRecord) -> _wire.Entry:
-    exception = (record.exc_info and _text.exception(record.exc_info)) or record.exc_text
+    exception = (record.exc_info and format_exception(record.exc_info)) or record.exc_text
     is_foreign = record.process not in (None, os.getpid())  # As from a QueueListener.
     converted = Record(
         str(record.pathname),
@@ -92,7 +94,7 @@ def _entry(record: logging.LogRecord) -> _wire.Entry:
         worker=str(record.processName) if is_foreign else "",
         logger=str(record.name),
         function=record.funcName or "",
-        fields=_fields.current() | _extra(vars(record)),
+        fields=current_fields() | _extra(vars(record)),
         exception="\n".join(filter(None, [exception, record.stack_info])),
     )
-    return _wire.Entry.of(converted, flags=_native.RECORD_VIA_LOGGING)
+    return _wire.Entry.of(converted, flags=native.RECORD_VIA_LOGGING)

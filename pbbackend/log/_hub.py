@@ -7,22 +7,22 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Literal, Self
 
+from pbbackend._core import native
+from pbbackend._util.console import warn
+from pbbackend._util.deadline import Deadline
 from pbbackend.errors import BadType, BadValue, HubError, IpcError
-from pbbackend.ipc import _native
-from pbbackend.ipc._deadline import Deadline
-from pbbackend.ipc._ring import check_capacity
-from pbbackend.log import _levels, _process, _recovery
+from pbbackend.ipc.shm import check_capacity
+from pbbackend.log import _levels, _process, recovery
 from pbbackend.log._control import Control, Manifest, is_mine
 from pbbackend.log._files import LogFile
 from pbbackend.log._link import Link
 from pbbackend.log._logger import Logger, make_logger
 from pbbackend.log._outlets import Forward, outlet_for
-from pbbackend.log._points import Relay
 from pbbackend.log._pump import Pump
 from pbbackend.log._results import Flushed, Stats
 from pbbackend.log._route import Route
 from pbbackend.log._sinks import Companion, ConsoleSink, FileSink, Sink
-from pbbackend.log._stderr import warn
+from pbbackend.log.points import Relay
 
 _open_hubs: dict[str, "LogHub"] = {}
 _CLOSING = Flushed(timed_out=True)  # What a signal handler that closes again is told.
@@ -69,22 +69,19 @@ class LogHub:
         self._closed: Flushed | None = None
         self._companions: list[Companion] = []
         self._names: list[str] = []
-        self._route = Route(self._names.copy)
+        self.route = Route(self._names.copy)
 
     @property
     def name(self) -> str:
         """What `pb.attach` takes."""
         return self._started()[0].name
 
-    def start(self) -> Self:
+    def start(self, *, attach: bool = True) -> Self:
         """Opens the sinks, after saving what a dead hub on the same files left. Does nothing if already open.
 
         Raises HubError if a file cannot be written or another hub has it, or if /dev/shm has no room.
+        With `attach=False`, this process's own loggers go on logging to where they did.
         """
-        return self._start(for_process=True)
-
-    def _start(self, *, for_process: bool) -> Self:
-        """Without `for_process`, only `_get_logger` and the pools that are given this hub log to it."""
         with self._lock:
             if self._running is not None and self._closed is None:
                 return self
@@ -93,12 +90,12 @@ class LogHub:
             except IpcError as error:
                 raise HubError(str(error)) from None
             self._names[:] = [self.name]
-            self._route.redirect()
+            self.route.redirect()
             _open_hubs[self.name] = self
             atexit.register(self.__exit__)
             try:
                 self._start_companions(self._running[1])
-                if for_process:
+                if attach:
                     _process.attach(self.name)
                 if self._export:
                     _process.export(self.name)
@@ -119,7 +116,7 @@ class LogHub:
         settings = [sink._settings() for sink in regular]
         outlets += [Relay(sink) for sink in self._sinks if isinstance(sink, Forward)]
         styles = {outlet.style for outlet in outlets} | {each.style for each in settings}
-        _recovery.recover_files({each.path for each in settings})
+        recovery.recover_files({each.path for each in settings})
         with contextlib.ExitStack() as undo:
             files = [undo.enter_context(contextlib.closing(LogFile(each))) for each in settings]
             manifest = Manifest(
@@ -128,7 +125,7 @@ class LogHub:
                 ring_bytes=self._ring_bytes,
                 drops=self._drops,
                 files=settings,
-                takes_points=bool(styles & {_native.STYLE_RELAY, _native.STYLE_METRICS}),
+                takes_points=bool(styles & {native.STYLE_RELAY, native.STYLE_METRICS}),
             )
             control = Control.create(manifest)
             undo.callback(control.remove)
@@ -228,7 +225,7 @@ class LogHub:
         del _open_hubs[self.name]
         _process.detach(self.name)
         self._names.clear()
-        self._route.redirect()
+        self.route.redirect()
         for companion in self._companions:
             companion.close(deadline)
 
@@ -236,7 +233,7 @@ class LogHub:
         return self.start()
 
     def __exit__(self, *_: object) -> None:
-        was_open = self._is_open
+        was_open = self.is_open
         try:
             self.close()
         finally:
@@ -245,10 +242,11 @@ class LogHub:
 
     # For pools and federations.
 
-    def _get_logger(self, name: str) -> Logger:
-        return make_logger(self._route, name)
+    def get_logger(self, name: str) -> Logger:
+        """A logger that writes to this hub, whichever hub the process is attached to."""
+        return make_logger(self.route, name)
 
-    def _last_lines(self, pid: int, *, timeout_s: float) -> str:
+    def recent_lines(self, pid: int, *, timeout_s: float) -> str:
         """The last few records of a process, as text."""
         _, pump = self._own()
         if self._closed is None and not pump.is_own_thread():
@@ -256,7 +254,7 @@ class LogHub:
         return pump.drain.recent(pid)
 
     @property
-    def _is_open(self) -> bool:
+    def is_open(self) -> bool:
         return self._running is not None and self._closed is None
 
 

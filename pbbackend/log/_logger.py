@@ -1,21 +1,23 @@
-"""Logger and get_logger. The log methods themselves are native: see ipc/native/py_logger.c."""
+"""Logger and get_logger. The log methods themselves are native: see _core/log/py_logger.c."""
 
 import logging
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+from pbbackend._core import native
+from pbbackend._util.text import format_exception, format_stack, to_utf8
 from pbbackend.errors import BadType
-from pbbackend.ipc import _native
-from pbbackend.log import _fields, _levels, _process, _text
+from pbbackend.log import _levels, _process
 from pbbackend.log._logging_sink import as_extra
 from pbbackend.log._route import Route
+from pbbackend.log.fields import current_fields, pack_fields, plain_fields
 
 _MISSING: Any = object()
 _LOGGING_GLOBALS = vars(logging)
 
 
-class Logger(_native.Logger):
+class Logger(native.Logger):
     """Has the logging methods and keywords of `logging.Logger`. Get one from `get_logger`.
 
     When a call returns, its record is in shared memory, and no longer depends on this process. With no hub, calls
@@ -34,7 +36,7 @@ class Logger(_native.Logger):
 
     def bind(self, /, **fields: object) -> Self:
         """A logger that adds these fields, with the values that they have now, to each of its records."""
-        return self._make(self._route, self.name, self._bound | _fields.plain(fields))
+        return self._make(self._route, self.name, self._bound | plain_fields(fields))
 
     def getChild(self, suffix: str) -> Self:
         name = f"{self.name}.{suffix}" if _levels.key(self.name) else suffix
@@ -48,7 +50,7 @@ class Logger(_native.Logger):
         else:
             _levels.local[_levels.key(self.name)] = number
         self._fallback_logger().setLevel(number)
-        _native.levels_changed()
+        native.levels_changed()
 
     def getEffectiveLevel(self) -> int:
         link = self._route.link()
@@ -70,12 +72,12 @@ class Logger(_native.Logger):
     # The native methods call those below. `with_exception` is true for `exception`.
 
     def _pack(self, context: dict[str, object] | None) -> bytes:
-        return _fields.pack(context | self._bound if context else self._bound)
+        return pack_fields(context | self._bound if context else self._bound)
 
     def _all_fields(self, extra: Mapping[str, object] | None) -> dict[str, object]:
         if extra is not None and type(extra) is not dict and not isinstance(extra, Mapping):
             extra = {"extra": extra}
-        return _fields.current() | self._bound | (_fields.plain(extra) if extra else {})
+        return current_fields() | self._bound | (plain_fields(extra) if extra else {})
 
     def _details(
         self,
@@ -89,7 +91,7 @@ class Logger(_native.Logger):
         stacklevel: int = 1,
     ) -> tuple[bytes, bytes, int]:
         exc_info = with_exception if exc_info is _MISSING else exc_info
-        exception = "" if exc_info is None or exc_info is False else _text.exception(exc_info)
+        exception = "" if exc_info is None or exc_info is False else format_exception(exc_info)
         caller = sys._getframe().f_back
         while caller is not None and caller.f_globals is _LOGGING_GLOBALS:  # As through a LoggerAdapter.
             caller, stacklevel = caller.f_back, stacklevel + 1
@@ -97,8 +99,8 @@ class Logger(_native.Logger):
             frame = sys._getframe()
             for _ in range(max(stacklevel, 1)):
                 frame = frame.f_back or frame
-            exception = f"{exception}\n{_text.stack(frame)}".lstrip("\n")
-        return _fields.pack(self._all_fields(extra)), _text.encode(exception), stacklevel
+            exception = f"{exception}\n{format_stack(frame)}".lstrip("\n")
+        return pack_fields(self._all_fields(extra)), to_utf8(exception), stacklevel
 
     def _by_keyword(self, default_level: int, with_exception: bool, /, *, msg: object, **keywords: Any) -> None:
         keywords["stacklevel"] = keywords.get("stacklevel", 1) + 1

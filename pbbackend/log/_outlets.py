@@ -8,9 +8,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from pbbackend._core import native
+from pbbackend._util import console
 from pbbackend.errors import BadType
-from pbbackend.ipc import _native
-from pbbackend.log import _levels, _stderr, _wire
+from pbbackend.log import _levels, _wire
 from pbbackend.log._logging_sink import LoggingSink
 from pbbackend.log._record import Record
 from pbbackend.log._route import Route
@@ -63,11 +64,11 @@ class _Console(_Lines):
         self._sink = sink
 
     def _write(self, lines: bytes) -> None:
-        _native.mark_hub_thread(_native.RECORD_FROM_SINK | _native.RECORD_ECHO)  # The stream may log what it is given.
+        native.mark_hub_thread(native.RECORD_FROM_SINK | native.RECORD_ECHO)  # The stream may log what it is given.
         stream, text = self._sink._stream, lines.decode()
-        if self._sink._style_name != "text" and not text.isascii() and not _stderr.takes_unicode(stream):
+        if self._sink._style_name != "text" and not text.isascii() and not console.takes_unicode(stream):
             text = _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], text)  # Python's escapes are not JSON.
-        _stderr.write(stream, text)
+        console.write(stream, text)
 
 
 class _Device(_Lines):
@@ -79,7 +80,7 @@ class _Device(_Lines):
     def _write(self, lines: bytes) -> None:
         if self._fd is None:  # Not earlier: opening a named pipe waits for its reader.
             self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC)
-        _stderr.write_all(self._fd, lines)
+        console.write_all(self._fd, lines)
 
     def close(self) -> None:
         if self._fd is not None:
@@ -106,7 +107,7 @@ class Forward:
 
 
 class _Objects(Outlet):
-    style = _native.STYLE_MSGPACK
+    style = native.STYLE_MSGPACK
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
@@ -115,19 +116,19 @@ class _Objects(Outlet):
         self.name = repr(sink) if isinstance(sink, LoggingSink | Forward) else type(sink).__name__
 
     def pieces(self, batch: bytes, count: int) -> Iterator[Piece]:
-        for from_sink, run in itertools.groupby(_wire.decode(batch), lambda item: item[0] & _native.RECORD_FROM_SINK):
+        for from_sink, run in itertools.groupby(_wire.decode(batch), lambda item: item[0] & native.RECORD_FROM_SINK):
             while items := list(itertools.islice(run, _PIECE_RECORDS)):
-                counted = sum(not flags & _native.RECORD_NOTICE for flags, _ in items)
+                counted = sum(not flags & native.RECORD_NOTICE for flags, _ in items)
                 yield counted, partial(self._emit, items, bool(from_sink))
 
     def _emit(self, items: list[tuple[int, Record]], from_sink: bool) -> None:
         if isinstance(self._sink, LoggingSink):
             pid = os.getpid()
-            items = [item for item in items if not (item[0] & _native.RECORD_VIA_LOGGING and item[1].pid == pid)]
+            items = [item for item in items if not (item[0] & native.RECORD_VIA_LOGGING and item[1].pid == pid)]
             if not items:
                 return
         if not self.may_wait:
-            _native.mark_hub_thread(_native.RECORD_FROM_SINK | (_native.RECORD_ECHO if from_sink else 0))
+            native.mark_hub_thread(native.RECORD_FROM_SINK | (native.RECORD_ECHO if from_sink else 0))
         self._sink.emit([record for _, record in items])
 
     def flush(self) -> None:

@@ -9,17 +9,18 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pbbackend._core import native
+from pbbackend._util.console import warn
+from pbbackend._util.deadline import Deadline
+from pbbackend._util.text import format_exception
 from pbbackend.errors import BadValue
-from pbbackend.ipc import _native
-from pbbackend.ipc._deadline import Deadline
-from pbbackend.log import _points, _text, _wire
+from pbbackend.log import _wire, points
 from pbbackend.log._control import Control
 from pbbackend.log._feeder import Feeder
 from pbbackend.log._files import InUse, LogFile
 from pbbackend.log._outlets import Outlet
 from pbbackend.log._record import Record
 from pbbackend.log._results import Flushed
-from pbbackend.log._stderr import warn
 
 _DROP_REPORT_S = 0.9  # Just under the period at which the drain brings news of drops.
 
@@ -47,7 +48,7 @@ class _Flush:
 
 
 def _encode_notice(record: Record) -> bytes:
-    return _wire.Entry.of(record, flags=_native.RECORD_NOTICE).encode(os.getpid(), "hub")
+    return _wire.Entry.of(record, flags=native.RECORD_NOTICE).encode(os.getpid(), "hub")
 
 
 class Pump:
@@ -62,7 +63,7 @@ class Pump:
         stall_s: float,
         must_write: bool = False,
     ) -> None:
-        self.drain = _native.Drain(control.native, control.name, must_write=must_write)
+        self.drain = native.Drain(control.native, control.name, must_write=must_write)
         self.damaged = 0
         self.failure: str | None = None  # Why the rings were left in shared memory for recovery.
         self._control = control
@@ -90,7 +91,7 @@ class Pump:
         output = self.drain.add_output(log.settings.style, log.settings.level, number)
         log.end_line()
         self.drain.set_file(output, log.fd, log.settings.max_bytes or 0)
-        self.drain.set_folder(output, os.fsencode(_points.files_folder(log.path)))
+        self.drain.set_folder(output, os.fsencode(points.files_folder(log.path)))
         return _File(log, output)
 
     # On any thread.
@@ -147,8 +148,8 @@ class Pump:
 
     def _report(self, culprit: object, message: str, cause: BaseException | None = None) -> None:
         """Says it in the log, or on standard error if no other sink would show it."""
-        sinks: list[_File | Feeder] = [file for file in self._files if file.log.settings.style != _native.STYLE_METRICS]
-        sinks += [feeder for feeder in self._feeders.values() if feeder.name != _points.Relay.name]
+        sinks: list[_File | Feeder] = [file for file in self._files if file.log.settings.style != native.STYLE_METRICS]
+        sinks += [feeder for feeder in self._feeders.values() if feeder.name != points.Relay.name]
         if not any(sink is not culprit and not sink.is_failing for sink in sinks):
             warn(message)
             return
@@ -160,7 +161,7 @@ class Pump:
             message,
             logger="pbbackend",
             function=frame.f_code.co_name,
-            exception=_text.exception(cause),
+            exception=format_exception(cause),
         )
         self._notices.append(record)
         self.drain.request(False)
@@ -176,12 +177,12 @@ class Pump:
     # On the hub's thread.
 
     def _run(self) -> None:
-        _native.mark_hub_thread(0)
+        native.mark_hub_thread(0)
         try:
             while self.failure is None and not self._step():
                 pass
         except BaseException as error:
-            self.failure = _text.exception(error)
+            self.failure = format_exception(error)
         try:
             self._release()
         finally:

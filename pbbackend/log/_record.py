@@ -7,7 +7,7 @@ from typing import Any, Self
 import msgpack
 
 from pbbackend.errors import BadValue
-from pbbackend.log import _fields
+from pbbackend.log.fields import plain_fields
 
 _FORMAT = 1
 _TYPES: dict[str, type | tuple[type, ...]] = {
@@ -50,7 +50,7 @@ class Record:
         """As msgpack. Field values that JSON has no type for become text, as they do in a log."""
         values = {name: getattr(self, name) for name in _TYPES}
         _check(values)
-        values["fields"] = _fields.plain(self.fields)
+        values["fields"] = plain_fields(self.fields)
         return msgpack.packb([_FORMAT, *values.values()], unicode_errors="surrogatepass")  # type: ignore[no-any-return]
 
     @classmethod

@@ -5,11 +5,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 
+from pbbackend._core import native
+from pbbackend._util.console import warn
+from pbbackend._util.text import format_message, to_utf8
 from pbbackend.errors import Error
-from pbbackend.ipc import _native, _shm
-from pbbackend.log import _control, _levels, _text, _wire
+from pbbackend.ipc import shm
+from pbbackend.log import _control, _levels, _wire
 from pbbackend.log._link import HubGone, Link
-from pbbackend.log._stderr import warn
 
 MAX_RECORD_BYTES = 64 << 20
 
@@ -46,7 +48,7 @@ def open_link(hub: str) -> Link:
     return Link.open(control, _worker_name(control))
 
 
-class Route(_native.Route):
+class Route(native.Route):
     """Leads to the first of `candidates()` that is alive. The native log call uses the methods with an underscore."""
 
     def __init__(self, candidates: Callable[[], Iterable[str]]) -> None:
@@ -72,7 +74,7 @@ class Route(_native.Route):
         for hub in self._candidates():
             try:
                 return open_link(hub)
-            except (HubGone, _shm.NoSuchSegment):
+            except (HubGone, shm.NoSuchSegment):
                 continue
             except (Error, OSError) as error:
                 warn(f"process {os.getpid()} cannot use the hub, and falls back on `logging`: {error}")
@@ -96,7 +98,7 @@ class Route(_native.Route):
         )
 
     def _render(self, msg: object, args: tuple[object, ...]) -> bytes:
-        return _text.encode(_text.message(msg, args))
+        return to_utf8(format_message(msg, args))
 
     def _send_large(
         self,
@@ -132,9 +134,9 @@ class Route(_native.Route):
         while (link := self.link()) is not None:
             payload = entry.encode(link.pid, link.worker)
             outcome = self.put(link, payload, may_drop)
-            if outcome == _native.TOO_LARGE:
+            if outcome == native.TOO_LARGE:
                 outcome = self._spill(link, entry, payload, may_drop)
-            if outcome != _native.NO_HUB:
+            if outcome != native.NO_HUB:
                 return True
         return False
 
@@ -145,6 +147,6 @@ class Route(_native.Route):
         name, frame = spilled
         # If a signal handler raises here, the frame may have been published, so the segment is left to the hub.
         outcome = self.put(link, frame, may_drop)
-        if outcome != _native.SENT:
-            _shm.unlink(name)
+        if outcome != native.SENT:
+            shm.unlink(name)
         return outcome

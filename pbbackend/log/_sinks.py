@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, Protocol, TextIO, runtime_checkable
 
+from pbbackend._core import native
+from pbbackend._util.console import wants_color
+from pbbackend._util.deadline import Deadline
 from pbbackend.errors import BadValue
-from pbbackend.ipc import _native
-from pbbackend.ipc._deadline import Deadline
 from pbbackend.log import _levels
 from pbbackend.log._control import FileSettings
 from pbbackend.log._record import Record
@@ -18,10 +19,10 @@ from pbbackend.log._record import Record
 Style = Literal["text", "json", "triton", "triton-iso8601"]
 
 _STYLES = {
-    "text": _native.STYLE_TEXT,
-    "json": _native.STYLE_JSON,
-    "triton": _native.STYLE_TRITON,
-    "triton-iso8601": _native.STYLE_TRITON_ISO8601,
+    "text": native.STYLE_TEXT,
+    "json": native.STYLE_JSON,
+    "triton": native.STYLE_TRITON,
+    "triton-iso8601": native.STYLE_TRITON_ISO8601,
 }
 
 
@@ -137,13 +138,4 @@ class ConsoleSink:
     @property
     def _style(self) -> int:
         color = wants_color(self._stream) if self._color is None else self._color
-        return _native.STYLE_COLOR if color and self._style_name == "text" else _STYLES[self._style_name]
-
-
-def wants_color(stream: TextIO) -> bool:
-    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
-        return False
-    try:
-        return stream.isatty()
-    except (AttributeError, ValueError):
-        return False
+        return native.STYLE_COLOR if color and self._style_name == "text" else _STYLES[self._style_name]

@@ -1,4 +1,4 @@
-"""Records in the layout of ipc/native/record_layout.h, for those that the native log call does not write itself."""
+"""Records in the layout of _core/log/record_layout.h, for those that the native log call does not write itself."""
 
 import logging
 import struct
@@ -9,9 +9,10 @@ from typing import Self
 
 import msgpack
 
-from pbbackend.ipc import _native
-from pbbackend.log import _fields, _text
+from pbbackend._core import native
+from pbbackend._util.text import to_utf8
 from pbbackend.log._record import Record
+from pbbackend.log.fields import pack_fields, plain_fields, unpack_fields
 
 _HEAD = struct.Struct("<qHHI")
 _SITE_HEAD = struct.Struct("<Iii")
@@ -32,7 +33,7 @@ def describe(
     *, pid: int, worker: str, level: int, logger: str, file: str, line: int, function: str, format: str = ""
 ) -> bytes:
     texts = str(logging.getLevelName(level))[:MAX_NAME_CHARACTERS], worker, logger, file, function, format
-    parts = (part for text in texts for part in _sized(_text.encode(text)))
+    parts = (part for text in texts for part in _sized(to_utf8(text)))
     return b"".join([_SITE_HEAD.pack(pid & 0xFFFFFFFF, _int32(line), _int32(level)), *parts])
 
 
@@ -62,9 +63,9 @@ class Entry:
             file=record.file,
             line=record.line,
             function=record.function,
-            message=_text.encode(record.message),
-            fields=_fields.pack(_fields.plain(record.fields)),
-            exception=_text.encode(record.exception or ""),
+            message=to_utf8(record.message),
+            fields=pack_fields(plain_fields(record.fields)),
+            exception=to_utf8(record.exception or ""),
             flags=flags,
             pid=record.pid,
             worker=record.worker,
@@ -80,23 +81,23 @@ class Entry:
             line=self.line,
             function=self.function,
         )
-        flags = self.flags | _native.RECORD_TEXT | _native.thread_flags()
+        flags = self.flags | native.RECORD_TEXT | native.thread_flags()
         parts = [*_sized(site), *_sized(self.message)]
-        for flag, section in (_native.RECORD_FIELDS, self.fields), (_native.RECORD_EXCEPTION, self.exception):
+        for flag, section in (native.RECORD_FIELDS, self.fields), (native.RECORD_EXCEPTION, self.exception):
             if section:
                 flags |= flag
                 parts += _sized(section)
-        return b"".join([_HEAD.pack(self.time_ns, _native.SITE_INLINE, flags, 0), *parts])
+        return b"".join([_HEAD.pack(self.time_ns, native.SITE_INLINE, flags, 0), *parts])
 
     def cut(self, max_bytes: int) -> Self:
         """A marked copy that encodes to at most `max_bytes`."""
         room = max_bytes - _CUT_OVERHEAD_BYTES
         site = {name: getattr(self, name)[-(room // 32) :] for name in ("logger", "file", "function", "worker")}
-        room -= sum(len(_text.encode(text)) for text in site.values())
-        fields = self.fields if len(self.fields) <= room // 4 else _fields.pack({"cut_bytes": len(self.fields)})
+        room -= sum(len(to_utf8(text)) for text in site.values())
+        fields = self.fields if len(self.fields) <= room // 4 else pack_fields({"cut_bytes": len(self.fields)})
         exception = _shorten(self.exception, max(room // 4, room - len(fields) - len(self.message)))
         message = _shorten(self.message, room - len(fields) - len(exception))
-        flags = self.flags | _native.RECORD_CUT
+        flags = self.flags | native.RECORD_CUT
         return replace(self, message=message, fields=fields, exception=exception, flags=flags, **site)
 
 
@@ -110,7 +111,7 @@ def _shorten(text: bytes, size: int) -> bytes:
 
 
 def spill_frame(time_ns: int, token: int, size: int, checksum: int, *, padded_to: int) -> bytes:
-    head = _HEAD.pack(time_ns, _native.SITE_INLINE, _native.RECORD_SPILLED, 0)
+    head = _HEAD.pack(time_ns, native.SITE_INLINE, native.RECORD_SPILLED, 0)
     return (head + _SPILL.pack(token, size, checksum)).ljust(padded_to, b"\0")
 
 
@@ -129,7 +130,7 @@ def decode(batch: bytes) -> Iterator[tuple[int, Record]]:
             worker=worker,
             logger=logger,
             function=function,
-            fields=_fields.unpack(fields),
+            fields=unpack_fields(fields),
             exception=exception or None,
         )
         yield flags, record

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from pbbackend.errors import BadValue, Error, StubTimeout
-from pbbackend.ipc import _codec
-from pbbackend.log import _fields
+from pbbackend.ipc import codec
+from pbbackend.log.fields import current_fields
 from pbbackend.pool._stub import Stub
 
 
@@ -30,8 +30,8 @@ class Call:
             self.ends_at = time.monotonic() + timeout_s
         self.method = method
         self.timeout_s = timeout_s
-        self.fields = _fields.current()
-        self.request = _codec.Packed([method, list(args), kwargs, self.fields])
+        self.fields = current_fields()
+        self.request = codec.Packed([method, list(args), kwargs, self.fields])
 
     def never_started(self) -> StubTimeout:
         return StubTimeout(f"{self.method}() passed its deadline of {self.timeout_s:g} s before a stub could start it")

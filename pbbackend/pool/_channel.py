@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import msgpack
 
 from pbbackend.errors import BadValue, IpcError
-from pbbackend.ipc import Arena, _codec
+from pbbackend.ipc import Arena, codec
 
 _INLINE_BYTES = 32 << 10
 _MAX_DESCRIPTORS = 200
@@ -72,7 +72,7 @@ def descriptors(message: Message) -> Sequence[int]:
     return fds
 
 
-def _descriptors_of(arenas: Sequence[_codec.Attachable]) -> Sequence[int]:
+def _descriptors_of(arenas: Sequence[codec.Attachable]) -> Sequence[int]:
     if len(arenas) > _MAX_DESCRIPTORS:
         raise BadValue(f"cannot send {len(arenas)} arenas at once: the limit is {_MAX_DESCRIPTORS}")
     return [arena.fileno() for arena in arenas]
@@ -91,11 +91,11 @@ class Channel:
         # An arena that the receiver has kept arrives as the same object, with its pages already mapped.
         self._known: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
 
-    def encode(self, packed: _codec.Packed) -> tuple[bytes, Sequence[int]]:
+    def encode(self, packed: codec.Packed) -> tuple[bytes, Sequence[int]]:
         """Returns what `send_message` takes."""
         fds = _descriptors_of(packed.attachments) if packed.attachments else ()
         if packed.block_bytes or len(packed.message) > _INLINE_BYTES:
-            self.outgoing._write(packed)
+            self.outgoing.put_packed(packed)
             return _IN_ARENA, fds
         return _INLINE + packed.message, fds
 
@@ -103,13 +103,13 @@ class Channel:
         data, control, flags, _ = message
         arenas = self._arenas(descriptors(message)) if control or flags & _TRUNCATED else ()
         if data == _IN_ARENA:
-            return self.incoming._read(copy=True, attachments=arenas)
+            return self.incoming.get_with(arenas)
         try:  # Most messages are plain data, and setting up the codec takes longer than reading them.
             return msgpack.unpackb(data[1:], ext_hook=_not_plain, strict_map_key=False)
         except (_NotPlain, UnicodeDecodeError):
-            return _codec.unpack(data[1:], attachments=arenas)
+            return codec.unpack(data[1:], attachments=arenas)
 
-    def send(self, packed: _codec.Packed) -> None:
+    def send(self, packed: codec.Packed) -> None:
         send_message(self.socket, *self.encode(packed))
 
     def receive(self, flags: int = 0) -> Any:

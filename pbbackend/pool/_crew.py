@@ -7,7 +7,7 @@ import queue
 import threading
 from collections.abc import Callable
 
-from pbbackend.ipc._deadline import Deadline
+from pbbackend._util.deadline import Deadline
 
 
 class Crew:

@@ -15,15 +15,15 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from pbbackend._util.deadline import Deadline
+from pbbackend._util.raised import Raised
 from pbbackend.errors import Error, StubDied, StubError, StubTimeout
-from pbbackend.ipc import _codec
-from pbbackend.ipc._deadline import Deadline
+from pbbackend.ipc import codec
 from pbbackend.log import LogHub
 from pbbackend.pool import _channel
 from pbbackend.pool._call import Call
 from pbbackend.pool._crew import Crew
 from pbbackend.pool._future import CallFuture
-from pbbackend.pool._raised import Raised
 from pbbackend.pool._roster import Roster
 from pbbackend.pool._stub import Stub
 from pbbackend.pool._supervisor import Recipe, Supervisor
@@ -31,7 +31,7 @@ from pbbackend.pool._supervisor import Recipe, Supervisor
 _HURRIED_CLOSE_S = 2.0
 _DYING_S = 1.0
 _OBITUARY_S = 3.0  # The supervisor may be waiting for a stalled hub, and a deadline cannot wait with it.
-_NO_REQUEST = _codec.Packed(None)
+_NO_REQUEST = codec.Packed(None)
 
 
 class _Unseen(Exception):

@@ -2,7 +2,8 @@
 
 import signal
 
-from pbbackend.log import LogHub, _text
+from pbbackend._util.text import one_line
+from pbbackend.log import LogHub
 from pbbackend.pool._roster import Place
 from pbbackend.pool._stub import Stub
 
@@ -28,10 +29,10 @@ def describe_restart(place: Place, restart_in_s: float | None) -> str:
 def last_words(stub: Stub, hub: LogHub) -> str:
     """Waits a moment for the hub to read them."""
     errors = stub.outputs[-1]
-    recent = hub._last_lines(stub.pid, timeout_s=_LAST_RECORDS_WAIT_S) if stub.pid else ""
+    recent = hub.recent_lines(stub.pid, timeout_s=_LAST_RECORDS_WAIT_S) if stub.pid else ""
     sections = {
         "Its last records": [line for line in recent.splitlines() if f" {errors.file}:0 " not in line],
-        "Its last output on standard error": map(_text.one_line, errors.tail),
+        "Its last output on standard error": map(one_line, errors.tail),
     }
     texts = {title: "".join(f"\n  {line}" for line in lines) for title, lines in sections.items()}
     return "".join(f"\n{title}:{text}" for title, text in texts.items() if text)

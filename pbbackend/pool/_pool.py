@@ -1,6 +1,5 @@
 """StubPool."""
 
-import logging
 import os
 import sys
 import threading
@@ -8,22 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
-from pbbackend import _user_code
+from pbbackend._util import user_code
+from pbbackend._util.deadline import Deadline
+from pbbackend._util.machine import usable_cpus
 from pbbackend.errors import BadType, BadValue, HubError, PoolClosed
-from pbbackend.ipc import _codec
-from pbbackend.ipc._deadline import Deadline
-from pbbackend.log import ConsoleSink, LogHub, _process
-from pbbackend.log._hub import current_hub
-from pbbackend.log._outlets import Forward
+from pbbackend.ipc import codec
+from pbbackend.log import LogHub
+from pbbackend.log.routing import current_hub, start_private_hub
 from pbbackend.pool._call import Call
 from pbbackend.pool._dispatcher import Dispatcher
 from pbbackend.pool._health import Health, StubHealth
 from pbbackend.pool._roster import Roster, stub_names
 from pbbackend.pool._supervisor import Recipe
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 class StubPool:
@@ -57,12 +52,12 @@ class StubPool:
         if preload is None:
             preload = [name for name in ("numpy", "torch") if name in sys.modules]
         setup = {
-            "target": _user_code.resolve(worker),
+            "target": user_code.resolve(worker),
             "threads": _count("threads", threads, least=1),
             "args": {} if args is None else args,
         }
         self._recipe = Recipe(
-            setup=_codec.Packed(setup),
+            setup=codec.Packed(setup),
             preload=[preload] if isinstance(preload, str) else list(preload),
             env=dict(env or {}),
         )
@@ -86,10 +81,10 @@ class StubPool:
             dispatcher = self._dispatcher
             if dispatcher is not None and dispatcher.roster.is_open and dispatcher.pid == os.getpid():
                 return dispatcher
-            if self._hub is not None and not self._hub._is_open:
+            if self._hub is not None and not self._hub.is_open:
                 raise HubError("the pool's hub is not open: start it first")
             shared = self._hub or current_hub()
-            hub = shared or _start_own_hub()
+            hub = shared or start_private_hub()
             try:
                 roster = Roster(self._stubs, max_restarts=self._max_restarts)
                 self._dispatcher = Dispatcher(roster, self._recipe, hub, owns_hub=shared is None)
@@ -195,17 +190,6 @@ def _count(name: str, value: object, *, least: int) -> int:
     if not isinstance(value, int) or value < least:
         raise BadValue(f"{name} is {value!r}, but must be a whole number from {least} up")
     return value
-
-
-def _start_own_hub() -> LogHub:
-    """One that passes records on to where this process's own go, or else shows them."""
-    link = _process.route.link()
-    if link is not None:
-        hub = LogHub([Forward(_process.route)], levels=link.control.levels(), export=False)
-    else:
-        sink = Forward(_process.route) if logging.root.handlers else ConsoleSink()
-        hub = LogHub([sink], level=min(logging.root.level, logging.INFO), export=False)
-    return hub._start(for_process=False)
 
 
 async def _off_the_loop(work: Callable[[], None], *, hurry: Callable[[], None]) -> None:

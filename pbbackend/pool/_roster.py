@@ -6,8 +6,8 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from pbbackend._util.deadline import Deadline
 from pbbackend.errors import Error, PoolClosed, PoolFull, StubDied, StubError
-from pbbackend.ipc._deadline import Deadline
 from pbbackend.pool._call import Call
 from pbbackend.pool._health import Health, State, StubHealth
 from pbbackend.pool._stub import Stub

@@ -10,19 +10,20 @@ import threading
 import time
 from collections.abc import Mapping
 
+from pbbackend._core import native
+from pbbackend._util.raised import Raised
 from pbbackend.errors import StubError
-from pbbackend.ipc import Arena, _codec, _native
+from pbbackend.ipc import Arena, codec
 from pbbackend.log import Sink
 from pbbackend.pool import _channel
 from pbbackend.pool._output import Output
-from pbbackend.pool._raised import Raised
 
 STACK_SIGNAL = signal.SIGUSR2  # A stub answers it by printing every thread's stack and ending, even without the GIL.
 
 
 def map_receipt(fd: int) -> memoryview:
     """Its first byte is cleared by the caller before each call, and set by the stub before it looks at the call."""
-    return _native.Mapping(fd, mmap.PAGESIZE).view()
+    return native.Mapping(fd, mmap.PAGESIZE).view()
 
 
 class Stub:
@@ -72,7 +73,7 @@ class Stub:
         for output in self.outputs:
             output.pid = pid
 
-    def tell(self, message: _codec.Packed) -> None:
+    def tell(self, message: codec.Packed) -> None:
         with contextlib.suppress(_channel.Closed):  # The template reports its death.
             self.channel.send(message)
 

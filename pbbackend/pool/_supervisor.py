@@ -11,15 +11,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from pbbackend._util.deadline import Deadline
+from pbbackend._util.raised import Raised
 from pbbackend.errors import Error, StubDied, StubError
-from pbbackend.ipc import _codec
-from pbbackend.ipc._deadline import Deadline
-from pbbackend.log import LogHub, _fields
-from pbbackend.log._outlets import Forward
+from pbbackend.ipc import codec
+from pbbackend.log import LogHub
+from pbbackend.log.fields import context
+from pbbackend.log.routing import Forward
 from pbbackend.pool import _channel
 from pbbackend.pool._obituary import describe_exit, describe_restart, last_words
 from pbbackend.pool._output import Output
-from pbbackend.pool._raised import Raised
 from pbbackend.pool._roster import Place, Roster
 from pbbackend.pool._stub import STACK_SIGNAL, Stub
 from pbbackend.pool._template import Template
@@ -29,7 +30,7 @@ _STACK_WAIT_S = 0.5
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    setup: _codec.Packed  # The worker's target, its args and its threads.
+    setup: codec.Packed  # The worker's target, its args and its threads.
     preload: Sequence[str]
     env: Mapping[str, str]
 
@@ -39,8 +40,8 @@ class Supervisor:
         self._roster = roster
         self._recipe = recipe
         self._hub = hub
-        self._log = hub._get_logger("pbbackend.pool")
-        self._sink = Forward(hub._route)
+        self._log = hub.get_logger("pbbackend.pool")
+        self._sink = Forward(hub.route)
         self._template: Template | None = None
         self._stop_deadline: Deadline | None = None
         self._has_stopped = False
@@ -129,7 +130,7 @@ class Supervisor:
         if stopping is not None:
             for stub in self._roster.take_idle():
                 stub.told_to_stop = stub.is_leaving = True
-                stub.tell(_codec.Packed(None))
+                stub.tell(codec.Packed(None))
             stubs = [place.stub for place in self._roster.places if place.stub is not None]
             if stopping.passed or all(stub.ready_at is None for stub in stubs):
                 return None
@@ -252,7 +253,7 @@ class Supervisor:
         restart_in_s = self._roster.plan_restart(place, stub)
         fields = None if stub is None else stub.fields
         if not self._roster.is_quiet:
-            with _fields.context(**{**(fields or {}), "stub": place.name}):
+            with context(**{**(fields or {}), "stub": place.name}):
                 if not self._roster.is_closing:
                     self._log.error("%s; %s", summary, describe_restart(place, restart_in_s))
                 elif stub is not None and (stub.told_to_stop or fields is not None):

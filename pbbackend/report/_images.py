@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from pbbackend.report._words import counted
+from pbbackend._util.wording import counted
 from pbbackend.tracking import Point
-from pbbackend.tracking._reader import Reader
+from pbbackend.tracking.reader import Reader
 
 _MAX_TAGS = 12
 _MAX_SITES = 4  # Of one tag, beside the server.

@@ -11,10 +11,11 @@ import safetensors
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
+from pbbackend._util.text import one_line
+from pbbackend._util.wording import counted
 from pbbackend.federation._folder import check_format
-from pbbackend.log._text import one_line
 from pbbackend.report import _charts
-from pbbackend.report._words import counted, cut, number, span
+from pbbackend.report._words import cut, number, span
 
 _MAX_CLIENTS = 100
 _COLORS = (

@@ -4,7 +4,7 @@ import os
 import secrets
 from pathlib import Path
 
-from pbbackend._whole_files import replacing
+from pbbackend._util.whole_files import replacing
 from pbbackend.errors import BadValue
 from pbbackend.report._run import is_run
 

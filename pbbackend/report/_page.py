@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jinja2
 from markupsafe import Markup
 
+from pbbackend._util.wording import counted
 from pbbackend.report import _charts, _words
 from pbbackend.report._curves import draw_curves, pen
 from pbbackend.report._labels import draw_label_mix
@@ -54,7 +55,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    words = _words.counted, _words.cut, _words.duration, _words.number, _words.percent
+    words = counted, _words.cut, _words.duration, _words.number, _words.percent
     environment.filters |= {function.__name__: function for function in words}
     environment.globals |= {"pen": pen, "span": _words.span, "data_url": _data_url, "by_round": _by_round}
     return environment

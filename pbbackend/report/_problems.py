@@ -6,9 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pbbackend.report._log_lines import Line
-from pbbackend.report._log_reader import LogReader
-from pbbackend.report._words import counted, cut
+from pbbackend._util.wording import counted
+from pbbackend.log.lines import Line
+from pbbackend.log.reader import LogReader
+from pbbackend.report._words import cut
 
 _MAX_KINDS = 100  # Of warnings, and as many of errors.
 _MAX_KINDS_A_PLACE = 20  # So that one line of code cannot crowd out the others.

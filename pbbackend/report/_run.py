@@ -8,12 +8,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pbbackend._util.text import one_line
 from pbbackend.errors import DataError
 from pbbackend.federation import _folder
-from pbbackend.log._text import one_line
+from pbbackend.log.reader import is_being_written
 from pbbackend.report._images import Gallery, read_gallery
 from pbbackend.report._labels import LabelMix, read_label_mix
-from pbbackend.report._log_reader import is_being_written
 from pbbackend.report._problems import Problems, read_problems
 from pbbackend.report._tables import History, Tasks, read_history, read_tasks
 

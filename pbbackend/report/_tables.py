@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pbbackend.report._words import counted
+from pbbackend._util.wording import counted
 
 Column = NDArray[np.float64]
 

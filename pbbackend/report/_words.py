@@ -3,7 +3,7 @@
 import math
 import re
 
-from pbbackend.log import _text
+from pbbackend._util.text import one_line
 
 # They would reorder the text around them, or cannot be written in HTML.
 _INVISIBLE = re.compile("[\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
@@ -12,7 +12,7 @@ _PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s/]+@")
 
 def visible(text: str) -> str:
     """Control characters but for the newline are spelt out, and a password in a URL is hidden."""
-    text = "\n".join(map(_text.one_line, _PASSWORD.sub(r"\1***@", text).split("\n")))
+    text = "\n".join(map(one_line, _PASSWORD.sub(r"\1***@", text).split("\n")))
     return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -22,10 +22,6 @@ def cut(text: str, limit: int) -> str:
         return text
     half = limit // 2
     return f"{text[:half]} [{len(text) - 2 * half:,} characters left out] {text[-half:]}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def span(low: int, high: int) -> str:

@@ -18,7 +18,7 @@ def __getattr__(name: str) -> Any:
 
         return LiveModel
     if name == "ModelServer":
-        from pbbackend._extras import require
+        from pbbackend._util.extras import require
 
         for module in "google.protobuf", "ml_dtypes", "prometheus_client", "starlette", "uvicorn":
             require(module, extra="serve")

@@ -42,5 +42,5 @@ class LiveModel(Callback):
         arena.put(state_dict)
         self._newest = Published(version, os.urandom(16), arena)
 
-    def _on_version(self, version: int, state_dict: Callable[[], Mapping[str, Tensor]]) -> None:
+    def on_version(self, version: int, state_dict: Callable[[], Mapping[str, Tensor]]) -> None:
         self.publish(state_dict(), version=version)

@@ -45,7 +45,7 @@ class MetricTable:
 
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
-        self._memory: NDArray[np.uint8] = arena._read(copy=False)
+        self._memory: NDArray[np.uint8] = arena.view()
         self._end = self._memory[:_WORD].view(np.uint64)
         self._read_to = _WORD
         self._families: dict[str, Family] = {}

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from pbbackend._util.machine import usable_cpus
 from pbbackend.errors import ConfigError, IpcError, PoolClosed, PoolFull, StubDied, StubError, StubTimeout
 from pbbackend.ipc import Arena
 from pbbackend.log import Logger, LogHub, context
-from pbbackend.pool._managed import ManagedPool
-from pbbackend.pool._pool import usable_cpus
+from pbbackend.pool.managed import ManagedPool
 from pbbackend.serving._protocol import Reply
 from pbbackend.serving._refusal import Refusal
 from pbbackend.serving._repository import Source

@@ -62,7 +62,7 @@ class ModelServer:
             if self._models:
                 return self
             sources, table, hub = find_models(self._repository), MetricTable.create(), self._hub
-            log = (get_logger if hub is None else hub._get_logger)("pbbackend.serving")
+            log = (get_logger if hub is None else hub.get_logger)("pbbackend.serving")
             models = [
                 Model(source, limits=self._limits, logging=self._logging, metrics=table.arena, hub=hub, log=log)
                 for source in sources

@@ -37,7 +37,7 @@ def load_version(model: nn.Module, published: object) -> int:
         case (int(version), bytes(identity), Arena() as arena):
             if _held.get(model) != identity:
                 _held.pop(model, None)  # A load that fails may leave a mixture.
-                model.load_state_dict(arena._read(copy=False))
+                model.load_state_dict(arena.view())
                 _held[model] = identity
             return version
     raise BadType(f"load_version needs what LiveModel.newest() returned, not {type(published).__name__}")

@@ -7,8 +7,8 @@ import operator
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from pbbackend._util.lazy_types import is_instance
 from pbbackend.errors import BadType, BadValue
-from pbbackend.ipc._blocks import is_instance
 
 if TYPE_CHECKING:
     import numpy as np

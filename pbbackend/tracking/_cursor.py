@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pbbackend._whole_files import write_whole
+from pbbackend._core import native
+from pbbackend._util.whole_files import write_whole
 from pbbackend.errors import DataError, HubError
-from pbbackend.ipc import _native
 from pbbackend.tracking._names import digest
 
 
@@ -23,7 +23,7 @@ class Cursor:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = path.with_suffix(".lock")
         lock.touch()
-        self._claim = _native.Claim(lock)
+        self._claim = native.Claim(lock)
         self.delivered = 0  # A count of the points that count.
         self.state: dict[str, Any] = {}  # The receiver's own, saved together with the count.
         try:

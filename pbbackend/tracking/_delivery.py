@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pbbackend.tracking import _reader
+from pbbackend.tracking import reader
 from pbbackend.tracking._cursor import Cursor
 from pbbackend.tracking._lines import SUFFIXES, Point
 from pbbackend.tracking._receiver import Job, Receiver, Session
@@ -30,7 +30,7 @@ class Delivery:
         self._rewind()
 
     def _rewind(self) -> None:
-        self._reader = _reader.Reader(self._path, self._report_once)
+        self._reader = reader.Reader(self._path, self._report_once)
         self._read = 0
         self._unsent: list[Point] = []
 
@@ -85,7 +85,7 @@ class Delivery:
         return True
 
     def _open(self) -> None:
-        if (identity := _reader.identity(self._path)) is None:
+        if (identity := reader.identity(self._path)) is None:
             return
         if self._cursor is None:
             self._cursor = Cursor(self._receiver._cursor_path(self._path, identity))

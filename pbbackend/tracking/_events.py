@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from pbbackend._extras import require
+from pbbackend._util.extras import require
 from pbbackend.tracking._lines import Point
 from pbbackend.tracking._receiver import as_text
 

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from pbbackend._util.deadline import Deadline
+from pbbackend._util.text import safely
 from pbbackend.errors import Error
-from pbbackend.ipc._deadline import Deadline
-from pbbackend.log import _text
 from pbbackend.tracking._delivery import Abandoned, Delivery
 from pbbackend.tracking._receiver import Receiver
 
@@ -18,7 +18,7 @@ _GLANCE_S = 0.01
 
 
 def _describe(error: BaseException) -> str:
-    text = _text.safely(str, error).strip().partition("\n")[0][:400]
+    text = safely(str, error).strip().partition("\n")[0][:400]
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text}"
 
 

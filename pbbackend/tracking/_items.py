@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pbbackend.errors import BadType, BadValue
-from pbbackend.log import _fields
-from pbbackend.log._record import Record
-from pbbackend.log._route import MAX_RECORD_BYTES
+from pbbackend.log import Record
+from pbbackend.log.fields import pack_fields, plain_fields
+from pbbackend.log.points import MAX_RECORD_BYTES
 from pbbackend.tracking import _checks, _histograms, _images
 from pbbackend.tracking._kinds import AnalyticsDataType as Kind
 
@@ -55,8 +55,8 @@ def _item(tag: str, value: Any, kind: Kind, options: Mapping[str, Any]) -> Item:
         case Kind.SCALAR | Kind.METRIC:
             return Item(tag, "scalar", _checks.number(tag, value))
         case Kind.PARAMETER | Kind.TAG:
-            plain = _valid_unicode(_fields.plain({tag: value})[tag])
-            _fitting(tag, _fields.pack({tag: plain}))
+            plain = _valid_unicode(plain_fields({tag: value})[tag])
+            _fitting(tag, pack_fields({tag: plain}))
             return Item(tag, kind.name.lower(), plain)
         case Kind.TEXT | Kind.LOG_RECORD:
             return Item(tag, "text", _text(tag, value, kind))

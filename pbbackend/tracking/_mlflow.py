@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pbbackend._extras import require
+from pbbackend._util.extras import require
 from pbbackend.errors import BadValue
 from pbbackend.tracking import _checks
 from pbbackend.tracking._cursor import cursor_beside

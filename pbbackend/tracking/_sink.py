@@ -4,14 +4,13 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from pbbackend.errors import BadType, BadValue
-from pbbackend.ipc import _native
-from pbbackend.log._sinks import Companion, FileSink
+from pbbackend.errors import BadType
+from pbbackend.log.points import Companion, PointFileSink
 from pbbackend.tracking._followers import Followers
 from pbbackend.tracking._receiver import Receiver
 
 
-class MetricsSink(FileSink):
+class MetricsSink(PointFileSink):
     """Appends a line of JSON a point, with images and tensors as files beside it. It gets no log records.
 
     Each of `receivers` follows the file on a thread of its own for as long as the hub is open.
@@ -19,9 +18,6 @@ class MetricsSink(FileSink):
 
     def __init__(self, path: str | os.PathLike[str], receivers: Iterable[Receiver] = ()) -> None:
         super().__init__(path)
-        if self._is_stream():
-            raise BadValue(f"{self.path} is a pipe or a device, but metrics need a regular file")
-        self._style = _native.STYLE_METRICS
         if isinstance(receivers, str) or not isinstance(receivers, Iterable):
             raise BadType(f"receivers must be a list, not {type(receivers).__name__}")
         self._receivers = list(receivers)
@@ -29,5 +25,5 @@ class MetricsSink(FileSink):
             if not isinstance(receiver, Receiver):
                 raise BadType(f"{receiver!r} is not a TensorBoardReceiver, MLflowReceiver or WandBReceiver")
 
-    def _start_companion(self, report: Callable[[str], None]) -> Companion | None:
-        return Followers(Path(self._settings().path), self._receivers, report) if self._receivers else None
+    def start_readers(self, path: Path, report: Callable[[str], None]) -> Companion | None:
+        return Followers(path, self._receivers, report) if self._receivers else None

@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import Any, Self, SupportsIndex
 
 from pbbackend.errors import BadType, BadValue
-from pbbackend.ipc._deadline import Deadline
-from pbbackend.log import _hub
-from pbbackend.log._link import Link
-from pbbackend.log._route import Route
+from pbbackend.log.routing import Route, wait_until_written
 from pbbackend.tracking import _checks, _items, _sending
 from pbbackend.tracking._events import Encoder
 from pbbackend.tracking._items import Item
@@ -20,7 +17,6 @@ from pbbackend.tracking._lines import Point
 
 _PLUGINS = "scalar", "image", "tensor", "histogram"
 _SUFFIXED = re.compile(r"(.*)\[:(Scalar|Image|Tensor|Histogram)\]", re.DOTALL)
-_POLL_S = 0.002
 
 
 class SummaryRecord:
@@ -88,17 +84,7 @@ class SummaryRecord:
 
     def flush(self, *, timeout_s: float | None = 30.0) -> bool:
         """Waits until every recorded step is in the event file, or in the hub's metrics file. False if time ran out."""
-        link: Link | None = None if self._route is None else self._route.link()
-        if link is None:
-            return True
-        if (hub := _hub.own_hub(link)) is not None:
-            return not hub.flush(timeout_s=timeout_s).timed_out
-        deadline, (_, published) = Deadline(timeout_s), link.positions()
-        while link.positions()[0] < published:
-            if deadline.passed or not link.control.has_owner():
-                return link.positions()[0] >= published
-            time.sleep(_POLL_S)
-        return True
+        return self._route is None or wait_until_written(self._route, timeout_s=timeout_s)
 
     def close(self) -> None:
         """Flushes. Values that were added but not recorded are dropped."""

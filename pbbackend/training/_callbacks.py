@@ -107,7 +107,7 @@ class Callback:
         """Sets each item as an attribute."""
         vars(self).update(state)
 
-    def _on_version(self, version: int, state_dict: Callable[[], Mapping[str, Tensor]]) -> None:
+    def on_version(self, version: int, state_dict: Callable[[], Mapping[str, Tensor]]) -> None:
         """On the server, for the first global version and each new one. An asynchronous round makes several."""
 
 
@@ -165,7 +165,7 @@ class Callbacks:
 
     def announce(self, version: int, state_dict: Callable[[], Mapping[str, Tensor]]) -> None:
         for callback in self._by_name.values():
-            callback._on_version(version, state_dict)
+            callback.on_version(version, state_dict)
 
     def fire(self, event: Event, context: Context) -> None:
         for callback in self._by_name.values():

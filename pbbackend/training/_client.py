@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pbbackend import _seeds
+from pbbackend._util import seeds
 from pbbackend.config import Config
 from pbbackend.log import get_logger
 from pbbackend.training._callbacks import Callbacks, Context, Event
 from pbbackend.training._links import Link
-from pbbackend.training._parts import Loss, Parts
 from pbbackend.training._samples import Samples
+from pbbackend.training.components import Components, Loss
 
 FIRST_LOSS = 10.0  # High, so that selection by loss tries unseen clients first.
 _TEST_BATCH = 500
@@ -69,7 +69,7 @@ class Client:
         self.global_step = 0
         self.delay = 0.0
         self.log = get_logger("pbbackend.client")
-        self._parts: Parts | None = None
+        self._parts: Components | None = None
         self._callbacks = Callbacks()
         self._out = Path()
 
@@ -94,14 +94,14 @@ class Client:
         self.testset = data._part(slice(0))
         if self.config.clients.do_test and len(data) > 1:
             order = torch.from_numpy(
-                _seeds.generator(self.config.seed, "holdout", self.client_id).permutation(len(data))
+                seeds.generator(self.config.seed, "holdout", self.client_id).permutation(len(data))
             )
             held_back = min(max(math.floor(len(data) * self.config.clients.test_partition + 1e-9), 1), len(data) - 1)
             self.trainset, self.testset = data._part(order[:-held_back]), data._part(order[-held_back:])
 
     def configure(self, model: nn.Module) -> None:
         """Takes a model that holds the global weights, and sets `loss_fn` and a fresh `optimizer`."""
-        parts = self._parts or Parts(self.config, {})
+        parts = self._parts or Components(self.config, {})
         self.model = model
         self.loss_fn = parts.loss()
         self.optimizer = parts.optimizer(model.parameters(), unseen=type(self) is Client and self._parts is not None)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from pbbackend.training._parts import PlainSgd
 from pbbackend.training._pristine import PristineModel
+from pbbackend.training.components import PlainSgd
 
 
 class Correction:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pbbackend import _seeds
+from pbbackend._util import seeds
 from pbbackend.config import Config
 
 
@@ -26,10 +26,10 @@ class Links:
         self._epochs = config.train.epochs
         self._moved_kb = (settings.model_kb or model_bytes / 1000) * (1 + settings.download_share)
         total = config.clients.total
-        self._mean_speeds = _seeds.generator(self._seed, "link").uniform(settings.min_speed, settings.max_speed, total)
+        self._mean_speeds = seeds.generator(self._seed, "link").uniform(settings.min_speed, settings.max_speed, total)
         self._seconds_a_sample = np.zeros(total)
         if settings.min_compute is not None and settings.max_compute is not None:
-            speeds = _seeds.generator(self._seed, "compute").uniform(settings.min_compute, settings.max_compute, total)
+            speeds = seeds.generator(self._seed, "compute").uniform(settings.min_compute, settings.max_compute, total)
             self._seconds_a_sample = self._epochs / speeds
 
     def link(self, client: int, samples: int) -> Link:
@@ -41,7 +41,7 @@ class Links:
 
     def draw_delay(self, client: int, samples: int, draw: int) -> float:
         settings = self._settings
-        speed = _seeds.generator(self._seed, "speed", draw, client).normal(self._mean_speeds[client], settings.std)
+        speed = seeds.generator(self._seed, "speed", draw, client).normal(self._mean_speeds[client], settings.std)
         return self._delay(client, samples, min(max(speed, settings.min_speed), settings.max_speed))
 
     def _delay(self, client: int, samples: int, speed: float) -> float:

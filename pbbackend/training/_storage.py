@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from pbbackend._whole_files import replacing
+from pbbackend._util.whole_files import replacing
 from pbbackend.errors import BadType
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import pbbackend as pb
-from pbbackend.report._log_reader import LogReader
+from pbbackend.log.reader import LogReader
 
 COMMAND = [sys.executable, "-m", "pbbackend", "logs"]
 log = pb.get_logger("test_logs")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from pbbackend.config import Config
 from pbbackend.data import Dataset
-from pbbackend.data._split import Split
+from pbbackend.data.split import Split
 from pbbackend.errors import DataError
 
 LABELS = np.arange(6000) % 10

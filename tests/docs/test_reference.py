@@ -11,11 +11,13 @@ from operator import getitem
 import pytest
 from safetensors import safe_open
 
+from pbbackend._core import native
 from pbbackend.config import Config, _files, _sections, _strategy, _values
 from pbbackend.config._schema import keys_of
 from pbbackend.data import _csv_numbers, _limits
-from pbbackend.ipc import _codec, _native
-from pbbackend.log import _fields, _route, _wire
+from pbbackend.ipc import codec
+from pbbackend.log import _route, _wire
+from pbbackend.log.fields import _MAX_DEPTH
 from pbbackend.pool import StubPool, _channel
 from pbbackend.report import _curves, _images, _labels, _page, _problems, _timeline
 from pbbackend.serving import _config, _metric_table, _settings
@@ -36,7 +38,7 @@ def power_of_ten(number):
 
 def defined(header, name):
     """A constant that the C core does not export."""
-    return int(re.search(rf"#define {name} (\d+)", (manual.ROOT / "pbbackend/ipc/native" / header).read_text())[1])
+    return int(re.search(rf"#define {name} (\d+)", (manual.ROOT / "pbbackend/_core/log" / header).read_text())[1])
 
 
 def missing(page, phrases):
@@ -95,14 +97,14 @@ def test_every_file_column_and_key_of_a_run_is_described(tmp_path):
 
 
 def test_the_shared_memory_layout_is_the_current_one():
-    phrases = f"This is layout version {_native.LAYOUT_VERSION}.", f"The frames start at {_native.RING_HEADER_BYTES},"
+    phrases = f"This is layout version {native.LAYOUT_VERSION}.", f"The frames start at {native.RING_HEADER_BYTES},"
     assert missing("ipc", phrases) == []
 
 
 def test_the_figures_in_the_table_of_limits_are_those_of_the_code():
     table = manual.rows(manual.read("limits"))
     assert {what: figure for what, figure, _ in table if re.search(r"\d", figure)} == {
-        "Nesting in a record's fields, past which a value is `...`": f"{_fields._MAX_DEPTH} levels",
+        "Nesting in a record's fields, past which a value is `...`": f"{_MAX_DEPTH} levels",
         "A worker's or a level's name, past which it is cut": f"{_wire.MAX_NAME_CHARACTERS} characters",
         "All names that have a level of their own": size(defined("hub_layout.h", "PB_LEVELS_BYTES")),
         "A tracked point's tag": f"{_checks._MAX_TAG_CHARACTERS:,} characters",
@@ -126,9 +128,9 @@ def test_the_figures_in_the_table_of_limits_are_those_of_the_code():
 
 LINKED_FIGURES = {
     "logging": [
-        f"{math.ceil(_native.CONTROL_BYTES / 1024)} KiB a hub",
-        f"plus {math.ceil(_native.WRITER_OVERHEAD / 1024)} KiB a writer",
-        f"Writers at once | {_native.MAX_SLOTS:,}",
+        f"{math.ceil(native.CONTROL_BYTES / 1024)} KiB a hub",
+        f"plus {math.ceil(native.WRITER_OVERHEAD / 1024)} KiB a writer",
+        f"Writers at once | {native.MAX_SLOTS:,}",
         f"{defined('drain.h', 'PB_MAX_OUTPUTS')}, of which {defined('hub_layout.h', 'PB_MAX_FILES')} files",
         f"A record | {size(_route.MAX_RECORD_BYTES)}",
     ],
@@ -137,7 +139,7 @@ LINKED_FIGURES = {
         f"`max_queue` | {inspect.signature(StubPool).parameters['max_queue'].default:,}",
         f"up to {_channel._MAX_DESCRIPTORS} at once",
     ],
-    "ipc": [f"nest {_codec._MAX_DEPTH} deep"],
+    "ipc": [f"nest {codec._MAX_DEPTH} deep"],
     "triton": [
         f"`--max-body-bytes` | {size(_settings.MAX_BODY_BYTES)}",
         f"`--max-queue` | {_settings.MAX_QUEUE}",
@@ -164,6 +166,6 @@ def test_the_limits_that_stand_on_another_page_are_those_of_the_code(page):
 
 
 def test_the_limit_on_files_for_ray_is_that_of_the_code():
-    from pbbackend.federation._ray.files import MAX_BYTES
+    from pbbackend.federation.executors.ray.files import MAX_BYTES
 
     assert missing("ray", [f"may come to {size(MAX_BYTES)}"]) == []

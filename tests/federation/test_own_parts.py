@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from pbbackend import _portable
+from pbbackend._util import portable
 from pbbackend.errors import BadType, ConfigError
 from pbbackend.federation import Config, Federation
 from pbbackend.training import Event, LogScalars
@@ -122,7 +122,7 @@ def test_what_stubs_cannot_be_sent_is_refused_with_the_remedy(run, tmp_path):
 
 def test_objects_reach_stubs_as_what_they_are():
     def copy(value):
-        return _portable.restore(_portable.describe(value))
+        return portable.restore(portable.describe(value))
 
     for value in Event.ON_BATCH_END, (1, [2.0, "3"]), Counter("aab"), OrderedDict(b=1, a=2), nn.functional.mse_loss:
         assert (type(copy(value)), copy(value)) == (type(value), value)

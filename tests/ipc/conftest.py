@@ -3,19 +3,19 @@ import gc
 
 import pytest
 
-from pbbackend.ipc import _shm
+from pbbackend.ipc import shm
 from support.ipc import Child
 
 
 @pytest.fixture(autouse=True)
 def _nothing_left_in_shared_memory(monkeypatch):
-    made, create = [], _shm._create_empty
+    made, create = [], shm._create_empty
 
     def noting(name):
-        made.append(_shm.FOLDER / name)
+        made.append(shm.FOLDER / name)
         return create(name)
 
-    monkeypatch.setattr(_shm, "_create_empty", noting)
+    monkeypatch.setattr(shm, "_create_empty", noting)
     yield
     if any(path.exists() for path in made):
         gc.collect()

@@ -6,7 +6,8 @@ from multiprocessing import resource_sharer
 import numpy as np
 import pytest
 
-from pbbackend.ipc import Arena, IpcError, _native
+from pbbackend._core import native
+from pbbackend.ipc import Arena, IpcError
 from support import ipc
 
 TORCH_DTYPES = "float64 float32 float16 bfloat16 float8_e4m3fn complex64 int64 int32 int16 int8 uint8"
@@ -212,7 +213,7 @@ def test_it_cannot_be_shrunk_under_a_reader():
 def test_other_layout_version_is_refused_with_both_named():
     with Arena() as arena:
         os.pwrite(arena.fileno(), (77).to_bytes(4, "little"), 12)
-        with pytest.raises(IpcError, match=rf"version 77, but this pbbackend reads {_native.LAYOUT_VERSION}$"):
+        with pytest.raises(IpcError, match=rf"version 77, but this pbbackend reads {native.LAYOUT_VERSION}$"):
             Arena.from_fd(arena.fileno())
 
 

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import pbbackend as pb
-from pbbackend.ipc import Arena, _codec
+from pbbackend.ipc import Arena, codec
 
 keys = (
     st.none()
@@ -40,7 +40,7 @@ def exactly(value):
 
 
 def round_trip(value):
-    return _codec.unpack(_codec.Packed(value).message)
+    return codec.unpack(codec.Packed(value).message)
 
 
 def nested(kind, depth, core=0):
@@ -87,9 +87,9 @@ def test_subclasses_arrive_as_their_base():
 
 def test_attachments_travel_beside_the_message():
     with Arena() as first, Arena() as second:
-        packed = _codec.Packed({"a": first, "b": (second,)})
+        packed = codec.Packed({"a": first, "b": (second,)})
         assert packed.attachments == [first, second]
-        assert _codec.unpack(packed.message, attachments="xy") == {"a": "x", "b": ("y",)}
+        assert codec.unpack(packed.message, attachments="xy") == {"a": "x", "b": ("y",)}
 
 
 def test_deepest_values_are_read_on_a_thread():
@@ -102,9 +102,9 @@ def test_deepest_values_are_read_on_a_thread():
 def test_message_that_is_nested_without_end_is_an_error_and_not_a_crash():
     message = b"\x90"
     for _ in range(300):
-        message = msgpack.packb([msgpack.ExtType(_codec._Kind.TUPLE, message)])
+        message = msgpack.packb([msgpack.ExtType(codec._Kind.TUPLE, message)])
     with pytest.raises(ValueError, match="nested too deeply"):
-        _codec.unpack(message)
+        codec.unpack(message)
 
 
 @pytest.mark.parametrize(

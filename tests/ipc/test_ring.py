@@ -9,12 +9,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import pbbackend as pb
-from pbbackend.ipc import IpcError, IpcTimeout, PeerGone, Ring, Segment, _native, _ring
+from pbbackend._core import native
+from pbbackend.ipc import IpcError, IpcTimeout, PeerGone, Ring, Segment, _ring
 from support import ipc
 from support.logs import WAIT_S, until
 
-HEADER_AT = _native.HEADER_BYTES + _ring._ROLES_BYTES
-DATA_AT = HEADER_AT + _native.RING_HEADER_BYTES
+HEADER_AT = native.HEADER_BYTES + _ring._ROLES_BYTES
+DATA_AT = HEADER_AT + native.RING_HEADER_BYTES
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
 texts = st.text(st.characters(exclude_categories=()), max_size=12)

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 import pbbackend as pb
-from pbbackend.ipc import Condition, IpcError, Lock, Ring, Segment, _native, _shm
+from pbbackend._core import native
+from pbbackend.ipc import Condition, IpcError, Lock, Ring, Segment, shm
 from support import ipc
 
 KINDS = pytest.mark.parametrize("make", [lambda: Segment(8), Lock, Condition, Ring], ids=lambda make: make.__name__)
@@ -61,14 +62,14 @@ def test_names_are_removed_at_exit():
     script += "print(*(each.name for each in kept))"
     names = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout.split()
     assert len(names) == 3
-    assert not set(names) & set(_shm.names())
+    assert not set(names) & set(shm.names())
 
 
 @KINDS
 def test_other_layout_version_is_refused_with_both_named(make):
     shared = make()
     ipc.overwrite(shared, 12, (77).to_bytes(4, "little"))
-    with pytest.raises(IpcError, match=rf"layout version 77, .* reads version {_native.LAYOUT_VERSION}\b"):
+    with pytest.raises(IpcError, match=rf"layout version 77, .* reads version {native.LAYOUT_VERSION}\b"):
         type(shared).open(shared.name)
 
 

@@ -147,7 +147,7 @@ def test_ctrl_c_while_closing_completes_the_files_and_leaves_a_stuck_sink(box, s
                 pass
 
             def {stuck_in}(self, *_):
-                while hub._is_open:
+                while hub.is_open:
                     time.sleep(0.001)
                 say(hub.name)
                 threading.Event().wait()

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 import pbbackend as pb
-from pbbackend.ipc import _native
+from pbbackend._core import native
 from support.logs import counts_in_order, messages, records, until
 
-RING_START = _native.HEADER_BYTES + _native.WRITER_OVERHEAD
-SITES_START = _native.HEADER_BYTES + _native.RING_HEADER_BYTES
+RING_START = native.HEADER_BYTES + native.WRITER_OVERHEAD
+SITES_START = native.HEADER_BYTES + native.RING_HEADER_BYTES
 VERSION_OFFSET = 12
 
 
@@ -181,7 +181,7 @@ def overwrite(path, offset, data):
 DAMAGE = {
     "one byte of a record": (RING_START + 1000, 1),
     "many records": (RING_START + 1000, 1500),
-    "the positions": (_native.HEADER_BYTES, 256),
+    "the positions": (native.HEADER_BYTES, 256),
     "the call sites": (SITES_START, 1024),
     "the segment's header": (0, 32),
     "everything": (0, RING_START + 8192),
@@ -205,7 +205,7 @@ def test_damage_is_counted_and_reported_and_costs_one_backlog_at_most(box, what,
         box.run("log.info('first 0')", env=env)
         until(lambda: (box / "run.log").stat().st_size)
         ring = box.shm / f"{env['PBBACKEND_HUB']}.1"
-        until(lambda: any(ring.read_bytes()[_native.HEADER_BYTES + 128 :][:8]))  # The hub has handed it back.
+        until(lambda: any(ring.read_bytes()[native.HEADER_BYTES + 128 :][:8]))  # The hub has handed it back.
     parent.freeze()
     victim = box.start(source, env=env)
     victim.tell()
@@ -238,7 +238,7 @@ def test_another_layout_version_is_refused_with_both_versions(isolated):
     parent, env = box.start_hub('[pb.FileSink("run.log")]')
     hub = env["PBBACKEND_HUB"]
     overwrite(box.shm / hub, VERSION_OFFSET, struct.pack("<I", 77))
-    both = f"has layout version 77, but this pbbackend reads version {_native.LAYOUT_VERSION}"
+    both = f"has layout version 77, but this pbbackend reads version {native.LAYOUT_VERSION}"
     assert both in box.start("pb.attach(sys.argv[1])", hub).finish(1).stderr
     found_by_itself = box.run("log.warning('kept')", env=env).stderr
     assert both in found_by_itself
@@ -250,7 +250,7 @@ def test_another_layout_version_is_refused_with_both_versions(isolated):
     assert refused.returncode == 1
     assert both in refused.stderr
     assert hub in box.segments(hub)
-    overwrite(box.shm / hub, VERSION_OFFSET, struct.pack("<I", _native.LAYOUT_VERSION))
+    overwrite(box.shm / hub, VERSION_OFFSET, struct.pack("<I", native.LAYOUT_VERSION))
     box.recover()
     assert box.segments(hub) == []
 

@@ -114,14 +114,15 @@ def test_recovery_that_cannot_write_keeps_the_records(isolated):
     hub = leave_backlog(box, sinks, 500)
     source = """
         import resource
-        from pbbackend.log import _pump, _recovery
+        from pbbackend.log import _pump
+        from pbbackend.log import recovery
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # The text fits and the JSON does not.
         # Fixes the worst order: the rings are sealed, and the write fails before recovery asks for the end.
         finish = _pump.Pump.finish
         _pump.Pump.finish = lambda pump, deadline: (pump._thread.join(), finish(pump, deadline))
         start = _pump.Pump._run
         _pump.Pump._run = lambda pump: (sys.argv[1] == "seal" and pump.drain.request(True), start(pump))
-        say([outcome.problem for outcome in _recovery.recover_all()])
+        say([outcome.problem for outcome in recovery.recover_all()])
     """
     for attempt in "seal", "again":
         assert f"cannot write {box / 'run.jsonl'}: File too large" in box.run(source, attempt).stdout
@@ -178,10 +179,10 @@ def test_a_new_hub_waits_for_a_recovery_that_is_under_way(isolated):
     box = isolated
     hub = leave_backlog(box, ONE_FILE, 10)
     halting = """
-        from pbbackend.log import _recovery
-        open_file = _recovery.LogFile
-        _recovery.LogFile = lambda settings: (say("has the hub, not the file"), input(), open_file(settings))[-1]
-        list(_recovery.recover_all())
+        from pbbackend.log import recovery
+        open_file = recovery.LogFile
+        recovery.LogFile = lambda settings: (say("has the hub, not the file"), input(), open_file(settings))[-1]
+        list(recovery.recover_all())
     """
     rescuer = box.start(halting)
     rescuer.hear()
@@ -204,12 +205,12 @@ def test_a_new_hub_waits_for_a_recovery_that_is_under_way(isolated):
 def test_a_hub_killed_while_removing_its_segments_has_lost_nothing(isolated, rescuer):
     box = isolated
     parent = box.start("""
-        from pbbackend.ipc import _shm
+        from pbbackend.ipc import shm
         with pb.LogHub([pb.FileSink("run.log")]) as hub:
             say(hub.name)
             log.info("a 0")
-            unlink = _shm.unlink
-            _shm.unlink = lambda name: (unlink(name), os.kill(os.getpid(), signal.SIGKILL))
+            unlink = shm.unlink
+            shm.unlink = lambda name: (unlink(name), os.kill(os.getpid(), signal.SIGKILL))
     """)
     hub = parent.hear()
     parent.finish(-signal.SIGKILL)

@@ -67,14 +67,14 @@ def test_last_lines_of_a_dead_writer_outlast_the_reuse_of_its_ring(box, hub):
         pids.append(writer.pid)
     assert box.segments(f"{hub.name}.") == [f"{hub.name}.0", f"{hub.name}.1"]
     for name, pid in zip("abc", pids, strict=True):
-        last = hub._last_lines(pid, timeout_s=WAIT_S).splitlines()
+        last = hub.recent_lines(pid, timeout_s=WAIT_S).splitlines()
         assert [line[-4:] for line in last] == [f"{name} {i}" for i in range(12, 20)]
 
 
 def test_last_lines_of_a_dead_writer_are_at_hand(box, hub):
     writer = box.start("for i in range(100): log.info('step %d', i)\nos._exit(0)")
     writer.finish()
-    last = hub._last_lines(writer.pid, timeout_s=WAIT_S).splitlines()
+    last = hub.recent_lines(writer.pid, timeout_s=WAIT_S).splitlines()
     assert [line.rpartition(" ")[2] for line in last] == [str(i) for i in range(92, 100)]
 
 

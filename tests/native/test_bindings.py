@@ -7,7 +7,7 @@ from pathlib import Path
 from support import ipc_workload
 
 TESTS = Path(__file__).parents[1]
-STUB = (TESTS.parent / "pbbackend" / "ipc" / "_native.pyi").read_text()
+STUB = (TESTS.parent / "pbbackend" / "_core" / "native.pyi").read_text()
 
 
 def test_no_entry_point_leaks_or_steals_a_reference(tmp_path):
@@ -20,12 +20,12 @@ def test_no_entry_point_leaks_or_steals_a_reference(tmp_path):
 
 def stubtest(folder, stub):
     """The stub is checked in a package of its own, since reading the rest would take most of the time."""
-    package = folder / "stubs" / "pbbackend" / "ipc"
+    package = folder / "stubs" / "pbbackend" / "_core"
     package.mkdir(parents=True)
     for each in package, package.parent:
         (each / "__init__.pyi").touch()
-    (package / "_native.pyi").write_text(stub)
-    command = [sys.executable, "-m", "mypy.stubtest", "--concise", "pbbackend.ipc._native"]
+    (package / "native.pyi").write_text(stub)
+    command = [sys.executable, "-m", "mypy.stubtest", "--concise", "pbbackend._core.native"]
     environment = os.environ | {"MYPYPATH": str(folder / "stubs"), "PYTHONPATH": str(TESTS.parent)}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
@@ -39,5 +39,5 @@ def test_a_wrong_name_type_or_keyword_in_the_stub_is_found(tmp_path):
     wrong = STUB.replace("def give_up(", "def give_in(").replace("MAX_SLOTS: Final[int]", "MAX_SLOTS: Final[str]")
     done = stubtest(tmp_path, wrong.replace("def acquire(self, *, timeout_s", "def acquire(self, *, timeout"))
     assert done.returncode == 1
-    found = {line.split()[0].removeprefix("pbbackend.ipc._native.") for line in done.stdout.splitlines()}
+    found = {line.split()[0].removeprefix("pbbackend._core.native.") for line in done.stdout.splitlines()}
     assert found == {"Claim.give_in", "Claim.give_up", "MAX_SLOTS", "Mutex.acquire"}

@@ -13,13 +13,13 @@ from pathlib import Path
 import msgpack
 import pytest
 
-from pbbackend.ipc import _native
+from pbbackend._core import native
 
 HERE = Path(__file__).parent
 PACKAGE = HERE.parents[1] / "pbbackend"
-NATIVE = PACKAGE / "ipc" / "native"
-BINDINGS = sorted(NATIVE.glob("py_*.c"))
-CORE = sorted(set(NATIVE.glob("*.c")) - {*BINDINGS, NATIVE / "segment.c"})  # rig.h stands in for segment.c.
+NATIVE = PACKAGE / "_core"
+BINDINGS = sorted(NATIVE.rglob("py_*.c"))
+CORE = sorted(set(NATIVE.rglob("*.c")) - {*BINDINGS, NATIVE / "ipc" / "segment.c"})  # rig.h stands in for segment.c.
 
 FLAGS = ["-std=gnu11", "-D_GNU_SOURCE=1", "-g1", "-O1", "-fPIC", "-pthread", f"-I{NATIVE}"]
 FLAGS += ["-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-isystem", sysconfig.get_path("include")]
@@ -81,32 +81,32 @@ def test_drain_survives_damaged_and_forged_rings_and_writes_only_well_formed_lin
     capped = {"ASAN_OPTIONS": "max_allocation_size_mb=32"}  # A loop that never ends must not fill the machine's memory.
     run(*launcher, program, "1", "1500", cwd=tmp_path, env=os.environ | capped)
 
-    with (tmp_path / f"style-{_native.STYLE_MSGPACK}").open("rb") as file:
+    with (tmp_path / f"style-{native.STYLE_MSGPACK}").open("rb") as file:
         lengths = [len(record) for record in msgpack.Unpacker(file, raw=True)]
     assert len(lengths) > 5000
     assert set(lengths) == {12}
 
     def lines(style):
         text = (tmp_path / f"style-{style}").read_bytes().decode()
-        if style == _native.STYLE_COLOR:
+        if style == native.STYLE_COLOR:
             text = re.sub("\x1b\\[[0-9;]+m", "", text)
         assert not re.search("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]", text)
         found = [line for line in text.splitlines() if not line.startswith("    ")]
         assert len(found) == len(lengths)
         return found
 
-    assert all("message" in json.loads(line) for line in lines(_native.STYLE_JSON))
-    points = (tmp_path / f"style-{_native.STYLE_METRICS}").read_bytes().splitlines()
+    assert all("message" in json.loads(line) for line in lines(native.STYLE_JSON))
+    points = (tmp_path / f"style-{native.STYLE_METRICS}").read_bytes().splitlines()
     assert len([json.loads(line) for line in points]) > 500
-    assert lines(_native.STYLE_TEXT) == lines(_native.STYLE_COLOR)
-    for style in _native.STYLE_TRITON, _native.STYLE_TRITON_ISO8601:
+    assert lines(native.STYLE_TEXT) == lines(native.STYLE_COLOR)
+    for style in native.STYLE_TRITON, native.STYLE_TRITON_ISO8601:
         assert all(line.endswith('"') for line in lines(style))
 
 
 def test_bindings_stay_in_bounds(build, launcher, tmp_path):
-    extension = tmp_path / "pbbackend" / "ipc" / Path(_native.__file__).name
+    extension = tmp_path / "pbbackend" / "_core" / Path(native.__file__).name
     shutil.copytree(PACKAGE, tmp_path / "pbbackend", ignore=shutil.ignore_patterns("*.so", "native", "__pycache__"))
-    shutil.copy(build([*BINDINGS, NATIVE / "segment.c", *CORE], ADDRESS, "-shared"), extension)
+    shutil.copy(build([*BINDINGS, NATIVE / "ipc" / "segment.c", *CORE], ADDRESS, "-shared"), extension)
     settings = {
         "LD_PRELOAD": run("cc", "-print-file-name=libasan.so").strip(),
         "ASAN_OPTIONS": "detect_leaks=0",  # The interpreter frees little at exit. test_bindings.py looks for leaks.

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import pbbackend as pb
-from pbbackend.ipc import _native
+from pbbackend._core import native
 from support.ipc_rig import payload, render
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
@@ -48,19 +48,19 @@ def strict_json(line):
 
 def check_escapes(texts):
     payloads = [payload(encode(text)) for text in texts]
-    assert render(_native.STYLE_TEXT, payloads) == [f"{TEXT_HEAD}{as_text(text)}\n" for text in texts]
-    assert [strict_json(line)["message"] for line in render(_native.STYLE_JSON, payloads)] == texts
-    for style in _native.STYLE_TRITON, _native.STYLE_TRITON_ISO8601:
+    assert render(native.STYLE_TEXT, payloads) == [f"{TEXT_HEAD}{as_text(text)}\n" for text in texts]
+    assert [strict_json(line)["message"] for line in render(native.STYLE_JSON, payloads)] == texts
+    for style in native.STYLE_TRITON, native.STYLE_TRITON_ISO8601:
         assert [strict_json(line.partition("] ")[2]) for line in render(style, payloads)] == texts
 
 
 @pytest.mark.parametrize(
     ("style", "pattern"),
     [
-        (_native.STYLE_TEXT, "%Y-%m-%dT%H:%M:%S.%fZ "),
-        (_native.STYLE_JSON, '{"time":"%Y-%m-%dT%H:%M:%S.%fZ",'),
-        (_native.STYLE_TRITON, "I%m%d %H:%M:%S.%f 7 "),
-        (_native.STYLE_TRITON_ISO8601, "%Y-%m-%dT%H:%M:%SZ I 7 "),
+        (native.STYLE_TEXT, "%Y-%m-%dT%H:%M:%S.%fZ "),
+        (native.STYLE_JSON, '{"time":"%Y-%m-%dT%H:%M:%S.%fZ",'),
+        (native.STYLE_TRITON, "I%m%d %H:%M:%S.%f 7 "),
+        (native.STYLE_TRITON_ISO8601, "%Y-%m-%dT%H:%M:%SZ I 7 "),
     ],
     ids=["text", "json", "triton", "triton-iso8601"],
 )
@@ -74,7 +74,7 @@ def test_dates_equal_datetimes_until_the_clock_runs_out(style, pattern):
 
 
 def test_time_before_1970_is_shown_as_its_start():
-    assert render(_native.STYLE_TEXT, [payload(time_ns=-(1 << 63))]) == [f"{TEXT_HEAD}\n"]
+    assert render(native.STYLE_TEXT, [payload(time_ns=-(1 << 63))]) == [f"{TEXT_HEAD}\n"]
 
 
 def test_every_character_is_kept_or_escaped():
@@ -92,19 +92,19 @@ def test_special_character_is_found_at_every_place_in_plain_text():
 def test_bytes_that_are_not_utf8_become_replacement_characters(data):
     data = data.replace(b"\xed", b"")  # The lead byte of surrogates, which are kept.
     expected = re.sub("[\udc80-\udcff]", "\ufffd", data.decode("utf-8", "surrogateescape"))
-    assert render(_native.STYLE_TEXT, [payload(data)]) == [f"{TEXT_HEAD}{as_text(expected)}\n"]
+    assert render(native.STYLE_TEXT, [payload(data)]) == [f"{TEXT_HEAD}{as_text(expected)}\n"]
 
 
 def test_no_part_of_a_record_can_start_a_line_of_its_own():
     forged = f'x"\n{TEXT_HEAD}\x1b[2J\r\u2028'
     fields = msgpack.packb({forged: forged, "in": [{forged: forged}]})
     record = payload(encode(forged), name=encode(forged), fields=fields, exception=encode(forged))
-    (text,) = render(_native.STYLE_TEXT, [record])
+    (text,) = render(native.STYLE_TEXT, [record])
     assert all(line.startswith("    ") for line in text.splitlines()[1:])
     assert not UNSAFE.search(text.replace("\n", ""))
-    parsed = strict_json(*render(_native.STYLE_JSON, [record]))
+    parsed = strict_json(*render(native.STYLE_JSON, [record]))
     assert {parsed[key] for key in ("logger", "function", "worker", "message", "exception")} == {forged}
-    assert len(render(_native.STYLE_TRITON, [record])[0].splitlines()) == 1
+    assert len(render(native.STYLE_TRITON, [record])[0].splitlines()) == 1
 
 
 def test_fields_read_back_from_a_hubs_json_with_their_types(tmp_path):
@@ -141,5 +141,5 @@ def test_fields_read_back_from_a_hubs_json_with_their_types(tmp_path):
 )
 def test_fields_as_pairs_and_as_json(fields, pairs, in_json):
     record = payload(b"hi", fields=msgpack.packb(fields))
-    assert render(_native.STYLE_TEXT, [record]) == [f"{TEXT_HEAD}[{pairs}] hi\n"]
-    assert strict_json(*render(_native.STYLE_JSON, [record]))["fields"] == (in_json or fields)
+    assert render(native.STYLE_TEXT, [record]) == [f"{TEXT_HEAD}[{pairs}] hi\n"]
+    assert strict_json(*render(native.STYLE_JSON, [record]))["fields"] == (in_json or fields)

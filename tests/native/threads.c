@@ -1,7 +1,7 @@
 /* Threads stand in for processes, so that ThreadSanitizer can judge the orderings. Usage: threads SCENE */
 #include <sched.h>
 
-#include "clock.h"
+#include "ipc/clock.h"
 #include "rig.h"
 
 #define THREADS RIG_RINGS

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from pbbackend import _portable
+from pbbackend._util import portable
 from pbbackend.errors import ConfigError
-from pbbackend.federation._ray import files
+from pbbackend.federation.executors.ray import files
 from support import federation_parts
 
 
@@ -64,7 +64,7 @@ def test_libraries_are_left_to_the_node():
 
 def test_code_is_found_wherever_it_is_in_what_was_passed():
     passed = [{"key": functools.partial(federation_parts.Wide, parameters=torch.ones(1))}, json.JSONDecoder]
-    found = set(_portable.sources(_portable.describe(passed)))
+    found = set(portable.sources(portable.describe(passed)))
     assert found == {("support.federation_parts", federation_parts.__file__), ("json.decoder", json.decoder.__file__)}
 
 

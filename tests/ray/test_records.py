@@ -3,15 +3,15 @@
 import threading
 
 import pbbackend as pb
-from pbbackend.federation._ray import outbox
+from pbbackend.log import outbox
 from support.logs import WAIT_S, Collector, counts_in_order
 
 
 def test_a_flood_waits_for_the_parent_and_arrives_whole_and_in_order():
     full, collector, lines = threading.Event(), Collector(), 60_000
     box = outbox.Outbox("INFO", on_full=full.set)
-    with box.hub._start(for_process=False), pb.LogHub([collector], export=False) as run:
-        log = box.hub._get_logger("flood" * 40)
+    with box.hub.start(attach=False), pb.LogHub([collector], export=False) as run:
+        log = box.hub.get_logger("flood" * 40)
         flood = threading.Thread(target=lambda: [log.info("a %d", number) for number in range(lines)])
         flood.start()
         assert full.wait(WAIT_S)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors
 
-from pbbackend.data._split import Split
+from pbbackend.data.split import Split
 from pbbackend.training import Client
 
 

@@ -4,13 +4,13 @@ import os
 import struct
 import tempfile
 
-from pbbackend.ipc import _native
+from pbbackend._core import native
 
 
 def mapping(body_bytes):
     with tempfile.TemporaryFile() as file:
-        file.truncate(_native.HEADER_BYTES + body_bytes)
-        return _native.Mapping(file.fileno(), _native.HEADER_BYTES + body_bytes)
+        file.truncate(native.HEADER_BYTES + body_bytes)
+        return native.Mapping(file.fileno(), native.HEADER_BYTES + body_bytes)
 
 
 def sized(*parts):
@@ -22,17 +22,17 @@ def site(*, level=20, name=b"main", format=b""):
 
 
 def payload(message=b"", *, time_ns=0, fields=b"", exception=b"", **where):
-    flags = _native.RECORD_TEXT | _native.RECORD_FIELDS | _native.RECORD_EXCEPTION
-    head = struct.pack("<qHHI", time_ns, _native.SITE_INLINE, flags, 0)
+    flags = native.RECORD_TEXT | native.RECORD_FIELDS | native.RECORD_EXCEPTION
+    head = struct.pack("<qHHI", time_ns, native.SITE_INLINE, flags, 0)
     return head + sized(site(**where), message, fields, exception)
 
 
 def new_control():
-    return _native.Control(mapping(_native.CONTROL_BYTES), create=True)
+    return native.Control(mapping(native.CONTROL_BYTES), create=True)
 
 
 def new_drain(control):
-    return _native.Drain(control, f"pbbackend-rig-{os.getpid()}", must_write=False)
+    return native.Drain(control, f"pbbackend-rig-{os.getpid()}", must_write=False)
 
 
 def render(style, payloads):

@@ -15,7 +15,7 @@ import threading
 from pathlib import Path
 
 import pbbackend as pb
-from pbbackend.ipc import _native
+from pbbackend._core import native
 from support import ipc_rig as rig
 
 REPEATS = 400
@@ -59,14 +59,14 @@ class Answers:
     @contextlib.contextmanager
     def faulty(cls, name, value):
         cls.faults[name] = value
-        _native.levels_changed()
+        native.levels_changed()
         try:
             yield
         finally:
             cls.faults.clear()
 
 
-class Route(_native.Route):
+class Route(native.Route):
     def _connect(self):
         self.settle(Answers.give("connect", None))
 
@@ -83,7 +83,7 @@ class Route(_native.Route):
         return Answers.give("large", True)
 
 
-class Logger(_native.Logger):
+class Logger(native.Logger):
     def _pack(self, context):
         return Answers.give("pack", PACKED)
 
@@ -103,55 +103,55 @@ class Writer:
     """A route to a ring that drops when full, and that nothing reads."""
 
     def __init__(self):
-        self.owner, self.route = _native.Claim(PATH), Route()
+        self.owner, self.route = native.Claim(PATH), Route()
         self.owner.take(0)
-        self.mapping = rig.mapping(_native.WRITER_OVERHEAD + RING_BYTES)
-        self.parts = keep(rig.new_control(), _native.Claim(PATH), self.mapping)
+        self.mapping = rig.mapping(native.WRITER_OVERHEAD + RING_BYTES)
+        self.parts = keep(rig.new_control(), native.Claim(PATH), self.mapping)
         self.log = Logger(self.route, NAME)
         keep(self.route, self.log)
 
     def relink(self):
-        self.mapping.view()[_native.HEADER_BYTES :][: _native.RING_HEADER_BYTES] = bytes(_native.RING_HEADER_BYTES)
-        self.route.settle(_native.Link(*self.parts, 0, True))
+        self.mapping.view()[native.HEADER_BYTES :][: native.RING_HEADER_BYTES] = bytes(native.RING_HEADER_BYTES)
+        self.route.settle(native.Link(*self.parts, 0, True))
 
 
 def module_and_mapping():
     (mapping,) = keep(rig.mapping(4096))
     while True:
-        _native.checksum(mapping, 4090), _native.thread_flags(), _native.levels_changed(), _native.mark_hub_thread(0)
+        native.checksum(mapping, 4090), native.thread_flags(), native.levels_changed(), native.mark_hub_thread(0)
         rig.mapping(100).view()[0] = 1
-        refused(ValueError, _native.checksum, mapping, 4097)
-        refused(ValueError, _native.checksum, mapping, -1)
-        refused(TypeError, _native.checksum, THING, 0)
-        refused(TypeError, _native.mark_hub_thread, THING)
-        refused(TypeError, _native.set_record_class, THING, 1, THING)
-        refused(OSError, _native.Mapping, -1, NUMBER)
+        refused(ValueError, native.checksum, mapping, 4097)
+        refused(ValueError, native.checksum, mapping, -1)
+        refused(TypeError, native.checksum, THING, 0)
+        refused(TypeError, native.mark_hub_thread, THING)
+        refused(TypeError, native.set_record_class, THING, 1, THING)
+        refused(OSError, native.Mapping, -1, NUMBER)
         yield
 
 
 def claim():
     path, missing = keep(os.fsencode(PATH), b"missing/" + os.fsencode(PATH))
     while True:
-        first, second = _native.Claim(path), _native.Claim(path)
+        first, second = native.Claim(path), native.Claim(path)
         assert (first.take(NUMBER), second.take(NUMBER), second.is_held(NUMBER)) == (True, False, True)
         first.give_up(NUMBER), first.inode(), first.close(), first.inode()
         for method in first.take, first.give_up, first.is_held:
             refused(TypeError, method, THING)
         refused(OSError, first.take, NUMBER)
         refused(OSError, first.give_up, NUMBER)
-        refused(FileNotFoundError, _native.Claim, missing)
-        refused(TypeError, _native.Claim, THING)
+        refused(FileNotFoundError, native.Claim, missing)
+        refused(TypeError, native.Claim, THING)
         yield
 
 
 def mutex_and_futex():
     (mapping,) = keep(rig.mapping(1024))
-    (busy,) = keep(_native.Mutex(mapping, 256, create=True))
+    (busy,) = keep(native.Mutex(mapping, 256, create=True))
     holding = threading.Event()
     threading.Thread(target=lambda: (busy.acquire(), holding.set(), threading.Event().wait()), daemon=True).start()
     holding.wait()
     while True:
-        mutex, futex = _native.Mutex(mapping, 0, create=True), _native.Futex(mapping, 128)
+        mutex, futex = native.Mutex(mapping, 0, create=True), native.Futex(mapping, 128)
         assert mutex.acquire(timeout_s=REAL)
         refused(RuntimeError, mutex.acquire)
         mutex.release()
@@ -165,15 +165,15 @@ def mutex_and_futex():
         ticket = futex.ticket()
         futex.wait(ticket, 0), futex.notify(), futex.wait(ticket, REAL)
         refused(TypeError, futex.wait, THING, REAL)
-        refused(ValueError, _native.Mutex, mapping, 1, create=False)
-        refused(ValueError, _native.Futex, mapping, 1152)
+        refused(ValueError, native.Mutex, mapping, 1, create=False)
+        refused(ValueError, native.Futex, mapping, 1152)
         yield
 
 
 def frames():
-    mapping, message, large = keep(rig.mapping(_native.RING_HEADER_BYTES + 64), bytearray(24), bytearray(25))
+    mapping, message, large = keep(rig.mapping(native.RING_HEADER_BYTES + 64), bytearray(24), bytearray(25))
     while True:
-        ring = _native.Frames(mapping, _native.HEADER_BYTES)
+        ring = native.Frames(mapping, native.HEADER_BYTES)
         assert [ring.put(message, 1e-6) for _ in range(3)] == [True, True, None]
         mapping.view()[-1] = 1
         ring.get(0)
@@ -181,26 +181,26 @@ def frames():
         assert ring.get(1e-6) is None
         refused(ValueError, ring.put, large, 0)
         refused(TypeError, ring.put, message, THING)
-        refused(ValueError, _native.Frames, mapping, 0)
+        refused(ValueError, native.Frames, mapping, 0)
         yield
 
 
 def control_and_link():
-    sizes = _native.CONTROL_BYTES, _native.WRITER_OVERHEAD + RING_BYTES
-    mapping, ring, claim, large = keep(*map(rig.mapping, sizes), _native.Claim(PATH), bytes(20_000))
+    sizes = native.CONTROL_BYTES, native.WRITER_OVERHEAD + RING_BYTES
+    mapping, ring, claim, large = keep(*map(rig.mapping, sizes), native.Claim(PATH), bytes(20_000))
     (closed,) = keep(rig.new_control())
     while True:
-        control = _native.Control(mapping, create=True)
+        control = native.Control(mapping, create=True)
         control.write_levels(PACKED), control.read_levels(), control.is_closed(), control.has_ring(0), closed.close()
         control.unfinished_write(0), control.unfinished_write(NUMBER), control.has_ring(NUMBER)
-        _native.Link(control, claim, ring, 0, False).positions()
+        native.Link(control, claim, ring, 0, False).positions()
         refused(OSError, control.write_levels, large)
         refused(TypeError, control.has_ring, THING)
         refused(OverflowError, control.unfinished_write, HUGE)
-        refused(ValueError, _native.Control, rig.mapping(8), create=False)
-        refused(BlockingIOError, _native.Link, control, claim, ring, NUMBER, False)
-        refused(BlockingIOError, _native.Link, control, claim, mapping, 0, False)
-        refused(BrokenPipeError, _native.Link, closed, claim, ring, 0, False)
+        refused(ValueError, native.Control, rig.mapping(8), create=False)
+        refused(BlockingIOError, native.Link, control, claim, ring, NUMBER, False)
+        refused(BlockingIOError, native.Link, control, claim, mapping, 0, False)
+        refused(BrokenPipeError, native.Link, closed, claim, ring, 0, False)
         yield
 
 
@@ -208,10 +208,10 @@ def drain():
     (control,) = keep(rig.new_control())
     while True:
         each = rig.new_drain(control)
-        for style in range(_native.STYLE_MSGPACK + 1):
+        for style in range(native.STYLE_MSGPACK + 1):
             each.add_output(style, 0, -1)
         with open("drained", "wb") as file:
-            each.set_file(each.add_output(_native.STYLE_TEXT, 0, 0), file.fileno(), 60)
+            each.set_file(each.add_output(native.STYLE_TEXT, 0, 0), file.fileno(), 60)
             assert [each.inject(RECORD), each.inject(PACKED), each.inject(RECORD)] == [True, True, False]
             each.request(False), each.run()
         each.take(0), each.status(6), each.losses(True), each.counts(), each.recent(NUMBER)
@@ -223,7 +223,7 @@ def drain():
         refused(IndexError, each.take, NUMBER)
         refused(IndexError, each.status, THING)
         refused(TypeError, each.inject, TEXT)
-        refused(TypeError, _native.Drain, THING, NAME, must_write=False)
+        refused(TypeError, native.Drain, THING, NAME, must_write=False)
         yield
 
 
@@ -233,9 +233,9 @@ def route():
     while True:
         writer.relink()
         link, other = writer.route.link(), Route()
-        assert {writer.route.put(link, RECORD, True) for _ in range(50)} == {_native.SENT, _native.DROPPED}
-        assert writer.route.put(link, large, True) == _native.TOO_LARGE
-        assert other.put(link, RECORD, True) == _native.NO_HUB
+        assert {writer.route.put(link, RECORD, True) for _ in range(50)} == {native.SENT, native.DROPPED}
+        assert writer.route.put(link, large, True) == native.TOO_LARGE
+        assert other.put(link, RECORD, True) == native.NO_HUB
         other.is_settled(), other.settle(link), other.reset()
         with Answers.faulty("connect", KeyError):
             refused(KeyError, other.link)
@@ -256,9 +256,9 @@ def logger():
         log.warning(FORMAT, TEXT), log.critical(TEXT, extra=THING, stacklevel=99), log.exception(TEXT)
         log.log(NUMBER, FORMAT, TEXT, REAL), log.log(level=NUMBER, msg=TEXT), log.info(msg=TEXT)
         log.isEnabledFor(NUMBER), log.isEnabledFor(level=NUMBER), log.name, log._route
-        token = _native.context_var.set(CONTEXT)
+        token = native.context_var.set(CONTEXT)
         log.info(TEXT), Logger(writer.route, NAME).info(TEXT)
-        _native.context_var.reset(token)
+        native.context_var.reset(token)
         log.info(TEXT)
         writer.route.reset()
         log.info(FORMAT, TEXT, THING, extra=THING)
@@ -296,13 +296,13 @@ def forward():
     extra.more, short.other, foreign.process = THING, vars(short).pop("stack_info"), NUMBER << 20
     keep(plain, odd, quiet, extra, short, foreign, vars(plain), vars(short), plain.args)
     while True:
-        _native.set_record_class(logging.LogRecord, len(vars(plain)), lambda *_: Answers.give("pack", PACKED))
+        native.set_record_class(logging.LogRecord, len(vars(plain)), lambda *_: Answers.give("pack", PACKED))
         writer.relink()
         for name, value in ("level", KeyError), ("pack", KeyError), ("pack", THING), ("describe", KeyError):
-            token = _native.context_var.set(dict(CONTEXT))
+            token = native.context_var.set(dict(CONTEXT))
             with Answers.faulty(name, value):
                 refused((KeyError, TypeError), writer.route.forward, plain)
-            _native.context_var.reset(token)
+            native.context_var.reset(token)
         taken = [writer.route.forward(each) for each in (plain, odd, quiet, extra, short, foreign, THING)]
         assert taken == [True] * 4 + [False] * 3
         writer.route.reset()
@@ -382,7 +382,7 @@ def main(mode):
     for steps in (scene() for scene in SCENES):
         for _ in range(5):
             next(steps)
-    print(_native.__file__)
+    print(native.__file__)
 
 
 if __name__ == "__main__":

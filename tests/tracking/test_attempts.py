@@ -4,7 +4,7 @@ import pytest
 
 import pbbackend as pb
 from pbbackend.tracking import MetricsSink, MLflowReceiver, TBWriter, TensorBoardReceiver, WandBReceiver, read_metrics
-from pbbackend.tracking._run import resumed, scope, settle
+from pbbackend.tracking.runs import resumed, scope, settle
 from support.tracking import MLflowRuns, WandBRun, tensorboard_scalars
 
 
@@ -23,13 +23,13 @@ def test_a_task_counts_once_settled_and_only_its_named_attempt(hub, points):
     task(0, 2.0, attempt=2)
     task(1, 3.0, client=1)
     assert points() == []
-    settle(hub._route, round=1, task=0, attempt=2)
-    settle(hub._route, round=1, task=1, attempt=None)
+    settle(hub.route, round=1, task=0, attempt=2)
+    settle(hub.route, round=1, task=1, attempt=None)
     assert [(point.value, point.site, point.round, point.step) for point in points()] == [(2.0, "client-0", 1, 0)]
 
 
 def test_a_point_that_comes_after_the_verdict_obeys_it(hub, points):
-    settle(hub._route, round=1, task=0, attempt=2)
+    settle(hub.route, round=1, task=0, attempt=2)
     task(0, 1.0)
     task(0, 2.0, attempt=2)
     assert values(points()) == [2.0]
@@ -37,7 +37,7 @@ def test_a_point_that_comes_after_the_verdict_obeys_it(hub, points):
 
 def test_a_scope_sends_by_its_own_route_and_ends_with_its_block(hub, points, tmp_path):
     with pb.LogHub([MetricsSink(tmp_path / "host.jsonl")]):
-        with scope(round=4, route=hub._route):
+        with scope(round=4, route=hub.route):
             TBWriter().add_scalar("inside", 1.0, 1)
         TBWriter().add_scalar("outside", 1.0, 1)
     assert [(point.tag, point.site, point.round) for point in points()] == [("inside", "server", 4)]
@@ -46,28 +46,28 @@ def test_a_scope_sends_by_its_own_route_and_ends_with_its_block(hub, points, tmp
 
 def test_marks_do_not_make_a_hub_without_metrics_complain(log):
     with pb.LogHub([log]) as hub:
-        resumed(hub._route, round=0)
-        settle(hub._route, round=1, task=0, attempt=1)
+        resumed(hub.route, round=0)
+        settle(hub.route, round=1, task=0, attempt=1)
     assert log.messages == []
 
 
 def test_a_task_in_flight_at_the_checkpoint_counts_once(hub, points):
     for is_resumed in False, True:
         if is_resumed:
-            resumed(hub._route, round=2)
+            resumed(hub.route, round=2)
         task(0, 1.0, round=1)
         task(1, 2.0, round=2, client=1)
-        settle(hub._route, round=3, task=0, attempt=1)
-    settle(hub._route, round=4, task=1, attempt=1)
+        settle(hub.route, round=3, task=0, attempt=1)
+    settle(hub.route, round=4, task=1, attempt=1)
     assert values(points()) == [1.0, 2.0]
 
 
 def test_steps_that_start_again_in_each_round_are_not_taken_for_repeats(hub, points):
     for rounds in (1, 2), (2, 3):
-        resumed(hub._route, round=rounds[0] - 1)
+        resumed(hub.route, round=rounds[0] - 1)
         for round in rounds:
             task(round, float(round), round=round, steps=[0, 1])
-            settle(hub._route, round=round, task=round, attempt=1)
+            settle(hub.route, round=round, task=round, attempt=1)
     assert values(points()) == [1, 1, 2, 2, 3, 3]
 
 
@@ -99,8 +99,8 @@ UNBROKEN = {
 
 def live(sink, checkpoint, stops=None):
     with pb.LogHub([sink]) as hub:
-        resumed(hub._route, round=checkpoint)
-        for stop, _ in enumerate(federation(hub._route, checkpoint + 1, 4)):
+        resumed(hub.route, round=checkpoint)
+        for stop, _ in enumerate(federation(hub.route, checkpoint + 1, 4)):
             if stop == stops:
                 break
 

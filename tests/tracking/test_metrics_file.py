@@ -13,8 +13,8 @@ import pytest
 
 import pbbackend as pb
 from pbbackend.tracking import MetricsSink, TBWriter, read_metrics
-from pbbackend.tracking._reader import Reader
-from pbbackend.tracking._run import scope
+from pbbackend.tracking.reader import Reader
+from pbbackend.tracking.runs import scope
 from support.logs import records, until
 
 
@@ -50,7 +50,7 @@ def test_points_and_log_records_never_meet(path, log, tmp_path):
         pb.get_logger("app").critical("a record")
         for step in range(100):
             TBWriter().add_scalar("a", 1.0, step)
-        assert hub._last_lines(os.getpid(), timeout_s=60).endswith("a record\n")
+        assert hub.recent_lines(os.getpid(), timeout_s=60).endswith("a record\n")
     assert log.messages == [record["message"] for record in records(tmp_path / "log.jsonl")] == ["a record"]
     assert [record["tag"] for record in records(path)] == ["a"] * 100
     assert hub.stats().delivered == 1

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import pbbackend as pb
-from pbbackend.ipc._deadline import Deadline
+from pbbackend._util.deadline import Deadline
 from pbbackend.tracking import MetricsSink, MLflowReceiver, MLflowWriter, TBWriter, read_metrics
 from support.logs import until
 from support.tracking import MLflowRuns, pixels

@@ -18,7 +18,7 @@ from pbbackend.tracking import (
     WandBWriter,
     read_metrics,
 )
-from pbbackend.tracking._run import scope
+from pbbackend.tracking.runs import scope
 from support.logs import until
 from support.tracking import MLflowRuns, WandBRun, events, pixels, tensorboard_scalars, tensorboard_tensor
 
@@ -173,12 +173,13 @@ def test_a_thousand_clients_need_few_descriptors_and_no_more_threads(box, store,
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         from pathlib import Path
-        from pbbackend.tracking import MetricsSink, TBWriter, _run
-        receivers = _run.receivers_for(Path.cwd(), tensorboard=True, mlflow={store!r}, wandb="tests", name={name!r})
+        from pbbackend.tracking import MetricsSink, TBWriter
+        from pbbackend.tracking import runs
+        receivers = runs.receivers_for(Path.cwd(), tensorboard=True, mlflow={store!r}, wandb="tests", name={name!r})
         hub, threads = pb.LogHub([MetricsSink("metrics.jsonl", receivers)]).start(), []
         for clients in range(10), range(10, 1000):
             for client in clients:
-                with _run.scope(round=1, client=client):
+                with runs.scope(round=1, client=client):
                     TBWriter().add_scalar("loss", client, 1)
             while [json.loads(each.read_text())["delivered"] for each in Path().glob("*/*.json")] != [client + 1] * 3:
                 time.sleep(0.05)

@@ -10,7 +10,7 @@ from torch import nn
 
 from pbbackend.errors import BadType, RunError
 from pbbackend.training import Client, Samples, _models, _storage
-from pbbackend.training._parts import PlainSgd
+from pbbackend.training.components import PlainSgd
 from support.federation import column, small_config, table
 from support.federation_parts import Noisy
 

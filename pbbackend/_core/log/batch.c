@@ -1,0 +1,233 @@
+/* One batch of the hub's loop: from frames in rings to committed bytes in files. */
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/mman.h>
+
+#include "log/drain.h"
+#include "log/point.h"
+
+#define BATCH_BYTES (256u << 10) /* Rendered bytes stay in the core's own cache until they are written. */
+#define RECENT_TEXT_BYTES 300
+
+/* `source` may be NULL for a record that carries its site. */
+static inline bool decode(pb_drain *drain, pb_source *source, pb_span payload, pb_record *record) {
+    if (!pb_take_value(&payload, &record->head, sizeof record->head)) return false;
+    if (record->head.site != PB_SITE_INLINE) {
+        record->site = source ? pb_source_site(source, record->head.site) : NULL;
+    } else {
+        pb_span description;
+        if (!pb_take_sized(&payload, &description) || !description.size) return false;
+        pb_site *site = &drain->inline_site;
+        record->site = pb_holds(&site->description, description) || pb_site_load(site, description) ? site : NULL;
+    }
+    return record->site && pb_record_read(record, payload, &drain->message);
+}
+
+typedef enum { ADDED, UNREADABLE, MUST_ROTATE, DEFERRED } outcome;
+
+/* A want of descriptors or memory may pass, so the earliest source keeps its frame until then. */
+static bool defers(pb_drain *drain, int error) {
+    if (error != EMFILE && error != ENFILE && error != ENOMEM) return false;
+    drain->heap[0]->shortage = error;
+    return true;
+}
+
+/* Before any output has the point. Saving a file again does nothing, and any other error is met again then. */
+static bool file_must_wait(pb_drain *drain, const pb_record *record) {
+    for (pb_output *output = drain->outputs; output < drain->outputs + drain->output_count; output++)
+        if (output->styler.style == PB_STYLE_METRICS &&
+            defers(drain, pb_point_save(record, pb_contents(&output->styler.folder))))
+            return true;
+    return false;
+}
+
+static void count_one(_Atomic uint64_t *counter) {
+    atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + 1, memory_order_relaxed);
+}
+
+static inline outcome add(pb_drain *drain, pb_source *source, pb_span payload) {
+    pb_record record;
+    if (!decode(drain, source, payload, &record)) return UNREADABLE;
+    bool has_file = record.head.flags & PB_RECORD_POINT && record.message.size;
+    if (has_file && drain->heap_size && file_must_wait(drain, &record)) return DEFERRED;
+    if (!pb_outputs_add(drain->outputs, drain->output_count, &record)) return MUST_ROTATE;
+    if (record.head.flags & PB_RECORD_POINT) return ADDED;
+    drain->pass_had_log = true;
+    if (!(record.head.flags & PB_RECORD_NOTICE)) count_one(&drain->delivered);
+    if (record.head.flags & PB_RECORD_CUT) count_one(&drain->cut);
+    return ADDED;
+}
+
+bool pb_drain_inject(pb_drain *drain, pb_span payload) {
+    if (add(drain, NULL, payload) != MUST_ROTATE) return true;
+    pb_drain_commit(drain);
+    return false;
+}
+
+typedef struct {
+    char text[PB_MAX_NAME + 24];
+} spill_name;
+
+static spill_name name_spill(const pb_drain *drain, uint64_t token) {
+    spill_name name;
+    snprintf(name.text, sizeof name.text, "/%s.s%016" PRIx64, drain->name, token);
+    return name;
+}
+
+static outcome add_spilled(pb_drain *drain, pb_span frame) {
+    pb_span head;
+    pb_spill spill;
+    pb_segment segment;
+    if (!pb_take(&frame, sizeof(pb_record_head), &head) || !pb_take_value(&frame, &spill, sizeof spill))
+        return UNREADABLE;
+    outcome result = UNREADABLE;
+    int error = pb_segment_open(&segment, name_spill(drain, spill.token).text, "spill");
+    if (defers(drain, error)) return DEFERRED;
+    if (!error) {
+        pb_span payload = {segment.body, spill.size};
+        if (spill.size <= (segment.body_size & ~(size_t)7) && pb_checksum(0, payload) == spill.checksum)
+            result = add(drain, NULL, payload);
+        pb_segment_close(&segment);
+    }
+    if (result == ADDED || result == UNREADABLE) pb_put(&drain->spent_spills, &spill.token, sizeof spill.token);
+    return result;
+}
+
+static bool has_flag(pb_span frame, unsigned flag) {
+    uint16_t flags;
+    memcpy(&flags, frame.data + offsetof(pb_record_head, flags), sizeof flags);
+    return flags & flag;
+}
+
+static void sift_down(pb_drain *drain, uint32_t at) {
+    pb_source **heap = drain->heap, *sinking = heap[at];
+    for (uint32_t child; (child = 2 * at + 1) < drain->heap_size; at = child) {
+        if (child + 1 < drain->heap_size && heap[child + 1]->frame_time_ns < heap[child]->frame_time_ns) child++;
+        if (sinking->frame_time_ns <= heap[child]->frame_time_ns) break;
+        heap[at] = heap[child];
+    }
+    heap[at] = sinking;
+}
+
+void pb_drain_order(pb_drain *drain) {
+    drain->heap_size = drain->due_count = 0;
+    for (uint32_t slot = 0; slot < drain->source_count; slot++) {
+        pb_source *source = drain->sources[slot];
+        if (!source->segment.body || !pb_source_peek(source)) continue;
+        drain->heap[drain->heap_size++] = source;
+        drain->due_count += source->pos < source->due_pos;
+    }
+    for (uint32_t at = drain->heap_size / 2; at-- > 0;) sift_down(drain, at);
+}
+
+/* Moves the earliest source on by one frame. */
+static inline void advance(pb_drain *drain) {
+    pb_source *source = drain->heap[0];
+    bool was_due = source->pos < source->due_pos;
+    if (!has_flag(source->frame, PB_RECORD_POINT)) source->taken_pos[source->taken_count++ % PB_RECENT] = source->pos;
+    source->pos += pb_frame_bytes(source->frame.size);
+    bool has_more = pb_source_peek(source);
+    drain->due_count -= was_due && source->pos >= source->due_pos;
+    if (!has_more) drain->heap[0] = drain->heap[--drain->heap_size];
+    if (drain->heap_size > 1) sift_down(drain, 0);
+}
+
+/* Leaves the earliest source out of the rest of this pass. */
+static void pass_over(pb_drain *drain) {
+    drain->due_count -= drain->heap[0]->pos < drain->heap[0]->due_pos;
+    drain->heap[0] = drain->heap[--drain->heap_size];
+    if (drain->heap_size > 1) sift_down(drain, 0);
+}
+
+static bool batch_is_full(const pb_drain *drain) {
+    for (int i = 0; i < drain->output_count; i++)
+        if (drain->outputs[i].pending.size >= BATCH_BYTES) return true;
+    return false;
+}
+
+void pb_drain_batch(pb_drain *drain) {
+    while (drain->due_count && !batch_is_full(drain)) {
+        pb_source *source = drain->heap[0];
+        pb_span frame = source->frame;
+        outcome result = has_flag(frame, PB_RECORD_SPILLED) ? add_spilled(drain, frame) : add(drain, source, frame);
+        if (result == MUST_ROTATE) break;
+        if (result == UNREADABLE) pb_source_damaged(source);
+        if (result == DEFERRED) pass_over(drain);
+        else advance(drain);
+    }
+    pb_drain_commit(drain);
+}
+
+static void shorten(pb_span *text) {
+    if (text->size > RECENT_TEXT_BYTES) text->size = RECENT_TEXT_BYTES;
+}
+
+/* A dead writer's ring may be taken before anyone has asked what that writer was doing. */
+static void set_recent_aside(pb_drain *drain, pb_source *source) {
+    for (uint64_t i = 0; i < PB_RECENT; i++) {
+        pb_recent_line *recent = &source->recent[(source->recent_count + i) % PB_RECENT];
+        if (!recent->line.size) continue;
+        pb_recent_line *former = &drain->former[drain->former_count++ % PB_FORMER_LINES];
+        pb_buffer_free(&former->line);
+        *former = *recent;
+        *recent = (pb_recent_line){0};
+    }
+    source->recent_generation = source->generation;
+}
+
+/* Reads the batch's last frames again, which costs less than keeping each one in case it is the last. */
+static void keep_recent(pb_drain *drain, pb_source *source) {
+    pthread_mutex_lock(&drain->recent_mutex);
+    if (source->recent_generation != source->generation) set_recent_aside(drain, source);
+    uint64_t count = source->taken_count;
+    for (uint64_t i = count > PB_RECENT ? count - PB_RECENT : 0; i < count; i++) {
+        pb_span frame;
+        pb_record record;
+        if (pb_ring_peek(&source->ring, &source->taken_pos[i % PB_RECENT], source->pos, &frame) != PB_FRAME_FOUND)
+            continue;
+        if (!decode(drain, source, frame, &record)) continue;
+        shorten(&record.message);
+        record.exception.size = 0;
+        if (record.fields.size > RECENT_TEXT_BYTES) record.fields.size = 0;
+        pb_recent_line *recent = &source->recent[source->recent_count++ % PB_RECENT];
+        recent->pid = record.site->head.pid;
+        pb_buffer_clear(&recent->line);
+        pb_style_put(&drain->recent_styler, &record, &recent->line);
+    }
+    source->taken_count = 0;
+    pthread_mutex_unlock(&drain->recent_mutex);
+}
+
+void pb_drain_commit(pb_drain *drain) {
+    pb_control *control = drain->control;
+    uint64_t commit = atomic_load(&control->commit) + 1;
+    for (pb_output *output = drain->outputs; output < drain->outputs + drain->output_count; output++) {
+        int error_before = output->error;
+        if (output->intent) pb_output_write(output, commit);
+        drain->has_news |= output->pending.size || output->must_rotate || output->error != error_before;
+        drain->is_stuck |= output->error && drain->must_write;
+        if (drain->is_stuck) return;
+    }
+    for (uint32_t slot = 0; slot < drain->source_count; slot++) {
+        const pb_source *source = drain->sources[slot];
+        control->positions[commit & 1][slot] =
+            source->segment.body ? source->pos : control->positions[~commit & 1][slot];
+    }
+    /* A hub killed before this store has committed nothing, and recovery takes its writes back. */
+    atomic_store(&control->commit, commit);
+
+    pb_span tokens = pb_contents(&drain->spent_spills);
+    for (uint64_t token; pb_take_value(&tokens, &token, sizeof token);) shm_unlink(name_spill(drain, token).text);
+    pb_buffer_clear(&drain->spent_spills);
+    for (uint32_t slot = 0; slot < drain->source_count; slot++) {
+        pb_source *source = drain->sources[slot];
+        if (source->pos == source->released_pos) continue;
+        keep_recent(drain, source);
+        drain->pass_bytes += source->pos - source->released_pos;
+        pb_ring_release(&source->ring, source->released_pos = source->pos);
+        /* A writer that is woken for every scrap of room spends its time being woken. */
+        if (source->limit_pos - source->pos <= source->ring.capacity / 2) pb_cond_notify(&source->ring.header->space);
+    }
+    pb_buffer_clear(&drain->message);
+}

@@ -1,0 +1,77 @@
+/* What a hub and its writers share. A hub named H has three kinds of segment:
+ *
+ *   H            "hub"    a pb_control, then the manifest that _control.py writes
+ *   H.<slot>     "writer" a pb_ring_header, a table of sites, then the ring's bytes
+ *   H.s<token>   "spill"  one record that is too large for a ring */
+#pragma once
+
+#include "ipc/lock.h"
+#include "ipc/ring.h"
+
+#define PB_MAX_SLOTS 2048
+#define PB_MAX_FILES 32
+#define PB_LEVELS_BYTES 16384
+#define PB_SITE_TABLE_BYTES (128u << 10)
+#define PB_SITE_ALIGN 32u /* A site's id is its offset in the table over this. It is framed like a record. */
+#define PB_MAX_SITES (PB_SITE_TABLE_BYTES / PB_SITE_ALIGN)
+
+typedef struct {
+    _Atomic uint32_t in_use;     /* The writer sets it once the ring exists; the hub clears it when it retires one. */
+    _Atomic uint32_t generation; /* Writer only. Goes up when a new writer takes the ring, and voids its sites. */
+    _Atomic uint32_t pid;        /* Writer only. For messages; never used to judge ownership. */
+    _Atomic uint64_t dropped;    /* Writer only. Records that found the ring full. */
+    uint64_t dropped_reported;   /* Hub only. */
+} pb_slot;
+
+/* Hub only. The write that is under way to one file, so that recovery can take back half a batch. */
+typedef struct {
+    _Atomic uint64_t commit; /* The commit that will cover it. */
+    uint64_t inode, start, end;
+    uint8_t head[32];
+} pb_intent;
+
+typedef struct {
+    pb_lock lock; /* Guards `closed` against new slots, and `levels`. */
+
+    _Alignas(128) pb_cond work;   /* The idle hub waits here, and any record wakes it. */
+    _Atomic uint32_t level_epoch; /* Hub only. Goes up when `levels` or `closed` change, or a ring is given up. */
+    _Atomic uint32_t closed;      /* Hub only. */
+    _Atomic uint32_t slot_count;  /* Writers, under the lock. Slots from here on have never been used. */
+    _Alignas(128) pb_cond urgent; /* The busy hub naps here, and a ring that is filling wakes it. */
+
+    _Alignas(128) _Atomic uint64_t commit; /* Hub only. positions[commit & 1] is what the files hold. */
+    uint64_t positions[2][PB_MAX_SLOTS];
+    pb_intent intents[PB_MAX_FILES];
+    pb_slot slots[PB_MAX_SLOTS];
+
+    uint32_t levels_size;
+    uint8_t levels[PB_LEVELS_BYTES]; /* msgpack: logger name to level. */
+} pb_control;
+_Static_assert(sizeof(pb_control) == 117248, "the layout changed: raise PB_LAYOUT_VERSION");
+
+static inline uint32_t pb_slot_count(pb_control *control) {
+    uint32_t count = atomic_load(&control->slot_count);
+    return count < PB_MAX_SLOTS ? count : PB_MAX_SLOTS;
+}
+
+static inline void pb_wake_hub(pb_control *control) {
+    pb_cond_notify(&control->work);
+    pb_cond_notify(&control->urgent);
+}
+
+#define PB_WRITER_OVERHEAD (sizeof(pb_ring_header) + PB_SITE_TABLE_BYTES)
+
+/* Finds the ring in the body of a writer's segment. False if the size cannot be that of one. */
+static inline bool pb_writer_ring(uint8_t *body, size_t body_size, pb_ring *ring) {
+    if (body_size < PB_WRITER_OVERHEAD || !pb_ring_capacity_valid(body_size - PB_WRITER_OVERHEAD)) return false;
+    *ring = (pb_ring){(pb_ring_header *)body, body + PB_WRITER_OVERHEAD, body_size - PB_WRITER_OVERHEAD};
+    return true;
+}
+
+static inline uint8_t *pb_site_entry(const pb_ring *ring, uint32_t id) {
+    return (uint8_t *)(ring->header + 1) + id * PB_SITE_ALIGN;
+}
+
+static inline uint32_t pb_site_checksum(uint32_t generation, uint32_t id, pb_span description) {
+    return pb_checksum((uint64_t)generation << 32 | id, description);
+}

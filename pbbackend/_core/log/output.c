@@ -1,0 +1,90 @@
+#include "log/output.h"
+
+#include <errno.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "log/point.h"
+
+void pb_output_set_file(pb_output *output, int fd, uint64_t max_bytes) {
+    struct stat status;
+    output->fd = fd;
+    output->max_bytes = max_bytes;
+    output->file_bytes = fstat(fd, &status) == 0 ? (uint64_t)status.st_size : 0;
+    output->must_rotate = false;
+}
+
+static bool wants(const pb_output *output, const pb_record *record) {
+    bool is_point = record->head.flags & PB_RECORD_POINT;
+    if (output->styler.style == PB_STYLE_METRICS || output->styler.style == PB_STYLE_RELAY) return is_point;
+    if (is_point) return false;
+    if (record->head.flags & PB_RECORD_ECHO && !output->intent) return false;
+    return record->site->head.level >= output->min_level;
+}
+
+/* A point's file comes before its line, and there is no line without it. */
+static bool save_file(pb_output *output, const pb_record *record) {
+    int error = pb_point_save(record, pb_contents(&output->styler.folder));
+    if (error) output->unwritten++, output->point_error = error;
+    return !error;
+}
+
+/* A record that is larger than the limit by itself gets a file of its own. */
+static bool overflows(const pb_output *output) {
+    return output->max_bytes && output->file_bytes + output->pending.size > output->max_bytes &&
+           output->file_bytes + output->mark > 0;
+}
+
+bool pb_outputs_add(pb_output *outputs, int count, const pb_record *record) {
+    bool fits = true;
+    for (pb_output *output = outputs; output < outputs + count; output++) {
+        output->mark = output->pending.size;
+        if (!wants(output, record)) continue;
+        if (output->styler.style == PB_STYLE_METRICS && !save_file(output, record)) continue;
+        pb_style_put(&output->styler, record, &output->pending);
+        if (overflows(output)) fits = false, output->must_rotate = true;
+    }
+    for (pb_output *output = outputs; output < outputs + count; output++) {
+        if (!fits || output->pending.failed) {
+            if (fits) output->unwritten++, output->error = ENOMEM;
+            output->pending.size = output->mark;
+            output->pending.failed = false;
+        }
+        output->pending_records += output->pending.size > output->mark && !(record->head.flags & PB_RECORD_NOTICE);
+    }
+    return fits;
+}
+
+static int append(pb_output *output, uint64_t commit) {
+    pb_span batch = pb_contents(&output->pending);
+    pb_intent *intent = output->intent;
+    struct stat status;
+    if (fstat(output->fd, &status) < 0) return errno; /* Asked each time: the file may be truncated from outside. */
+    intent->inode = status.st_ino;
+    intent->start = output->file_bytes = (uint64_t)status.st_size;
+    intent->end = intent->start + batch.size;
+    memcpy(intent->head, batch.data, batch.size < sizeof intent->head ? batch.size : sizeof intent->head);
+    atomic_store(&intent->commit, commit);
+
+    int error = pb_write_all(output->fd, batch);
+    if (!error)
+        output->file_bytes += batch.size;
+    else if (ftruncate(output->fd, status.st_size) < 0) /* Leave no half line for the next batch to run into. */
+        pb_write_all(output->fd, (pb_span){(const uint8_t *)"\n", 1});
+    return error;
+}
+
+void pb_output_write(pb_output *output, uint64_t commit) {
+    if (!output->pending.size && !output->point_error) return;
+    output->error = append(output, commit);
+    if (output->error) output->unwritten += output->pending_records;
+    if (!output->error) output->error = output->point_error;
+    output->point_error = 0;
+    output->pending_records = 0;
+    pb_buffer_clear(&output->pending);
+}
+
+void pb_output_free(pb_output *output) {
+    pb_styler_free(&output->styler);
+    pb_buffer_free(&output->pending);
+}

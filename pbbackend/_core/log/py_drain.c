@@ -1,0 +1,179 @@
+/* Drain: a pb_drain for log/_pump.py. Only `request`, `recent` and `counts` may be called while `run` is running. */
+#include "log/py_log.h"
+
+#include "log/drain.h"
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *control;
+    pb_drain *drain;
+    uint64_t fork_count;
+} drain_object;
+
+static PyObject *drain_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    PyObject *control;
+    const char *name;
+    int must_write;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!s$p", (char *[]){"control", "name", "must_write", NULL},
+                                     &pb_control_type, &control, &name, &must_write))
+        return NULL;
+    drain_object *self = (drain_object *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->control = Py_NewRef(control);
+    self->drain = pb_drain_new(((pb_control_object *)control)->shared, name);
+    self->fork_count = pb_fork_count;
+    if (!self->drain) {
+        Py_DECREF(self);
+        return PyErr_NoMemory();
+    }
+    self->drain->must_write = must_write;
+    return (PyObject *)self;
+}
+
+static void drain_dealloc(PyObject *object) {
+    drain_object *self = (drain_object *)object;
+    /* A forked child has a copy that the hub's thread may have been half way through changing. */
+    if (self->drain && self->fork_count == pb_fork_count) pb_drain_free(self->drain);
+    Py_DECREF(self->control);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *drain_add_output(drain_object *self, PyObject *args) {
+    int style, min_level, file;
+    if (!PyArg_ParseTuple(args, "iii", &style, &min_level, &file)) return NULL;
+    if (style < 0 || style >= PB_STYLE_COUNT || !pb_drain_add_output(self->drain, (pb_style)style, min_level, file))
+        return PyErr_Format(PyExc_ValueError, "a hub takes up to %d sinks, %d of them files", PB_MAX_OUTPUTS,
+                            PB_MAX_FILES);
+    return PyLong_FromLong(self->drain->output_count - 1);
+}
+
+static pb_output *output_at(drain_object *self, long index) {
+    if (index >= 0 && index < self->drain->output_count) return &self->drain->outputs[index];
+    PyErr_Format(PyExc_IndexError, "no output %ld", index);
+    return NULL;
+}
+
+static PyObject *drain_set_file(drain_object *self, PyObject *args) {
+    int index, fd;
+    unsigned long long max_bytes;
+    pb_output *output = PyArg_ParseTuple(args, "iiK", &index, &fd, &max_bytes) ? output_at(self, index) : NULL;
+    if (!output) return NULL;
+    pb_output_set_file(output, fd, max_bytes);
+    Py_RETURN_NONE;
+}
+
+static PyObject *drain_set_folder(drain_object *self, PyObject *args) {
+    int index;
+    const char *path;
+    pb_output *output = PyArg_ParseTuple(args, "iy", &index, &path) ? output_at(self, index) : NULL;
+    if (!output) return NULL;
+    pb_buffer_clear(&output->styler.folder);
+    pb_put_text(&output->styler.folder, path);
+    return output->styler.folder.failed ? PyErr_NoMemory() : Py_NewRef(Py_None);
+}
+
+static PyObject *drain_status(drain_object *self, PyObject *index) {
+    pb_output *output = output_at(self, PyLong_AsLong(index));
+    if (!output) return NULL;
+    return Py_BuildValue("iKN", output->error, (unsigned long long)output->unwritten,
+                         PyBool_FromLong(output->must_rotate));
+}
+
+static PyObject *drain_take(drain_object *self, PyObject *index) {
+    pb_output *output = output_at(self, PyLong_AsLong(index));
+    if (!output) return NULL;
+    pb_span pending = pb_contents(&output->pending);
+    PyObject *taken = Py_BuildValue("y#K", pending.data, (Py_ssize_t)pending.size,
+                                    (unsigned long long)output->pending_records);
+    output->pending_records = 0;
+    pb_buffer_clear(&output->pending);
+    return taken;
+}
+
+static PyObject *drain_run(drain_object *self, PyObject *Py_UNUSED(ignored)) {
+    Py_BEGIN_ALLOW_THREADS
+    pb_drain_run(self->drain);
+    Py_END_ALLOW_THREADS
+    return PyLong_FromUnsignedLongLong(self->drain->served);
+}
+
+static PyObject *drain_inject(drain_object *self, PyObject *args) {
+    const uint8_t *data;
+    Py_ssize_t size;
+    bool added;
+    if (!PyArg_ParseTuple(args, "y#", &data, &size)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    added = pb_drain_inject(self->drain, (pb_span){data, (size_t)size});
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(added);
+}
+
+static PyObject *drain_losses(drain_object *self, PyObject *with_drops) {
+    PyObject *losses = PyList_New(0);
+    for (uint32_t slot = 0; losses && slot < self->drain->source_count; slot++) {
+        pb_source *source = self->drain->sources[slot];
+        pb_slot *shared = &self->drain->control->slots[slot];
+        uint64_t dropped = with_drops == Py_True ? atomic_load(&shared->dropped) - shared->dropped_reported : 0;
+        if (!dropped && !source->damage && !source->open_error) continue;
+        PyObject *loss = Py_BuildValue("IKKi", atomic_load(&shared->pid), (unsigned long long)dropped,
+                                       (unsigned long long)source->damage, source->open_error);
+        if (!loss || PyList_Append(losses, loss) < 0) Py_CLEAR(losses);
+        Py_XDECREF(loss);
+        shared->dropped_reported += dropped;
+        source->damage = 0;
+    }
+    return losses;
+}
+
+static PyObject *drain_unmap(drain_object *self, PyObject *Py_UNUSED(ignored)) {
+    for (uint32_t slot = 0; slot < self->drain->source_count; slot++) pb_source_close(self->drain->sources[slot]);
+    self->drain->heap_size = self->drain->due_count = 0;
+    Py_RETURN_NONE;
+}
+
+static PyObject *drain_request(drain_object *self, PyObject *closing) {
+    return PyLong_FromUnsignedLongLong(pb_drain_request(self->drain, closing == Py_True));
+}
+
+static PyObject *drain_counts(drain_object *self, PyObject *Py_UNUSED(ignored)) {
+    pb_control *control = self->drain->control;
+    unsigned long long dropped = 0;
+    for (uint32_t slot = 0; slot < pb_slot_count(control); slot++)
+        dropped += atomic_load(&control->slots[slot].dropped);
+    return Py_BuildValue("KKK", (unsigned long long)atomic_load(&self->drain->delivered), dropped,
+                         (unsigned long long)atomic_load(&self->drain->cut));
+}
+
+static PyObject *drain_recent(drain_object *self, PyObject *args) {
+    unsigned pid;
+    if (!PyArg_ParseTuple(args, "I", &pid)) return NULL;
+    pb_buffer lines = {0};
+    pb_drain_recent(self->drain, pid, &lines);
+    PyObject *text = PyUnicode_DecodeUTF8((const char *)pb_contents(&lines).data, (Py_ssize_t)lines.size, "replace");
+    pb_buffer_free(&lines);
+    return text;
+}
+
+PyTypeObject pb_drain_type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "pbbackend._core.native.Drain",
+    .tp_basicsize = sizeof(drain_object),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = drain_new,
+    .tp_dealloc = drain_dealloc,
+    .tp_methods =
+        (PyMethodDef[]){
+            PB_METHOD("add_output", drain_add_output, METH_VARARGS, NULL),
+            PB_METHOD("set_file", drain_set_file, METH_VARARGS, NULL),
+            PB_METHOD("set_folder", drain_set_folder, METH_VARARGS, NULL),
+            PB_METHOD("status", drain_status, METH_O, NULL),
+            PB_METHOD("take", drain_take, METH_O, NULL),
+            PB_METHOD("run", drain_run, METH_NOARGS, NULL),
+            PB_METHOD("inject", drain_inject, METH_VARARGS, NULL),
+            PB_METHOD("losses", drain_losses, METH_O, NULL),
+            PB_METHOD("unmap", drain_unmap, METH_NOARGS, NULL),
+            PB_METHOD("request", drain_request, METH_O, NULL),
+            PB_METHOD("counts", drain_counts, METH_NOARGS, NULL),
+            PB_METHOD("recent", drain_recent, METH_VARARGS, NULL),
+            {0},
+        },
+};

@@ -1,0 +1,95 @@
+/* Route.forward: the common logging.LogRecord into the ring. log/_handler.py deals with every other. */
+#include "log/py_log.h"
+
+static PyObject *record_class, *pack_fields;
+static Py_ssize_t plain_size; /* The attributes of a record with no `extra`. */
+static PyObject *last_context, *last_fields;
+
+PyObject *pb_set_record_class(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *type, *pack;
+    if (!PyArg_ParseTuple(args, "O!nO", &PyType_Type, &type, &plain_size, &pack)) return NULL;
+    Py_XSETREF(record_class, Py_NewRef(type));
+    Py_XSETREF(pack_fields, Py_NewRef(pack));
+    Py_RETURN_NONE;
+}
+
+enum {
+    NAME, MSG, ARGS, LEVEL, FILE_NAME, LINE, FUNCTION, CREATED, PROCESS, EXC_INFO, EXC_TEXT, STACK_INFO,
+    ITEM_COUNT,
+};
+
+static bool is_int(PyObject *object, int *value) {
+    int overflow = 1;
+    long wide = PyLong_CheckExact(object) ? PyLong_AsLongAndOverflow(object, &overflow) : 0;
+    *value = (int)wide;
+    return !overflow && wide == *value;
+}
+
+/* `attributes` is NULL for a record with no `extra`, whose fields change only with the task's context. */
+static PyObject *packed_fields(PyObject *attributes) {
+    PyObject *context;
+    if (PyContextVar_Get(pb_context_var, Py_None, &context) < 0) return NULL;
+    PyObject *fields = context == last_context && !attributes
+                           ? Py_NewRef(last_fields)
+                           : PyObject_CallFunctionObjArgs(pack_fields, context, attributes, NULL);
+    if (fields && !PyBytes_Check(fields)) Py_SETREF(fields, PyErr_Format(PyExc_TypeError, "expected bytes"));
+    if (fields && !attributes) {
+        Py_XSETREF(last_fields, Py_NewRef(fields));
+        Py_XSETREF(last_context, Py_NewRef(context));
+    }
+    Py_DECREF(context);
+    return fields;
+}
+
+/* PB_NO_HUB leaves the record to Python. */
+static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_extra) {
+    int level, line, pid;
+    if (!is_int(items[LEVEL], &level) || !is_int(items[LINE], &line) || !is_int(items[PROCESS], &pid) ||
+        pid != pb_pid || !PyUnicode_CheckExact(items[NAME]) || !PyUnicode_CheckExact(items[FILE_NAME]) ||
+        !PyUnicode_CheckExact(items[FUNCTION]) || !PyTuple_CheckExact(items[ARGS]) ||
+        !PyFloat_CheckExact(items[CREATED]) || items[EXC_INFO] != Py_None || items[EXC_TEXT] != Py_None ||
+        items[STACK_INFO] != Py_None)
+        return PB_NO_HUB;
+    double created_s = PyFloat_AS_DOUBLE(items[CREATED]);
+    if (!(created_s >= 0 && created_s < 9e9)) return PB_NO_HUB;
+
+    pb_site_key key = {items[FILE_NAME], items[NAME], route, line, level};
+    pb_call_site *site = pb_site_find(&key);
+    if (!site && !(site = pb_site_add(&key, items[FILE_NAME], line, items[FUNCTION], items[MSG]))) return PB_FAILED;
+    pb_sent sent = pb_gate_update(&site->gate, route, items[NAME]) ? PB_NO_HUB : PB_FAILED;
+    if (sent != PB_FAILED && site->gate.has_hub && site->function == items[FUNCTION]) {
+        sent = PB_SENT;
+        if (level >= site->gate.threshold) {
+            pb_call call = {(int64_t)(created_s * 1e6 + 0.5) * 1000, PB_RECORD_VIA_LOGGING, items[MSG],
+                            PySequence_Fast_ITEMS(items[ARGS]), PyTuple_GET_SIZE(items[ARGS]),
+                            packed_fields(with_extra), NULL};
+            sent = call.fields ? pb_send_call(site, &call) : PB_FAILED;
+            Py_XDECREF(call.fields);
+        }
+    }
+    pb_site_release(site);
+    return sent;
+}
+
+PyObject *pb_route_forward(pb_route *route, PyObject *record) {
+    if ((PyObject *)Py_TYPE(record) != record_class) Py_RETURN_FALSE;
+    PyObject *attributes = PyObject_GenericGetDict(record, NULL);
+    if (!attributes) return NULL;
+    Py_ssize_t extra = PyDict_GET_SIZE(attributes) - plain_size;
+    if (extra) /* Another handler's formatter leaves these two behind. */
+        extra -= !!PyDict_GetItem(attributes, pb_names.message) + !!PyDict_GetItem(attributes, pb_names.asctime);
+
+    PyObject *const names[ITEM_COUNT] = {pb_names.name,     pb_names.msg,      pb_names.args,     pb_names.levelno,
+                                         pb_names.pathname, pb_names.lineno,   pb_names.funcName, pb_names.created,
+                                         pb_names.process,  pb_names.exc_info, pb_names.exc_text, pb_names.stack_info};
+    PyObject *items[ITEM_COUNT];
+    int found = 0;
+    bool from_hub = extra && PyDict_GetItem(attributes, pb_names._from_pbbackend_hub);
+    while (!from_hub && found < ITEM_COUNT && (items[found] = PyDict_GetItemWithError(attributes, names[found])))
+        Py_INCREF(items[found++]);
+    pb_sent sent = PyErr_Occurred() ? PB_FAILED : PB_NO_HUB;
+    if (found == ITEM_COUNT) sent = forward(route, items, extra ? attributes : NULL);
+    while (found) Py_DECREF(items[--found]);
+    Py_DECREF(attributes);
+    return sent == PB_FAILED ? NULL : PyBool_FromLong(sent != PB_NO_HUB);
+}

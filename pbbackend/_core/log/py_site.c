@@ -1,0 +1,111 @@
+/* The cache of call sites, and publishing them in a ring's table. */
+#include "log/py_log.h"
+
+#include "log/format.h"
+
+#define SLOTS 16384u
+#define MAX_SITES (SLOTS / 2) /* Then it starts afresh, so code that is made at run time cannot pile up. */
+
+static pb_call_site **table;
+static unsigned site_count;
+
+static inline pb_call_site **slot_for(const pb_site_key *key) {
+    uint64_t hash = (uintptr_t)key->where + 31 * ((uintptr_t)key->name + (uint64_t)key->level) +
+                    ((uint64_t)key->position << 24);
+    for (uint64_t at = hash * UINT64_C(0x9E3779B97F4A7C15) >> 40;; at++) {
+        pb_call_site **slot = &table[at % SLOTS];
+        if (!*slot) return slot;
+        const pb_site_key *found = &(*slot)->key;
+        if (found->where == key->where && found->position == key->position && found->name == key->name &&
+            found->level == key->level && found->route == key->route)
+            return slot;
+    }
+}
+
+pb_call_site *pb_site_find(const pb_site_key *key) {
+    pb_call_site *site = table ? *slot_for(key) : NULL;
+    if (site) site->references++;
+    return site;
+}
+
+void pb_site_destroy(pb_call_site *site) {
+    Py_DECREF(site->key.where);
+    Py_DECREF(site->key.name);
+    Py_DECREF(site->key.route);
+    Py_DECREF(site->file);
+    Py_DECREF(site->function);
+    Py_XDECREF(site->message);
+    Py_XDECREF(site->description);
+    PyMem_Free(site);
+}
+
+static void adopt_message(pb_call_site *site, PyObject *message) {
+    if (!PyUnicode_CheckExact(message) || PyUnicode_GET_LENGTH(message) > PB_MAX_FORMAT_BYTES) return;
+    Py_ssize_t size;
+    const char *text = PyUnicode_AsUTF8AndSize(message, &size);
+    if (!text) {
+        PyErr_Clear();
+        return;
+    }
+    site->message = Py_NewRef(message);
+    pb_format format;
+    if (!pb_format_parse(&format, (pb_span){(const uint8_t *)text, (size_t)size})) return;
+    site->arg_count = 0;
+    for (int i = 0; i < format.piece_count; i++)
+        if (format.pieces[i].conversion) site->conversions[site->arg_count++] = format.pieces[i].conversion;
+}
+
+pb_call_site *pb_site_add(const pb_site_key *key, PyObject *file, int line, PyObject *function, PyObject *message) {
+    pb_call_site *site = PyMem_Malloc(sizeof *site);
+    if (!site) return (pb_call_site *)PyErr_NoMemory();
+    *site = (pb_call_site){.key = *key, .references = 1, .file = Py_NewRef(file), .function = Py_NewRef(function),
+                           .line = line, .arg_count = -1};
+    Py_INCREF(key->where);
+    Py_INCREF(key->name);
+    Py_INCREF(key->route);
+    adopt_message(site, message);
+
+    pb_call_site **full = site_count == MAX_SITES ? table : NULL;
+    if (full || !table) table = PyMem_Calloc(SLOTS, sizeof *table), site_count = 0;
+    pb_call_site **slot = table ? slot_for(key) : NULL;
+    if (slot && !*slot) *slot = site, site->references++, site_count++;
+    /* Last, because letting go of a code object can run Python, and that can log. */
+    for (unsigned at = 0; full && at < SLOTS; at++)
+        if (full[at]) pb_site_release(full[at]);
+    PyMem_Free(full);
+    return site;
+}
+
+/* The frame that first uses the site publishes it too, so it needs no ordering of its own. */
+static uint16_t add_to_table(pb_link *link, pb_span description) {
+    uint32_t id = link->sites_used;
+    uint64_t entries = (pb_frame_bytes(description.size) + PB_SITE_ALIGN - 1) / PB_SITE_ALIGN;
+    if (entries > PB_MAX_SITES - id) return PB_SITE_INLINE;
+    uint8_t *entry = pb_site_entry(&link->writer.ring, id);
+    pb_span copy = {memcpy(entry + sizeof(pb_frame_head), description.data, description.size), description.size};
+    pb_frame_head head = {(uint32_t)copy.size, pb_site_checksum(link->generation, id, copy)};
+    memcpy(entry, &head, sizeof head);
+    link->sites_used += (uint32_t)entries;
+    return (uint16_t)id;
+}
+
+bool pb_site_publish(pb_call_site *site) {
+    pb_route *route = site->key.route;
+    pb_link *link = (pb_link *)Py_NewRef(route->link);
+    PyObject *description = PyObject_GetAttr((PyObject *)route, pb_names._describe);
+    if (description)
+        Py_SETREF(description, PyObject_CallFunction(description, "OiOOiOO", link, site->key.level, site->key.name,
+                                                     site->file, site->line, site->function,
+                                                     site->message ? site->message : Py_None));
+    char *data;
+    Py_ssize_t size;
+    bool described = description && PyBytes_AsStringAndSize(description, &data, &size) == 0;
+    if (described && route->link == link && route->fork_count == pb_fork_count && site->link_id != link->id) {
+        site->id = add_to_table(link, (pb_span){(const uint8_t *)data, (size_t)size});
+        site->link_id = link->id;
+        Py_XSETREF(site->description, site->id == PB_SITE_INLINE ? Py_NewRef(description) : NULL);
+    }
+    Py_XDECREF(description);
+    Py_DECREF(link);
+    return described;
+}

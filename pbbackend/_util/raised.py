@@ -1,0 +1,31 @@
+"""An exception in users' code, as data that can leave its process."""
+
+from typing import NamedTuple, Self
+
+from pbbackend._util import user_code
+from pbbackend._util.text import format_exception, safely
+from pbbackend.errors import StubError
+
+
+class Raised(NamedTuple):
+    type_name: str
+    text: str
+    traceback: str
+    file: str
+    line: int
+
+    @classmethod
+    def of(cls, error: BaseException, *, ours: tuple[str, ...] = ()) -> Self:
+        """Frames in the folders `ours` are left off the top of the traceback."""
+        frames = error.__traceback__
+        while frames is not None and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(ours):
+            frames = frames.tb_next
+        traceback = format_exception((type(error), error, frames))
+        return cls(type(error).__name__, safely(str, error), traceback, *user_code.where_raised(error, ours=ours))
+
+    def __str__(self) -> str:
+        place = f" ({self.file}:{self.line})" if self.file else ""
+        return f"{self.type_name}{': ' if self.text else ''}{self.text}{place}"
+
+    def as_error(self, kind: type[StubError], message: str, *, stub: str = "") -> StubError:
+        return kind(message, stub=stub, **self._asdict())

@@ -1,0 +1,78 @@
+"""Finding users' classes and functions by "file.py:Name" or "package.module:Name"."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+import zlib
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pbbackend.errors import ConfigError
+
+PACKAGE_FOLDER = str(Path(__file__).parents[1])
+
+root = ""  # On a node that was sent copies of users' files: what goes before a file's own path to find its copy.
+
+
+def resolve(target: str) -> str:
+    """Checks the form, and makes a file's path absolute. Imports nothing."""
+    where, _, name = target.rpartition(":") if isinstance(target, str) else ("", "", "")
+    if not where or not all(part.isidentifier() for part in name.split(".")):
+        raise ConfigError(f'{target!r} must be of the form "file.py:Name" or "package.module:Name"')
+    if not where.endswith(".py"):
+        return target
+    path = Path(where).expanduser().absolute()
+    if not path.is_file():
+        raise ConfigError(f"{target!r}: there is no file {path}")
+    return f"{path}:{name}"
+
+
+def load(target: str) -> Any:
+    """Imports the module, once a process. A file can import the modules beside it."""
+    where, _, name = target.rpartition(":")
+    module = _import_file(Path(root + where)) if where.endswith(".py") else importlib.import_module(where)
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise ConfigError(f"{where} does not define {name}") from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # Last, so that a file named like a library does not hide it.
+    name = path.stem
+    if not name.isidentifier() or _origin(name) != path.resolve():
+        name = f"{name.replace('.', '_')}_{zlib.crc32(bytes(path)):08x}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _origin(name: str) -> Path | None:
+    try:
+        spec = importlib.util.find_spec(name)
+    except ValueError:
+        return None
+    return Path(spec.origin).resolve() if spec is not None and spec.origin else None
+
+
+def where_raised(error: BaseException, *, ours: tuple[str, ...] = ()) -> tuple[str, int]:
+    """The innermost frame that is the user's own: not ours, nor Python's, nor an installed library's."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return error.filename, error.lineno or 0
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    outside = [frame for frame in frames if not frame[0].startswith((f"{PACKAGE_FOLDER}/", "<frozen", *ours))]
+    python = f"{Path(traceback.__file__).parent}/"
+    users = [frame for frame in outside if not frame[0].startswith(python) and "-packages/" not in frame[0]]
+    return (users[-1:] or outside[:1] or frames[-1:] or [("", 0)])[0]

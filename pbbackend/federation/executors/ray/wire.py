@@ -1,0 +1,152 @@
+"""What passes between the parent, the driver and the nodes. It is msgpack, with the bytes of an arena beside it."""
+
+import importlib.metadata
+import platform
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from pbbackend._util.raised import Raised
+from pbbackend.config import Config
+from pbbackend.errors import Error, RunError, StubDied, StubError, StubTimeout
+from pbbackend.ipc import Arena, codec
+
+MOST_TASKS_A_STUB = 8
+
+_KINDS: dict[str, type[StubError]] = {kind.__name__: kind for kind in (StubError, StubDied, StubTimeout)}
+
+
+def dumps(value: object) -> bytes:
+    packed = codec.Packed(value)
+    blocks = bytearray(packed.block_bytes)
+    packed.write_blocks(memoryview(blocks))
+    return b"".join([len(blocks).to_bytes(8, "little"), blocks, packed.message])
+
+
+def loads(data: bytes) -> Any:
+    end = 8 + int.from_bytes(data[:8], "little")
+    return codec.unpack(memoryview(data)[end:], memoryview(bytearray(memoryview(data)[8:end])))
+
+
+class Failure(NamedTuple):
+    """An error of ours, as data."""
+
+    kind: str
+    message: str
+    details: dict[str, Any]
+
+    @classmethod
+    def of(cls, error: Error) -> Self:
+        details = {name: getattr(error, name) for name in Raised._fields} if isinstance(error, StubError) else {}
+        return cls(type(error).__name__, str(error), details)
+
+    def without(self, root: str) -> Self:
+        """With the paths of a node's copies turned into the user's own."""
+        details = {
+            name: each.replace(root, "") if isinstance(each, str) else each for name, each in self.details.items()
+        }
+        return self._replace(message=self.message.replace(root, ""), details=details)
+
+    def as_error(self) -> Error:
+        return _KINDS[self.kind](self.message, **self.details) if self.kind in _KINDS else RunError(self.message)
+
+
+class Order(NamedTuple):
+    """A call to a Runner, on its way to a node."""
+
+    lane: int
+    method: str
+    packed: bytes
+    version: tuple[int, int] | None  # Which mirror of the parent's arenas holds it, and its number.
+    outline: tuple[bytes, int, bytes] | None  # Of its slot.
+    timeout_s: float | None
+
+
+class Batch(NamedTuple):
+    orders: list[Order]
+    versions: list[tuple[int, int]]  # Those that the node has not been sent before.
+
+
+class Done(NamedTuple):
+    lane: int
+    seconds: float
+    result: bytes | None
+    files: dict[str, bytes]  # What it wrote for the run's folder.
+    failure: Failure | None
+
+
+class Reply(NamedTuple):
+    """With all that the node logged before `until_s` and has not sent yet, which covers all of these results."""
+
+    results: list[Done]
+    records: bytes
+    until_s: float
+    is_spent: bool  # Every stub has used up its restarts.
+    is_last: bool
+
+
+class Platform(NamedTuple):
+    pbbackend: str
+    torch: str
+    cpu: str
+
+    @classmethod
+    def here(cls) -> Self:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        models = (line.partition(":")[2].strip() for line in lines if line.startswith(("model name", "CPU part")))
+        return cls(_version("pbbackend"), _version("torch"), next(models, platform.machine()))
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+class Settings(NamedTuple):
+    """What the driver needs of the config."""
+
+    address: str | None
+    local_folder: str | None  # For a Ray of the run's own.
+    wait_s: float
+    stubs: int | None
+    threads: int
+    device: str
+    per_round: int
+    level: str
+    out: Path
+
+    @classmethod
+    def of(cls, config: Config, *, out: Path, local_folder: str | None) -> Self:
+        runtime = config.runtime
+        return cls(
+            address=runtime.address,
+            local_folder=local_folder,
+            wait_s=runtime.wait_s,
+            stubs=runtime.stubs,
+            threads=runtime.threads,
+            device=runtime.device,
+            per_round=config.clients.per_round,
+            level=config.log.level,
+            out=out,
+        )
+
+
+Outcome = tuple[bytes | None, Failure | None]  # A Runner's packed result, or why there is none.
+
+
+class Job(NamedTuple):
+    """A call to a Runner, while the driver has it. The arenas are the parent's."""
+
+    method: str
+    packed: bytes
+    version: tuple[int, Arena] | None
+    slot: Arena | None
+    timeout_s: float | None
+    outcome: Future[Outcome]
+
+    def end(self, result: bytes | None, failure: Failure | None) -> None:
+        """The first word stands."""
+        if not self.outcome.done():
+            self.outcome.set_result((result, failure))

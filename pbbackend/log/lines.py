@@ -1,0 +1,85 @@
+"""A JSON line read back, and shown as the text line that _core/log/style.c writes for the same record."""
+
+import json
+import logging
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pbbackend._util.text import indented, one_line
+
+_LEVELS = logging.getLevelNamesMapping()
+_NEEDS_QUOTES = re.compile(r'[\x00- "=\[\]]|\A\Z')
+_NEEDS_ESCAPE = re.compile('["\\\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]')
+_SHORT_ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_LEVEL_COLORS = (logging.ERROR, "1;31"), (logging.WARNING, "33"), (logging.INFO, "32"), (logging.NOTSET, "34")
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    time: str
+    level_name: str
+    logger: str
+    worker: str
+    place: str
+    fields: dict[str, Any]
+    fields_text: str
+    body: str  # The message, then any exception.
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self | None:
+        """None for a line that is not a record."""
+        try:
+            match record := json.loads(raw.decode()):
+                case {"time": str(), "level": str(), "worker": str(), "file": str(), "line": int(), "message": str()}:
+                    fields, exception = record.get("fields") or {}, record.get("exception") or ""
+                case _:
+                    return None
+            if not isinstance(fields, dict) or not isinstance(exception, str):
+                return None
+            pairs = " ".join(f"{_word(key)}={_value(value)}" for key, value in fields.items())
+        except (ValueError, RecursionError):
+            return None
+        place = f"{record['file'].rpartition('/')[2]}:{record['line']}"
+        body = f"{record['message']}\n{exception}" if exception else record["message"]
+        logger = str(record.get("logger", ""))
+        return cls(record["time"], record["level"], logger, record["worker"], place, fields, pairs, body)
+
+    @property
+    def level(self) -> int | None:
+        """None for a name that only the writing program knows."""
+        number = self.level_name.removeprefix("Level ")
+        return int(number) if number.isdecimal() and len(number) <= 10 else _LEVELS.get(self.level_name.upper())
+
+    def text(self, *, color: bool) -> str:
+        time, level, worker, place = map(_one_line, (self.time, self.level_name, self.worker, self.place))
+        rest = (f"[{self.fields_text}] " if self.fields else "") + indented(self.body)
+        if not color:
+            return f"{time} {level} {worker} {place} {rest}\n"
+        rank = logging.INFO if self.level is None else self.level
+        tint = next(code for least, code in _LEVEL_COLORS if rank >= least)
+        return f"\x1b[2m{time}\x1b[0;{tint}m {level}\x1b[0;36m {worker}\x1b[0;2m {place}\x1b[0m {rest}\n"
+
+
+def _one_line(text: str) -> str:
+    return text if text.isprintable() else one_line(text).replace("\t", "\\t")
+
+
+def _word(text: str) -> str:
+    return _json(text) if _NEEDS_QUOTES.search(text) else _one_line(text)
+
+
+def _value(value: object) -> str:
+    return _word(value) if isinstance(value, str) else _json(value)
+
+
+def _json(value: object) -> str:
+    """json.dumps either escapes all that is not ASCII, or lets some control characters through."""
+    if isinstance(value, str):
+        escaped = _NEEDS_ESCAPE.sub(lambda found: _SHORT_ESCAPES.get(found[0], f"\\u{ord(found[0]):04x}"), value)
+        return f'"{escaped}"'
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_json(key)}:{_json(member)}" for key, member in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_json, value)) + "]"
+    return json.dumps(value)

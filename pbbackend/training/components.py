@@ -1,0 +1,112 @@
+"""The pieces of training that a config names or Python passes: model, client, loss, optimizer, callbacks."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pbbackend._util import seeds, user_code
+from pbbackend.config import Config
+from pbbackend.errors import ConfigError
+from pbbackend.training import _models
+from pbbackend.training._callbacks import Callbacks
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+_MODELS: dict[str, Callable[..., nn.Module]] = {"2nn": _models.two_layer, "cnn": _models.convolutional}
+
+
+def _mse(output: Tensor, target: Tensor) -> Tensor:
+    if not target.is_floating_point() and output.numel() != target.numel():
+        target = functional.one_hot(target, output.shape[-1])
+    return functional.mse_loss(output, target.reshape(output.shape).to(output.dtype))
+
+
+class PlainSgd:
+    """torch.optim.SGD's arithmetic, to the bit. Making a torch optimizer imports the compiler, which is slow."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter], *, lr: float, momentum: float, weight_decay: float) -> None:
+        self.parameters = list(parameters)
+        self.before_step: Callable[[Sequence[Tensor]], None] | None = None
+        self._lr, self._momentum, self._weight_decay = lr, momentum, weight_decay
+        self._velocities: dict[Tensor, Tensor] = {}
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def step(self) -> None:
+        if self.before_step is not None:
+            self.before_step(self.parameters)
+        with torch.no_grad():
+            moved: list[Tensor] = [parameter for parameter in self.parameters if parameter.grad is not None]
+            if moved:
+                torch._foreach_add_(moved, [self._direction(parameter) for parameter in moved], alpha=-self._lr)
+
+    def _direction(self, parameter: Tensor) -> Tensor:
+        gradient = parameter.grad
+        assert gradient is not None
+        if self._weight_decay:
+            gradient = gradient.add(parameter, alpha=self._weight_decay)
+        if not self._momentum:
+            return gradient
+        if parameter in self._velocities:
+            return self._velocities[parameter].mul_(self._momentum).add_(gradient)
+        self._velocities[parameter] = gradient.clone()
+        return self._velocities[parameter]
+
+
+class Components:
+    """`given` holds what was passed in Python, which takes the place of what the config names."""
+
+    def __init__(self, config: Config, given: Mapping[str, Any]) -> None:
+        self._config = config
+        self._given = given
+
+    def _choose(self, part: str, named: str | None, builtins: Mapping[str, Any]) -> Any:
+        if part in self._given or named is None:
+            return self._given.get(part)
+        return builtins[named] if named in builtins else user_code.load(named)
+
+    def model(self, shape: Sequence[int], outputs: int) -> nn.Module:
+        """The same initial weights wherever it is called."""
+        builtins = {name: partial(make, shape, outputs) for name, make in _MODELS.items()}
+        make = self._choose("model", self._config.model.name, builtins)
+        seeds.reseed(self._config.seed, "model")
+        args = self._config.to_dict()["model"]["args"]
+        try:
+            model = make(**args)
+        except TypeError as error:
+            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                raise  # From inside the model's own code, whose line says more.
+            raise ConfigError(f"model.args is {args}, which the model does not take: {error}") from None
+        if not isinstance(model, nn.Module):
+            raise ConfigError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+        return model
+
+    def client_class(self) -> Any:
+        return self._choose("client", self._config.clients.class_, {})
+
+    def loss(self) -> Loss:
+        loss = self._choose("loss", self._config.train.loss, {"cross_entropy": functional.cross_entropy, "mse": _mse})
+        return loss() if isinstance(loss, type) else loss  # type: ignore[no-any-return]
+
+    def optimizer(self, parameters: Iterable[nn.Parameter], *, unseen: bool) -> Any:
+        """`unseen` says that no user code will look at it."""
+        train = self._config.train
+        sgd = PlainSgd if unseen else torch.optim.SGD
+        builtins = {
+            "sgd": partial(sgd, momentum=train.momentum, weight_decay=train.weight_decay),
+            "adam": partial(torch.optim.Adam, weight_decay=train.weight_decay),
+            "adamw": partial(torch.optim.AdamW, weight_decay=train.weight_decay),
+        }
+        return self._choose("optimizer", train.optimizer, builtins)(parameters, lr=train.lr)
+
+    def client_callbacks(self) -> Callbacks:
+        """New ones each time, so that nothing passes from one client to the next."""
+        named = map(user_code.load, self._config.clients.callbacks)
+        return Callbacks(copy.deepcopy([*named, *self._given.get("client_callbacks", ())]))
