@@ -14,10 +14,9 @@ from pbbackend._util.raised import Raised
 from pbbackend._util.text import one_line
 from pbbackend.config import Config
 from pbbackend.errors import BadType, ConfigError, Error, HubError, RunError, StubError
-from pbbackend.federation._executors import Executor, Inline, Stopped, Stubs
 from pbbackend.federation._folder import RunFolder
 from pbbackend.federation._result import Result
-from pbbackend.federation.executors.ray.executor import OnRay
+from pbbackend.federation.executors import EXECUTORS, Executor, Stopped
 from pbbackend.log import FileSink, JsonSink, LogHub
 from pbbackend.log.routing import Forward, has_hub
 from pbbackend.tracking import MetricsSink
@@ -145,7 +144,7 @@ class Federation:
             raise
 
     def _launch(self, hub: LogHub) -> Executor:
-        kind = {"stubs": Stubs, "inline": Inline, "ray": OnRay}[self.config.runtime.executor]
+        kind = EXECUTORS[self.config.runtime.executor]
         given = {name: value for name, value in self._given.items() if name in _FOR_CLIENTS}
         return kind(self.config, given, hub=hub, out=self.out, should_stop=lambda: self._stop_asked)
 

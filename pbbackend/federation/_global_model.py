@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pbbackend._util import seeds
-from pbbackend.federation._executors import Version
 from pbbackend.federation._strategy import Strategy, Update
+from pbbackend.federation.executors import Version
 from pbbackend.ipc import Arena
 from pbbackend.training._layout import Weights
 

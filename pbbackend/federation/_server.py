@@ -18,7 +18,6 @@ from pbbackend.config import Config
 from pbbackend.errors import ConfigError, RunError, StubDied, StubError
 from pbbackend.federation import strategies
 from pbbackend.federation._checkpoints import Checkpoints
-from pbbackend.federation._executors import Executor, Stopped, Version
 from pbbackend.federation._facts import DataFacts
 from pbbackend.federation._folder import FORMAT, RunFolder, write_json
 from pbbackend.federation._global_model import GlobalModel
@@ -30,6 +29,7 @@ from pbbackend.federation._rounds import Rounds
 from pbbackend.federation._selection import Selection
 from pbbackend.federation._strategy import Strategy
 from pbbackend.federation._tasks import Tasks
+from pbbackend.federation.executors import Executor, Stopped, Version
 from pbbackend.log import LogHub
 from pbbackend.tracking import TBWriter
 from pbbackend.training import Context, EarlyStopping, Event, Samples, _storage

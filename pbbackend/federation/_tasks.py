@@ -9,9 +9,9 @@ from pbbackend._util import portable, seeds
 from pbbackend.config import Config
 from pbbackend.data.split import Split
 from pbbackend.errors import RunError, StubDied, StubError, StubTimeout
-from pbbackend.federation._executors import Executor
 from pbbackend.federation._global_model import Arenas, GlobalModel
 from pbbackend.federation._ledger import Ledger
+from pbbackend.federation.executors import Executor
 from pbbackend.ipc import Arena
 from pbbackend.log import Logger
 from pbbackend.training._layout import Weights

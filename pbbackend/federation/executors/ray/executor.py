@@ -20,7 +20,7 @@ from pbbackend._util import portable
 from pbbackend._util.extras import require_installed
 from pbbackend.config import Config
 from pbbackend.errors import Error, RunError, StubDied, StubError, StubTimeout
-from pbbackend.federation._executors import POLL_S, Executor, PoolPlan, Version, Wait, recipe_of
+from pbbackend.federation.executors._base import POLL_S, Executor, PoolPlan, Version, Wait, recipe_of
 from pbbackend.federation.executors.ray import files, wire
 from pbbackend.ipc import Arena
 from pbbackend.log import LogHub

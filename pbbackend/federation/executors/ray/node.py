@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from pbbackend._util.deadline import Deadline
 from pbbackend.errors import Error, PoolClosed
-from pbbackend.federation._executors import PoolPlan
+from pbbackend.federation.executors._base import PoolPlan
 from pbbackend.federation.executors.ray import files, joining, wire
 from pbbackend.federation.executors.ray.scratch import scratch_folder
 from pbbackend.federation.executors.ray.shift import Shift

@@ -4,15 +4,11 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from pbbackend._util import portable, seeds
-from pbbackend._util.machine import usable_cpus
-from pbbackend._util.raised import Raised
+from pbbackend._util import portable
 from pbbackend.config import Config
-from pbbackend.errors import BadType, BadValue, ConfigError, StubError
+from pbbackend.errors import BadType, BadValue, ConfigError
 from pbbackend.ipc import Arena, codec
 from pbbackend.log import LogHub
 from pbbackend.pool.managed import ManagedPool
@@ -82,7 +78,7 @@ class Executor:
         return future.result()
 
 
-def _arenas(version: Version | None, slot: Arena | None) -> list[Arena]:
+def arenas_of(version: Version | None, slot: Arena | None) -> list[Arena]:
     return [*([version.arena] if version else []), *([slot] if slot else [])]
 
 
@@ -125,74 +121,3 @@ class PoolPlan(NamedTuple):
         tunables = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))
         env = {"GLIBC_TUNABLES": tunables, "PYTHONHASHSEED": "0"}  # A client may go through a set of strings.
         return ManagedPool(worker, stubs=stubs, hub=hub, args=args, env=env, **self._asdict()).launch()
-
-
-class Stubs(Executor):
-    """Starts its template at once, so that it imports torch while the parent reads the data."""
-
-    def __init__(
-        self, config: Config, given: Mapping[str, Any], *, hub: LogHub, out: Path, should_stop: Callable[[], bool]
-    ) -> None:
-        recipe = recipe_of(config, given)
-        super().__init__(should_stop)
-        self.workers = config.runtime.stubs or min(usable_cpus(), config.clients.per_round)
-        args = recipe | {"out": out, "data": self.data}
-        self._pool = PoolPlan.of(config, given).launch(
-            "pbbackend.training.runner:Runner", stubs=self.workers, hub=hub, args=args
-        )
-
-    def start(self) -> None:
-        self._wait(self._pool.started())
-
-    def build(self) -> Wait:
-        layout = super().build()
-        for _ in range(self.workers - 1):
-            self._pool.begin("warm_up")  # What fails here fails in "build" too.
-        return layout
-
-    def _submit(
-        self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
-    ) -> Wait:
-        return partial(self._wait, self._pool.begin(method, [*_arenas(version, slot), *args], timeout_s=timeout_s))
-
-    def has_workers(self) -> bool:
-        return self._pool.has_stubs()
-
-    def close(self, *, at_once: bool) -> None:
-        try:
-            self._pool.abort() if at_once else self._pool.close()
-        finally:
-            super().close(at_once=at_once)
-
-
-class Inline(Executor):
-    """Runs each call when its result is asked for, on the asking thread, where a debugger can follow it."""
-
-    def __init__(
-        self, config: Config, given: Mapping[str, Any], *, hub: LogHub, out: Path, should_stop: Callable[[], bool]
-    ) -> None:
-        import torch
-
-        from pbbackend.training.runner import Runner
-
-        super().__init__(should_stop)
-        self._with_gradients = partial(torch.set_grad_enabled, True)  # As in a stub, whatever the host's thread has.
-        self._runner = Runner()
-        self._set_up = partial(self._runner.set_up, config, given, data=self.data, out=out, route=hub.route)
-
-    def start(self) -> None:
-        self._run(self._set_up)
-
-    def _submit(
-        self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
-    ) -> Wait:
-        return partial(self._run, partial(getattr(self._runner, method), *_arenas(version, slot), *args))
-
-    def _run(self, call: Callable[[], Any]) -> Any:
-        self.check_stop()
-        try:
-            with seeds.borrowed(), self._with_gradients():
-                return call()
-        except (Exception, SystemExit) as error:
-            raised = Raised.of(error)
-            raise raised.as_error(StubError, str(raised)) from error

@@ -1,0 +1,50 @@
+"""The executor that runs clients in a pool of stubs on this machine."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pbbackend._util.machine import usable_cpus
+from pbbackend.config import Config
+from pbbackend.federation.executors._base import Executor, PoolPlan, Version, Wait, arenas_of, recipe_of
+from pbbackend.ipc import Arena
+from pbbackend.log import LogHub
+
+
+class Stubs(Executor):
+    """Starts its template at once, so that it imports torch while the parent reads the data."""
+
+    def __init__(
+        self, config: Config, given: Mapping[str, Any], *, hub: LogHub, out: Path, should_stop: Callable[[], bool]
+    ) -> None:
+        recipe = recipe_of(config, given)
+        super().__init__(should_stop)
+        self.workers = config.runtime.stubs or min(usable_cpus(), config.clients.per_round)
+        args = recipe | {"out": out, "data": self.data}
+        self._pool = PoolPlan.of(config, given).launch(
+            "pbbackend.training.runner:Runner", stubs=self.workers, hub=hub, args=args
+        )
+
+    def start(self) -> None:
+        self._wait(self._pool.started())
+
+    def build(self) -> Wait:
+        layout = super().build()
+        for _ in range(self.workers - 1):
+            self._pool.begin("warm_up")  # What fails here fails in "build" too.
+        return layout
+
+    def _submit(
+        self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
+    ) -> Wait:
+        return partial(self._wait, self._pool.begin(method, [*arenas_of(version, slot), *args], timeout_s=timeout_s))
+
+    def has_workers(self) -> bool:
+        return self._pool.has_stubs()
+
+    def close(self, *, at_once: bool) -> None:
+        try:
+            self._pool.abort() if at_once else self._pool.close()
+        finally:
+            super().close(at_once=at_once)
