@@ -11,6 +11,8 @@ from pbbackend.data._mixes import Bias, Dirichlet, Iid, Mix, Natural, Shard
 from pbbackend.data._pools import Ints, Pools, runs
 from pbbackend.errors import DataError
 
+__all__ = ["Ints", "Split"]
+
 _MIXES: dict[str, Callable[[Pools, Config], Mix]] = {
     "iid": Iid,
     "bias": Bias,
@@ -50,6 +52,14 @@ class Split:
             return self._dealt[end - size : end].copy()
         rng = generator(self._seed, "data.draw", client, 0 if self._is_static else draw)
         return self._pools.draw(self._mix.wanted(np.array([client]), draw, rng), rng)
+
+    def dealt(self) -> tuple[Ints, Ints]:
+        """The rows that were assigned at the start, as (the client of each row, the rows), ordered by client.
+
+        They belong to clients 0, 1, ... without gaps; the others draw theirs in `indices`. Do not change the arrays.
+        """
+        clients, _ = runs(self._mix.sizes[: len(self._dealt_ends)])
+        return clients, self._dealt
 
     def preferred(self, client: int) -> int | None:
         """The client's preferred label, under the bias partition."""
