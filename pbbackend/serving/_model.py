@@ -18,7 +18,7 @@ from pbbackend.serving._settings import Limits, LogSettings
 from pbbackend.serving._signature import Signature
 from pbbackend.serving._unsupported import without_effect
 
-_WORKER_MODULE = "pbbackend.stub.triton_worker"
+_WORKER_MODULE = "pbbackend.serving.triton.worker"
 _READY_WAIT_S = 2.0
 
 

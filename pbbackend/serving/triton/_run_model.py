@@ -9,10 +9,9 @@ import torch
 
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError
+from pbbackend.serving.triton._requests import InferenceRequest, InferenceResponse
+from pbbackend.serving.triton._tensor import Tensor
 from pbbackend.training.components import Components
-
-from .triton_messages import InferenceRequest, InferenceResponse
-from .triton_tensor import Tensor
 
 
 class RunModel:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-from .triton_tensor import Tensor, TritonModelException
+from pbbackend.serving.triton._tensor import Tensor, TritonModelException
 
 _RESERVED_PARAMETERS = {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "binary_data_output"}
 

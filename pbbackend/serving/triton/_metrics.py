@@ -9,8 +9,7 @@ from typing import ClassVar
 
 from pbbackend.errors import BadValue
 from pbbackend.serving._metric_table import MetricTable, Series
-
-from .triton_tensor import TritonModelException
+from pbbackend.serving.triton._tensor import TritonModelException
 
 _NAME = re.compile(r"(?!pbbackend_)[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")

@@ -20,10 +20,8 @@ from pbbackend.serving._refusal import Refusal
 from pbbackend.serving._signature import Signature
 from pbbackend.serving._tensors import Array
 from pbbackend.serving._unsupported import refuse_unsupported
-
-from . import triton_logger
-from . import triton_python_backend_utils as pb_utils
-from .triton_messages import Unsupported
+from pbbackend.serving.triton import _logger, pb_utils
+from pbbackend.serving.triton._requests import Unsupported
 
 _OURS = (f"{Path(__file__).parent}/",)
 _MAX_ID_CHARACTERS = 200  # Of a request's id, in each of its records.
@@ -58,8 +56,8 @@ class Worker:
         self._name, self._version = args["name"], args["version"]
         self._max_body_bytes = args["max_body_bytes"]
         self._loop = asyncio.Runner()
-        triton_logger.name_model(self._name)
-        triton_logger.apply_settings(args["logging"])
+        _logger.name_model(self._name)
+        _logger.apply_settings(args["logging"])
         pb_utils.MetricFamily._table = MetricTable(args["metrics"])
         pb_utils._model_dir = str(args["folder"] / self._version)
         sys.modules["triton_python_backend_utils"] = pb_utils
@@ -72,7 +70,7 @@ class Worker:
             self._config = _completed(model_class, args["config"])
             self._model = model_class()
         else:
-            from .triton_run import RunModel
+            from pbbackend.serving.triton._run_model import RunModel
 
             self._model = RunModel(args["folder"], args["run"])
             self._config = args["config"] | {"output": [self._model.describe_output()]}
@@ -106,7 +104,7 @@ class Worker:
     def infer(
         self, body: Array, head_bytes: int | None, is_compressed: bool, logging: Mapping[str, Any]
     ) -> _protocol.Reply:
-        triton_logger.apply_settings(logging)
+        _logger.apply_settings(logging)
         try:
             body = _protocol.inflate(body, self._max_body_bytes) if is_compressed else body
             request = _protocol.read_request(body, head_bytes, self._signature)

@@ -6,19 +6,18 @@ from typing import Any
 import numpy as np
 
 from pbbackend.serving import _tensors
-
-from .triton_config import ModelConfig as ModelConfig
-from .triton_logger import Logger as Logger
-from .triton_messages import InferenceRequest as InferenceRequest
-from .triton_messages import InferenceResponse as InferenceResponse
-from .triton_messages import PreferredMemory as PreferredMemory
-from .triton_messages import TritonError as TritonError
-from .triton_messages import refuse_bls
-from .triton_metrics import Metric as Metric
-from .triton_metrics import MetricFamily as MetricFamily
-from .triton_tensor import Tensor as Tensor
-from .triton_tensor import TritonModelException as TritonModelException
-from .triton_tensor import numpy_to_triton_type as numpy_to_triton_type
+from pbbackend.serving.triton._logger import Logger as Logger
+from pbbackend.serving.triton._metrics import Metric as Metric
+from pbbackend.serving.triton._metrics import MetricFamily as MetricFamily
+from pbbackend.serving.triton._model_config import ModelConfig as ModelConfig
+from pbbackend.serving.triton._requests import InferenceRequest as InferenceRequest
+from pbbackend.serving.triton._requests import InferenceResponse as InferenceResponse
+from pbbackend.serving.triton._requests import PreferredMemory as PreferredMemory
+from pbbackend.serving.triton._requests import TritonError as TritonError
+from pbbackend.serving.triton._requests import refuse_bls
+from pbbackend.serving.triton._tensor import Tensor as Tensor
+from pbbackend.serving.triton._tensor import TritonModelException as TritonModelException
+from pbbackend.serving.triton._tensor import numpy_to_triton_type as numpy_to_triton_type
 
 TRITON_STRING_TO_NUMPY = {name: _tensors.DTYPES[datatype].type for name, datatype in _tensors.CONFIG_TYPES.items()}
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
