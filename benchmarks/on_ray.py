@@ -32,7 +32,7 @@ def _parse_options() -> argparse.Namespace:
 
 def _run(options: argparse.Namespace, folder: Path) -> None:
     if not machines.can_isolate():
-        raise BenchmarkError("its machines need `ip`, `unshare` and leave to make network namespaces")
+        raise BenchmarkError("its machines need `unshare`, and permission to make network namespaces")
     command = shlex.join(["python", "benchmarks/on_ray.py", *sys.argv[1:]])
     for name, value in (describe_machine(packages=["torch", "ray", "flwr"]) | {"command": command}).items():
         print(f"{name}: {value}", flush=True)

@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import BenchmarkError, in_child
-from fedbench import loopback, tree
+from common import BenchmarkError, in_child, process_tree
+from fedbench import loopback
 from fedbench.contenders import Contender
 from fedbench.workloads import Job, Workload
 
@@ -56,7 +56,7 @@ def _supervise(contender: Contender, job: Job, *, for_memory: bool) -> Trial:
         loopback.confine(Path(job.folder))
         os.environ |= {"OMP_NUM_THREADS": str(job.threads), "PFL_PYTORCH_DEVICE": "cpu"}
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
-    tree.adopt_orphans()
+    process_tree.adopt_orphans()
     commands, output = contender.commands(job), Path(job.folder, "output.txt")
     try:
         with output.open("ab") as file:
@@ -69,7 +69,7 @@ def _supervise(contender: Contender, job: Job, *, for_memory: bool) -> Trial:
     except BenchmarkError as error:
         raise BenchmarkError(f"{error}. Its output ends:\n{output.read_text(errors='replace')[-3000:]}") from None
     finally:
-        tree.end_descendants()
+        process_tree.end_descendants()
     return conclude(contender, job, began_at=began_at, peak_bytes=peak_bytes)
 
 
@@ -97,7 +97,7 @@ def _watch(processes: list[subprocess.Popen[bytes]], *, for_memory: bool) -> int
         if time.monotonic() > deadline:
             raise BenchmarkError(f"it did not finish in {_TIMEOUT_S} s")
         if for_memory:
-            peak_bytes = max(peak_bytes, tree.memory_bytes())
+            peak_bytes = max(peak_bytes, process_tree.memory_bytes())
         time.sleep(_SAMPLE_PAUSE_S if for_memory else _POLL_S)
     return peak_bytes if for_memory else None
 

@@ -1,8 +1,8 @@
 """Whether the memory of a hub and its writers grows with the number of records."""
 
-import os
+import psutil
 
-from common import print_table, tree_pss_bytes
+from common import print_table, process_tree
 from logbench.crew import Crew, trial
 from logbench.messages import MESSAGES
 from logbench.ours import Text
@@ -11,15 +11,19 @@ from logbench.plan import Memory, Plan, Results
 _WRITERS = 4
 
 
+def _pss_bytes() -> int:
+    return process_tree.pss_bytes([psutil.Process(), *process_tree.descendants()])["Pss"]
+
+
 def run(plan: Plan, results: Results) -> None:
     marks = plan.memory_records // 10, plan.memory_records
 
     def pss_after(crew: Crew, records: int) -> int:
         crew.burst(max(records // _WRITERS - crew.records, 0))
-        return tree_pss_bytes(os.getpid())
+        return _pss_bytes()
 
     def measure(crew: Crew) -> tuple[int, int]:
-        tree_pss_bytes(os.getpid())  # What measuring itself allocates is not growth.
+        _pss_bytes()  # What measuring itself allocates is not growth.
         return pss_after(crew, marks[0]), pss_after(crew, marks[1])
 
     rows = []

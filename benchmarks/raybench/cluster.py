@@ -7,26 +7,17 @@ import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from raybench.machines import IsolatedMachine, Machine, Network, end
+from raybench.machines import Machine, Network, end
 
-_STARTING_S = 100
+_START_TIMEOUT_S = 100
 _OBJECT_STORE_BYTES = 2 << 30
-_JOIN_ON_LOOPBACK = Path(__file__).with_name("join_on_loopback.py")
 
 
 class RayCluster:
-    def __init__(
-        self,
-        network: Network,
-        *,
-        head_cpus: int,
-        env: Mapping[str, str] | None = None,
-        python: Path = Path(sys.executable),
-    ) -> None:
-        """Ray's processes get `env`, and as MACHINE their machine's number, from 0."""
+    def __init__(self, network: Network, *, head_cpus: int, env: Mapping[str, str]) -> None:
+        """Ray's processes get `env`, and their machine's number, from 0, in the variable MACHINE."""
         self._network = network
-        self._env = dict(env or {})
-        self._python = python
+        self._env = dict(env)
         self._folder = network.folder / "ray"
         self._folder.mkdir(exist_ok=True)
         self._processes: dict[Machine, subprocess.Popen[bytes]] = {}
@@ -38,7 +29,10 @@ class RayCluster:
         self._start(self.head, head_cpus, flags)
 
     def add_node(self, *, cpus: int, private: Iterable[Path] = ()) -> Machine:
-        """Returns once it is part of the cluster."""
+        """Returns once it is part of the cluster. The network must be isolated.
+
+        A Ray that is set to stay on loopback refuses to join a cluster.
+        """
         machine = self._network.add_machine(private=[self._folder, *private])
         self._start(machine, cpus, [f"--address={self.address}"])
         return machine
@@ -47,18 +41,16 @@ class RayCluster:
         end(self._processes[machine])
 
     def _start(self, machine: Machine, cpus: int, flags: list[str]) -> None:
-        joins_on_loopback = machine is not self.head and not isinstance(machine, IsolatedMachine)
-        ray = [self._python, _JOIN_ON_LOOPBACK] if joins_on_loopback else [self._python.with_name("ray")]
         flags += [f"--num-cpus={cpus}", f"--node-ip-address={machine.address}", "--disable-usage-stats", "--block"]
         flags += [f"--object-store-memory={_OBJECT_STORE_BYTES}", "--min-worker-port=0", "--max-worker-port=0"]
         flags += ['--resources={"TPU": 0}']  # Ray asks a metadata server about any TPU that it finds.
         output = machine.temporary / "ray.txt"
         with output.open("wb") as file:
-            command = [*map(str, ray), "start", *flags]
+            command = [str(Path(sys.executable).with_name("ray")), "start", *flags]
             env = self._env | {"PYTHONUNBUFFERED": "1", "MACHINE": str(len(self._processes))}
             process = machine.start(command, env=env, stdout=file, stderr=file)
         self._processes[machine] = process
-        ends_at = time.monotonic() + _STARTING_S
+        ends_at = time.monotonic() + _START_TIMEOUT_S
         while "Ray runtime started" not in (text := output.read_text(errors="replace")):
             if process.poll() is not None or time.monotonic() > ends_at:
                 raise OSError(f"Ray did not start on {machine.address}:\n{text[-3000:]}")

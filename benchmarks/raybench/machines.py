@@ -1,7 +1,7 @@
 """Several machines on this one: each with its own network interface, processes, /dev/shm and temporary folder.
 
-They hang on a switch in a network namespace of its own, from which no route leads out. Where namespaces are not
-allowed, the machines are process groups that share loopback.
+They are connected by a switch in a network namespace of its own, from which no route leads out. Where namespaces are
+not allowed, a machine is a process group on loopback.
 """
 
 import contextlib
@@ -11,26 +11,29 @@ import os
 import secrets
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from fedbench import loopback, tree
+from fedbench import loopback
+
+from common import process_tree
+from raybench import links
 
 Arguments = Sequence[str | Path]
 
-_SUBNET = "10.77.0"
 _TOKEN = secrets.token_hex(32)
 _AS_ROOT = ["--user", "--map-root-user"] if os.geteuid() else []
 _ENTER_AS_ROOT = ["--user", "--preserve-credentials"] if os.geteuid() else []
-_HOLD = "echo; exec cat"  # Ends, and its machine with it, when its input closes: so also if this process is killed.
+_LINKS = [sys.executable, "-P", links.__file__]
 
 
 @functools.cache
 def can_isolate() -> bool:
-    script = "ip link add one type veth peer name two && ip link add three type bridge && mount -t tmpfs tmpfs /dev/shm"
-    command = ["unshare", *_AS_ROOT, "--net", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-c", script]
+    namespaces = ["unshare", *_AS_ROOT, "--net", "--mount", "--pid", "--fork", "--mount-proc"]
+    command = [*namespaces, "sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && "$@"', "sh", *_LINKS, "probe"]
     try:
         return subprocess.run(command, capture_output=True).returncode == 0
     except OSError:
@@ -38,6 +41,10 @@ def can_isolate() -> bool:
 
 
 def _hold(command: Arguments) -> subprocess.Popen[bytes]:
+    """Starts a process that keeps namespaces alive, and waits for its first line.
+
+    It must end when its input closes, so that the namespaces also go if this process is killed.
+    """
     holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     assert holder.stdout is not None
     if not holder.stdout.readline():
@@ -51,7 +58,7 @@ def _release(holder: subprocess.Popen[bytes]) -> None:
 
 
 class Machine:
-    """One that shares loopback and every folder with this process."""
+    """A machine that shares loopback and every folder with this process."""
 
     address = "127.0.0.1"
     _switches: Mapping[str, str] = loopback.ON_LOOPBACK
@@ -86,11 +93,9 @@ class Machine:
         """Ends all that runs on it, at once."""
         for process in self._started:
             if process.returncode is None:
-                in_other_groups = tree.descendants(process.pid)  # As Ray's workers are.
+                in_other_groups = process_tree.descendants(process.pid)  # Ray's workers leave the process group.
                 end(process)
-                for pid in in_other_groups:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
+                process_tree.kill(in_other_groups)
 
 
 def end(process: subprocess.Popen[Any]) -> None:
@@ -105,24 +110,17 @@ class IsolatedMachine(Machine):
 
     def __init__(self, folder: Path, *, number: int, switch: int, private: Iterable[Path]) -> None:
         super().__init__(folder)
-        self.address = f"{_SUBNET}.{number}"
-        self._at_switch = ["nsenter", f"--target={switch}", *_ENTER_AS_ROOT, "--net"]
-        self._port = f"port{number}"
+        self.address = f"{links.SUBNET}.{number}"
+        at_switch = ["nsenter", f"--target={switch}", *_ENTER_AS_ROOT, "--net"]
         mounts = 'for folder; do mount -t tmpfs tmpfs "$folder" || exit; done'
         own = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-c"]
         # The shell stays as process 1, and reaps the orphans.
-        self._holder = _hold([*self._at_switch, *own, f"{mounts}; echo; cat; exit", "sh", "/dev/shm", *private])
-        self._pid = Path(f"/proc/{self._holder.pid}/task/{self._holder.pid}/children").read_text().strip()
+        self._holder = _hold([*at_switch, *own, f"{mounts}; echo; cat; exit", "sh", "/dev/shm", *private])
+        self._pid = process_tree.descendants(self._holder.pid)[0].pid
         self._prefix = ["nsenter", f"--target={self._pid}", *_ENTER_AS_ROOT, "--net", "--mount", "--pid"]
         self.shared_memory = Path(f"/proc/{self._pid}/root/dev/shm")
         self.processes = Path(f"/proc/{self._pid}/root/proc")
-        self._ip(f"link add {self._port} type veth peer name eth0 netns {self._pid}")
-        self._ip(f"link set {self._port} master switch up")
-        set_up = f"ip address add {self.address}/24 dev eth0 && ip link set eth0 up && ip link set lo up"
-        self.run(["sh", "-c", f"{set_up} && ip route add default via {_SUBNET}.254"])
-
-    def _ip(self, arguments: str) -> None:
-        subprocess.run([*self._at_switch, "ip", *arguments.split()], check=True)
+        subprocess.run([*at_switch, *_LINKS, "plug", str(number), str(self._pid)], check=True)
 
     def traffic(self) -> tuple[int, int]:
         """The bytes that it has received from other machines, and sent to them."""
@@ -132,9 +130,6 @@ class IsolatedMachine(Machine):
 
     def network_table(self, name: str) -> str:
         return Path(f"/proc/{self._pid}/net/{name}").read_text()
-
-    def unplug(self) -> None:
-        self._ip(f"link set {self._port} down")
 
     def kill(self) -> None:
         _release(self._holder)
@@ -151,12 +146,12 @@ class Network:
         self._numbers = itertools.count(1)
         self._switch = None
         if isolated:
-            script = f"ip link add switch type bridge && ip link set switch up && {{ {_HOLD}; }}"
-            self._switch = _hold(["unshare", *_AS_ROOT, "--net", "sh", "-c", script])
+            script = '"$@" && echo && exec cat'
+            self._switch = _hold(["unshare", *_AS_ROOT, "--net", "sh", "-c", script, "sh", *_LINKS, "make_switch"])
             self._undo.callback(_release, self._switch)
 
     def add_machine(self, *, private: Iterable[Path] = ()) -> Machine:
-        """In place of each of the folders `private` it has an empty one of its own, if it can be isolated."""
+        """An isolated machine sees an empty folder of its own in place of each of the `private` folders."""
         folder = self.folder / str(number := next(self._numbers))
         machine = (
             Machine(folder)

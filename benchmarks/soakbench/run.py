@@ -11,9 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import IO
 
-from fedbench import tree
-
-from common import BenchmarkError, show_progress
+from common import BenchmarkError, process_tree, show_progress
 from soakbench import processes
 from soakbench.killer import Kill, kill_at_random
 from soakbench.load import Reply, ask_steadily
@@ -71,15 +69,17 @@ def _is_readable(pipe: IO[bytes], timeout_s: float) -> bool:
 
 def soak(plan: Plan) -> Watched:
     """Whatever happens, no process is left when it returns."""
-    tree.adopt_orphans()
+    process_tree.adopt_orphans()
     segments = Segments()
     try:
         with _running(undisturbed(plan), "undisturbed") as other, _running(plan, "host") as host:
             watched = _disturb(plan, host, segments, ours=(host.pid, other.pid))
         _reap_orphans()
-        return replace(watched, processes_left=tree.descendants(), segments_left=segments.present())
+        return replace(
+            watched, processes_left=[each.pid for each in process_tree.descendants()], segments_left=segments.present()
+        )
     finally:
-        tree.end_descendants()
+        process_tree.end_descendants()
         segments.remove()
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fedbench import idx, report, tree, trial
+from fedbench import idx, report, trial
 from fedbench.trial import Trial
 from fedbench.workloads import WORKLOADS
 
-from common import BenchmarkError, in_child
+from common import BenchmarkError, in_child, process_tree
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
@@ -93,9 +93,9 @@ def test_shared_memory_counts_once_whether_or_not_it_is_mapped(mapped):
         try:
             for holder in holders:
                 holder.stdout.readline()
-            return tree.memory_bytes()
+            return process_tree.memory_bytes()
         finally:
-            tree.end_descendants()
+            process_tree.end_descendants()
 
     assert size < in_child(measure) < 1.5 * size
 

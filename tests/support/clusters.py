@@ -12,9 +12,10 @@ from raybench.cluster import RayCluster
 from support.federation import write_config
 from support.logs import until
 
-# The variable lets a machine that allows namespaces test the other way too.
+# The variable runs the tests as they run where namespaces are not allowed.
 ISOLATED = machines.can_isolate() and "PBBACKEND_TEST_ON_LOOPBACK" not in os.environ
-needs_isolation = pytest.mark.skipif(not ISOLATED, reason="it needs network namespaces, which are not allowed here")
+_NOT_ISOLATED = "it needs network namespaces, which are not allowed here"
+needs_isolation = pytest.mark.skipif(not ISOLATED, reason=_NOT_ISOLATED)
 
 
 class Parent:
@@ -42,16 +43,19 @@ class Parent:
 
 
 class Site:
-    """A cluster, and the folder of signs that its clients obey."""
+    """A cluster, and a folder of marker files (`signs`) by which a test and its clients signal to each other."""
 
     def __init__(self, network: machines.Network, project: Path, *, head_cpus: int = 1) -> None:
         self.signs = network.folder / "signs"
         self.signs.mkdir()
         self.cluster = RayCluster(network, head_cpus=head_cpus, env={"SIGNS": str(self.signs)})
-        self.nodes = [self.cluster.head]  # By the number that clients know them by.
+        self.nodes = [self.cluster.head]  # A node's index is its MACHINE variable.
         self._project = project
 
     def add_node(self) -> int:
+        """Returns its index. Skips the test without namespaces: on loopback, Ray makes clusters of one node only."""
+        if not ISOLATED:
+            pytest.skip(_NOT_ISOLATED)
         self.nodes.append(self.cluster.add_node(cpus=1, private=[self._project.parent]))
         return len(self.nodes) - 1
 

@@ -86,23 +86,6 @@ def percentile(values: Iterable[float], percent: float) -> float:
     return ordered[max(math.ceil(len(ordered) * percent / 100) - 1, 0)]
 
 
-def tree_pss_bytes(pid: int) -> int:
-    """The memory of a process and its descendants, with each shared page split between those that map it."""
-    children: dict[int, list[int]] = {}
-    for status in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            parent = int(status.read_bytes().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(status.parent.name))
-    total_kib, waiting = 0, [pid]
-    while waiting:
-        each = waiting.pop()
-        waiting += children.get(each, [])
-        with contextlib.suppress(OSError):
-            if found := re.search(r"^Pss:\s+(\d+)", Path(f"/proc/{each}/smaps_rollup").read_text(), re.MULTILINE):
-                total_kib += int(found[1])
-    return total_kib << 10
-
-
 def in_child(function: Callable[[], T]) -> T:
     """Calls it in a forked process, so that no handler, thread or setting reaches the next trial."""
     context = multiprocessing.get_context("fork")
