@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import numpy as np
 
-_borrower = threading.RLock()
+_global_generators_lock = threading.RLock()
 
 
-def _forget_borrower() -> None:
-    global _borrower
-    _borrower = threading.RLock()
+def _renew_lock() -> None:
+    global _global_generators_lock
+    _global_generators_lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_borrower)
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def derive(seed: int, purpose: str, *numbers: int) -> int:
@@ -51,10 +51,10 @@ def reseed(seed: int, purpose: str, *numbers: int) -> None:
 
 @contextlib.contextmanager
 def borrowed() -> Iterator[None]:
-    """Puts the host's global generators back as they were. Runs on other threads wait for their turn at them."""
+    """Restores the host's global generators afterwards. A run on another thread waits until then."""
     import numpy as np
 
-    with _borrower:
+    with _global_generators_lock:
         torch = sys.modules.get("torch")
         states = random.getstate(), np.random.get_state(), None if torch is None else torch.get_rng_state()
         try:
@@ -68,7 +68,7 @@ def borrowed() -> Iterator[None]:
 
 @contextlib.contextmanager
 def seeded(seed: int, purpose: str, *numbers: int) -> Iterator[None]:
-    """For users' code in the host's process."""
+    """Seeds the global generators for users' code in the host's process, and restores them afterwards."""
     with borrowed():
         reseed(seed, purpose, *numbers)
         yield

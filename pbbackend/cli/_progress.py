@@ -4,65 +4,83 @@ import contextlib
 import io
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any, TextIO, cast
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TextIO, cast
 
+from pbbackend._runfolder.tables import RoundRow
 from pbbackend._util import console
-from pbbackend._util.console import wants_color
-from pbbackend.federation import Federation
+from pbbackend.federation.observer import Observer
 from pbbackend.log import ConsoleSink
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _QUIET_S = 1.0  # Between plain lines, for rounds that were not evaluated.
 
 
-def _measures(row: Mapping[str, Any]) -> str:
-    names = [name for name in ("accuracy", "loss") if name in row] or [name for name in ("train_loss",) if name in row]
-    return ", ".join(f"{name} {row[name]:.4f}" for name in names)
+class Progress(Observer):
+    has_begun = False
+
+    def on_begin(self) -> None:
+        self.has_begun = True
 
 
 @contextlib.contextmanager
-def showing_progress(federation: Federation) -> Iterator[None]:
-    with (_bar if sys.stdout.isatty() and sys.stderr.isatty() else _lines)(federation):
-        yield
+def showing_progress(rounds: int) -> Iterator[Progress]:
+    if sys.stdout.isatty() and sys.stderr.isatty():
+        bar = _Bar(rounds)
+        with bar.display:
+            yield bar
+    else:
+        yield _Lines(rounds)
 
 
-@contextlib.contextmanager
-def _lines(federation: Federation) -> Iterator[None]:
-    rounds, last_at = federation.config.train.rounds, 0.0
-
-    def show(row: Mapping[str, Any]) -> None:
-        nonlocal last_at
-        if "loss" in row or time.monotonic() - last_at >= _QUIET_S:
-            last_at = time.monotonic()
-            with contextlib.suppress(BrokenPipeError):  # The run matters more than who is watching it.
-                console.write(sys.stdout, f"round {row['round']}/{rounds}: {_measures(row) or 'no updates'}\n")
-
-    federation._console, federation._progress = [ConsoleSink(level="WARNING")], show
-    yield
+def _measures(row: RoundRow) -> str:
+    """The test set's if there are any, or else the training loss."""
+    on_test_set = {name: value for name, value in row.measures.items() if name != "train_loss"}
+    return ", ".join(f"{name} {value:.4f}" for name, value in (on_test_set or row.measures).items())
 
 
-@contextlib.contextmanager
-def _bar(federation: Federation) -> Iterator[None]:
-    from rich import progress
-    from rich.text import Text
+class _Lines(Progress):
+    def __init__(self, rounds: int) -> None:
+        self.sinks = [ConsoleSink(level="WARNING")]
+        self._rounds = rounds
+        self._last_at = 0.0
 
-    bar = progress.Progress(
-        progress.TextColumn("round"),
-        progress.MofNCompleteColumn(),
-        progress.BarColumn(),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-        transient=True,
-        refresh_per_second=5,
-    )
+    def on_round(self, row: RoundRow) -> None:
+        if row.loss is not None or time.monotonic() - self._last_at >= _QUIET_S:
+            self._last_at = time.monotonic()
+            with contextlib.suppress(BrokenPipeError):  # The run goes on when its reader has gone.
+                console.write(sys.stdout, f"round {row.round}/{self._rounds}: {_measures(row) or 'no updates'}\n")
 
-    class AboveTheBar(io.TextIOBase):
-        def write(self, text: str) -> int:
-            bar.console.print(Text.from_ansi(text.removesuffix("\n")), soft_wrap=True)
-            return len(text)
 
-    task = bar.add_task("starting", total=federation.config.train.rounds)
-    federation._console = [ConsoleSink(cast(TextIO, AboveTheBar()), level="WARNING", color=wants_color(sys.stderr))]
-    federation._progress = lambda row: bar.update(task, completed=row["round"], description=_measures(row))
-    with bar:
-        yield
+class _Bar(Progress):
+    def __init__(self, rounds: int) -> None:
+        from rich import progress
+
+        self.display = progress.Progress(
+            progress.TextColumn("round"),
+            progress.MofNCompleteColumn(),
+            progress.BarColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            transient=True,
+            refresh_per_second=5,
+        )
+        self._task = self.display.add_task("starting", total=rounds)
+        above = cast(TextIO, _AboveTheBar(self.display.console))
+        self.sinks = [ConsoleSink(above, level="WARNING", color=console.wants_color(sys.stderr))]
+
+    def on_round(self, row: RoundRow) -> None:
+        self.display.update(self._task, completed=row.round, description=_measures(row))
+
+
+class _AboveTheBar(io.TextIOBase):
+    def __init__(self, terminal: "Console") -> None:
+        self._terminal = terminal
+
+    def write(self, text: str) -> int:
+        from rich.text import Text
+
+        self._terminal.print(Text.from_ansi(text.removesuffix("\n")), soft_wrap=True)
+        return len(text)

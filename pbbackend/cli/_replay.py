@@ -1,11 +1,14 @@
 """pbbackend replay"""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from pbbackend._runfolder import names
+from pbbackend._runfolder.formats import parsing
+from pbbackend._runfolder.logs import receivers_for
+from pbbackend._runfolder.settings import read_config
 from pbbackend._util.console import warn
 from pbbackend.errors import ConfigError, DataError
 from pbbackend.log.recovery import recover_files
@@ -25,16 +28,14 @@ def replay(
 
     With no tracker named, they are those of the run's own config.
     """
-    path = (run / runs.METRICS_FILE if run.is_dir() else run).resolve()
+    path = (run / names.METRICS if run.is_dir() else run).resolve()
     if not path.is_file():
         raise DataError(f"{path} does not exist: give a run's folder, or the file of a MetricsSink")
     folder = path.parent
     if not tensorboard and mlflow is None and wandb is None:
-        chosen = _tracking_section(folder / "config.json")
+        chosen = _tracking_section(folder)
         tensorboard, mlflow, wandb = bool(chosen.get("tensorboard")), chosen.get("mlflow"), chosen.get("wandb")
-    receivers = runs.receivers_for(
-        folder, tensorboard=tensorboard, mlflow=mlflow, wandb=wandb, name=name or folder.name
-    )
+    receivers = receivers_for(folder, tensorboard=tensorboard, mlflow=mlflow, wandb=wandb, name=name or folder.name)
     if not receivers:
         raise ConfigError("name a tracker: --tensorboard, --mlflow URI or --wandb PROJECT")
     recover_files({str(path)})
@@ -46,10 +47,11 @@ def replay(
         raise typer.Exit(1)
 
 
-def _tracking_section(config: Path) -> dict[str, Any]:
+def _tracking_section(folder: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(config.read_bytes())["tracking"])
-    except (FileNotFoundError, KeyError):
+        with parsing(folder / names.CONFIG):
+            return dict(read_config(folder).get("tracking", {}))
+    except FileNotFoundError:
         return {}
-    except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"cannot read {config}: {error}") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {folder / names.CONFIG}: {error.strerror}") from None

@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
+from pbbackend._runfolder import names
 from pbbackend._util.extras import require
 from pbbackend.cli._stdout import say
-
-_NAME = "report.html"
 
 
 def report(
@@ -21,7 +20,7 @@ def report(
             "--out",
             "-o",
             metavar="FILE",
-            help=f"[default: DIR/{_NAME}, or ./{_NAME} for several runs]",
+            help=f"[default: DIR/{names.REPORT}, or ./{names.REPORT} for several runs]",
             readable=False,
         ),
     ] = None,
@@ -32,9 +31,6 @@ def report(
     """
     for module in "jinja2", "matplotlib":
         require(module, extra="report")
-    from pbbackend.report import _output, _page, _run
+    from pbbackend.report import write_report
 
-    runs = _run.read_runs(folders)
-    out = out or (folders[0] / _NAME if len(runs) == 1 else Path(_NAME))
-    _output.write(out, _page.render(runs))
-    say(f"Wrote {out}")
+    say(f"Wrote {write_report(folders, out)}")

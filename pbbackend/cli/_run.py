@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pbbackend._runfolder import names
 from pbbackend._util import console
 from pbbackend._util.wording import counted
 from pbbackend.cli._stdout import say
@@ -33,23 +34,23 @@ def run(
 
     with warnings.catch_warnings(record=True) as caught:
         loaded = Config.load(config, overrides or ())
-    execute(loaded, out, resume=resume, notices=[str(warning.message) for warning in caught])
+    execute(loaded, out, resume=resume, config_warnings=[str(warning.message) for warning in caught])
 
 
-def execute(config: "Config", out: Path, *, resume: bool = False, notices: Sequence[str] = ()) -> None:
-    """`notices` are warnings from before the run had a log."""
+def execute(config: "Config", out: Path, *, resume: bool = False, config_warnings: Sequence[str] = ()) -> None:
+    """`config_warnings` become the first records of the run's log."""
     gc.set_threshold(20_000)  # At the default, a sixth of importing torch is spent in the collector.
     from pbbackend.cli._progress import showing_progress
     from pbbackend.federation import Federation
 
     federation = Federation(config, out=out, resume=resume)
-    federation._notices = notices
-    with _stopping_on_signals(federation) as received, showing_progress(federation):
+    with _stopping_on_signals(federation) as received, showing_progress(config.train.rounds) as progress:
+        progress.warnings = config_warnings
         try:
-            result = federation.run()
+            result = federation.run(observer=progress)
         except Error as error:
-            log = federation.out / "run.log"
-            console.warn(f"{error}. See {log}" if federation._has_begun else str(error))
+            log = federation.out / names.TEXT_LOG
+            console.warn(f"{error}. See {log}" if progress.has_begun else str(error))
             raise typer.Exit(128 + received[0] if received else 1) from None
     say(*_summary(result, config))
     if not result.finished:
@@ -84,14 +85,14 @@ def _summary(result: "Result", config: "Config") -> list[str]:
         + (f": {', '.join(measured)}" if measured else "")
         + (f" ({result.reason})" if result.finished and result.rounds < config.train.rounds else ""),
         f"Results are in {result.out}",
-        "  run.log            every process's log; filter it with `pbbackend logs`",
-        "  history.csv        a row a round",
-        f"  model.safetensors  sha256 {result.weights_sha256}",
+        f"  {names.TEXT_LOG:18} every process's log; filter it with `pbbackend logs`",
+        f"  {names.HISTORY:18} a row a round",
+        f"  {names.MODEL:18} sha256 {result.weights_sha256}",
     ]
     if config.tracking.tensorboard:
-        lines.append("  tensorboard/       curves and images, for `tensorboard --logdir`")
+        lines.append(f"  {names.TENSORBOARD + '/':18} curves and images, for `tensorboard --logdir`")
     lines.append(f"For a page of charts: {shlex.join(['pbbackend', 'report', str(result.out)])}")
     if not result.finished:
-        command = ["pbbackend", "run", str(result.out / "config.json"), "--out", str(result.out), "--resume"]
+        command = ["pbbackend", "run", str(result.out / names.CONFIG), "--out", str(result.out), "--resume"]
         lines.append(f"To carry on: {shlex.join(command)}")
     return lines

@@ -1,19 +1,16 @@
-"""Checkpoints: one file each, which appears whole or not at all."""
+"""When to take a checkpoint, which ones to keep, and which one a resume starts from."""
 
 import time
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
 
+from pbbackend._runfolder.checkpoints import Checkpoint, checkpoint_paths, read_checkpoint, set_aside, write_checkpoint
+from pbbackend._runfolder.formats import Damaged
 from pbbackend.config import Config
-from pbbackend.federation._folder import FORMAT, check_format
-from pbbackend.federation._ledger import Ledger
+from pbbackend.federation._client_store import ClientStore
 from pbbackend.log import Logger
-from pbbackend.training import _storage
 
 _SHARE_OF_TIME = 0.02
 # A guess at the first one's cost. Later ones go by what the last took.
@@ -31,38 +28,31 @@ class Checkpoints:
         self._state_tasks: dict[Path, NDArray[np.int64]] = {}  # The client states that each one needs.
         self.last_round = 0
 
-    def _paths(self) -> list[Path]:
-        rounds = {path: path.stem.removeprefix("round-") for path in self._folder.glob("round-*.safetensors")}
-        return sorted((path for path, round in rounds.items() if round.isdecimal()), key=lambda path: int(rounds[path]))
-
     def is_due(self, round: int) -> bool:
         if self._settings.every is not None:
             return round % self._settings.every == 0
         return (time.monotonic() - self._last_at) * _SHARE_OF_TIME >= self._cost_s
 
-    def save(self, round: int, state: Mapping[str, Any], ledger: Ledger, *, began_at: float) -> None:
-        ledger.sync()
-        path = self._folder / f"round-{round:06d}.safetensors"
-        _storage.save(path, {"format": FORMAT, **state, "ledger": ledger.state_dict()})
-        self._state_tasks[path] = ledger.state_tasks.copy()
-        for old in self._paths()[: -self._settings.keep]:
+    def save(self, checkpoint: Checkpoint, clients: ClientStore, *, began_at: float) -> None:
+        clients.sync()
+        path = write_checkpoint(self._folder, checkpoint)
+        self._state_tasks[path] = checkpoint["ledger"]["state_tasks"].copy()
+        for old in checkpoint_paths(self._folder)[: -self._settings.keep]:
             old.unlink()
             self._state_tasks.pop(old, None)
-        ledger.remove_all_but(self._state_tasks.values())
-        self.last_round, self._last_at = round, time.monotonic()
+        clients.remove_states_but(self._state_tasks.values())
+        self.last_round, self._last_at = checkpoint["round"], time.monotonic()
         self._cost_s = self._last_at - began_at
 
-    def load_newest(self) -> dict[str, Any] | None:
+    def load_newest(self) -> Checkpoint | None:
         """A damaged one is set aside: the run can always be repeated from an earlier one, or from its start."""
         newest = None
-        for path in self._paths():
+        for path in checkpoint_paths(self._folder):
             try:
-                state = _storage.load(path)
-                check_format(path, state["format"])
-                self._state_tasks[path] = state["ledger"]["state_tasks"].copy()
-            except (SafetensorError, ValueError, LookupError, TypeError) as error:
-                path.replace(path.with_suffix(".damaged"))
-                self._log.warning("%s is damaged, and is set aside: %s", str(path), str(error))
+                newest = read_checkpoint(path)
+            except Damaged as error:
+                set_aside(path)
+                self._log.warning("%s is damaged, and is set aside: %s", str(path), str(error.cause))
             else:
-                newest, self.last_round = state, state["round"]
+                self._state_tasks[path], self.last_round = newest["ledger"]["state_tasks"].copy(), newest["round"]
         return newest

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pbbackend._runfolder.folder import RunFolder
+from pbbackend._runfolder.logs import receivers_for, sinks_for
 from pbbackend._util.raised import Raised
-from pbbackend._util.text import one_line
+from pbbackend._util.text import format_exception, one_line, safely
 from pbbackend.config import Config
 from pbbackend.errors import BadType, ConfigError, Error, HubError, RunError, StubError
-from pbbackend.federation._folder import RunFolder
+from pbbackend.federation._identity import check_same, identity_of
 from pbbackend.federation._result import Result
 from pbbackend.federation.executors import EXECUTORS, Executor, Stopped
-from pbbackend.log import FileSink, JsonSink, LogHub
+from pbbackend.federation.observer import Observer
+from pbbackend.log import LogHub
 from pbbackend.log.routing import Forward, has_hub
-from pbbackend.tracking import MetricsSink
-from pbbackend.tracking.runs import receivers_for
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -35,8 +35,8 @@ class Federation:
     """One run of a config, with its results in the folder `out`.
 
     With `resume`, carries on from that folder's newest checkpoint. The run's records also go to `hub`, if one is
-    given. The other arguments take the place of what the config names, or for callbacks add to it. Stubs import
-    what they need by name, so `model`, `client`, `loss` and `optimizer` must be defined at the top level of a file.
+    given. The other arguments take the place of what the config names, or for callbacks add to it. `model`,
+    `client`, `loss`, `optimizer` and `client_callbacks` are copied into the stubs, with all that they refer to.
     """
 
     def __init__(
@@ -72,32 +72,27 @@ class Federation:
             if chosen:
                 self._given[name] = chosen
         self._stop_asked = False
-        self._has_begun = False
-        # For the command line: further sinks, warnings from before there was a log, and what to call after each round.
-        self._console: list[Any] = []
-        self._notices: Iterable[str] = ()
-        self._progress: Callable[[Mapping[str, Any]], None] | None = None
 
     def stop(self) -> None:
         """Makes `run` return soon, with the weights that it has. Safe from any thread and in a signal handler."""
         self._stop_asked = True
 
-    def run(self) -> Result:
+    def run(self, *, observer: Observer | None = None) -> Result:
         """Blocks until the run ends. Raises ConfigError, DataError or RunError, each of which names the cause.
 
         A run that fails before its first round leaves no folder behind.
         """
-        began_at = time.monotonic()
-        folder = RunFolder(self.out, resume=self._resume)
-        hub = self._make_hub()
-        folder.claim()
+        began_at, observer = time.monotonic(), observer or Observer()
+        folder = RunFolder(self.out)
+        hub = self._make_hub(observer)
+        folder.claim(resume=self._resume)
         try:
-            with hub.start(attach=not has_hub()), self._logging_failure(hub):
-                for notice in self._notices:
-                    hub.get_logger("pbbackend.config").warning("%s", notice)
+            with hub.start(attach=not has_hub()), _recording_failure(folder, hub):
+                for warning in observer.warnings:
+                    hub.get_logger("pbbackend.config").warning("%s", warning)
                 executor = self._launch(hub)
                 try:
-                    result = self._serve(executor, folder, hub, began_at)
+                    result = self._serve(executor, folder, hub, observer, began_at)
                 except BaseException:
                     executor.close(at_once=True)
                     raise
@@ -110,62 +105,57 @@ class Federation:
                 raise
             raise RunError(f"the run in {self.out} cannot go on: {error}") from error
         finally:
-            folder.undo()
+            folder.remove_if_unused()
 
-    def _make_hub(self) -> LogHub:
+    def _make_hub(self, observer: Observer) -> LogHub:
         if self._hub is not None and not self._hub.is_open:
             raise HubError("the federation's hub is not open: start it first")
         tracking = self.config.tracking
         receivers = receivers_for(
             self.out, tensorboard=tracking.tensorboard, mlflow=tracking.mlflow, wandb=tracking.wandb, name=self.out.name
         )
-        sinks: list[Any] = [
-            FileSink(self.out / "run.log"),
-            JsonSink(self.out / "log.jsonl"),
-            MetricsSink(self.out / "metrics.jsonl", receivers=receivers),
-            *([] if self._hub is None else [Forward(self._hub.route)]),
-            *self._console,
-        ]
+        to_host = [] if self._hub is None else [Forward(self._hub.route)]
+        sinks: list[Any] = [*sinks_for(self.out, receivers), *to_host, *observer.sinks]
         return LogHub(sinks, level=self.config.log.level, export=False)
 
-    @contextlib.contextmanager
-    def _logging_failure(self, hub: LogHub) -> Iterator[None]:
-        """Below ERROR: the caller gets the exception, and what caused it has been logged where it happened.
-
-        A run that has not begun keeps no log to put it in.
-        """
-        try:
-            yield
-        except Exception as error:
-            if self._has_begun:
-                hub.get_logger("pbbackend.federation").warning(
-                    "the run failed: %s", error, exc_info=not isinstance(error, Error)
-                )
-            raise
-
     def _launch(self, hub: LogHub) -> Executor:
-        kind = EXECUTORS[self.config.runtime.executor]
         given = {name: value for name, value in self._given.items() if name in _FOR_CLIENTS}
+        kind = EXECUTORS[self.config.runtime.executor]
         return kind(self.config, given, hub=hub, out=self.out, should_stop=lambda: self._stop_asked)
 
-    def _serve(self, executor: Executor, folder: RunFolder, hub: LogHub, began_at: float) -> Result:
-        from pbbackend.federation._facts import share
+    def _serve(self, executor: Executor, folder: RunFolder, hub: LogHub, observer: Observer, began_at: float) -> Result:
+        from pbbackend.federation._data_info import share
 
         data = share(self.config, self._data, executor.data)
-        layout = executor.build()  # The stubs get on with it while this process imports torch.
+        built = executor.build()  # The stubs build the model while this process imports torch.
 
         from pbbackend.federation._server import Server
         from pbbackend.federation._threads import torch_threads
 
-        passed = {f"Federation({name}=)": _name_of(value) for name, value in self._given.items() if name != "callbacks"}
+        identity = identity_of(self.config, self._given, data_checksum=data.checksum)
         with torch_threads(self.config.runtime.threads):
             with _as_config_error():
-                server = Server(
-                    self.config, self._given, executor=executor, data=data, layout=layout, began_at=began_at
-                )
-            folder.begin(self.config, {"the data": data.checksum, **passed})
-            self._has_begun = True
-            return server.run(folder, hub, resume=self._resume, progress=self._progress)
+                server = Server(self.config, self._given, executor=executor, data=data, built=built, began_at=began_at)
+            if self._resume:
+                check_same(self.out, identity)
+            folder.write_settings(self.config.to_dict(), identity)
+            observer.on_begin()
+            return server.run(folder, hub, observer, resume=self._resume)
+
+
+@contextlib.contextmanager
+def _recording_failure(folder: RunFolder, hub: LogHub) -> Iterator[None]:
+    """Logs it as a warning only: the caller gets the exception, and its cause was logged where it happened."""
+    try:
+        yield
+    except Exception as error:
+        folder.mark_failed(
+            str(error) if isinstance(error, Error) else f"{safely(str, error)}\n{format_exception(error)}"
+        )
+        if folder.has_settings:  # Otherwise the log is about to be removed.
+            log = hub.get_logger("pbbackend.federation")
+            log.warning("the run failed: %s", error, exc_info=not isinstance(error, Error))
+        raise
 
 
 @contextlib.contextmanager
@@ -182,19 +172,3 @@ def _as_config_error() -> Iterator[None]:
         raise
     except Exception as error:
         raise ConfigError(one_line(f"the server cannot be set up: {Raised.of(error)}")) from error
-
-
-def _name_of(value: Any) -> Any:
-    """Enough to notice, on a resume, that something else was passed."""
-    if isinstance(value, list):
-        return list(map(_name_of, value))
-    if isinstance(value, functools.partial):
-        settings = dict(enumerate(value.args)) | value.keywords
-        name = _name_of(value.func)
-    elif hasattr(value, "__qualname__"):
-        return value.__qualname__
-    else:
-        name, settings = type(value).__qualname__, getattr(value, "__dict__", {})
-        settings = {key: item for key, item in settings.items() if not str(key).startswith("_")}
-    plain = [f"{key}={item!r}" for key, item in settings.items() if isinstance(item, int | float | str)]
-    return f"{name}({', '.join(plain)})"

@@ -1,4 +1,4 @@
-"""The global model: its current weights, the versions that clients in flight have downloaded, and update slots."""
+"""The global model: its current weights, and the versions that clients in flight have downloaded."""
 
 import contextlib
 from collections import Counter
@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pbbackend._runfolder.checkpoints import ModelState
 from pbbackend._util import seeds
 from pbbackend.federation._strategy import Strategy, Update
 from pbbackend.federation.executors import Version
 from pbbackend.ipc import Arena
-from pbbackend.training._layout import Weights
+from pbbackend.training.exchange import Download, Weights
 
 
-class Arenas:
+class ArenaPool:
     """Arenas are used again and again, so their pages are faulted in once."""
 
     def __init__(self) -> None:
@@ -47,20 +48,20 @@ class GlobalModel:
         self.pending = 0  # Updates added since the last version.
         self._buffers_sum = torch.zeros_like(weights.buffers)
         self._total_weight = 0.0
-        self._arenas = Arenas()
-        self._arenas.give_back(initial)  # Its pages are already there.
+        self._arenas = ArenaPool()
+        self._arenas.give_back(initial)  # Its pages have been faulted in already.
         self._published: dict[int, Arena] = {}
         self._readers: Counter[int] = Counter()
 
     def seeded(self, purpose: str, number: int) -> contextlib.AbstractContextManager[None]:
-        """Around calls into the strategy: a user's may draw at random."""
-        return contextlib.nullcontext() if self.strategy._is_built_in() else seeds.seeded(self._seed, purpose, number)
+        """Seeds the global generators around a call into the strategy, unless that is pure."""
+        return contextlib.nullcontext() if self.strategy._is_pure else seeds.seeded(self._seed, purpose, number)
 
     def published(self, version: int) -> Version:
         """The current version is published when it is first asked for. An older one must be held."""
         if version not in self._published:
             assert version == self.version
-            self._publish(version, {"weights": self.weights, "broadcast": self.strategy._broadcast()})
+            self._publish(version, Download(self.weights, self.strategy.client_instructions()).to_message())
         return Version(version, self._published[version])
 
     def _publish(self, version: int, content: Mapping[str, Any]) -> None:
@@ -68,27 +69,28 @@ class GlobalModel:
         self._published[version].put(content)
 
     def hold(self) -> int:
+        """Keeps the current version published until `release`, and returns its number."""
         self.published(self.version)
         self._readers[self.version] += 1
         return self.version
 
     def release(self, version: int) -> None:
         self._readers[version] -= 1
-        self._retire(version)
+        self._free_if_unused(version)
 
-    def _retire(self, version: int) -> None:
+    def _free_if_unused(self, version: int) -> None:
         if self._readers[version] <= 0:
             self._readers.pop(version, None)
             if version != self.version and version in self._published:
                 self._arenas.give_back(self._published.pop(version))
 
     def parameters_of(self, version: int) -> Tensor:
-        return Weights(*self._published[version].view()["weights"]).parameters
+        return Download.from_message(self._published[version].view()).weights.parameters
 
-    def add(self, update: Update, buffers: Tensor, weight: float) -> None:
+    def add(self, update: Update, weight: float) -> None:
         self.strategy.add(update, weight)
-        # Their values are averaged, not their changes: a stale change could take a variance below zero.
-        current = self.weights.buffers
+        # Buffers' values are averaged, not their changes: a stale change could take a variance below zero.
+        buffers, current = update.buffers, self.weights.buffers
         self._buffers_sum.add_(torch.where(buffers == current, 0.0, buffers - current), alpha=weight)
         self._total_weight += weight
         self.pending += 1
@@ -96,14 +98,14 @@ class GlobalModel:
     def step(self) -> None:
         with self.seeded("strategy.step", self.version):
             self.strategy.step(self.weights.parameters)
-        self.weights.buffers.add_(self._buffers_sum.div_(self._total_weight), alpha=self.strategy._buffers_share)
+        self.weights.buffers.add_(self._buffers_sum.div_(self._total_weight), alpha=self.strategy.buffers_share)
         self._buffers_sum.zero_()
         self._total_weight, self.pending = 0.0, 0
         self.version += 1
-        self._retire(self.version - 1)
+        self._free_if_unused(self.version - 1)
         self.on_version()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> ModelState:
         return {
             "parameters": self.weights.parameters,
             "buffers": self.weights.buffers,
@@ -116,7 +118,7 @@ class GlobalModel:
             "held": {version: self._published[version].view() for version in self._readers},
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: ModelState) -> None:
         self.weights.parameters.copy_(state["parameters"])  # In place: the strategy may have kept them in `start`.
         self.weights.buffers.copy_(state["buffers"])
         self.strategy.load_state_dict(state["strategy"])

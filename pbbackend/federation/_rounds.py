@@ -2,22 +2,24 @@
 
 import heapq
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from pbbackend._runfolder.checkpoints import IN_FLIGHT_KEYS, RoundsState
+from pbbackend._runfolder.tables import CLIENTS, Outcome
 from pbbackend.config import Config
 from pbbackend.errors import RunError
+from pbbackend.federation._client_store import ClientStore
 from pbbackend.federation._global_model import GlobalModel
-from pbbackend.federation._journal import Journal
-from pbbackend.federation._ledger import Ledger
+from pbbackend.federation._history_writer import HistoryWriter
 from pbbackend.federation._selection import Selection
 from pbbackend.federation._strategy import Update
-from pbbackend.federation._tasks import Outcome, Task, Tasks
+from pbbackend.federation._tasks import ScheduledTask, Tasks
+from pbbackend.training.exchange import Weights
+from pbbackend.training.task import Failed, Trained
 
 
 @dataclass
-class Tally:
+class RoundTotals:
     round: int
     reports: int = 0
     failed: int = 0
@@ -38,116 +40,117 @@ class Rounds:
         model: GlobalModel,
         tasks: Tasks,
         selection: Selection,
-        ledger: Ledger,
-        journal: Journal,
+        clients: ClientStore,
+        history: HistoryWriter,
     ) -> None:
         self.clock_s = 0.0
         self._config = config
         self._model = model
         self._tasks = tasks
         self._selection = selection
-        self._ledger = ledger
-        self._journal = journal
-        self._in_flight: list[Task] = []  # A heap. Empty between synchronous rounds.
+        self._clients = clients
+        self._history = history
+        self._in_flight: list[ScheduledTask] = []  # A heap. Empty between synchronous rounds.
 
-    def play(self, round: int) -> Tally:
-        tally = Tally(round)
+    def run(self, round: int) -> RoundTotals:
+        totals = RoundTotals(round)
         if self._model.strategy.buffer is None:
-            self._play_synchronously(tally)
+            self._run_synchronously(totals)
         else:
-            self._play_asynchronously(tally, self._model.strategy.buffer)
-        if tally.failed and not tally.reports:
-            raise self._too_few(tally)
-        if not tally.reports:
-            message = "round %d has no update to use: see the outcomes in clients.csv"
-            self._journal.log.warning(message, round, extra={"round": round})
-        return tally
+            self._run_asynchronously(totals, self._model.strategy.buffer)
+        if totals.failed and not totals.reports:
+            raise self._too_few_reports(totals)
+        if not totals.reports:
+            message = "round %d has no update to use: see the outcomes in %s"
+            self._history.log.warning(message, round, CLIENTS.name, extra={"round": round})
+        return totals
 
-    def _too_few(self, tally: Tally) -> RunError:
+    def _too_few_reports(self, totals: RoundTotals) -> RunError:
         clients = self._config.clients
         return RunError(
-            f"round {tally.round} cannot get the {clients.min_reports} reports that clients.min_reports asks for: "
-            f"{tally.failed} of {clients.per_round} clients failed. The last was {tally.last_failure}"
+            f"round {totals.round} cannot get the {clients.min_reports} reports that clients.min_reports asks for: "
+            f"{totals.failed} of {clients.per_round} clients failed. The last was {totals.last_failure}"
         )
 
-    def _play_synchronously(self, tally: Tally) -> None:
-        chosen = self._selection.choose(self._config.clients.per_round, draw=tally.round, losses=self._ledger.losses)
-        tasks = [self._tasks.plan(client, round=tally.round, now_s=self.clock_s) for client in chosen]
+    def _run_synchronously(self, totals: RoundTotals) -> None:
+        chosen = self._selection.choose(self._config.clients.per_round, draw=totals.round, losses=self._clients.losses)
+        tasks = [self._tasks.schedule(client, round=totals.round, now_s=self.clock_s) for client in chosen]
         for position, task in enumerate(tasks):
             self._tasks.start_ahead(tasks[position : position + 2 * self._tasks.window])
-            self._finish(task, tally)
+            self._finish(task, totals)
         if self._model.pending:
             self._model.step()
         # The server waits for the slowest; under a deadline, until then for any that never report.
         deadline_s = self._config.train.deadline_s
-        everyone_reports = deadline_s is None or all(task.fate == "runs" for task in tasks)
+        everyone_reports = deadline_s is None or all(task.runs for task in tasks)
         self.clock_s += max(task.delay_s for task in tasks) if everyone_reports else deadline_s or 0.0
 
-    def _play_asynchronously(self, tally: Tally, buffer: int) -> None:
+    def _run_asynchronously(self, totals: RoundTotals, buffer: int) -> None:
         per_round = self._config.clients.per_round
         for done in range(per_round):
-            self._hand_out(per_round - len(self._in_flight), tally.round)
-            left = (self._config.train.rounds - tally.round + 1) * per_round - done
+            self._hand_out(per_round - len(self._in_flight), totals.round)
+            left = (self._config.train.rounds - totals.round + 1) * per_round - done
             self._tasks.start_ahead(heapq.nsmallest(min(self._tasks.window, left), self._in_flight))
             task = heapq.heappop(self._in_flight)
-            self._finish(task, tally)
+            self._finish(task, totals)
             self.clock_s = task.finish_s
             if self._model.pending >= buffer:
                 self._model.step()
 
     def _hand_out(self, count: int, round: int) -> None:
         busy = {task.client for task in self._in_flight}
-        for client in self._selection.choose(count, draw=self._tasks.count + 1, losses=self._ledger.losses, busy=busy):
-            heapq.heappush(self._in_flight, self._tasks.plan(client, round=round, now_s=self.clock_s))
+        for client in self._selection.choose(count, draw=self._tasks.count + 1, losses=self._clients.losses, busy=busy):
+            heapq.heappush(self._in_flight, self._tasks.schedule(client, round=round, now_s=self.clock_s))
 
-    def _finish(self, task: Task, tally: Tally) -> None:
+    def _finish(self, task: ScheduledTask, totals: RoundTotals) -> None:
         staleness = self._model.version - task.version
-        if task.fate != "runs":
-            self._journal.task(tally.round, task, task.fate, staleness)
+        if not task.runs:
+            self._history.add_task(task, Outcome(task.plan), None, round=totals.round, staleness=staleness)
             return
-        with self._tasks.finish(task) as outcome, self._model.seeded("strategy.add", task.number):
-            verdict = "failed" if outcome.failure is not None else self._use(task, outcome, staleness, tally)
-        self._journal.task(tally.round, task, verdict, staleness, outcome)
-        if outcome.failure is not None:
-            tally.failed += 1
-            tally.last_failure = f"client {task.client}: {outcome.failure}"
-            if tally.failed > self._config.clients.per_round - self._config.clients.min_reports:
-                raise self._too_few(tally)
+        with self._tasks.complete(task) as completion, self._model.seeded("strategy.add", task.number):
+            result, outcome = completion.result, Outcome.FAILED
+            if isinstance(result, Trained):
+                outcome = self._use(task, result, completion.update, staleness, totals)
+        self._history.add_task(task, outcome, completion, round=totals.round, staleness=staleness)
+        if isinstance(result, Failed):
+            totals.failed += 1
+            totals.last_failure = f"client {task.client}: {result.reason}"
+            if totals.failed > self._config.clients.per_round - self._config.clients.min_reports:
+                raise self._too_few_reports(totals)
 
-    def _use(self, task: Task, outcome: Outcome, staleness: int, tally: Tally) -> str:
-        reply, strategy = outcome.reply, self._model.strategy
-        start, delta = self._model.parameters_of(task.version), outcome.update.parameters
-        if not strategy._is_built_in():
-            start, delta = start.clone(), delta.clone()
+    def _use(
+        self, task: ScheduledTask, result: Trained, weights: Weights, staleness: int, totals: RoundTotals
+    ) -> Outcome:
+        strategy = self._model.strategy
+        shared = self._model.parameters_of(task.version), weights.parameters, weights.buffers
+        start, delta, buffers = shared if strategy._is_pure else (tensor.clone() for tensor in shared)
         update = Update(
             client_id=task.client,
-            num_samples=reply["num_samples"],
-            loss=reply["loss"],
-            accuracy=reply["accuracy"],
+            num_samples=result.num_samples,
+            loss=result.loss,
+            accuracy=result.accuracy,
             staleness=staleness,
             start=start,
             delta=delta,
-            _extras=reply["extras"],
+            buffers=buffers,
+            values=result.values,
         )
         weight = float(strategy.weight(update))
-        self._ledger.commit(task.client, task.number, reply)
+        self._clients.commit(task.client, task.number, result)
         if not 0 < weight < math.inf:
-            log = self._journal.log.bind(client=task.client, round=tally.round)
-            log.warning("client %d is left out of round %d: its weight is %s", task.client, tally.round, weight)
-            return "unweighted"
-        self._model.add(update, outcome.update.buffers, weight)
-        tally.reports += 1
-        tally.samples += update.num_samples
-        tally.loss_sum += update.loss * update.num_samples
-        return "used"
+            log = self._history.log.bind(client=task.client, round=totals.round)
+            log.warning("client %d is left out of round %d: its weight is %s", task.client, totals.round, weight)
+            return Outcome.UNWEIGHTED
+        self._model.add(update, weight)
+        totals.reports += 1
+        totals.samples += update.num_samples
+        totals.loss_sum += update.loss * update.num_samples
+        return Outcome.USED
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "clock_s": self.clock_s,
-            "tasks": self._tasks.count,
-            "in_flight": [task._asdict() for task in self._in_flight],
-        }
+    def state_dict(self) -> RoundsState:
+        in_flight = [dict(zip(IN_FLIGHT_KEYS, task, strict=True)) for task in self._in_flight]
+        return {"clock_s": self.clock_s, "tasks": self._tasks.count, "in_flight": in_flight}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: RoundsState) -> None:
         self.clock_s, self._tasks.count = state["clock_s"], state["tasks"]
-        self._in_flight = [Task(**task) for task in state["in_flight"]]
+        self._in_flight = [ScheduledTask._make(task[key] for key in IN_FLIGHT_KEYS) for task in state["in_flight"]]

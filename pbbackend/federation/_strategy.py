@@ -15,7 +15,7 @@ from pbbackend.config import Config
 from pbbackend.errors import BadValue
 from pbbackend.log import Logger
 from pbbackend.tracking import LogWriter
-from pbbackend.training._correction import Correction, Proximal
+from pbbackend.training.correction import ClientHalf
 
 _KEPT = (Tensor, np.ndarray, np.number, np.bool_, int, float, str, bytes, list, tuple, dict, type(None))
 _STATELESS = (Config, PurePath, Logger, logging.Logger, LogWriter, FunctionType, torch.dtype, torch.device)
@@ -25,7 +25,8 @@ _STATELESS = (Config, PurePath, Logger, logging.Logger, LogWriter, FunctionType,
 class Update:
     """One client's work. `start` is the parameters that it downloaded and `delta` their change, both flat.
 
-    `staleness` counts the global versions made since that download.
+    `staleness` counts the global versions made since that download. `buffers` is the values of the model's buffers
+    after training, flat. `values` is what the strategy's client half returned.
     """
 
     client_id: int
@@ -35,7 +36,8 @@ class Update:
     staleness: int
     start: Tensor
     delta: Tensor
-    _extras: Mapping[str, Tensor] = field(default_factory=dict)
+    buffers: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.float64))
+    values: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class Strategy:
@@ -43,18 +45,26 @@ class Strategy:
 
     A strategy sees the model's parameters as one flat vector. Buffers, such as BatchNorm's statistics, are averaged
     by the server with the same weights. Attributes that hold what a client's state can are checkpointed.
+
+    `class Mine(Strategy, pure=True)` says that it draws no random numbers, and neither keeps nor changes an update's
+    tensors or `mean_delta`. The server then skips the seeding and the copies. Subclasses do not inherit that.
     """
 
     weighting = "samples"
     proximal = 0.0  # Clients add (proximal / 2) |w - w_start|^2 to what they minimise.
     buffer: int | None = None  # None waits for the whole round. A number makes a version of that many updates.
+    buffers_share = 1.0  # How far the model's buffers move towards the clients' mean in a step.
 
     _sum: Tensor | None = None
     _total_weight = 0.0
-    _buffers_share = 1.0  # How far the model's buffers move towards the clients' mean.
+    _is_pure = True
+
+    def __init_subclass__(cls, *, pure: bool = False, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        cls._is_pure = pure
 
     def start(self, weights: Tensor, config: Config) -> None:
-        """Is shown the initial parameters. On a resume, the checkpoint's attributes are loaded after this."""
+        """Gets the initial parameters. On a resume, the checkpoint's attributes are loaded after this."""
 
     def weight(self, update: Update) -> float:
         """An update whose weight is not above 0 is left out."""
@@ -70,27 +80,36 @@ class Strategy:
 
     def add(self, update: Update, weight: float) -> None:
         """Gets each update once, in an order that depends only on the seed."""
-        self._accumulate(update.delta, weight, counts_for=weight)
+        self.add_to_mean(update.delta, weight, weight=weight)
 
-    def _accumulate(self, delta: Tensor, factor: float, *, counts_for: float) -> None:
+    def add_to_mean(self, delta: Tensor, factor: float, *, weight: float) -> None:
+        """The mean that `apply` gets is the sum of `factor * delta` over the sum of `weight`."""
         if self._sum is None:
             self._sum = torch.empty_like(delta)
         if self._total_weight:
             self._sum.add_(delta, alpha=factor)
         else:
             torch.mul(delta, factor, out=self._sum)
-        self._total_weight += counts_for
+        self._total_weight += weight
 
     def step(self, weights: Tensor) -> None:
         """Changes `weights` in place by the updates added since the last step. There is at least one."""
         assert self._sum is not None
         mean_delta, self._total_weight = self._sum.div_(self._total_weight), 0.0
-        if not self._is_built_in():
-            self._sum = None  # A user's `apply` may keep it.
+        if not self._is_pure:
+            self._sum = None  # `apply` may keep it.
         self.apply(weights, mean_delta)
 
     def apply(self, weights: Tensor, mean_delta: Tensor) -> None:
         weights.add_(mean_delta)
+
+    def client_half(self) -> ClientHalf:
+        """What runs with each client. It is asked for once, after `start`, and copied into the stubs."""
+        return ClientHalf(proximal=self.proximal)
+
+    def client_instructions(self) -> dict[str, Tensor]:
+        """What the client half gets with a version of the model. It is copied before any update to that version."""
+        return {}
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if isinstance(value, _KEPT)}
@@ -104,19 +123,9 @@ class Strategy:
             else:
                 vars(self)[name] = value
 
-    def _unsaved(self) -> list[str]:
-        """The attributes that may hold state, and that a checkpoint leaves out."""
-        if type(self).state_dict is not Strategy.state_dict:
-            return []
-        return [name for name, value in vars(self).items() if not isinstance(value, _KEPT + _STATELESS)]
 
-    def _is_built_in(self) -> bool:
-        """Ours keep no tensor that they are given, so they need no copies."""
-        return type(self).__module__.startswith(f"{__package__}.")
-
-    def _correction(self) -> Correction | None:
-        return Proximal(self.proximal) if self.proximal else None
-
-    def _broadcast(self) -> dict[str, Tensor]:
-        """What clients download beside the model."""
-        return {}
+def unsaved_attributes(strategy: Strategy) -> list[str]:
+    """Those that may hold state, and that a checkpoint leaves out."""
+    if type(strategy).state_dict is not Strategy.state_dict:
+        return []
+    return [name for name, value in vars(strategy).items() if not isinstance(value, _KEPT + _STATELESS)]

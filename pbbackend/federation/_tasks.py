@@ -1,45 +1,50 @@
 """Client tasks, from their place on the virtual clock to their update: a few at a time, and again if a stub dies."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pbbackend._util import portable, seeds
 from pbbackend.config import Config
 from pbbackend.data.split import Split
 from pbbackend.errors import RunError, StubDied, StubError, StubTimeout
-from pbbackend.federation._global_model import Arenas, GlobalModel
-from pbbackend.federation._ledger import Ledger
+from pbbackend.federation._client_store import ClientStore
+from pbbackend.federation._clock import Links
+from pbbackend.federation._global_model import ArenaPool, GlobalModel
 from pbbackend.federation.executors import Executor
 from pbbackend.ipc import Arena
 from pbbackend.log import Logger
-from pbbackend.training._layout import Weights
-from pbbackend.training._links import Links
+from pbbackend.training.exchange import Weights
+from pbbackend.training.task import Failed, Task, TaskResult, Trained, result_from_message
+from pbbackend.training.transform import UpdateTransform
 
 _WINDOW_BYTES = 128 << 20
 
 
-class Task(NamedTuple):
-    """Sorts in the order in which asynchronous updates apply."""
+class ScheduledTask(NamedTuple):
+    """A task on the virtual clock. These sort in the order in which asynchronous updates apply."""
 
     finish_s: float
     client: int
     number: int
     round: int  # In which it was handed out.
-    draw: int  # With the client, what its random draws derive from.
+    draw: int  # Its random numbers derive from the run's seed, the client and this.
     version: int
     start_s: float
     delay_s: float
-    fate: str  # "runs"; or "dropped" or "late", which are known beforehand and so cost no training.
+    plan: str  # "runs"; or "dropped" or "late", which are known beforehand and so cost no training.
+
+    @property
+    def runs(self) -> bool:
+        return self.plan == "runs"
 
 
-@dataclass
-class Outcome:
+class Completion(NamedTuple):
+    """The last attempt at a task."""
+
     attempt: int
-    failure: str | None = None
-    reply: Any = None
-    update: Any = None  # Weights: the parameters' change and the buffers' values, in a slot that is used again.
+    result: TaskResult
+    update: Weights  # Of a task that succeeded. It is in shared memory that the next task uses again.
 
 
 class Tasks:
@@ -51,7 +56,8 @@ class Tasks:
         model: GlobalModel,
         split: Split,
         links: Links,
-        ledger: Ledger,
+        clients: ClientStore,
+        transforms: Sequence[UpdateTransform],
         log: Logger,
     ) -> None:
         self.count = 0
@@ -60,85 +66,89 @@ class Tasks:
         self._model = model
         self._split = split
         self._links = links
-        self._ledger = ledger
+        self._clients = clients
+        self._transforms = transforms
         self._log = log
-        self._correction = portable.describe(model.strategy._correction())
-        self._slots = Arenas()
+        self._described_half = portable.describe(model.strategy.client_half())
+        self._described_transforms = portable.describe(list(transforms))
+        self._slots = ArenaPool()  # Each running task writes its update into one.
         self._running: dict[int, tuple[Arena, Callable[[], Any]]] = {}
 
     @property
     def window(self) -> int:
-        """Updates are used in a fixed order, so spare slots keep stubs busy behind a slow one."""
+        """How many tasks may be under way. Updates are used in a fixed order, so others go on behind a slow one."""
         workers, affordable = self._executor.workers, _WINDOW_BYTES // self._model.weights.parameters.nbytes
         return max(workers + 1, min(self._executor.tasks_a_worker * workers, affordable))
 
-    def plan(self, client: int, *, round: int, now_s: float) -> Task:
+    def schedule(self, client: int, *, round: int, now_s: float) -> ScheduledTask:
         self.count += 1
-        config = self._config
+        config, dropout = self._config, self._config.clients.dropout
         draw = round if self._model.strategy.buffer is None else self.count
         delay_s = self._links.draw_delay(client, self._split.size(client), draw)
-        fate = "runs"
-        if (
-            config.clients.dropout
-            and seeds.generator(config.seed, "dropout", draw, client).random() < config.clients.dropout
-        ):
-            fate = "dropped"
+        plan = "runs"
+        if dropout and seeds.generator(config.seed, "dropout", draw, client).random() < dropout:
+            plan = "dropped"
         elif config.train.deadline_s is not None and delay_s > config.train.deadline_s:
-            fate = "late"
-        version = self._model.hold() if fate == "runs" else self._model.version
-        return Task(now_s + delay_s, client, self.count, round, draw, version, now_s, delay_s, fate)
+            plan = "late"
+        version = self._model.hold() if plan == "runs" else self._model.version
+        return ScheduledTask(now_s + delay_s, client, self.count, round, draw, version, now_s, delay_s, plan)
 
-    def start_ahead(self, upcoming: Iterable[Task]) -> None:
+    def start_ahead(self, upcoming: Iterable[ScheduledTask]) -> None:
         for task in upcoming:
             if len(self._running) >= self.window:
                 return
-            if task.fate == "runs" and task.number not in self._running:
+            if task.runs and task.number not in self._running:
                 self._start(task)
 
-    def _start(self, task: Task) -> None:
+    def _start(self, task: ScheduledTask) -> None:
         slot, is_new = self._slots.take()
         if is_new:
-            slot.reserve(self._model.weights)  # The stubs touch its pages, side by side.
+            slot.reserve(self._model.weights)  # Not `put`: the stubs fault its pages in, side by side.
         self._running[task.number] = slot, self._submit(task, slot, attempt=1)
 
-    def _submit(self, task: Task, slot: Arena, *, attempt: int) -> Callable[[], Any]:
-        client, split = task.client, self._split
-        order = {
-            "task": task.number,
-            "attempt": attempt,
-            "client": client,
-            "round": task.round,
-            "draw": task.draw,
-            "version": task.version,
-            "asynchronous": self._model.strategy.buffer is not None,
-            "correction": self._correction,
-            "rows": split.indices(client, task.draw).tobytes(),
-            "preferred": split.preferred(client),
-            "shards": split.shards(client, task.draw),
-            "link": astuple(self._links.link(client, split.size(client))),
-            "delay": task.delay_s,
-            "loss": float(self._ledger.losses[client]),
-            "global_step": int(self._ledger.global_steps[client]),
-            "state": self._ledger.state_of(client),
-        }
-        version = self._model.published(task.version)
-        return self._executor.train(order, version, slot, timeout_s=self._config.clients.timeout_s)
+    def _submit(self, scheduled: ScheduledTask, slot: Arena, *, attempt: int) -> Callable[[], Any]:
+        client, split = scheduled.client, self._split
+        task = Task(
+            number=scheduled.number,
+            attempt=attempt,
+            client=client,
+            round=scheduled.round,
+            draw=scheduled.draw,
+            version=scheduled.version,
+            is_asynchronous=self._model.strategy.buffer is not None,
+            client_half=self._described_half,
+            transforms=self._described_transforms,
+            rows=split.indices(client, scheduled.draw).tobytes(),
+            preferred_label=split.preferred(client),
+            shards=split.shards(client, scheduled.draw),
+            link=self._links.link(client, split.size(client)),
+            delay_s=scheduled.delay_s,
+            loss=float(self._clients.losses[client]),
+            global_step=int(self._clients.global_steps[client]),
+            state=self._clients.state_of(client),
+        )
+        version = self._model.published(scheduled.version)
+        return self._executor.train(task.to_message(), version, slot, timeout_s=self._config.clients.timeout_s)
 
     @contextlib.contextmanager
-    def finish(self, task: Task) -> Iterator[Outcome]:
+    def complete(self, task: ScheduledTask) -> Iterator[Completion]:
         """Waits for the task. Its update and its version are valid inside the block."""
         if task.number not in self._running:
             self._start(task)
         slot, wait = self._running.pop(task.number)
-        yield self._outcome(task, slot, wait)
+        attempt, result = self._await_result(task, slot, wait)
+        update = Weights(*slot.view())
+        for transform in reversed(self._transforms) if isinstance(result, Trained) else ():
+            transform.on_server(update)
+        yield Completion(attempt, result, update)
         self._slots.give_back(slot)
         self._model.release(task.version)
 
-    def _outcome(self, task: Task, slot: Arena, wait: Callable[[], Any]) -> Outcome:
+    def _await_result(self, task: ScheduledTask, slot: Arena, wait: Callable[[], Any]) -> tuple[int, TaskResult]:
         attempt = 1
         while True:
             try:
-                reply = wait()
+                return attempt, result_from_message(wait())
             except (StubDied, StubTimeout) as error:
                 if not self._executor.has_workers():
                     raise RunError(str(error)) from None
@@ -146,16 +156,12 @@ class Tasks:
                 log = self._log.bind(client=task.client, round=task.round)
                 if isinstance(error, StubTimeout) or attempt > self._config.clients.retries:
                     log.error("client %d failed in round %d: %s", task.client, task.round, cause)
-                    return Outcome(attempt, failure=cause)
+                    return attempt, Failed(reason=cause)
                 log.warning("trying client %d again, because %s", task.client, cause)
                 attempt += 1
                 wait = self._submit(task, slot, attempt=attempt)
             except StubError as error:
                 raise RunError(f"client {task.client} cannot be run: {error}") from error
-            else:
-                if isinstance(reply, str):
-                    return Outcome(attempt, failure=reply)
-                return Outcome(attempt, reply=reply, update=Weights(*slot.view()))
 
     def close(self) -> None:
         self._slots.close()

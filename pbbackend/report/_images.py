@@ -61,15 +61,12 @@ class _Steps:
         return [points[place] for place in sorted(places)]
 
 
-def read_gallery(path: Path, notes: list[str]) -> tuple[Gallery, float]:
-    """Also gives the time at which the last round was tracked, so that the file is read only once."""
-    logged, last_round_at = 0, 0.0
+def read_gallery(path: Path, notes: list[str]) -> Gallery:
+    logged = 0
     tags: dict[str, dict[str, _Steps]] = {}
     reader = Reader(path, lambda _: notes.append(f"Left out damaged lines of {path.name}."))
     while (points := reader.read()) is not None:
         for point in points:
-            if point.tag.startswith("server/"):
-                last_round_at = point.time
             if point.type != "image":
                 continue
             logged += 1
@@ -77,7 +74,7 @@ def read_gallery(path: Path, notes: list[str]) -> tuple[Gallery, float]:
                 sites = tags.setdefault(point.tag, {})
                 if point.site in sites or point.client is None or len(sites) < _MAX_SITES:
                     sites.setdefault(point.site, _Steps()).add(point)
-    return Gallery(_load(tags, path.parent, notes), logged), last_round_at
+    return Gallery(_load(tags, path.parent, notes), logged)
 
 
 def _load(tags: dict[str, dict[str, _Steps]], folder: Path, notes: list[str]) -> tuple[Series, ...]:

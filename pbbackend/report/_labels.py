@@ -1,19 +1,16 @@
 """The label mix of clients: read from the run folder, and drawn."""
 
-import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import safetensors
 from matplotlib.ticker import MaxNLocator, PercentFormatter
-from numpy.typing import NDArray
 
+from pbbackend._runfolder import names
+from pbbackend._runfolder.formats import parsing
+from pbbackend._runfolder.labels import LabelCounts, LabelInfo, read_labels
 from pbbackend._util.text import one_line
 from pbbackend._util.wording import counted
-from pbbackend.federation._folder import check_format
 from pbbackend.report import _charts
 from pbbackend.report._words import cut, number, span
 
@@ -36,23 +33,14 @@ class LabelMix:
     caption: str
 
 
-def read_label_mix(path: Path, notes: list[str]) -> LabelMix | None:
-    if not os.path.exists(path):
-        return None
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            facts = json.loads(file.metadata()["pbbackend"])
-            check_format(path, facts["format"])
-            return _mix(facts, *(file.get_tensor(name).astype(np.int64) for name in ("client", "label", "samples")))
-    except (safetensors.SafetensorError, ValueError, TypeError, LookupError, ArithmeticError):
-        notes.append(f"Left out {path.name}, which is damaged.")
-        return None
+def read_label_mix(folder: Path) -> LabelMix:
+    with parsing(folder / names.LABELS):  # Its counts and its description may not fit each other.
+        return _mix(*read_labels(folder))
 
 
-def _mix(
-    facts: dict[str, Any], client: NDArray[np.int64], label: NDArray[np.int64], samples: NDArray[np.int64]
-) -> LabelMix:
-    labels = facts["labels"]
+def _mix(table: LabelCounts, info: LabelInfo) -> LabelMix:
+    client, label, samples = table
+    labels = info["labels"]
     together = -(-labels // len(_COLORS))  # Neighbouring labels share a colour if there are too few.
     firsts = range(0, labels, together)
     clients, row, kinds = np.unique(client, return_inverse=True, return_counts=True)
@@ -63,33 +51,34 @@ def _mix(
     order = order[_charts.spread(len(order), _MAX_CLIENTS)]
 
     caption = f"Clients hold {span(sizes.min(), sizes.max())} samples"
-    if facts["kind"] == "none":
+    if info["kind"] == "none":
         caption += ". A sample has several targets, so there is no one label to count."
     else:
-        noun = "range" if facts["kind"] == "ranges" else "label"
+        noun = "range" if info["kind"] == "ranges" else "label"
         caption += f", and {span(kinds.min(), kinds.max())} of the {counted(labels, noun)}"
-        caption += " of the target." if facts["kind"] == "ranges" else "."
-    if len(clients) < facts["clients"]:
-        caption += f" The run recorded {len(clients):,} of its {facts['clients']:,} clients."
+        caption += " of the target." if info["kind"] == "ranges" else "."
+    if len(clients) < info["clients"]:
+        caption += f" The run recorded {len(clients):,} of its {info['clients']:,} clients."
     if len(order) < len(clients):
         caption += f" Drawn: {len(order)} of {len(clients):,} clients, evenly spread."
-    if facts["dynamic"]:
+    if info["dynamic"]:
         caption += " Clients draw new samples at each selection; this is one draw."
     return LabelMix(
         clients=tuple(clients[order].tolist()),
-        names=tuple(_name(facts, first, min(first + together, labels) - 1) for first in firsts),
-        colors=_RAMP if facts["kind"] == "ranges" and labels <= len(_RAMP) else _COLORS,
+        names=tuple(_name(info, first, min(first + together, labels) - 1) for first in firsts),
+        colors=_RAMP if info["kind"] == "ranges" and labels <= len(_RAMP) else _COLORS,
         counts=tuple(map(tuple, counts[order].tolist())),
         caption=caption,
     )
 
 
-def _name(facts: dict[str, Any], first: int, last: int) -> str:
-    if facts["kind"] == "none":
+def _name(info: LabelInfo, first: int, last: int) -> str:
+    if info["kind"] == "none":
         return "all samples"
-    if facts["kind"] == "ranges":
-        return f"from {number(facts['starts'][first])}"
-    ends = [facts["names"][label] if facts.get("names") else label for label in sorted({first, last})]
+    if info["kind"] == "ranges":
+        return f"from {number(info['starts'][first])}"
+    known = info.get("names")
+    ends = [known[label] if known else label for label in sorted({first, last})]
     return " to ".join(one_line(cut(str(end), 80)) for end in ends)
 
 

@@ -4,9 +4,9 @@ import os
 import secrets
 from pathlib import Path
 
+from pbbackend._runfolder.names import is_run
 from pbbackend._util.whole_files import replacing
 from pbbackend.errors import BadValue
-from pbbackend.report._run import is_run
 
 
 def write(out: Path, page: str) -> None:

@@ -20,9 +20,6 @@ _BODY_CHARACTERS = 4000
 
 _ROUTINE = re.compile(rb'\{"time":"[^"]*","level":"(?:INFO|DEBUG)".*\}')
 _NUMBER = re.compile(r"\d+")
-_SERVER = "pbbackend.federation"
-_FAILED = "the run failed: "
-_RESUMED = "resuming after round "
 
 
 @dataclass(kw_only=True)
@@ -60,8 +57,6 @@ class Problems:
     def __init__(self) -> None:
         self.errors = self.warnings = 0
         self.left_out = 0
-        self.failure: str | None = None  # Why the run failed, unless it was resumed since.
-        self.failed_at = ""
         self._kinds: dict[tuple[bool, str, str], Problem] = {}
         self._taken: Counter[tuple[bool, str | None]] = Counter()
 
@@ -71,10 +66,6 @@ class Problems:
         return sorted(self._kinds.values(), key=lambda problem: not problem.is_error)
 
     def add(self, line: Line, level: int) -> None:
-        if line.logger == _SERVER and line.body.startswith(_FAILED):
-            self.failure, self.failed_at = cut(line.body.removeprefix(_FAILED), _BODY_CHARACTERS), line.time
-        elif line.logger == _SERVER and line.body.startswith(_RESUMED):
-            self.failure = None
         if level < logging.WARNING:
             return
         is_error = level >= logging.ERROR
@@ -102,11 +93,11 @@ class Problems:
 
 
 def read_problems(path: Path, notes: list[str]) -> Problems:
-    problems, resumed = Problems(), _RESUMED.encode()
+    problems = Problems()
     damaged = unranked = 0
     for batch in LogReader(path).batches(follow=False):
         for raw in batch:
-            if not raw or (_ROUTINE.fullmatch(raw) and resumed not in raw):  # Most lines, at a tenth of the cost.
+            if not raw or _ROUTINE.fullmatch(raw):  # Most lines, at a tenth of the cost.
                 continue
             if (line := Line.parse(raw)) is None:
                 damaged += 1

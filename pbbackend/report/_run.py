@@ -1,21 +1,25 @@
 """A run folder, read in whatever state it is. What cannot be read becomes a note, and the rest is still shown."""
 
-import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pbbackend._runfolder import names
+from pbbackend._runfolder.formats import Damaged
+from pbbackend._runfolder.names import is_run
+from pbbackend._runfolder.settings import by_dotted_key, read_config, read_identity
+from pbbackend._runfolder.status import State, Status, read_status
 from pbbackend._util.text import one_line
 from pbbackend.errors import DataError
-from pbbackend.federation import _folder
-from pbbackend.log.reader import is_being_written
 from pbbackend.report._images import Gallery, read_gallery
 from pbbackend.report._labels import LabelMix, read_label_mix
 from pbbackend.report._problems import Problems, read_problems
 from pbbackend.report._tables import History, Tasks, read_history, read_tasks
+from pbbackend.report._words import cut
+
+_MAX_REASON_CHARACTERS = 4000
 
 _T = TypeVar("_T")
 
@@ -23,7 +27,7 @@ _T = TypeVar("_T")
 @dataclass(frozen=True, kw_only=True)
 class Run:
     name: str
-    state: str  # finished, stopped, running, failed or interrupted
+    state: State
     reason: str
     settings: dict[str, Any]  # By dotted key.
     history: History | None
@@ -32,12 +36,6 @@ class Run:
     gallery: Gallery
     problems: Problems
     notes: list[str]
-
-
-def is_run(folder: Path) -> bool:
-    """Other programs' folders often have a config.json and checkpoints, or a log.jsonl and nothing else of ours."""
-    held = {name for name in _folder._NAMES if os.path.exists(folder / name)}
-    return len(held) > 1 and bool(held & {"log.jsonl", "history.csv", "clients.csv"})
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
@@ -66,61 +64,43 @@ def _name(path: Path, among: Sequence[Path]) -> str:
 
 def _read(folder: Path, name: str) -> Run:
     notes: list[str] = []
+    damaged: list[Damaged] = []
 
-    def part(file: str, read: Callable[[Path, list[str]], _T]) -> _T | None:
+    def unless_unreadable(file: str, read: Callable[[], _T]) -> _T | None:
         try:
-            return read(folder / file, notes)
+            return read()
         except FileNotFoundError:
-            return None
+            pass
         except OSError as error:
+            file = Path(error.filename).name if error.filename else file
             notes.append(f"Left out {file}, which cannot be read: {error.strerror or error}.")
-            return None
+        except Damaged as error:
+            damaged.append(error)
+        return None
 
-    is_live = is_being_written(folder / "log.jsonl")  # First: a run that ends meanwhile then has its summary.
-    summary = part("summary.json", _read_json)
-    # The identity adds the data's checksum, and the parts that were passed in Python.
-    identity = part("checkpoints/identity.json", _read_json) or {}
-    config = part("config.json", _read_json) or {}
-    settings = dict(_folder._flatten(config))
-    if isinstance(identity.get("settings"), dict):
-        settings = identity["settings"] | settings
-    problems = part("log.jsonl", read_problems) or Problems()
-    gallery, last_round_at = part("metrics.jsonl", read_gallery) or (Gallery(), 0.0)
-    state, reason = _state(summary, problems, is_live=is_live, last_round_at=last_round_at)
+    status = unless_unreadable(names.STATUS, lambda: read_status(folder, damaged)) or Status(State.INTERRUPTED)
+    # The identity adds the data's checksum, and what was passed in Python.
+    identity = unless_unreadable(names.IDENTITY, lambda: read_identity(folder)) or {}
+    config = unless_unreadable(names.CONFIG, lambda: read_config(folder)) or {}
     return Run(
         name=name,
-        state=state,
-        reason=reason,
-        settings=settings,
-        history=part("history.csv", read_history),
-        tasks=part("clients.csv", read_tasks),
-        labels=part(_folder.LABELS, read_label_mix),
-        gallery=gallery,
-        problems=problems,
-        notes=notes,
+        state=status.state,
+        reason=_sentence(status),
+        settings=identity | by_dotted_key(config),
+        problems=unless_unreadable(names.JSON_LOG, lambda: read_problems(folder / names.JSON_LOG, notes)) or Problems(),
+        gallery=unless_unreadable(names.METRICS, lambda: read_gallery(folder / names.METRICS, notes)) or Gallery(),
+        history=unless_unreadable(names.HISTORY, lambda: read_history(folder, notes)),
+        tasks=unless_unreadable(names.CLIENTS, lambda: read_tasks(folder, notes)),
+        labels=unless_unreadable(names.LABELS, lambda: read_label_mix(folder)),
+        notes=[*(f"Left out {error.path.name}, which is damaged." for error in damaged), *notes],
     )
 
 
-def _read_json(path: Path, notes: list[str]) -> dict[str, Any] | None:
-    try:
-        values = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
-        values = None
-    if not isinstance(values, dict):
-        notes.append(f"Left out {path.name}, which is damaged.")
-        return None
-    _folder.check_format(path, values.get("format", _folder.FORMAT))
-    return values
-
-
-def _state(
-    summary: dict[str, Any] | None, problems: Problems, *, is_live: bool, last_round_at: float
-) -> tuple[str, str]:
-    if summary is not None:
-        return "finished" if summary.get("finished") else "stopped", f"It {summary.get('reason', 'ended')}."
-    if is_live:
-        return "running", "It was still going when this page was made."
-    # A log that is kept at WARNING does not tell of a resume, but later rounds do.
-    if problems.failure is not None and problems.failed_at >= f"{datetime.fromtimestamp(last_round_at, UTC):%FT%T.%f}":
-        return "failed", problems.failure
-    return "interrupted", "It left no summary and no reason, as when a run is killed."
+def _sentence(status: Status) -> str:
+    if status.state is State.FAILED:
+        return cut(status.reason, _MAX_REASON_CHARACTERS)
+    if status.state is State.RUNNING:
+        return "It was still going when this page was made."
+    if status.state is State.INTERRUPTED:
+        return "It left no summary and no reason, as when a run is killed."
+    return f"It {status.reason}."

@@ -1,21 +1,22 @@
-"""history.csv and clients.csv, which may be growing or torn."""
+"""history.csv and clients.csv as columns of numbers, for charts."""
 
-import math
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pbbackend._runfolder.tables import CLIENTS, HISTORY, MEASURES, Outcome, RoundRow, Table, TaskRow
 from pbbackend._util.wording import counted
 
 Column = NDArray[np.float64]
 
-MEASURES = ("accuracy", "loss", "train_loss")
-OUTCOMES = ("used", "dropped", "late", "failed", "unweighted")
+OUTCOMES: tuple[str, ...] = tuple(Outcome)
+
+_Row = TypeVar("_Row", RoundRow, TaskRow)
 
 
 class Curve(NamedTuple):
@@ -43,59 +44,33 @@ class Tasks(NamedTuple):
     outcome: NDArray[np.int64]  # Its place in OUTCOMES.
 
 
-def _whole(cell: str) -> int:
-    if not 0 <= (value := int(cell)) < 1 << 53:
-        raise ValueError(cell)
-    return value
-
-
-def _seconds(cell: str) -> float:
-    if not 0 <= (value := float(cell)) < 1e100:
-        raise ValueError(cell)
-    return value
-
-
-def _measure(cell: str) -> float | None:
-    return float(cell) if cell else None
-
-
-def _rows(path: Path, columns: Mapping[str, Callable[[str], Any]], notes: list[str]) -> Iterator[list[Any]]:
-    """A last line with no end is passed over: a number in it may have lost digits."""
+def _whole_rows(table: Table[_Row], folder: Path, notes: list[str]) -> Iterator[_Row]:
     skipped = 0
-    with path.open(encoding="utf-8", errors="replace") as file:
-        heading = file.readline().rstrip("\n").split(",")
-        places = {name: place for place, name in enumerate(heading)}
-        for line in file:
-            cells = line.rstrip("\n").split(",")
-            try:
-                if len(cells) != len(heading) or not line.endswith("\n"):
-                    raise ValueError(line)
-                yield [read(cells[places[name]]) for name, read in columns.items()]
-            except (ValueError, KeyError):
-                skipped += 1
+    for row in table.read(folder):
+        if row is None:
+            skipped += 1
+        else:
+            yield row
     if skipped:
-        notes.append(f"Left out {counted(skipped, 'unfinished or damaged line')} of {path.name}.")
+        notes.append(f"Left out {counted(skipped, 'unfinished or damaged line')} of {table.name}.")
 
 
-def read_history(path: Path, notes: list[str]) -> History | None:
-    columns = {"round": _whole, "virtual_s": _seconds, "wall_s": _seconds} | dict.fromkeys(MEASURES, _measure)
+def read_history(folder: Path, notes: list[str]) -> History | None:
     taken = {name: array("d") for name in MEASURES}
-    round, virtual_s, wall_s = 0, math.nan, math.nan
-    for round, virtual_s, wall_s, *values in _rows(path, columns, notes):  # noqa: B007
-        for cells, value in zip(taken.values(), values, strict=True):
-            if value is not None:
-                cells.extend((round, virtual_s, value))
+    row = None
+    for row in _whole_rows(HISTORY, folder, notes):
+        for name, value in row.measures.items():
+            taken[name].extend((row.round, row.virtual_s, value))
     curves = {name: Curve(*np.array(cells).reshape(-1, 3).T) for name, cells in taken.items() if cells}
-    return History(round, virtual_s, wall_s, curves) if round else None
+    return History(row.round, row.virtual_s, row.wall_s, curves) if row and row.round else None
 
 
-def read_tasks(path: Path, notes: list[str]) -> Tasks | None:
-    readers = _whole, _whole, _seconds, _seconds, _whole, OUTCOMES.index
+def read_tasks(folder: Path, notes: list[str]) -> Tasks | None:
     cells = array("d")
-    for row in _rows(path, dict(zip(Tasks._fields, readers, strict=True)), notes):
-        cells.extend(row)
+    for row in _whole_rows(CLIENTS, folder, notes):
+        cells.extend((row.round, row.client, row.start_s, row.finish_s, row.staleness, OUTCOMES.index(row.outcome)))
     if not cells:
         return None
-    table = np.frombuffer(cells).reshape(-1, len(readers)).T
+    table = np.frombuffer(cells).reshape(-1, len(Tasks._fields)).T
     round, client, staleness, outcome = table[[0, 1, 4, 5]].astype(np.int64)
     return Tasks(round, client, table[2], table[3], staleness, outcome)

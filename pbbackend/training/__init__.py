@@ -1,15 +1,18 @@
 """What runs for one client, and the callbacks that clients and the server share."""
 
-from pbbackend.training._callbacks import Callback, Context, CounterCallback, Event
+from pbbackend.training._builtin_callbacks import EarlyStopping, LogImages, LogScalars, SaveModel
 from pbbackend.training._client import Client, Report
-from pbbackend.training._links import Link
-from pbbackend.training._ready import EarlyStopping, LogImages, LogScalars, SaveModel
 from pbbackend.training._samples import Samples
+from pbbackend.training.callbacks import Callback, Context, CounterCallback, Event
+from pbbackend.training.correction import ClientHalf, Correction
+from pbbackend.training.task import Link
 
 __all__ = [
     "Callback",
     "Client",
+    "ClientHalf",
     "Context",
+    "Correction",
     "CounterCallback",
     "EarlyStopping",
     "Event",

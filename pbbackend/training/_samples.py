@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from pbbackend.training.batch import Pair
+
 _GATHERED_VALUES = 1 << 18
 
 
@@ -40,11 +42,11 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
         x, y = self._read(rows.reshape(-1))
         return (x, y) if rows.ndim else (x[0], y[0])
 
-    def batches(self, batch_size: int, *, shuffle: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
-        """Inputs and targets on the training device. Much faster than a DataLoader."""
-        return self._batches(batch_size, shuffle=shuffle, avoid_single=False)
+    def batches(self, batch_size: int, *, shuffle: bool = False, avoid_single: bool = False) -> Iterator[Pair]:
+        """Inputs and targets on the training device. Much faster than a DataLoader.
 
-    def _batches(self, batch_size: int, *, shuffle: bool, avoid_single: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        With `avoid_single`, a last batch of one sample joins the batch before it.
+        """
         rows = self._rows[torch.randperm(len(self))] if shuffle else self._rows
         sizes = [min(batch_size, len(rows) - start) for start in range(0, len(rows), batch_size)]
         if avoid_single and len(sizes) > 1 and sizes[-1] == 1 < batch_size:
@@ -55,13 +57,11 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
         for first in range(0, len(sizes), together):
             group = sizes[first : first + together]
             x, y = self._read(rows[first * batch_size : first * batch_size + sum(group)])
-            yield from zip(
-                *(torch.unsafe_split_with_sizes(each.to(self._device), group) for each in (x, y)), strict=True
-            )
+            yield from map(Pair, *(torch.unsafe_split_with_sizes(each.to(self._device), group) for each in (x, y)))
 
     def _read(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         x = self._x.index_select(0, rows)
         return x.float().div_(self._scale) if x.dtype == torch.uint8 else x, self._y.index_select(0, rows)
 
-    def _part(self, rows: Tensor | slice) -> Self:
+    def _subset(self, rows: Tensor | slice) -> Self:
         return type(self)(self._x, self._y, rows=self._rows[rows], scale=self._scale, device=self._device)

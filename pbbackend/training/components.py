@@ -13,9 +13,9 @@ from pbbackend._util import seeds, user_code
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError
 from pbbackend.training import _models
-from pbbackend.training._callbacks import Callbacks
-
-Loss = Callable[[Tensor, Tensor], Tensor]
+from pbbackend.training._sgd import PlainSgd
+from pbbackend.training.batch import Loss
+from pbbackend.training.callbacks import Callbacks
 
 _MODELS: dict[str, Callable[..., nn.Module]] = {"2nn": _models.two_layer, "cnn": _models.convolutional}
 
@@ -26,40 +26,6 @@ def _mse(output: Tensor, target: Tensor) -> Tensor:
     return functional.mse_loss(output, target.reshape(output.shape).to(output.dtype))
 
 
-class PlainSgd:
-    """torch.optim.SGD's arithmetic, to the bit. Making a torch optimizer imports the compiler, which is slow."""
-
-    def __init__(self, parameters: Iterable[nn.Parameter], *, lr: float, momentum: float, weight_decay: float) -> None:
-        self.parameters = list(parameters)
-        self.before_step: Callable[[Sequence[Tensor]], None] | None = None
-        self._lr, self._momentum, self._weight_decay = lr, momentum, weight_decay
-        self._velocities: dict[Tensor, Tensor] = {}
-
-    def zero_grad(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
-
-    def step(self) -> None:
-        if self.before_step is not None:
-            self.before_step(self.parameters)
-        with torch.no_grad():
-            moved: list[Tensor] = [parameter for parameter in self.parameters if parameter.grad is not None]
-            if moved:
-                torch._foreach_add_(moved, [self._direction(parameter) for parameter in moved], alpha=-self._lr)
-
-    def _direction(self, parameter: Tensor) -> Tensor:
-        gradient = parameter.grad
-        assert gradient is not None
-        if self._weight_decay:
-            gradient = gradient.add(parameter, alpha=self._weight_decay)
-        if not self._momentum:
-            return gradient
-        if parameter in self._velocities:
-            return self._velocities[parameter].mul_(self._momentum).add_(gradient)
-        self._velocities[parameter] = gradient.clone()
-        return self._velocities[parameter]
-
-
 class Components:
     """`given` holds what was passed in Python, which takes the place of what the config names."""
 
@@ -67,9 +33,9 @@ class Components:
         self._config = config
         self._given = given
 
-    def _choose(self, part: str, named: str | None, builtins: Mapping[str, Any]) -> Any:
-        if part in self._given or named is None:
-            return self._given.get(part)
+    def _choose(self, component: str, named: str | None, builtins: Mapping[str, Any]) -> Any:
+        if component in self._given or named is None:
+            return self._given.get(component)
         return builtins[named] if named in builtins else user_code.load(named)
 
     def model(self, shape: Sequence[int], outputs: int) -> nn.Module:
@@ -91,14 +57,17 @@ class Components:
     def client_class(self) -> Any:
         return self._choose("client", self._config.clients.class_, {})
 
+    def has_own_optimizer(self) -> bool:
+        return "optimizer" in self._given or ":" in self._config.train.optimizer
+
     def loss(self) -> Loss:
         loss = self._choose("loss", self._config.train.loss, {"cross_entropy": functional.cross_entropy, "mse": _mse})
         return loss() if isinstance(loss, type) else loss  # type: ignore[no-any-return]
 
-    def optimizer(self, parameters: Iterable[nn.Parameter], *, unseen: bool) -> Any:
-        """`unseen` says that no user code will look at it."""
+    def optimizer(self, parameters: Iterable[nn.Parameter], *, is_private: bool) -> Any:
+        """`is_private` says that no user code will look at it, so it need not be one of torch's."""
         train = self._config.train
-        sgd = PlainSgd if unseen else torch.optim.SGD
+        sgd = PlainSgd if is_private else torch.optim.SGD
         builtins = {
             "sgd": partial(sgd, momentum=train.momentum, weight_decay=train.weight_decay),
             "adam": partial(torch.optim.Adam, weight_decay=train.weight_decay),

@@ -64,15 +64,15 @@ def test_stubs_that_dawdle_and_die_give_what_inline_gives(run, tmp_path, monkeyp
 
 KILLED_TWICE = """
     import safetensors.torch
-    from pbbackend.federation import Config, Federation, _rounds, _server
+    from pbbackend.federation import Config, Federation, _rounds
 
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
 
     def in_round_4(finish=_rounds.Rounds._finish):
-        def finish_and_die(self, task, tally):
-            finish(self, task, tally)
-            if tally.round == 4 and tally.reports == 2:
+        def finish_and_die(self, task, totals):
+            finish(self, task, totals)
+            if totals.round == 4 and totals.reports == 2:
                 die()
         _rounds.Rounds._finish = finish_and_die
         Federation(Config.load("run.json"), out="out").run()

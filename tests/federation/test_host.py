@@ -27,7 +27,7 @@ THREE = {"clients.total": 3, "clients.per_round": 3}
 def test_a_run_leaves_its_documented_files(run):
     result = run({"checkpoint.every": 1})
     out = result.out
-    logs, results = {"run.log", "log.jsonl", "metrics.jsonl"}, {"model.safetensors", "summary.json"}
+    logs, results = {"run.log", "log.jsonl", "metrics.jsonl"}, {"model.safetensors", "summary.json", "status.json"}
     tables = {"history.csv", "clients.csv", "labels.safetensors"}
     assert set(os.listdir(out)) == logs | results | tables | {"config.json", "checkpoints"}
     kept = "round-000002.safetensors", "round-000003.safetensors"

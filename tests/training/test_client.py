@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
+from pbbackend._runfolder import state_files
 from pbbackend.errors import BadType, RunError
-from pbbackend.training import Client, Samples, _models, _storage
-from pbbackend.training.components import PlainSgd
+from pbbackend.training import Client, Samples, _models
+from pbbackend.training._sgd import PlainSgd
 from support.federation import column, small_config, table
 from support.federation_parts import Noisy
 
@@ -183,7 +184,7 @@ def test_tied_frozen_narrow_and_constant_tensors_keep_their_nature(run, strategy
 
 def test_state_comes_back_as_it_was_stored():
     plain = {"a": [None, True, 2**70, -math.inf, "é\ud800", b"\0"], (1, 2): {3: ()}, "tensor": "tree"}
-    assert _storage.loads(_storage.dumps(plain)) == plain
+    assert state_files.loads(state_files.dumps(plain)) == plain
     tensor = torch.arange(6.0).view(2, 3)
     tensors = [
         tensor,
@@ -194,9 +195,9 @@ def test_state_comes_back_as_it_was_stored():
         torch.empty(0),
         np.arange(4)[::-1].copy(),
     ]
-    torch.testing.assert_close(_storage.loads(_storage.dumps(tensors)), tensors, rtol=0, atol=0)
+    torch.testing.assert_close(state_files.loads(state_files.dumps(tensors)), tensors, rtol=0, atol=0)
     with pytest.raises(BadType, match="cannot keep a set at /seen/0"):
-        _storage.dumps({"seen": [set()]})
+        state_files.dumps({"seen": [set()]})
 
 
 def test_state_that_cannot_be_kept_fails_the_client_by_name(run):

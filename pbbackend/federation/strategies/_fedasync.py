@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from pbbackend.errors import BadValue
-from pbbackend.federation._strategy import Strategy, Update
+from pbbackend.federation import Strategy, Update
 
 _DISCOUNTS: dict[str, Callable[[int], float]] = {
     "constant": lambda t: 1.0,
@@ -14,7 +14,7 @@ _DISCOUNTS: dict[str, Callable[[int], float]] = {
 }
 
 
-class FedAsync(Strategy):
+class FedAsync(Strategy, pure=True):
     """w = (1 - a) w + a w_client as each update arrives, with a = alpha * s(staleness).
 
     Clients minimise their loss plus (rho / 2) |w - w_start|^2.
@@ -31,7 +31,7 @@ class FedAsync(Strategy):
         self.proximal = rho
 
     def add(self, update: Update, weight: float) -> None:
-        self._buffers_share = a = self.alpha * _DISCOUNTS[self.staleness](update.staleness)
+        self.buffers_share = a = self.alpha * _DISCOUNTS[self.staleness](update.staleness)
         self._arrived = a, update.start + update.delta
 
     def step(self, weights: Tensor) -> None:

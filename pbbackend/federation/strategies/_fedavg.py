@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from pbbackend.config import Config
-from pbbackend.federation._strategy import Strategy
+from pbbackend.federation import Strategy
 
 
-class FedAvg(Strategy):
+class FedAvg(Strategy, pure=True):
     """w += mean(delta) (McMahan et al., 2017).
 
     `weighting` is "samples", "uniform", "accuracy" (to the eighth power) or "magnitude" (the update's norm).
@@ -17,7 +17,7 @@ class FedAvg(Strategy):
         self.weighting = weighting
 
 
-class FedProx(FedAvg):
+class FedProx(FedAvg, pure=True):
     """Clients minimise their loss plus (mu / 2) |w - w_start|^2 (Li et al., 2020)."""
 
     def __init__(self, *, mu: float = 0.01, weighting: str = "samples") -> None:
@@ -25,7 +25,7 @@ class FedProx(FedAvg):
         self.proximal = mu
 
 
-class FedAvgM(FedAvg):
+class FedAvgM(FedAvg, pure=True):
     """Server momentum over the mean update (Hsu et al., 2019)."""
 
     def __init__(self, *, beta: float = 0.9, server_lr: float = 1.0, weighting: str = "samples") -> None:

@@ -4,10 +4,10 @@ import math
 
 from torch import Tensor
 
-from pbbackend.federation._strategy import Strategy, Update
+from pbbackend.federation import Strategy, Update
 
 
-class FedBuff(Strategy):
+class FedBuff(Strategy, pure=True):
     """Once `buffer` updates have arrived, w += server_lr * mean(delta / sqrt(1 + staleness))."""
 
     weighting = "uniform"
@@ -17,7 +17,7 @@ class FedBuff(Strategy):
         self.server_lr = server_lr
 
     def add(self, update: Update, weight: float) -> None:
-        self._accumulate(update.delta, weight / math.sqrt(1 + update.staleness), counts_for=weight)
+        self.add_to_mean(update.delta, weight / math.sqrt(1 + update.staleness), weight=weight)
 
     def apply(self, weights: Tensor, mean_delta: Tensor) -> None:
         weights.add_(mean_delta, alpha=self.server_lr)

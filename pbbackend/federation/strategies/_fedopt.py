@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from pbbackend.config import Config
-from pbbackend.federation._strategy import Strategy
+from pbbackend.federation import Strategy
 
 
-class FedAdam(Strategy):
+class FedAdam(Strategy, pure=True):
     """w += server_lr * m / (sqrt(v) + tau), with m and v the moving means of the update and of its square."""
 
     def __init__(
@@ -31,15 +31,15 @@ class FedAdam(Strategy):
 
     def apply(self, weights: Tensor, mean_delta: Tensor) -> None:
         self.m.mul_(self.beta1).add_(mean_delta, alpha=1 - self.beta1)
-        self._follow(mean_delta.square())
+        self._update_v(mean_delta.square())
         weights.addcdiv_(self.m, self.v.sqrt().add_(self.tau), value=self.server_lr)
 
-    def _follow(self, square: Tensor) -> None:
+    def _update_v(self, square: Tensor) -> None:
         self.v.mul_(self.beta2).add_(square, alpha=1 - self.beta2)
 
 
-class FedYogi(FedAdam):
+class FedYogi(FedAdam, pure=True):
     """FedAdam whose v moves by a step that does not depend on how far it has to go."""
 
-    def _follow(self, square: Tensor) -> None:
+    def _update_v(self, square: Tensor) -> None:
         self.v.addcmul_(square, torch.sign(self.v - square), value=-(1 - self.beta2))

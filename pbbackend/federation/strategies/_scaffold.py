@@ -8,20 +8,17 @@ from torch import Tensor
 
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError
-from pbbackend.federation._strategy import Strategy, Update
-from pbbackend.training._correction import Correction
+from pbbackend.federation import Strategy, Update
+from pbbackend.training import ClientHalf, Correction
 
 
-class ControlVariate(Correction):
+class ControlVariate(ClientHalf):
     """y -= lr * (g - c_i + c) in each of K steps, then c_i += -c + (x - y) / (K * lr)."""
 
-    def begin(self, start: Tensor, broadcast: Mapping[str, Tensor], state: dict[str, Any]) -> None:
-        self.c = broadcast["c"]
+    def begin(self, start: Tensor, instructions: Mapping[str, Tensor], state: dict[str, Any]) -> Correction:
+        self.c = instructions["c"]
         self.c_i = state.setdefault("c_i", torch.zeros_like(start))
-        self.shift = self.c - self.c_i
-
-    def correct(self, gradient: Tensor, parameter: Tensor, part: slice) -> None:
-        gradient.add_(self.shift[part].view_as(gradient).to(gradient))
+        return Correction(proximal=self.proximal, shift=self.c - self.c_i)
 
     def end(self, delta: Tensor, *, steps: int, lr: float) -> dict[str, Tensor]:
         change = -self.c - delta / (steps * lr) if steps else torch.zeros_like(delta)
@@ -29,7 +26,7 @@ class ControlVariate(Correction):
         return {"c_i_change": change}
 
 
-class Scaffold(Strategy):
+class Scaffold(Strategy, pure=True):
     """x += server_lr * mean(y - x), and c += the sum of the changes of c_i over the number of all clients."""
 
     weighting = "uniform"
@@ -45,13 +42,13 @@ class Scaffold(Strategy):
 
     def add(self, update: Update, weight: float) -> None:
         super().add(update, weight)
-        self.c.add_(update._extras["c_i_change"], alpha=1 / self._clients)  # This round's clients have their copy.
+        self.c.add_(update.values["c_i_change"], alpha=1 / self._clients)  # This round's clients have their copy.
 
     def apply(self, weights: Tensor, mean_delta: Tensor) -> None:
         weights.add_(mean_delta, alpha=self.server_lr)
 
-    def _correction(self) -> Correction:
-        return ControlVariate()
+    def client_half(self) -> ClientHalf:
+        return ControlVariate(proximal=self.proximal)
 
-    def _broadcast(self) -> dict[str, Tensor]:
+    def client_instructions(self) -> dict[str, Tensor]:
         return {"c": self.c}

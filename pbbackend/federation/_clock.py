@@ -1,30 +1,22 @@
 """How long clients take, in virtual seconds. Nothing here sleeps."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
 
 from pbbackend._util import seeds
 from pbbackend.config import Config
-
-
-@dataclass(frozen=True)
-class Link:
-    """One client's connection: its mean speed in kB/s, and the seconds that a task is expected to take."""
-
-    mean_speed: float
-    est_delay: float
+from pbbackend.training import Link
 
 
 class Links:
-    """A task is a download, the computing, and an upload."""
+    """Every client's link. A task takes the time of a download, the computing, and an upload."""
 
-    def __init__(self, config: Config, model_bytes: int) -> None:
+    def __init__(self, config: Config, *, model_bytes: int, upload_bytes: int) -> None:
         self._settings = settings = config.link
         self._seed = config.seed
         self._epochs = config.train.epochs
-        self._moved_kb = (settings.model_kb or model_bytes / 1000) * (1 + settings.download_share)
+        model_kb = settings.model_kb or model_bytes / 1000
+        self._moved_kb = model_kb * (upload_bytes / model_bytes + settings.download_share)
         total = config.clients.total
         self._mean_speeds = seeds.generator(self._seed, "link").uniform(settings.min_speed, settings.max_speed, total)
         self._seconds_a_sample = np.zeros(total)

@@ -18,7 +18,7 @@ from pbbackend._util.whole_files import replacing
 from pbbackend.errors import BadType
 
 
-def _own_memory(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _without_shared_memory(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses tensors that overlap, such as tied weights."""
     seen: set[int] = set()
     owned = {}
@@ -31,7 +31,7 @@ def _own_memory(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return owned
 
 
-def flatten(state: object) -> dict[str, Tensor]:
+def _flatten(state: object) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
 
     def store(tensor: Tensor, path: str) -> str:
@@ -61,10 +61,10 @@ def flatten(state: object) -> dict[str, Tensor]:
         )
 
     tree = bytearray(json.dumps(convert(state, "")).encode())
-    return _own_memory(tensors) | {"tree": torch.frombuffer(tree, dtype=torch.uint8)}
+    return _without_shared_memory(tensors) | {"tree": torch.frombuffer(tree, dtype=torch.uint8)}
 
 
-def unflatten(tensors: Mapping[str, Tensor]) -> Any:
+def _unflatten(tensors: Mapping[str, Tensor]) -> Any:
     # Cloned, because what safetensors loads may be a view of the file, and aligned otherwise than torch would.
     readers: dict[str, Callable[[Any], object]] = {
         "dict": dict,
@@ -82,11 +82,11 @@ def unflatten(tensors: Mapping[str, Tensor]) -> Any:
 
 
 def dumps(state: object) -> bytes:
-    return safetensors.torch.save(flatten(state))
+    return safetensors.torch.save(_flatten(state))
 
 
 def loads(data: bytes) -> Any:
-    return unflatten(safetensors.torch.load(data))
+    return _unflatten(safetensors.torch.load(data))
 
 
 def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None, *, durable: bool) -> None:
@@ -101,17 +101,13 @@ def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | Non
 
 
 def save(path: Path, state: object) -> None:
-    _save(path, flatten(state), None, durable=True)
+    _save(path, _flatten(state), None, durable=True)
 
 
 def load(path: Path) -> Any:
-    return unflatten(safetensors.torch.load_file(path))
+    return _unflatten(safetensors.torch.load_file(path))
 
 
-def save_weights(path: Path, weights: Mapping[str, Tensor], facts: Mapping[str, object] | None = None) -> None:
-    """A plain safetensors file, which `model.load_state_dict(load_file(path))` reads.
-
-    `facts` are for serving it. They share one key, since the order of several would differ from run to run.
-    """
-    metadata = None if facts is None else {"pbbackend": json.dumps(facts)}
-    _save(path, _own_memory(weights), metadata, durable=False)
+def save_weights(path: Path, weights: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """A plain safetensors file, which `model.load_state_dict(load_file(path))` reads."""
+    _save(path, _without_shared_memory(weights), metadata, durable=False)

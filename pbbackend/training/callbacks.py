@@ -30,7 +30,7 @@ _IN_CLIENTS_ONLY = (Event.ON_EPOCH_START, Event.ON_EPOCH_END, Event.ON_BATCH_STA
 
 
 class Context:
-    """What a hook is told.
+    """The argument of every hook.
 
     In a client, `global_step` counts that client's batches over the whole run, and `model` is the one in training.
     On the server, `global_step` is the round, `client_id` is None, and `model` is a copy of the global model.
@@ -43,10 +43,10 @@ class Context:
         self.round = 0
         self.epoch = 0
         self.global_step = 0
-        self.batch: tuple[Tensor, Tensor] | None = None
+        self.batch: Any = None
         self.metrics: dict[str, float] = {}
         self.exception: BaseException | None = None
-        self._stop_reason: str | None = None
+        self.stop_reason: str | None = None  # Set by `stop`.
 
     @property
     def model(self) -> nn.Module:
@@ -54,7 +54,7 @@ class Context:
 
     def stop(self, reason: str = "a callback asked to stop") -> None:
         """Ends this client's training after the batch, or on the server the run after the round."""
-        self._stop_reason = reason
+        self.stop_reason = reason
 
 
 Hook = Callable[[Context], object]
@@ -142,7 +142,7 @@ class CounterCallback(Callback):
 
 
 class Callbacks:
-    """One side's callbacks, by their unique names."""
+    """The callbacks of a client or of the server, by their unique names."""
 
     def __init__(self, callbacks: Iterable[Callback | Callable[[], Callback]] = ()) -> None:
         self._by_name: dict[str, Callback] = {}
@@ -157,13 +157,14 @@ class Callbacks:
     def __bool__(self) -> bool:
         return bool(self._by_name)
 
-    def warn_of_idle(self, log: Logger, *, in_clients: bool) -> None:
+    def warn_of_unused(self, log: Logger, *, in_clients: bool) -> None:
+        """Names each counter whose event does not happen on this side."""
         absent, side = (_ON_THE_SERVER_ONLY, "in clients") if in_clients else (_IN_CLIENTS_ONLY, "on the server")
         for name, callback in self._by_name.items():
             if isinstance(callback, CounterCallback) and callback.event in absent:
                 log.warning("the callback %s waits for %s, which never happens %s", name, callback.event.name, side)
 
-    def announce(self, version: int, state_dict: Callable[[], Mapping[str, Tensor]]) -> None:
+    def new_version(self, version: int, state_dict: Callable[[], Mapping[str, Tensor]]) -> None:
         for callback in self._by_name.values():
             callback.on_version(version, state_dict)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pbbackend.training._layout import Layout, Weights
+from pbbackend.training.exchange import Exchange, Role, Weights
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 
@@ -19,12 +19,13 @@ def _copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _hooks_of(tensor: Tensor) -> list[dict[int, Any]]:
+    """torch has no public way to find a hook without its handle, and one that stayed would reach the next client."""
     return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
 
 
-class PristineModel:
+class ReusableModel:
     def __init__(self, model: nn.Module) -> None:
-        self.layout = Layout.of(model)
+        self.exchange = Exchange.of(model)
         self.tensors: dict[str, Tensor] = model.state_dict(keep_vars=True)
         self._model = model
         self._modules = [(module, _copy_attributes(vars(module))) for module in model.modules()]
@@ -35,7 +36,12 @@ class PristineModel:
         self._leaves = [(tensor, tensor.data, tensor.requires_grad) for tensor in self.tensors.values()]
         self._hooks = {key for tensor in self.tensors.values() for hooks in _hooks_of(tensor) for key in hooks}
 
-    def holding(self, weights: Weights) -> nn.Module:
+    def parameter_places(self) -> dict[int, slice]:
+        """Each parameter's slice of the flat vector, by its `id`."""
+        entries = self.exchange.untied()
+        return {id(self.tensors[name]): entry.place for name, entry in entries if entry.role is Role.PARAMETER}
+
+    def reset_to(self, weights: Weights) -> nn.Module:
         """The model as it was built, down to its attributes, hooks and mode, but with these weights."""
         for module, attributes in self._modules:
             vars(module).clear()
@@ -50,7 +56,7 @@ class PristineModel:
         with torch.no_grad():
             for tensor, value in self._constants:
                 tensor.copy_(value)
-        self.layout.scatter(weights, self.tensors)
+        self.exchange.scatter(weights, self.tensors)
         return self._model
 
     def drop_gradients(self) -> None:

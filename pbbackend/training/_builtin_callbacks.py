@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
+from pbbackend._runfolder import names, state_files
 from pbbackend.errors import BadValue
 from pbbackend.tracking import TBWriter
-from pbbackend.training import _storage
-from pbbackend.training._callbacks import Callback, Context, CounterCallback, Event
+from pbbackend.training.callbacks import Callback, Context, CounterCallback, Event
 
 
 class LogScalars(CounterCallback):
@@ -56,7 +56,7 @@ class SaveModel(CounterCallback):
         event: Event = Event.ON_ROUND_END,
         *,
         event_freq: int = 1,
-        folder: str | os.PathLike[str] = "models",
+        folder: str | os.PathLike[str] = names.SAVED_MODELS,
         name: str = "save_model",
     ) -> None:
         super().__init__(event, None, name, event_freq)
@@ -66,7 +66,7 @@ class SaveModel(CounterCallback):
         owner = "round" if context.client_id is None else f"client-{context.client_id}-step"
         path = Path(context.out, self._folder, f"{owner}-{context.global_step}.safetensors")
         path.parent.mkdir(parents=True, exist_ok=True)
-        _storage.save_weights(path, context.model.state_dict())
+        state_files.save_weights(path, context.model.state_dict())
 
 
 class EarlyStopping(Callback):
@@ -95,7 +95,7 @@ class EarlyStopping(Callback):
         self._waited = 0
 
     def on_train_start(self, context: Context) -> None:
-        if context.client_id is not None:  # Each visit starts from another model.
+        if context.client_id is not None:  # Each task starts from another global model.
             self._best, self._waited = math.inf, 0
 
     def on_event(self, event: Event, context: Context) -> None:

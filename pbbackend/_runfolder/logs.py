@@ -1,0 +1,33 @@
+"""run.log, log.jsonl and metrics.jsonl, and the trackers that follow the metrics.
+
+The lines have the formats of any hub's files, so `log.reader` and `tracking.reader` read them.
+"""
+
+from pathlib import Path
+
+from pbbackend._runfolder import names
+from pbbackend.log import FileSink, JsonSink
+from pbbackend.tracking import MetricsSink, MLflowReceiver, TensorBoardReceiver, WandBReceiver
+from pbbackend.tracking.runs import Receiver
+
+
+def sinks_for(folder: Path, receivers: list[Receiver]) -> list[FileSink]:
+    return [
+        FileSink(folder / names.TEXT_LOG),
+        JsonSink(folder / names.JSON_LOG),
+        MetricsSink(folder / names.METRICS, receivers=receivers),
+    ]
+
+
+def receivers_for(
+    folder: Path, *, tensorboard: bool, mlflow: str | None, wandb: str | None, name: str
+) -> list[Receiver]:
+    """`mlflow` is a tracking URI, and `wandb` a project. Creates nothing. Raises ConfigError for a missing extra."""
+    receivers: list[Receiver] = []
+    if tensorboard:
+        receivers.append(TensorBoardReceiver(folder / names.TENSORBOARD))
+    if mlflow is not None:
+        receivers.append(MLflowReceiver(mlflow, name=name))
+    if wandb is not None:
+        receivers.append(WandBReceiver(wandb, name=name))
+    return receivers

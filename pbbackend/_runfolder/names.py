@@ -1,0 +1,47 @@
+"""The names in a run folder."""
+
+import os
+from pathlib import Path
+
+CONFIG = "config.json"
+STATUS = "status.json"
+SUMMARY = "summary.json"
+TEXT_LOG = "run.log"
+JSON_LOG = "log.jsonl"
+METRICS = "metrics.jsonl"
+HISTORY = "history.csv"
+CLIENTS = "clients.csv"
+LABELS = "labels.safetensors"
+MODEL = "model.safetensors"
+CHECKPOINTS = "checkpoints"
+IDENTITY = f"{CHECKPOINTS}/identity.json"
+CLIENT_STATES = f"{CHECKPOINTS}/clients"
+SAVED_MODELS = "models"
+TENSORBOARD = "tensorboard"
+WANDB = "wandb"
+REPORT = "report.html"
+
+# What every run that ends leaves at the top of its folder.
+WRITTEN_BY_EVERY_RUN = (
+    CONFIG,
+    STATUS,
+    SUMMARY,
+    TEXT_LOG,
+    JSON_LOG,
+    METRICS,
+    HISTORY,
+    CLIENTS,
+    LABELS,
+    MODEL,
+    CHECKPOINTS,
+)
+
+
+def names_present(folder: Path) -> set[str]:
+    return {name for name in WRITTEN_BY_EVERY_RUN if os.path.exists(folder / name)}
+
+
+def is_run(folder: Path) -> bool:
+    """Other programs' folders often have a config.json and checkpoints, or a log.jsonl and nothing else of ours."""
+    present = names_present(folder)
+    return len(present) > 1 and bool(present & {JSON_LOG, HISTORY, CLIENTS})

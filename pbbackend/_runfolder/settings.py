@@ -1,0 +1,46 @@
+"""config.json, which is itself a config, and checkpoints/identity.json, which a resume is compared with."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pbbackend._runfolder import names
+from pbbackend._runfolder.formats import FORMAT, parsing, read_json, write_json
+
+DATA_KEY = "the data"  # In the identity: the data set's sizes and checksum.
+
+
+def argument_key(argument: str) -> str:
+    """In the identity: the key that describes what was passed in Python for this argument."""
+    return f"Federation({argument}=)"
+
+
+def by_dotted_key(sections: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(_items(sections, ""))
+
+
+def _items(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _items(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def write_config(folder: Path, sections: Mapping[str, Any]) -> None:
+    write_json(folder / names.CONFIG, sections)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """As it was stored, with no check of its keys or paths."""
+    return read_json(folder / names.CONFIG)
+
+
+def write_identity(folder: Path, settings: Mapping[str, Any]) -> None:
+    """`settings` is all that decides the result: the config by dotted key, the data, and what Python passed."""
+    write_json(folder / names.IDENTITY, {"format": FORMAT, "settings": settings})
+
+
+def read_identity(folder: Path) -> dict[str, Any]:
+    with parsing(folder / names.IDENTITY):
+        return dict(read_json(folder / names.IDENTITY)["settings"])

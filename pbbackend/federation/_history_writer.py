@@ -1,0 +1,70 @@
+"""Records each task and each round in the run's tables, its log and its trackers."""
+
+import contextlib
+from pathlib import Path
+
+from pbbackend._runfolder.checkpoints import TableSizes
+from pbbackend._runfolder.tables import CLIENTS, HISTORY, Outcome, RoundRow, TaskRow
+from pbbackend.federation._tasks import Completion, ScheduledTask
+from pbbackend.log import LogHub
+from pbbackend.tracking import TBWriter, runs
+from pbbackend.training.task import Trained
+
+
+class HistoryWriter:
+    def __init__(self, folder: Path, hub: LogHub, *, is_asynchronous: bool, sizes: TableSizes | None) -> None:
+        """`sizes` is what `sync` returned for the checkpoint that the run resumes from."""
+        self.log = hub.get_logger("pbbackend.federation")
+        self._route = hub.route
+        self._is_asynchronous = is_asynchronous
+        self._writer = TBWriter()
+        with contextlib.ExitStack() as opened:
+            self._rounds = HISTORY.writer(folder, keep_bytes=sizes["history"] if sizes else None)
+            opened.callback(self._rounds.close)
+            self._tasks = CLIENTS.writer(folder, keep_bytes=sizes["clients"] if sizes else None)
+            opened.callback(self._tasks.close)
+            self.close = opened.pop_all().close
+
+    def scope(self, round: int) -> contextlib.AbstractContextManager[object]:
+        """Inside it, tracking writers send to this run, as the server."""
+        return runs.scope(round=round, route=self._route)
+
+    def add_resume(self, round: int) -> None:
+        runs.resumed(self._route, round=round)
+        self.log.info("resuming after round %d", round)
+
+    def add_task(
+        self, task: ScheduledTask, outcome: Outcome, completion: Completion | None, *, round: int, staleness: int
+    ) -> None:
+        """`completion` is None for a task that was never run. `round` is the one in which it ended."""
+        row = TaskRow(task.number, round, task.client, task.start_s, task.finish_s, staleness, outcome)
+        if completion is None:
+            self.log.info("client %d is %s", task.client, outcome.value, extra={"client": task.client, "round": round})
+        elif isinstance(result := completion.result, Trained):
+            row = row._replace(samples=result.num_samples, loss=result.loss, accuracy=result.accuracy)
+            self._track(task, result, attempt=completion.attempt, round=round)
+            runs.settle(self._route, round=round, task=task.number, attempt=completion.attempt)
+        else:
+            runs.settle(self._route, round=round, task=task.number, attempt=None)
+        self._tasks.append(row)
+
+    def _track(self, task: ScheduledTask, result: Trained, *, attempt: int, round: int) -> None:
+        # An asynchronous client can report twice in a round, and a curve takes one value a step.
+        step = task.number if self._is_asynchronous else round
+        with runs.scope(round=task.round, client=task.client, task=task.number, attempt=attempt, route=self._route):
+            self._writer.add_scalar("client/loss", result.loss, step)
+            if result.accuracy is not None:
+                self._writer.add_scalar("client/accuracy", result.accuracy, step)
+
+    def add_round(self, row: RoundRow, *, of: int) -> None:
+        self._rounds.append(row)
+        self._rounds.flush()
+        self._tasks.flush()
+        with self.scope(row.round):
+            for name, value in row.measures.items():
+                self._writer.add_scalar(f"server/{name}", value, row.round)
+        text = ", ".join(f"{name} {value:.4f}" for name, value in row.measures.items()) or "no updates"
+        self.log.info("round %d of %d: %s", row.round, of, text, extra={"round": row.round})
+
+    def sync(self) -> TableSizes:
+        return {"history": self._rounds.sync(), "clients": self._tasks.sync()}

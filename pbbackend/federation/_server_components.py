@@ -1,0 +1,35 @@
+"""The strategy and the server's callbacks, from what the config names and what Python passed."""
+
+from typing import Any
+
+from pbbackend._util import user_code
+from pbbackend.config import Config
+from pbbackend.errors import ConfigError
+from pbbackend.federation import strategies
+from pbbackend.federation._strategy import Strategy
+from pbbackend.training import EarlyStopping
+from pbbackend.training.callbacks import Callbacks
+
+
+def make_strategy(config: Config, given: object) -> Strategy:
+    built_in = {name.lower(): getattr(strategies, name) for name in strategies.__all__}
+    name = config.strategy.name
+    chosen = given or built_in.get(name) or user_code.load(name)
+    strategy = chosen if isinstance(chosen, Strategy) or not callable(chosen) else chosen(**config.strategy.options())
+    if not isinstance(strategy, Strategy):
+        raise ConfigError(f"the strategy must be a pbbackend.federation.Strategy, not {type(strategy).__name__}")
+    if strategy.buffer is not None and not (isinstance(strategy.buffer, int) and strategy.buffer >= 1):
+        raise ConfigError(f"the strategy's buffer is {strategy.buffer!r}, but must be None or a whole number from 1 up")
+    if strategy.buffer is not None and config.train.deadline_s is not None:
+        raise ConfigError(
+            f"train.deadline_s is set, but {type(strategy).__name__} is asynchronous and waits for nobody"
+        )
+    strategy._sum, strategy._total_weight = None, 0.0  # An earlier run may have left it half a buffer.
+    return strategy
+
+
+def make_callbacks(config: Config, given: list[Any]) -> Callbacks:
+    callbacks = [*map(user_code.load, config.train.callbacks), *given]
+    if config.train.patience is not None:
+        callbacks.append(EarlyStopping(patience=config.train.patience, name="train.patience"))
+    return Callbacks(callbacks)

@@ -1,0 +1,12 @@
+"""What happens to each update on its way to the strategy. Each transform is a module here."""
+
+from pbbackend.config import Config
+from pbbackend.federation.transforms._finite import RequireFinite
+from pbbackend.training.transform import UpdateTransform
+
+__all__ = ["transforms_for"]
+
+
+def transforms_for(config: Config) -> list[UpdateTransform]:
+    """In the order in which they apply on the client."""
+    return [RequireFinite()]

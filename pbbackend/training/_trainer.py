@@ -1,0 +1,73 @@
+"""The plain training loop: epochs of batches, with callbacks around each."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from pbbackend.log import Logger
+from pbbackend.training.batch import Batch, Loss
+from pbbackend.training.callbacks import Callbacks, Context, Event
+
+_BATCH_NORMS = nn.BatchNorm1d.__bases__  # Every kind of batch normalisation derives from these.
+
+
+def needs_two_samples(model: nn.Module) -> bool:
+    """Batch normalisation cannot train on a batch of one."""
+    return any(isinstance(module, _BATCH_NORMS) for module in model.modules())
+
+
+@dataclass(kw_only=True)
+class Trainer:
+    """Counts epochs and steps in `context`. `loss` is the mean over the last epoch that it completed."""
+
+    model: nn.Module
+    loss_fn: Loss
+    optimizer: Any
+    step: Callable[[Any], None]  # Steps the optimizer.
+    reg: float  # Adds (reg / 2) |w - w_start|^2 to what is minimised.
+    callbacks: Callbacks
+    context: Context
+    log: Logger
+    loss: float
+
+    def train(self, epochs: int, batches: Callable[[], Iterable[Batch]]) -> None:
+        context = self.context
+        start = [parameter.detach().clone() for parameter in self.model.parameters()] if self.reg else []
+        try:
+            self.callbacks.fire(Event.ON_TRAIN_START, context)
+            while context.epoch < epochs and context.stop_reason is None:
+                context.epoch += 1
+                self.callbacks.fire(Event.ON_EPOCH_START, context)
+                self._train_epoch(batches(), start)
+                self.callbacks.fire(Event.ON_EPOCH_END, context)
+        except Exception as error:
+            context.exception = error
+            self.callbacks.fire(Event.ON_EXCEPTION, context)
+            raise
+        self.callbacks.fire(Event.ON_TRAIN_END, context)
+
+    def _train_epoch(self, batches: Iterable[Batch], start: list[Tensor]) -> None:
+        model, context = self.model, self.context
+        model.train()
+        loss_sum, samples = 0.0, 0
+        for batch in batches:
+            context.batch = batch
+            self.callbacks.fire(Event.ON_BATCH_START, context)
+            self.optimizer.zero_grad()
+            loss = batch.loss_of(batch.output_of(model), self.loss_fn)
+            loss.backward()  # type: ignore[no-untyped-call]
+            for parameter, origin in zip(model.parameters(), start, strict=True) if start else ():
+                if parameter.grad is not None:
+                    parameter.grad.add_(parameter.detach() - origin, alpha=self.reg)
+            self.step(self.optimizer)
+            context.global_step += 1
+            context.metrics = {"loss": (value := loss.item())}
+            loss_sum, samples = loss_sum + value * batch.size, samples + batch.size
+            self.callbacks.fire(Event.ON_BATCH_END, context)
+            if context.stop_reason is not None:
+                break
+        self.loss = loss_sum / samples
+        context.metrics = {"loss": self.loss}
+        self.log.debug("epoch %d: loss %.4f", context.epoch, self.loss)

@@ -1,0 +1,52 @@
+"""How a batch enters the model and is scored. The trainer and the evaluator know a batch only by `Batch`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+Loss = Callable[[Any, Any], Tensor]
+
+
+class Batch(Protocol):
+    """Some samples, on the training device. `Samples.batches` makes them."""
+
+    @property
+    def size(self) -> int:
+        """How many samples it holds."""
+
+    def output_of(self, model: nn.Module) -> Any: ...
+
+    def loss_of(self, output: Any, loss_fn: Loss) -> Tensor:
+        """The mean over its samples."""
+
+    def count_correct(self, output: Any) -> float | None:
+        """How many samples the output gets right. None if the targets are not classes."""
+
+
+class Pair(NamedTuple):
+    """Inputs and targets, with a row a sample."""
+
+    x: Tensor
+    y: Tensor
+
+    @property
+    def size(self) -> int:
+        return len(self.y)
+
+    def output_of(self, model: nn.Module) -> Any:
+        return model(self.x)
+
+    def loss_of(self, output: Any, loss_fn: Loss) -> Tensor:
+        return loss_fn(output, self.y)
+
+    def count_correct(self, output: Any) -> float | None:
+        """A sample with several targets counts by the share of them that is right."""
+        y = self.y
+        if not isinstance(output, Tensor) or y.is_floating_point():
+            return None
+        if output.numel() == y.numel():  # One logit for two classes.
+            predicted = output.reshape(y.shape) > 0
+        else:
+            predicted = output.argmax(1 if output.shape[2:] == y.shape[1:] else -1)
+        return int((predicted == y).sum()) * len(y) / y.numel()

@@ -1,0 +1,97 @@
+"""The reference engine: one client at a time, through the methods of `Client`. It runs any model and any subclass."""
+
+import contextlib
+import math
+import numbers
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pbbackend._runfolder.client_states import ClientState
+from pbbackend._util import portable, seeds
+from pbbackend.training._client import Client, EngineSetup, Report
+from pbbackend.training._stepper import Stepper
+from pbbackend.training.correction import ClientHalf
+from pbbackend.training.engines._engine import Job, Workspace
+from pbbackend.training.exchange import Download
+from pbbackend.training.task import Rejected, Task, TaskResult, Trained
+from pbbackend.training.transform import OutgoingUpdate
+
+
+class ReferenceEngine:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._client_class = workspace.components.client_class() or Client
+        self._places = workspace.model.parameter_places()
+
+    def train(self, cohort: Sequence[Job], download: Download, *, out: Path) -> list[TaskResult]:
+        try:
+            return [self._workspace.attempt(job.task, partial(self._train, job, download, out)) for job in cohort]
+        finally:
+            self._workspace.model.drop_gradients()
+
+    def _train(self, job: Job, download: Download, out: Path) -> Trained:
+        task, start, workspace = job.task, download.weights, self._workspace
+        half: ClientHalf = portable.restore(task.client_half)
+        transforms = portable.restore(task.transforms)
+        model = workspace.model.reset_to(start)
+        kept = ClientState.from_bytes(task.state)
+        seeds.reseed(workspace.config.seed, "train", task.draw, task.client)
+        setup = EngineSetup(components=workspace.components, out=out)
+        client = self._make_client(task, kept, setup)
+        if task.is_asynchronous:
+            client.async_configure(model, task.version)
+        else:
+            client.configure(model)
+
+        correction = half.begin(start.parameters, download.instructions, kept.correction)
+        stepper = setup.stepper = Stepper(correction, start.parameters, self._places)
+        runs_own_code = type(client) is not Client or setup.callbacks or workspace.components.has_own_optimizer()
+        with stepper.in_every_step() if runs_own_code else contextlib.nullcontext():
+            client.run()
+        report = client.get_report()
+
+        measures = _checked_measures(report)
+        workspace.model.exchange.write_update(dict(report.weights), start, job.update)
+        values = half.end(job.update.parameters, steps=stepper.corrected_steps, lr=workspace.config.train.lr)
+        for transform in transforms:
+            transform.on_client(OutgoingUpdate(job.update, start, workspace.model.exchange, kept.transforms))
+        kept.state, kept.callbacks = client.state, setup.callbacks.state_dict()
+        return Trained(**measures, values=values, global_step=int(client.global_step), state=kept.to_bytes())
+
+    def _make_client(self, task: Task, kept: ClientState, setup: EngineSetup) -> Client:
+        workspace = self._workspace
+        client: Client = self._client_class(task.client)
+        client.config, client.round, client.log = workspace.config, task.round, workspace.log
+        client.loss, client.global_step = task.loss, task.global_step
+        client.state = client.state if kept.state is None else kept.state
+        client._engine_setup, setup.callbacks = setup, workspace.components.client_callbacks()
+        setup.callbacks.load_state_dict(kept.callbacks)
+        client.set_link(task.link)
+        client.set_delay(task.delay_s)
+        if task.preferred_label is not None:
+            client.set_bias(task.preferred_label, workspace.config.data.primary)
+        if task.shards is not None:
+            client.set_shard(task.shards)
+        client.set_data(workspace.data.train_samples(task.rows, workspace.device))
+        return client
+
+
+def _checked_measures(report: object) -> dict[str, Any]:
+    """The report's num_samples, loss and accuracy, as plain numbers."""
+    if not isinstance(report, Report):
+        raise Rejected(f"get_report() returned {type(report).__name__}, not a Report")
+    values: dict[str, Any] = {}
+    for name in "num_samples", "loss", "accuracy":
+        value = getattr(report, name)
+        value = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+        is_number = isinstance(value, numbers.Real) and math.isfinite(value)
+        if name == "num_samples" and not (is_number and value > 0):
+            raise Rejected(f"its num_samples is {value!r}, but must be above 0")
+        if not is_number and not (name == "accuracy" and value is None):
+            raise Rejected(f"its {name} is {value!r}")
+        values[name] = value if value is None else int(value) if isinstance(value, numbers.Integral) else float(value)
+    return values
