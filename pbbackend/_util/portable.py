@@ -1,139 +1,227 @@
-"""Users' classes, functions and plain objects, described by name so that a stub can import them for itself."""
+"""Sends users' classes, functions and objects from the parent to its stubs, with cloudpickle.
+
+Code that a stub can import goes by name, so that its module's set-up and globals are made anew in the stub. Other code
+goes by value, with copies of the globals that it uses: lambdas, nested definitions, notebooks and unguarded scripts.
+"""
 
 import ast
-import enum
+import contextlib
 import functools
-import importlib
-import importlib.util
+import io
+import marshal
+import pickle
+import symtable
 import sys
 import threading
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
 
 from pbbackend._util import user_code
-from pbbackend.errors import ConfigError
+from pbbackend.errors import BadType
 
-_INLINE = 'or set runtime.executor = "inline"'
-
-
-def describe(value: Any) -> list[Any]:
-    """Data that `restore` turns back into the value. Raises ConfigError, which says what to move, if none can."""
-    if isinstance(value, type | FunctionType | BuiltinFunctionType):
-        return ["code", *_locate(value)]
-    if isinstance(value, enum.Enum):
-        return ["member", describe(type(value)), value.name]
-    if isinstance(value, functools.partial):
-        return ["partial", describe(value.func), describe(value.args), describe(value.keywords)]
-    if type(value) in (list, tuple):
-        return [type(value).__name__, *map(describe, value)]
-    if isinstance(value, MethodType):
-        return ["call", describe(getattr), describe(value.__self__), describe(value.__name__)]
-    if type(value) is defaultdict:
-        return ["call", describe(defaultdict), describe(value.default_factory), describe(dict(value))]
-    if type(value) in (OrderedDict, Counter):
-        return ["call", describe(type(value)), describe(dict(value))]
-    if isinstance(value, dict):
-        return ["dict", *([describe(key), describe(item)] for key, item in value.items())]
-    if type(value).__module__.partition(".")[0] == "torch" and hasattr(value, "data_ptr"):
-        return ["value", value]
-    if type(value).__module__ != "builtins" and hasattr(value, "__dict__"):
-        return ["object", describe(type(value)), describe(vars(value))]
-    return ["value", value]
+_CachedFunction: Any = type(functools.cache(len))
+_STANDARD_LIBRARY = f"{Path(ast.__file__).parent}/"
+_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 
 
-def restore(description: list[Any]) -> Any:
-    kind, *parts = description
-    if kind == "value":
-        return parts[0]
-    if kind == "code":
-        return _import(*parts)
-    if kind == "member":
-        return restore(parts[0])[parts[1]]
-    if kind == "dict":
-        return {restore(key): restore(item) for key, item in parts}
-    restored = [restore(part) for part in parts]
-    if kind == "partial":
-        return functools.partial(restored[0], *restored[1], **restored[2])
-    if kind == "call":
-        return restored[0](*restored[1:])
-    if kind == "object":
-        instance = object.__new__(restored[0])
-        vars(instance).update(restored[1])
-        return instance
-    return restored if kind == "list" else tuple(restored)
+class Source(NamedTuple):
+    """A module that code came from."""
+
+    name: str
+    file: str
 
 
-def sources(description: list[Any]) -> Iterator[tuple[str, str | None]]:
-    """The module and the file of each class and function in it."""
-    kind, *parts = description
-    if kind == "code":
-        yield parts[0], parts[1]
-    elif kind != "value":
-        for part in chain.from_iterable(parts) if kind == "dict" else parts[: 1 if kind == "member" else None]:
-            yield from sources(part)
+class Description(NamedTuple):
+    pickled: bytes
+    arrays: list[Any]  # Kept out of the pickle, since the pool's codec moves arrays and tensors with fewer copies.
+    sources: list[Source]
+    imports: list[Source]  # The importable sources of code that goes by value, which may rely on their set-up.
 
 
-def _import(module: str, file: str | None, name: str) -> Any:
+def describe(value: object) -> Description:
+    """Data for the pool's codec, which `restore` turns back into the value.
+
+    Raises BadType, naming the variable or attribute that cannot be copied.
+    """
+    pickler = _Pickler(stream := io.BytesIO())
     try:
-        spec = importlib.util.find_spec(module) if module != "__main__" else None
-    except (ImportError, ValueError):
-        spec = None
-    here = file and user_code.root + file
-    # A library need not be in the same place on another machine.
-    by_name = not here or (spec is not None and spec.origin == here) or not Path(here).is_file()
-    return user_code.load(f"{module if by_name else file}:{name}")
+        pickler.dump(value)
+    except Exception as error:  # An object's own `__reduce__` may raise anything.
+        causes = (f"{name}: {cause}" for name, each in _variables(pickler.copied) if (cause := _failure_of(each)))
+        raise BadType(next(causes, str(error))) from error
+    return Description(stream.getvalue(), pickler.arrays, list(pickler.sources), list(pickler.imports))
 
 
-def _locate(code: Any) -> tuple[str, str | None, str]:
-    name = code.__name__ if isinstance(code, BuiltinFunctionType) else code.__qualname__
-    module = sys.modules.get(code.__module__)
-    if "<" in name:
-        what = "a lambda" if code.__name__ == "<lambda>" else f"{code.__name__}, which is defined inside a function"
-        raise ConfigError(f"a stub cannot import {what}: define it by name at the top level of a file, {_INLINE}")
-    found: object = module
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    if module is None or found is not code:
-        raise ConfigError(f"a stub cannot import {name} from {code.__module__}: define it in a file, {_INLINE}")
-    file = getattr(module, "__file__", None)
-    if code.__module__ == "__main__":
-        _check_script(module, name.partition(".")[0])
-    return getattr(module.__spec__, "name", code.__module__), file if file and file.endswith(".py") else None, name
+def restore(description: Sequence[Any]) -> Any:
+    """This runs code, so call it only on what the parent sent: never on a stub's reply, or on a run's files."""
+    pickled, arrays, _, imports = description
+    for name, file in imports:
+        user_code.import_module(name, file)
+    unpickler = _Unpickler(io.BytesIO(pickled))
+    unpickler.arrays = arrays
+    return unpickler.load()
 
 
-def _check_script(script: ModuleType, name: str) -> None:
-    """A stub may import the running script only if that defines the name without starting the run again."""
-    file = getattr(script, "__file__", "")
-    if not file.endswith(".py") or not Path(file).is_file():
-        raise ConfigError(
-            f"a stub cannot import {name} from a notebook or a prompt: move it into a .py file, {_INLINE}"
-        )
-    guards = [
-        node
-        for node in ast.parse(Path(file).read_bytes()).body
-        if isinstance(node, ast.If) and ast.unparse(node.test) in ("__name__ == '__main__'", "'__main__' == __name__")
-    ]
-    line = _running_line(script)
+class _Unpickler(pickle.Unpickler):
+    arrays: list[Any]
+
+    def persistent_load(self, index: int) -> Any:
+        return self.arrays[index]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.arrays: list[Any] = []
+        self.sources: dict[Source, None] = {}  # Dicts, as ordered sets.
+        self.imports: dict[Source, None] = {}
+        self.copied: list[object] = []  # The instances, classes and functions that went by value.
+        self._indexes: dict[int, int] = {}  # Into `arrays`, by id.
+        self._names_under_guard = functools.cache(_names_under_guard)
+
+    def persistent_id(self, value: object) -> int | None:
+        if not _is_plain_array(value):
+            return None
+        if id(value) not in self._indexes:
+            self._indexes[id(value)] = len(self.arrays)
+            self.arrays.append(value)
+        return self._indexes[id(value)]
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        is_code = issubclass(kind, type | FunctionType | ModuleType | _CachedFunction)
+        if is_code and (by_name := self._by_name(value)):
+            return by_name
+        if kind is CodeType:  # cloudpickle would drop the file's name, which tracebacks and log records show.
+            return marshal.loads, (marshal.dumps(value),)
+        if kind is _CachedFunction:  # pickle can only send these by name.
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        reduced = super().reducer_override(value)
+        if not is_code or reduced is not NotImplemented:
+            self.copied.append(value)
+        # pickle would ask an empty instance for `__setstate__`, and a wrapper's `__getattr__` then calls itself.
+        if not is_code and hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):
+            parts = value.__reduce_ex__(self.proto)
+            if len(parts) == 5 and type(parts[2]) is dict:
+                return *parts, _set_attributes
+        return reduced
+
+    def _by_name(self, code: Any) -> tuple[Callable[..., Any], tuple[str, ...]] | None:
+        """How a stub imports it. None leaves it to cloudpickle, which sends by value what it cannot find by name."""
+        module = code if isinstance(code, ModuleType) else sys.modules.get(code.__module__)
+        if module is None or (source := _source_of(module)) is None:
+            return None
+        self.sources[source] = None
+        if (hidden := self._names_under_guard(module)) is None:
+            return None
+        path = [] if code is module else code.__qualname__.split(".")
+        if not path or (path[0] not in hidden and _find(module, path) is code):
+            return _import, (*source, *path)
+        starts_the_run = module.__name__ != "__main__" and _running_line(module) is not None
+        if isinstance(code, FunctionType) and code.__globals__ is vars(module) and not starts_the_run:
+            self.imports[source] = None
+        return None
+
+
+def _import(module: str, file: str, *path: str) -> Any:
+    return functools.reduce(getattr, path, user_code.import_module(module, file))
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _set_attributes(instance: object, attributes: dict[str, Any]) -> None:
+    vars(instance).update(attributes)
+
+
+def _is_plain_array(value: Any) -> bool:
+    kind = type(value)
+    if (kind.__module__, kind.__name__) == ("torch", "Tensor"):
+        is_special = value.requires_grad or value.is_quantized or value.is_nested or value.is_meta
+        return value.layout == sys.modules["torch"].strided and not is_special
+    return (kind.__module__, kind.__name__) == ("numpy", "ndarray") and value.dtype.kind in "biufc"
+
+
+# What a stub can import.
+
+
+def _source_of(module: ModuleType) -> Source | None:
+    """None for a module that has no Python file, or that every stub has."""
+    file = vars(module).get("__file__") or ""
+    if not file.endswith(".py") or (module.__name__ == "__main__" and not Path(file).is_file()):
+        return None
+    package = module.__name__.partition(".")[0]
+    is_standard = package in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
+    if is_standard or package in user_code.ALWAYS_INSTALLED:
+        return None
+    return Source(getattr(module.__spec__, "name", module.__name__), file)
+
+
+def _find(module: ModuleType, path: Sequence[str]) -> Any:
+    return functools.reduce(lambda found, name: getattr(found, name, None), path, module)
+
+
+def _names_under_guard(module: ModuleType) -> set[str] | None:
+    """What a script defines under `if __name__ == "__main__":`. None if importing it would start the run again."""
+    if module.__name__ != "__main__":
+        return set()
+    statements = ast.parse(Path(vars(module)["__file__"]).read_bytes()).body
+    guards = [node for node in statements if isinstance(node, ast.If) and ast.unparse(node.test) in _GUARDS]
+    line = _running_line(module)
     if not any(line is None or guard.lineno <= line <= (guard.end_lineno or 0) for guard in guards):
-        raise ConfigError(
-            f"stubs import {file} to find {name}, and would start the run again: move line {line} and the rest of "
-            f'the script\'s work under `if __name__ == "__main__":`, or move {name} into a file of its own'
-        )
-    for node in (node for guard in guards for node in guard.body):
-        if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
-            raise ConfigError(
-                f"{file}:{node.lineno}: move {name} above `if __name__ == ...`, where stubs can import it"
-            )
+        return None
+    guarded = "\n".join(ast.unparse(node) for guard in guards for node in guard.body)
+    return {each.get_name() for each in symtable.symtable(guarded, "", "exec").get_symbols() if each.is_namespace()}
 
 
-def _running_line(script: ModuleType) -> int | None:
+def _running_line(module: ModuleType) -> int | None:
+    """The line of the module's top level that the main thread is running, if it is running one."""
     frame, line = sys._current_frames().get(threading.main_thread().ident or 0), None
     while frame is not None:
-        if frame.f_globals is vars(script) and frame.f_code.co_name == "<module>":
+        if frame.f_globals is vars(module) and frame.f_code.co_name == "<module>":
             line = frame.f_lineno
         frame = frame.f_back
     return line
+
+
+# Finding what could not be pickled.
+
+
+def _variables(owners: Sequence[Any]) -> Iterator[tuple[str, object]]:
+    """What these objects refer to, each with words that name it for the user."""
+    for owner in owners:
+        if isinstance(owner, FunctionType):
+            code = owner.__code__
+            used = {name: owner.__globals__[name] for name in _names_in(code) if name in owner.__globals__}
+            for name, cell in zip(code.co_freevars, owner.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):  # The variable has no value yet.
+                    used[name] = cell.cell_contents
+            user = f"{owner.__qualname__} ({code.co_filename}:{code.co_firstlineno})"
+            yield from ((f"the variable `{name}`, which {user} uses", value) for name, value in used.items())
+        elif not isinstance(owner, ModuleType):
+            kind = owner if isinstance(owner, type) else type(owner)
+            for name, value in getattr(owner, "__dict__", {}).items():
+                if not name.startswith(("__", "_abc_")):  # cloudpickle has its own ways with those of a class.
+                    yield f"the attribute `{name}` of {kind.__qualname__}", value
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _failure_of(value: object) -> str | None:
+    """Why it cannot be pickled. Code passes, since the variables that it uses are checked one by one."""
+    if not isinstance(value, type | FunctionType | staticmethod | classmethod | property):
+        try:
+            _Pickler(io.BytesIO()).dump(value)
+        except Exception as error:
+            return str(error)
+    return None

@@ -14,7 +14,10 @@ from pbbackend.errors import ConfigError
 
 PACKAGE_FOLDER = str(Path(__file__).parents[1])
 
-root = ""  # On a node that was sent copies of users' files: what goes before a file's own path to find its copy.
+# Every stub has these, on whichever machine, even where they are run from a source folder.
+ALWAYS_INSTALLED = ("pbbackend", "cloudpickle", "torch", "numpy", "ray")
+
+root = ""  # On a Ray node with copies of users' files: the prefix that turns a file's own path into that of its copy.
 
 
 def resolve(target: str) -> str:
@@ -31,13 +34,28 @@ def resolve(target: str) -> str:
 
 
 def load(target: str) -> Any:
-    """Imports the module, once a process. A file can import the modules beside it."""
+    """Imports the module, once in each process, and returns what the name refers to.
+
+    A file can import the modules beside it.
+    """
     where, _, name = target.rpartition(":")
     module = _import_file(Path(root + where)) if where.endswith(".py") else importlib.import_module(where)
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
         raise ConfigError(f"{where} does not define {name}") from None
+
+
+def import_module(name: str, file: str) -> ModuleType:
+    """Imports the module that the parent knows by this name and file: by its name if that finds the same file."""
+    try:
+        spec = importlib.util.find_spec(name) if name != "__main__" else None
+    except (ImportError, ValueError):
+        spec = None
+    here = root + file
+    # A library need not be in the same place on another machine.
+    by_name = (spec is not None and spec.origin == here) or not Path(here).is_file()
+    return importlib.import_module(name) if by_name else _import_file(Path(here))
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -68,7 +86,7 @@ def _origin(name: str) -> Path | None:
 
 
 def where_raised(error: BaseException, *, ours: tuple[str, ...] = ()) -> tuple[str, int]:
-    """The innermost frame that is the user's own: not ours, nor Python's, nor an installed library's."""
+    """The file and line of the innermost frame in the user's code: not in ours, Python's or an installed library's."""
     if isinstance(error, SyntaxError) and error.filename:
         return error.filename, error.lineno or 0
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]

@@ -8,7 +8,10 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = False, tag: str = "") -> Iterator[Path]:
-    """Gives the path to write. Writers that may run at once each need a `tag` of their own."""
+    """Yields a temporary path to write, which replaces `path` if the block succeeds.
+
+    `durable` flushes it to disk first. Writers that may run at the same time each need a different `tag`.
+    """
     partial = path.with_name(f".{tag or path.name}.partial")
     try:
         yield partial
@@ -26,6 +29,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def sync(path: Path) -> None:
+    """Flushes a file or a folder to disk."""
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)

@@ -1,11 +1,13 @@
 """Users' model, data, loss, optimizer, client and strategy: from a config, from Python, and from the script itself."""
 
 import functools
+import json
 import sys
 import textwrap
 import threading
 from collections import Counter, OrderedDict, defaultdict
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -13,14 +15,17 @@ from torch import nn
 from pbbackend._util import portable
 from pbbackend.errors import BadType, ConfigError
 from pbbackend.federation import Config, Federation
+from pbbackend.ipc import Arena
 from pbbackend.training import Event, LogScalars
-from support.federation import ON_STUBS, line_with
+from support.federation import ON_STUBS, line_with, logged
 from support.federation_parts import Number, count_batches
+from support.logs import records
 
 # One step moves w by 3 * lr * 2 * (7 - w). The client adds 1, and the server takes half: 10 + (-1.8 + 1) / 2.
 OWN = """
 import torch
 from pbbackend.federation import Config, Federation, Strategy
+from pbbackend.ipc import Arena
 from pbbackend.training import Client
 
 class Net(torch.nn.Module):
@@ -79,44 +84,65 @@ def test_every_part_can_be_defined_in_a_guarded_script(box):
     assert box.ask(OWN + textwrap.dedent(main)) == pytest.approx(9.6)
 
 
-IMPORTS = "from pbbackend.federation import Config, Federation\n"
-LOSS = "def loss(output, target): ...\n"
-START = "Federation(Config(), out='out', loss=loss).run()\n"
-GUARD = "if __name__ == '__main__':\n"
+UNGUARDED = """
+from pbbackend.tracking import TBWriter
+writer, plain_log, start = TBWriter(), logging.getLogger("plain"), torch.tensor(10.0)
+
+class Talkative(Generous):
+    def train(self, reg=None):
+        log.info("by pb")
+        plain_log.warning("by logging")
+        writer.add_scalar("mine", 1.0, self.round)
+        if self.client_id == 2:
+            raise ValueError("not today")
+        super().train(reg)
+
+config = Config.from_dict({"clients": {"total": 3, "min_reports": 2}, "train": {"rounds": 1}, "runtime": {"stubs": 1}})
+parts = dict(data=samples, loss=Squared(), optimizer=hasty, client=Talkative, strategy=Timid(0.5))
+say(Federation(config, out="out", model=lambda: Net(start.item()), **parts).run().load_weights()["w"].item())
+"""
 
 
-def test_an_unguarded_script_is_told_what_to_move(box):
-    script = box.write(IMPORTS + LOSS + START)
-    error = box.command(sys.executable, script).finish(1).stderr.splitlines()[-1]
-    assert f"move line {line_with(script, START.strip())} and the rest of the script's work under `if __name__" in error
-    assert not (box / "out").exists()
+def test_every_part_can_be_defined_in_an_unguarded_script_and_keeps_its_file_and_line(box):
+    script = box.write(OWN + UNGUARDED)
+    assert json.loads(box.command(sys.executable, script).finish().stdout) == pytest.approx(9.6)
+    logs = records(box / "out/log.jsonl")
+    for text in "by pb", "by logging":
+        places = [(record["file"], record["line"]) for record in logs if record["message"] == text]
+        assert places == [(str(script), line_with(script, text))] * 3
+    (failure,) = logged(box / "out", "ERROR")
+    assert (failure["file"], failure["line"]) == (str(script), line_with(script, "not today"))
+    assert 'raise ValueError("not today")' in failure["exception"]
+    assert any(point.get("tag") == "mine" for point in records(box / "out/metrics.jsonl"))
 
 
-def test_a_definition_under_the_guard_is_told_to_move_above_it(box):
-    script = box.write(f"{IMPORTS}{GUARD}    {LOSS}    {START}")
-    error = box.command(sys.executable, script).finish(1).stderr.splitlines()[-1]
-    assert f"{script}:{line_with(script, 'def loss')}: move loss above `if __name__" in error
+def test_lambdas_and_nested_classes_give_the_bits_of_an_inline_run(run):
+    width = 12
+
+    class Local(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Flatten(), nn.Linear(64, width), nn.Dropout(0.3), nn.Linear(width, 10))
+
+    given = {"model": Local, "loss": lambda output, target: nn.functional.cross_entropy(output / 2, target)}
+    given["client_callbacks"] = [count_batches()]  # It holds one of its own bound methods.
+    assert run(ON_STUBS, **given).weights_sha256 == run(**given).weights_sha256
 
 
-def test_a_definition_at_a_prompt_is_told_to_move_into_a_file(box):
-    error = box.command(sys.executable, "-c", IMPORTS + LOSS + START).finish(1).stderr
-    assert "a stub cannot import loss from a notebook or a prompt: move it into a .py file" in error
+def test_what_stubs_cannot_be_sent_is_refused_by_name_with_the_remedy(run, tmp_path):
+    lock, locked = threading.Lock(), LogScalars()
+    locked.lock = lock
 
+    def loss(output, target):
+        return [lock.locked() for _ in output]
 
-def test_what_stubs_cannot_be_sent_is_refused_with_the_remedy(run, tmp_path):
-    class Local(Number):
-        pass
-
-    locked = LogScalars()
-    locked.lock = threading.Lock()
-    for given, message in [
-        ({"model": Local}, "cannot import Local, which is defined inside a function"),
-        ({"loss": lambda output, target: output}, "cannot import a lambda"),
-        ({"client_callbacks": [locked]}, r"Federation\(client_callbacks=\) cannot be copied into stubs: .*lock"),
-        ({"client_callbacks": [count_batches()]}, "it refers to itself. Pass a class or a function that makes it"),
+    place = rf"\({__file__}:{loss.__code__.co_firstlineno}\)"
+    for argument, value, culprit in [
+        ("loss", loss, rf"the variable `lock`, which \S+loss {place} uses"),
+        ("client_callbacks", [locked], "the attribute `lock` of LogScalars"),
     ]:
-        with pytest.raises(ConfigError, match=f'{message}.*runtime.executor = "inline"'):
-            run(ON_STUBS, **given)
+        message = rf"Federation\({argument}=\) cannot be copied into stubs: {culprit}: cannot pickle '_thread.lock'"
+        with pytest.raises(ConfigError, match=f'{message}.*Make that object inside.*runtime.executor = "inline"'):
+            run(ON_STUBS, **{argument: value})
     assert list(tmp_path.iterdir()) == []
 
 
@@ -126,11 +152,24 @@ def test_objects_reach_stubs_as_what_they_are():
 
     for value in Event.ON_BATCH_END, (1, [2.0, "3"]), Counter("aab"), OrderedDict(b=1, a=2), nn.functional.mse_loss:
         assert (type(copy(value)), copy(value)) == (type(value), value)
+    assert copy(None) is None
     assert copy(defaultdict(list, a=[1]))["b"] == []
     assert copy(functools.partial(max, 3))(2) == 3
     assert copy(LogScalars(event_freq=2).state_dict)() == {"count": 0}
     loss, batch = nn.CrossEntropyLoss(torch.tensor([1.0, 3.0])), (torch.eye(2).cumsum(0), torch.tensor([0, 1]))
     assert copy(loss)(*batch) == loss(*batch)
+
+
+def test_arrays_and_tensors_go_beside_the_pickle_unless_the_codec_cannot_carry_them():
+    array, tensor = np.arange(100_000), torch.arange(100_000)
+    value = [array, tensor, tensor, np.array([{1}]), torch.eye(2).to_sparse(), nn.Parameter(torch.ones(2))]
+    description = portable.describe(value)
+    assert len(description.pickled) < 10_000
+    with Arena() as arena:
+        arena.put(description)
+        copy = portable.restore(arena.get())
+    assert list(map(repr, copy)) == list(map(repr, value))
+    assert copy[1] is copy[2]
 
 
 def broken():

@@ -1,7 +1,9 @@
 """Which of a user's files go to the nodes."""
 
 import functools
+import inspect
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -56,6 +58,29 @@ def test_a_module_on_the_path_brings_its_packages_and_its_place_on_the_path(writ
     assert bundle.import_path == [str(tmp_path / "lib"), str(tmp_path / "src")]
 
 
+def test_a_relative_import_is_followed_whatever_came_before_it(write, tmp_path):
+    needed = {
+        "v1.0/model.py": "try:\n from . import missing\nexcept ImportError:\n import types, c_pack",
+        "v1.0/c_pack/__init__.py": "import types\nfrom .types import Kind\nfrom . import last",
+        "v1.0/c_pack/types.py": "",
+        "v1.0/c_pack/last.py": "",
+    }
+    write(needed)
+    assert names(files.collect([str(tmp_path / "v1.0/model.py")], []), tmp_path) == sorted(needed)
+
+
+def test_a_chain_of_imports_may_be_longer_than_the_recursion_limit(write, tmp_path):
+    length = sys.getrecursionlimit()
+    write({f"d_{number}.py": f"import d_{number + 1}" for number in range(length)})
+    assert len(files.collect([str(tmp_path / "d_0.py")], []).contents) == length
+
+
+def test_a_listed_module_brings_its_place_on_the_path(write, tmp_path, monkeypatch):
+    write({"plugins/e_computed.py": ""})
+    monkeypatch.syspath_prepend(tmp_path / "plugins")
+    assert files.collect([], [str(tmp_path / "plugins/e_computed.py")]).import_path == [str(tmp_path / "plugins")]
+
+
 def test_libraries_are_left_to_the_node():
     assert (
         files.collect(["torch.nn", torch.nn.__file__, "json", json.__file__, "pbbackend.training"], []).contents == {}
@@ -63,9 +88,17 @@ def test_libraries_are_left_to_the_node():
 
 
 def test_code_is_found_wherever_it_is_in_what_was_passed():
-    passed = [{"key": functools.partial(federation_parts.Wide, parameters=torch.ones(1))}, json.JSONDecoder]
-    found = set(portable.sources(portable.describe(passed)))
-    assert found == {("support.federation_parts", federation_parts.__file__), ("json.decoder", json.decoder.__file__)}
+    passed = [
+        {"key": functools.partial(federation_parts.Wide, parameters=torch.ones(1))},
+        json.JSONDecoder,
+        os,
+        pytest.approx,
+    ]
+    found = set(portable.describe(passed).sources)
+    assert found == {
+        ("support.federation_parts", federation_parts.__file__),
+        (pytest.approx.__module__, inspect.getfile(pytest.approx)),
+    }
 
 
 def test_listed_folders_go_whole_up_to_a_limit(write, tmp_path):

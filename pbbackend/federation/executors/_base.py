@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 
 from pbbackend._util import portable
 from pbbackend.config import Config
-from pbbackend.errors import BadType, BadValue, ConfigError
-from pbbackend.ipc import Arena, codec
+from pbbackend.errors import BadType, ConfigError
+from pbbackend.ipc import Arena
 from pbbackend.log import LogHub
 from pbbackend.pool.managed import ManagedPool
 
@@ -47,8 +47,8 @@ class Executor:
         """Once `data` is filled: has the model built into `initial_weights`. The result is its layout."""
         return self._submit("build", [], None, self.initial_weights, None)
 
-    def train(self, order: Mapping[str, Any], version: Version, slot: Arena, *, timeout_s: float | None) -> Wait:
-        return self._submit("train", [order], version, slot, timeout_s)
+    def train(self, task: object, version: Version, slot: Arena, *, timeout_s: float | None) -> Wait:
+        return self._submit("train", [task], version, slot, timeout_s)
 
     def evaluate(self, version: Version, start: int, stop: int) -> Wait:
         return self._submit("evaluate", [start, stop], version, None, None)
@@ -87,16 +87,14 @@ def recipe_of(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
     return {"config": config.to_dict(), "given": {name: _describe(name, value) for name, value in given.items()}}
 
 
-def _describe(argument: str, value: object) -> list[Any]:
+def _describe(argument: str, value: object) -> portable.Description:
     try:
-        codec.Packed(description := portable.describe(value))
-    except (BadType, BadValue, RecursionError) as error:
-        reason = "it refers to itself" if isinstance(error, RecursionError) else str(error).partition(":")[0]
+        return portable.describe(value)
+    except BadType as error:
         raise ConfigError(
-            f"Federation({argument}=) cannot be copied into stubs: {reason}. "
-            'Pass a class or a function that makes it, or set runtime.executor = "inline"'
+            f"Federation({argument}=) cannot be copied into stubs: {error}. Make that object inside the code that uses "
+            'it, or move both to the top level of a module, or set runtime.executor = "inline"'
         ) from None
-    return description
 
 
 class PoolPlan(NamedTuple):

@@ -1,7 +1,8 @@
 """Users' files on their way to the nodes: finding them by following imports, and putting copies in place."""
 
-import ast
+import contextlib
 import importlib.util
+import modulefinder
 import os
 import site
 import sys
@@ -9,13 +10,14 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import all_suffixes
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from pbbackend._util import user_code
 from pbbackend.errors import ConfigError
 
 MAX_BYTES = 256 << 20
 
-_ON_EVERY_NODE = ("pbbackend", "torch", "numpy", "ray", "__main__")  # Also where they run from a source folder.
+_SUFFIXES = all_suffixes()
 
 
 class Bundle(NamedTuple):
@@ -28,11 +30,8 @@ def collect(code: Iterable[str], listed: Iterable[str]) -> Bundle:
     """`code` holds paths of Python files and names of modules. Nothing is imported, and libraries are left out."""
     code = list(code)
     named = [Path(where) for where in code if where.endswith(".py") and not _is_installed(where)]
-    finder = _Finder(sorted({path.parent for path in named}))
-    for module in (where for where in code if not where.endswith(".py")):
-        finder.add_module(module)
-    for path in *named, *_walk(listed):
-        finder.add_file(path)
+    finder = _ImportFinder(sorted({str(path.parent) for path in named}))
+    finder.follow([where for where in code if not where.endswith(".py")], [*named, *_walk(listed)])
     if (size := sum(path.stat().st_size for path in finder.files)) > MAX_BYTES:
         largest = max(finder.files, key=lambda path: path.stat().st_size)
         raise ConfigError(
@@ -41,7 +40,9 @@ def collect(code: Iterable[str], listed: Iterable[str]) -> Bundle:
         )
     contents = {str(path): path.read_bytes() for path in sorted(finder.files)}
     order = {os.path.abspath(entry): place for place, entry in reversed(list(enumerate(sys.path)))}
-    return Bundle(contents, sorted(finder.import_path, key=lambda entry: order.get(entry, len(order))), os.getcwd())
+    # Also the folders of listed modules, which no import statement may have led to.
+    import_path = finder.import_path | {str(path.parent) for path in finder.files if path.suffix == ".py"} & set(order)
+    return Bundle(contents, sorted(import_path, key=lambda entry: order.get(entry, len(order))), os.getcwd())
 
 
 def install(bundle: Bundle, folder: Path) -> str:
@@ -73,64 +74,70 @@ def _walk(listed: Iterable[str]) -> Iterator[Path]:
 
 def _is_installed(path: str) -> bool:
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    libraries.append(str(Path(__file__).parents[2]))
+    libraries.append(user_code.PACKAGE_FOLDER)
     return "-packages/" in path or path.startswith(tuple(f"{folder}/" for folder in libraries))
 
 
-class _Finder:
-    def __init__(self, folders: Sequence[Path]) -> None:
-        """`folders` hold the files that are loaded by their paths, which puts them at the end of `sys.path`."""
-        self._folders = folders
+class _ImportFinder(modulefinder.ModuleFinder):
+    """modulefinder reads the import statements, also those inside functions. This class says where modules are.
+
+    Its own search would enter libraries, and fails on namespace packages and on files that do not compile.
+    """
+
+    def __init__(self, script_folders: Sequence[str]) -> None:
+        """`script_folders` hold the files that are loaded by their paths, which puts them at the end of `sys.path`."""
+        super().__init__()
         self.files: set[Path] = set()
         self.import_path: set[str] = set()
+        self._script_folders = script_folders
+        self._unread: list[Path] = []  # A queue, since a long chain of imports would pass the recursion limit.
 
-    def add_file(self, path: Path) -> None:
-        if path in self.files:
-            return
-        self.files.add(path)
-        for node in _statements(path):
-            names = [alias.name for alias in node.names]
-            if isinstance(node, ast.Import):
-                for name in names:
-                    self.add_module(name)
-                continue
-            for name in names:  # Each may be a module itself.
-                dotted = f"{node.module}.{name}" if node.module else name
-                if not node.level:
-                    self.add_module(dotted)
-                elif node.level <= len(path.parents):
-                    self._descend([path.parents[node.level - 1]], dotted.split("."))
+    def follow(self, modules: Iterable[str], files: Iterable[Path]) -> None:
+        for module in modules:
+            self.import_hook(module)
+        self._unread += files
+        while self._unread:
+            if (path := self._unread.pop()) not in self.files:
+                self.files.add(path)
+                if path.suffix == ".py":
+                    with contextlib.suppress(SyntaxError, ValueError):  # The stub that imports it reports that.
+                        code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
+                        self.scan_code(code, modulefinder.Module(path.stem, str(path)))
 
-    def add_module(self, name: str) -> None:
-        parts = name.split(".")
-        if parts[0] in _ON_EVERY_NODE:
-            return
+    def determine_parent(self, caller: Any, level: int = -1) -> Any:
+        """The package of a relative import is found by its folder, since a file that is given by path has no other."""
+        if level < 1:
+            return None
+        folder = os.path.normpath(Path(caller.__file__, *[".."] * level))
+        package: Any = self.add_module(os.fsencode(folder).hex())  # Any name without dots will do.
+        package.__path__ = [folder]
+        return package
+
+    def import_module(self, partname: str, fqname: str, parent: Any) -> Any:
+        """A library or a missing module is empty. After a failure, modulefinder would skip the name everywhere."""
+        if fqname not in self.modules:
+            folders = self._folders_with(partname) if parent is None else parent.__path__
+            stems = [Path(folder, partname) for folder in folders]
+            files = (
+                Path(f"{stem}{end}{suffix}") for stem in stems for end in ("/__init__", "") for suffix in _SUFFIXES
+            )
+            self._unread += filter(Path.is_file, files)
+            module: Any = self.add_module(fqname)
+            module.__path__ = [stem for stem in stems if stem.is_dir()]
+        return self.modules[fqname]
+
+    def _folders_with(self, name: str) -> Sequence[str]:
+        """Where a top-level module is, unless it is a library."""
+        if name in (*user_code.ALWAYS_INSTALLED, "__main__"):
+            return []
         try:
-            spec = importlib.util.find_spec(parts[0])
+            spec = importlib.util.find_spec(name)
         except (ImportError, ValueError):
             spec = None
         if spec is None:
-            self._descend(self._folders, parts)
-            return
+            return self._script_folders
         places = spec.submodule_search_locations or ([spec.origin] if spec.has_location and spec.origin else [])
-        folders = [Path(os.path.abspath(place)).parent for place in places if not _is_installed(place)]
-        self.import_path.update(map(str, folders))
-        is_namespace = spec.origin is None  # It may go on in any folder.
-        self._descend([*folders, *(self._folders if is_namespace else ())], parts)
-
-    def _descend(self, folders: Sequence[Path], parts: Sequence[str]) -> None:
-        for part in parts:
-            stems = [stem for folder in folders for stem in (folder / part / "__init__", folder / part)]
-            for file in (Path(f"{stem}{suffix}") for stem in stems for suffix in all_suffixes()):
-                if file.is_file():
-                    self.add_file(file)
-            folders = [folder / part for folder in folders if (folder / part).is_dir()]
-
-
-def _statements(path: Path) -> list[ast.Import | ast.ImportFrom]:
-    """Those inside functions too. A file that does not parse has none, and is told of when a stub imports it."""
-    try:
-        nodes = ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ()
-    except (SyntaxError, ValueError):
-        return []
-    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+        folders = [os.path.dirname(os.path.abspath(place)) for place in places if not _is_installed(place)]
+        self.import_path.update(folders)
+        is_namespace = spec.origin is None  # Such a package may have parts in any folder.
+        return [*folders, *(self._script_folders if is_namespace else ())]
