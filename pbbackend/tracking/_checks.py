@@ -1,4 +1,4 @@
-"""What writers and receivers accept. Each function returns a plain value, or raises an error that names the fault."""
+"""What writers and receivers accept. Each function returns a plain value, or raises an error that names the cause."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def name(what: str, value: object) -> str:
 
 
 def text(value: str) -> str:
-    """No tracker takes a lone surrogate, so it is spelt out."""
+    """Escapes lone surrogates, which no tracker takes."""
     return str.encode(value, "utf-8", "backslashreplace").decode()
 
 

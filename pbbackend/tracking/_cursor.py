@@ -16,7 +16,7 @@ def cursor_beside(metrics: Path, identity: str, tracker: str, destination: str) 
 
 
 class Cursor:
-    """Belongs to one process from here until `close`, so that two never deliver the same points."""
+    """Locked by one process until `close`, so that two never deliver the same points."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -24,8 +24,8 @@ class Cursor:
         lock = path.with_suffix(".lock")
         lock.touch()
         self._claim = native.Claim(lock)
-        self.delivered = 0  # A count of the points that count.
-        self.state: dict[str, Any] = {}  # The receiver's own, saved together with the count.
+        self.delivered = 0  # How many of the points that pass the PointFilter.
+        self.state: dict[str, Any] = {}  # For the receiver's own use. It is saved together with `delivered`.
         try:
             if not self._claim.take(0):
                 raise HubError("a run or a replay is already sending these points")

@@ -21,13 +21,13 @@ class Encoder:
         self._records = require("tensorboard.summary.writer.record_writer", extra="tensorboard").RecordWriter
 
     def header(self, time: float) -> bytes:
-        return self._framed([self._event(wall_time=time, file_version="brain.Event:2")])
+        return self._as_records([self._event(wall_time=time, file_version="brain.Event:2")])
 
     def encode(self, points: Iterable[Point]) -> bytes:
         """The value of an image or tensor is its file, or that file's bytes."""
-        return self._framed(map(self._as_event, points))
+        return self._as_records(map(self._as_event, points))
 
-    def _framed(self, events: Iterable[Any]) -> bytes:
+    def _as_records(self, events: Iterable[Any]) -> bytes:
         framed = io.BytesIO()
         records = self._records(framed)
         for event in events:
@@ -61,8 +61,11 @@ def _array(npy: bytes) -> Any:
 
 
 def _set_image(image: Any, png: bytes) -> None:
-    image.width, image.height = int.from_bytes(png[16:20]), int.from_bytes(png[20:24])
-    image.colorspace = 4 if png[25] == 6 else 3  # PNG's colour type 6 is RGBA.
+    from PIL.PngImagePlugin import PngImageFile
+
+    with PngImageFile(io.BytesIO(png)) as opened:  # Reads only the header, and unlike Image.open has no size limit.
+        image.width, image.height = opened.size
+        image.colorspace = len(opened.getbands())
     image.encoded_image_string = png
 
 

@@ -14,7 +14,7 @@ from pbbackend.tracking._kinds import AnalyticsDataType as Kind
 
 _MAX_BYTES = MAX_RECORD_BYTES - (64 << 10)  # Leaves room for the tag and the other keys.
 
-_MEMBERS = {
+_MEMBER_KINDS = {
     Kind.SCALARS: Kind.SCALAR,
     Kind.METRICS: Kind.METRIC,
     Kind.PARAMETERS: Kind.PARAMETER,
@@ -34,12 +34,12 @@ class Item(NamedTuple):
 def items(tag: str, value: object, kind: Kind, options: Mapping[str, Any]) -> list[Item]:
     if not isinstance(kind, Kind):
         raise BadType(f"{tag!r}: data_type must be an AnalyticsDataType, not {type(kind).__name__}")
-    if kind not in _MEMBERS:
+    if kind not in _MEMBER_KINDS:
         return [_item(tag, value, kind, options)]
     members = _checks.mapping(tag, value)
     pairs = _flattened(members) if kind is Kind.METRICS else members.items()
     prefix = f"{tag}/" if kind is Kind.SCALARS else ""
-    return [_item(prefix + _checks.tag(name), each, _MEMBERS[kind], options) for name, each in pairs]
+    return [_item(prefix + _checks.tag(name), each, _MEMBER_KINDS[kind], options) for name, each in pairs]
 
 
 def _flattened(members: Mapping[Any, Any]) -> Iterator[tuple[str, object]]:
@@ -56,7 +56,7 @@ def _item(tag: str, value: Any, kind: Kind, options: Mapping[str, Any]) -> Item:
             return Item(tag, "scalar", _checks.number(tag, value))
         case Kind.PARAMETER | Kind.TAG:
             plain = _valid_unicode(plain_fields({tag: value})[tag])
-            _fitting(tag, pack_fields({tag: plain}))
+            _within_limit(tag, pack_fields({tag: plain}))
             return Item(tag, kind.name.lower(), plain)
         case Kind.TEXT | Kind.LOG_RECORD:
             return Item(tag, "text", _text(tag, value, kind))
@@ -64,14 +64,14 @@ def _item(tag: str, value: Any, kind: Kind, options: Mapping[str, Any]) -> Item:
             counts = _histograms.summarize(tag, value, options.get("bins", "tensorflow"), options.get("max_bins"))
             return Item(tag, "histogram", counts)
         case Kind.IMAGE:
-            return Item(tag, "image", _fitting(tag, _images.png(tag, value, options.get("dataformats"))))
+            return Item(tag, "image", _within_limit(tag, _images.png(tag, value, options.get("dataformats"))))
         case Kind.TENSOR:
-            return Item(tag, "tensor", _fitting(tag, _npy(tag, value)))
+            return Item(tag, "tensor", _within_limit(tag, _npy(tag, value)))
         case _:
-            return Item(tag, "model", _fitting(tag, _safetensors(tag, value)))
+            return Item(tag, "model", _within_limit(tag, _safetensors(tag, value)))
 
 
-def _fitting(tag: str, content: bytes) -> bytes:
+def _within_limit(tag: str, content: bytes) -> bytes:
     if len(content) > _MAX_BYTES:
         raise BadValue(f"{tag!r}: the value takes {len(content):,} bytes, but a point holds {_MAX_BYTES:,} at most")
     return content
@@ -92,7 +92,7 @@ def _text(tag: str, value: object, kind: Kind) -> str:
         value = f"{logging.getLevelName(value.level)} {value.message}"
     if not isinstance(value, str):
         raise BadType(f"{tag!r}: expected text, not {type(value).__name__}")
-    return _fitting(tag, _checks.text(value).encode()).decode()
+    return _within_limit(tag, _checks.text(value).encode()).decode()
 
 
 def _npy(tag: str, value: object) -> bytes:

@@ -16,7 +16,7 @@ SUFFIXES = {"image": ".png", "tensor": ".npy", "model": ".safetensors"}
 STEPLESS = frozenset({"parameter", "tag"})
 TYPES = frozenset({"scalar", "text", "histogram", *STEPLESS, *SUFFIXES})
 
-_FILE = re.compile(r"[^/\0]*\.files/[0-9a-f]{32}\.[a-z]+")  # A line cannot make a receiver send some other file.
+_FILE = re.compile(r"[^/\0]*\.files/[0-9a-f]{32}\.[a-z]+")  # So that a line cannot name any other file.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,7 +46,7 @@ class Line(NamedTuple):
     round: int | None
     task: int | None
     attempt: int | None
-    point: Point | None  # None for a mark, and for a type that a later version added.
+    point: Point | None  # None for a settle or resume line, and for a type that a later version added.
 
 
 def parse(text: bytes, path: Path) -> Line | None:
@@ -55,14 +55,14 @@ def parse(text: bytes, path: Path) -> Line | None:
         keys = json.loads(text)
         if (found := keys["format"]) > FORMAT:
             raise DataError(f"{path} has format {found}, and this pbbackend reads format {FORMAT}: upgrade it")
-        kind, round = keys["type"], _whole(keys, "round")
+        kind, round = keys["type"], _integer(keys, "round")
         point = _point(keys, kind, round, path) if kind in TYPES else None
-        return Line(kind, round, _whole(keys, "task"), _whole(keys, "attempt"), point)
+        return Line(kind, round, _integer(keys, "task"), _integer(keys, "attempt"), point)
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         return None
 
 
-def _whole(keys: dict[str, Any], name: str) -> int | None:
+def _integer(keys: dict[str, Any], name: str) -> int | None:
     value = keys.get(name)
     if value is None or (type(value) is int and abs(value) <= _checks.MAX_STEP):
         return value
@@ -79,7 +79,7 @@ def _point(keys: dict[str, Any], kind: str, round: int | None, path: Path) -> Po
         value=_value(keys, kind, path),
         step=None if kind in STEPLESS else _checks.step(tag, keys.get("step")),
         worker=keys["worker"],
-        client=_whole(keys, "client"),
+        client=_integer(keys, "client"),
         round=round,
     )
 

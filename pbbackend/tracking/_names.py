@@ -1,4 +1,4 @@
-"""Names that are fit for a tracker and for a file."""
+"""Turning a tag into a name that is safe for a tracker and as a path."""
 
 import hashlib
 import re
@@ -12,7 +12,7 @@ def digest(text: str) -> str:
 
 
 def safe_name(tag: str) -> str:
-    """A name that MLflow and W&B accept, and harmless as a path. If it had to change, a digest keeps it apart."""
+    """A name that MLflow and W&B accept, and harmless as a path. A tag that had to change gains a digest."""
     short = _UNSAFE.sub("_", tag).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
     name = "/".join(re.sub(r"^\.+|^$", "_", part.strip()) for part in short.split("/"))
     return name if name == tag else f"{name}-{digest(tag)}"

@@ -1,4 +1,4 @@
-"""What every receiver is, and what it is given to work with."""
+"""The base classes of the receivers, and what a hub gives them."""
 
 import json
 import math
@@ -6,42 +6,52 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from pbbackend.tracking._cursor import Cursor
 from pbbackend.tracking._lines import TYPES, Point
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class SessionContext:
+    """Both `before_` functions raise Abandoned once the hub has stopped waiting for the receiver."""
+
     path: Path  # Of the metrics file.
-    identity: str
+    identity: str  # Of the metrics file, from `reader.identity`.
     cursor: Cursor
-    progress: Callable[[], None]  # To call before each request. It raises once the hub has stopped waiting.
+    before_request: Callable[[], None]  # Starts the receiver's timeout again.
+    before_local_work: Callable[[], None]  # Stops the timeout, for slow work that does not wait for the tracker.
     report_once: Callable[[str], None]
 
 
-class Session(Protocol):
-    """A receiver at work on one file. It is used on one thread."""
+class Session(ABC):
+    """Sends the points of one metrics file to one tracker. One thread uses it, but any may call `interrupt`."""
 
+    def connect(self) -> None:  # noqa: B027
+        """Comes before the first `send`, and again if it raised. It may move the cursor back."""
+
+    @abstractmethod
     def send(self, points: Sequence[Point]) -> None:
-        """After an exception, or a death, the same points come again."""
+        """If it raises, or the process is killed, the same points are sent again."""
 
-    def close(self, *, is_complete: bool) -> None: ...
+    def interrupt(self) -> None:  # noqa: B027
+        """Ends the request that is under way, if the tracker allows that. Does not wait."""
+
+    def close(self, *, is_complete: bool) -> None:  # noqa: B027
+        """`is_complete` says whether every point was sent."""
 
 
 class Receiver(ABC):
-    """Only settings: a hub opens it, and closes it again."""
+    """The settings for one tracker. It holds no resources: each hub that uses it makes a Session and closes that."""
 
-    _types = TYPES
+    _types = TYPES  # The types of point that the tracker takes.
     _is_local = False  # Never slow or out of reach, so a flush may wait for it.
-    _timeout_s = math.inf  # Silence for this long is an outage.
+    _timeout_s = math.inf  # A request that takes longer counts as an outage.
 
     @abstractmethod
     def _cursor_path(self, metrics: Path, identity: str) -> Path: ...
 
     @abstractmethod
-    def _open(self, job: Job) -> Session: ...
+    def _session(self, context: SessionContext) -> Session: ...
 
 
 def by_site(points: Iterable[Point]) -> dict[str, list[Point]]:

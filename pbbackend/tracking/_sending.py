@@ -18,18 +18,20 @@ _STEP_KEY = b"\xa4step\xd3"
 
 
 class Scope:
+    """The route and the labels of the points that the current context writes."""
+
     def __init__(self, route: Route, labels: dict[str, int]) -> None:
         self.route = route
         self.labels = labels
-        self.scalar_starts: dict[str, bytes] = {}
+        self.scalar_prefixes: dict[str, bytes] = {}
 
-    def start_of_scalar(self, tag: str) -> bytes:
+    def scalar_prefix(self, tag: str) -> bytes:
         """The msgpack of a scalar with this tag, up to the eight bytes of its value."""
-        if len(self.scalar_starts) >= _MAX_CACHED_TAGS:
-            self.scalar_starts.clear()
+        if len(self.scalar_prefixes) >= _MAX_CACHED_TAGS:
+            self.scalar_prefixes.clear()
         packed = pack_fields({**self.labels, "tag": tag, "type": "scalar", "value": 0.0, "step": -1 << 63})
-        start = self.scalar_starts[tag] = packed[: -len(_VALUE_AND_STEP(0, _STEP_KEY, 0))]
-        return start
+        prefix = self.scalar_prefixes[tag] = packed[: -len(_VALUE_AND_STEP(0, _STEP_KEY, 0))]
+        return prefix
 
 
 current_scope = ContextVar("pbbackend.tracking.scope", default=Scope(process_route, {}))  # noqa: B039
@@ -47,13 +49,13 @@ def route_to(hub: str) -> Route:
 def send_scalar(route: Route | None, tag: str, value: object, step: object) -> None:
     """The same point as `send` makes, for a fraction of the work: this is the call that is made on every batch."""
     scope = current_scope.get()
-    start = (type(tag) is str and scope.scalar_starts.get(tag)) or scope.start_of_scalar(_checks.tag(tag))
+    prefix = (type(tag) is str and scope.scalar_prefixes.get(tag)) or scope.scalar_prefix(_checks.tag(tag))
     if type(value) is not float:
         value = _checks.number(tag, value)
     if type(step) is not int or not 0 <= step <= _checks.MAX_STEP:
         step = _checks.step(tag, step)
     end = struct.pack(">d6s", value, b"\xa4step\xc0") if step is None else _VALUE_AND_STEP(value, _STEP_KEY, step)
-    points.send(route or scope.route, start + end)
+    points.send(route or scope.route, prefix + end)
 
 
 def send(route: Route | None, items: Iterable[Item], step: int | None, walltime: float | None = None) -> None:

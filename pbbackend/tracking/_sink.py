@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pbbackend.errors import BadType
 from pbbackend.log.points import Companion, PointFileSink
-from pbbackend.tracking._followers import Followers
 from pbbackend.tracking._receiver import Receiver
+from pbbackend.tracking._threads import ReceiverThreads
 
 
 class MetricsSink(PointFileSink):
@@ -26,4 +26,4 @@ class MetricsSink(PointFileSink):
                 raise BadType(f"{receiver!r} is not a TensorBoardReceiver, MLflowReceiver or WandBReceiver")
 
     def start_readers(self, path: Path, report: Callable[[str], None]) -> Companion | None:
-        return Followers(path, self._receivers, report) if self._receivers else None
+        return ReceiverThreads(path, self._receivers, report) if self._receivers else None

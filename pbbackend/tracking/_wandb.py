@@ -11,9 +11,9 @@ from pbbackend.tracking import _checks
 from pbbackend.tracking._cursor import cursor_beside
 from pbbackend.tracking._lines import TYPES, Point
 from pbbackend.tracking._names import safe_name
-from pbbackend.tracking._receiver import Job, Receiver, Session
+from pbbackend.tracking._receiver import Receiver, Session, SessionContext
 
-# The host's console, code and machine are not this run's to record.
+# By default W&B would also record the host's console output, source code and machine statistics.
 _SETTINGS = {
     "console": "off",
     "silent": True,
@@ -58,34 +58,34 @@ class WandBReceiver(Receiver):
     def _cursor_path(self, metrics: Path, identity: str) -> Path:
         return cursor_beside(metrics, identity, "wandb", f"{self._mode_now()} {self._project}")
 
-    def _open(self, job: Job) -> Session:
-        return _Run(self, job)
+    def _session(self, context: SessionContext) -> Session:
+        return _WandBSession(self, context)
 
 
-class _Run:
+class _WandBSession(Session):
     """A W&B run costs threads and descriptors, so sites share one.
 
     W&B drops a row whose step is lower than the last. So its step only counts rows, and each series is plotted against
     a key of its own.
     """
 
-    def __init__(self, receiver: WandBReceiver, job: Job) -> None:
+    def __init__(self, receiver: WandBReceiver, context: SessionContext) -> None:
         self._receiver = receiver
-        self._job = job
+        self._context = context
         self._wandb = receiver._wandb
         self._run: Any = None
         self._defined: set[str] = set()
-        self._done_of_batch = 0
+        self._sent_of_batch = 0  # A batch that failed is sent again, and W&B would keep both copies of a point.
 
     def _start(self) -> Any:
-        receiver, folder = self._receiver, self._job.path.parent
+        receiver, folder = self._receiver, self._context.path.parent
         return self._wandb.init(
             project=receiver._project,
             name=receiver._name or folder.name,
-            id=self._job.identity,
+            id=self._context.identity,
             dir=folder,
             mode=receiver._mode,
-            resume=None if receiver._mode_now() == "offline" else "allow",  # Offline, it only draws a warning.
+            resume=None if receiver._mode_now() == "offline" else "allow",  # Offline, it causes a warning.
             reinit="create_new",
             settings=self._wandb.Settings(**_SETTINGS),
         )
@@ -93,11 +93,11 @@ class _Run:
     def send(self, points: Sequence[Point]) -> None:
         if points and self._run is None:
             self._run = self._start()
-        for point in points[self._done_of_batch :]:
-            self._job.progress()
+        for point in points[self._sent_of_batch :]:
+            self._context.before_request()
             self._send_point(point)
-            self._done_of_batch += 1
-        self._done_of_batch = 0
+            self._sent_of_batch += 1
+        self._sent_of_batch = 0
 
     def _send_point(self, point: Point) -> None:
         key = f"{point.site}/{safe_name(point.tag)}"
@@ -109,7 +109,7 @@ class _Run:
             self._run.define_metric(axis, hidden=True)
             self._run.define_metric(key, step_metric=axis)
             self._defined.add(key)
-        state = self._job.cursor.state
+        state = self._context.cursor.state
         row = state.get("rows", 0)
         self._run.log({key: self._value(point), axis: point.step, "_timestamp": point.time}, step=row, commit=True)
         state["rows"] = row + 1

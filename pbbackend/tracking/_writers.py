@@ -130,7 +130,7 @@ class TBWriter(LogWriter):
         self.write(tag, tensor, AnalyticsDataType.TENSOR, global_step, walltime=walltime)
 
     def flush(self) -> None:
-        """Returns at once: a writer holds nothing back."""
+        """Returns at once: a writer has no buffer."""
 
     def close(self) -> None:
         """Does nothing. The writer may be used again."""

@@ -9,26 +9,26 @@ from pathlib import Path
 from pbbackend.errors import DataError
 from pbbackend.log import get_logger
 from pbbackend.tracking import _lines
-from pbbackend.tracking._ledger import Ledger
 from pbbackend.tracking._lines import Point
+from pbbackend.tracking._point_filter import PointFilter
 
 _CHUNK_BYTES = 256 << 10
 
 
 def identity(path: Path) -> str | None:
-    """Names a metrics file by its first line, so that it can be moved. None while it has no line."""
+    """A digest of a metrics file's first line, which a move does not change. None while it has no line."""
     with path.open("rb") as file:
         first = file.readline()
     return hashlib.blake2b(first, digest_size=8).hexdigest() if first.endswith(b"\n") else None
 
 
 class Reader:
-    """Holds no descriptor between reads. `report` is told of the first damaged line."""
+    """Holds no descriptor between reads. `report` gets a message about the first damaged line."""
 
     def __init__(self, path: Path, report: Callable[[str], None]) -> None:
         self._path = path
         self._report = report
-        self._ledger = Ledger()
+        self._filter = PointFilter()
         self._offset = self._line_number = 0
         self._has_damage = False
 
@@ -36,7 +36,7 @@ class Reader:
         return self._path.stat().st_size < self._offset
 
     def read(self) -> list[Point] | None:
-        """The points that the next lines make count, or None if there is no further whole line."""
+        """Reads more lines, and returns the points that pass the PointFilter. None if there is no new whole line."""
         with self._path.open("rb") as file:
             file.seek(self._offset)
             # The file may grow after half a line was read, and what follows is then not the start of a line.
@@ -47,7 +47,7 @@ class Reader:
         for line in [_lines.parse(text, self._path) for text in texts]:
             self._line_number += 1
             if line is not None:
-                points += self._ledger.add(line)
+                points += self._filter.add(line)
             elif not self._has_damage:
                 self._has_damage = True
                 self._report(f"{self._path}:{self._line_number} is damaged: it is skipped, as are others like it")
@@ -56,7 +56,7 @@ class Reader:
 
 
 def read_metrics(path: str | os.PathLike[str]) -> Iterator[Point]:
-    """Yields the points that count, as receivers get them: none of a failed attempt, and none twice after a resume.
+    """Yields the points as receivers get them: none of a failed attempt, and none twice after a resume.
 
     Raises DataError if the file cannot be read.
     """

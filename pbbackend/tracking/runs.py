@@ -1,4 +1,4 @@
-"""What a federation tells tracking about its rounds and tasks, and the receivers of its folder."""
+"""For a federation: labelling points with their round and task, and making the receivers of a run folder."""
 
 import contextlib
 import operator
@@ -8,11 +8,11 @@ from pathlib import Path
 from pbbackend.log import points
 from pbbackend.log.fields import pack_fields
 from pbbackend.log.routing import Route, process_route
-from pbbackend.tracking._followers import replay
 from pbbackend.tracking._mlflow import MLflowReceiver
 from pbbackend.tracking._receiver import Receiver
 from pbbackend.tracking._sending import Scope, current_scope
 from pbbackend.tracking._tensorboard import TensorBoardReceiver
+from pbbackend.tracking._threads import replay
 from pbbackend.tracking._wandb import WandBReceiver
 
 __all__ = ["METRICS_FILE", "Receiver", "receivers_for", "replay", "resumed", "scope", "settle"]
@@ -30,7 +30,7 @@ def scope(
 ) -> Iterator[None]:
     """Labels the points written inside the block, and sends them by `route` in place of the process's own.
 
-    `task` numbers the run's dispatches, the same way each time. A task's points count only once it is settled.
+    `task` numbers the run's dispatches, the same way each time. Receivers get a task's points only after `settle`.
     """
     labels = _labels(client=client, round=round, task=task, attempt=None if task is None else attempt)
     token = current_scope.set(Scope(route or process_route, labels))
@@ -41,16 +41,16 @@ def scope(
 
 
 def settle(route: Route, *, round: int, task: int, attempt: int | None) -> None:
-    """Names the attempt that counts, or None. `round` is the one in which the task's result is used."""
-    _mark(route, "settle", _labels(round=round, task=task, attempt=attempt))
+    """Records which attempt at the task was used, and in which round. None means that every attempt failed."""
+    _send_mark(route, "settle", _labels(round=round, task=task, attempt=attempt))
 
 
 def resumed(route: Route, *, round: int) -> None:
-    """Says that the run starts again from the end of `round`, and will repeat what came after it."""
-    _mark(route, "resume", _labels(round=round))
+    """Records that the run starts again from the end of `round`, and will repeat what came after it."""
+    _send_mark(route, "resume", _labels(round=round))
 
 
-def _mark(route: Route, kind: str, labels: dict[str, int]) -> None:
+def _send_mark(route: Route, kind: str, labels: dict[str, int]) -> None:
     if points.are_taken(route):
         points.send(route, pack_fields({**labels, "type": kind}))
 

@@ -1,4 +1,4 @@
-"""A real `mlflow server` on loopback, and a gate in front of it that can act out an outage."""
+"""A real `mlflow server` on loopback, and a proxy in front of it that can simulate an outage."""
 
 import contextlib
 import http.client
@@ -48,10 +48,10 @@ def mlflow_server(folder: Path) -> Iterator[int]:
         server.wait()
 
 
-class Gate(ThreadingHTTPServer):
+class Proxy(ThreadingHTTPServer):
     """Passes requests on to the server, unless `outage` is set.
 
-    That is a status to answer with, "hang", "down" (connections are dropped), or "mute <end of a path>": such a request
+    That is a status to answer with, "hang", "down" (connections are dropped), or "lose <end of a path>": such a request
     is carried out, and then its answer is lost.
     """
 
@@ -62,6 +62,7 @@ class Gate(ThreadingHTTPServer):
         self.outage: int | str | None = None
         self.refused = 0
         self.batches: list[dict] = []
+        self.authorization: str | None = None  # Of the latest request.
         self.released = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -72,26 +73,27 @@ class Gate(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Gate
+    server: Proxy
 
     def _handle(self) -> None:
-        gate, outage = self.server, self.server.outage
+        proxy, outage = self.server, self.server.outage
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        proxy.authorization = self.headers.get("Authorization")
         if isinstance(outage, int) or outage in ("hang", "down"):
-            gate.refused += 1
+            proxy.refused += 1
             if outage == "hang":
-                gate.released.wait()
+                proxy.released.wait()
             elif outage != "down":
                 self._answer(outage, b"{}")
             return
         if self.path.endswith("log-batch"):
-            gate.batches.append(json.loads(body))
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", gate.upstream)) as connection:
+            proxy.batches.append(json.loads(body))
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", proxy.upstream)) as connection:
             connection.request(self.command, self.path, body, {"Content-Type": "application/json"})
             response = connection.getresponse()
             answer = response.status, response.read()
-        if outage is not None and self.path.endswith(outage.removeprefix("mute ")):
-            gate.refused += 1
+        if outage is not None and self.path.endswith(outage.removeprefix("lose ")):
+            proxy.refused += 1
         else:
             self._answer(*answer)
 

@@ -1,14 +1,13 @@
 import contextlib
-import threading
 import uuid
 
 import pytest
 
 import pbbackend as pb
 from pbbackend.tracking import MetricsSink, MLflowReceiver, TensorBoardReceiver, WandBReceiver, read_metrics
-from support.logs import Collector, until
+from support.logs import Collector
 from support.tracking import offline_environment
-from support.tracking_server import Gate, mlflow_server
+from support.tracking_server import Proxy, mlflow_server
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,7 +36,7 @@ def hub(path, log):
 
 @pytest.fixture
 def points(hub, path):
-    """Returns the points that count so far."""
+    """Returns the points that receivers would have by now."""
 
     def flushed():
         assert hub.flush()
@@ -58,7 +57,7 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture
-def everywhere(path, store, name):
+def all_receivers(path, store, name):
     return [TensorBoardReceiver(path.parent / "tensorboard"), MLflowReceiver(store, name=name), WandBReceiver("tests")]
 
 
@@ -69,9 +68,8 @@ def server_port(tmp_path_factory):
 
 
 @pytest.fixture
-def gate(server_port, monkeypatch):
-    """A receiver that a hub leaves behind ends with the test: MLflow's own retries would keep it for minutes."""
+def proxy(server_port, monkeypatch):
+    """MLflow's own retries are off: they would hide an outage for minutes."""
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    with contextlib.closing(Gate(server_port)) as gate:
-        yield gate
-    until(lambda: not any(thread.name == "pbbackend-MLflowReceiver" for thread in threading.enumerate()))
+    with contextlib.closing(Proxy(server_port)) as proxy:
+        yield proxy

@@ -28,7 +28,7 @@ def test_a_task_counts_once_settled_and_only_its_named_attempt(hub, points):
     assert [(point.value, point.site, point.round, point.step) for point in points()] == [(2.0, "client-0", 1, 0)]
 
 
-def test_a_point_that_comes_after_the_verdict_obeys_it(hub, points):
+def test_a_point_that_comes_after_its_task_was_settled_counts_only_for_the_named_attempt(hub, points):
     settle(hub.route, round=1, task=0, attempt=2)
     task(0, 1.0)
     task(0, 2.0, attempt=2)
@@ -44,7 +44,7 @@ def test_a_scope_sends_by_its_own_route_and_ends_with_its_block(hub, points, tmp
     assert [(point.tag, point.round) for point in read_metrics(tmp_path / "host.jsonl")] == [("outside", None)]
 
 
-def test_marks_do_not_make_a_hub_without_metrics_complain(log):
+def test_settle_and_resume_lines_cause_no_warning_in_a_hub_without_metrics(log):
     with pb.LogHub([log]) as hub:
         resumed(hub.route, round=0)
         settle(hub.route, round=1, task=0, attempt=1)
@@ -89,7 +89,7 @@ def federation(route, first, last):
 
 
 STOPS_A_ROUND = 9
-UNBROKEN = {
+UNINTERRUPTED = {
     ("client-0", "loss"): [(step, step // 2) for step in range(2, 10)],
     ("client-1", "loss"): [(step, step // 2) for step in range(2, 10)],
     ("server", "accuracy"): [(round, round) for round in range(1, 5)],
@@ -97,7 +97,7 @@ UNBROKEN = {
 }
 
 
-def live(sink, checkpoint, stops=None):
+def run_from(sink, checkpoint, stops=None):
     with pb.LogHub([sink]) as hub:
         resumed(hub.route, round=checkpoint)
         for stop, _ in enumerate(federation(hub.route, checkpoint + 1, 4)):
@@ -106,29 +106,31 @@ def live(sink, checkpoint, stops=None):
 
 
 @pytest.mark.parametrize("stops", range(2 * STOPS_A_ROUND, 3 * STOPS_A_ROUND))
-def test_a_run_that_is_killed_twice_at_any_point_has_the_points_of_an_unbroken_one(path, stops):
-    live(MetricsSink(path), 0, stops)
-    live(MetricsSink(path), 1, stops - 2 * STOPS_A_ROUND)
-    live(MetricsSink(path), 1)
+def test_a_run_that_is_killed_twice_at_any_point_has_the_points_of_an_uninterrupted_one(path, stops):
+    run_from(MetricsSink(path), 0, stops)
+    run_from(MetricsSink(path), 1, stops - 2 * STOPS_A_ROUND)
+    run_from(MetricsSink(path), 1)
     found = {}
     for point in read_metrics(path):
         found.setdefault((point.site, point.tag), []).append((point.step, point.value))
-    assert found == UNBROKEN
+    assert found == UNINTERRUPTED
 
 
-def test_every_receiver_has_one_value_a_step_after_a_resume_and_after_a_replay(path, everywhere, store, name, tmp_path):
-    live(MetricsSink(path, everywhere), 0, 3 * STOPS_A_ROUND - 2)
+def test_every_receiver_has_one_value_a_step_after_a_resume_and_after_a_replay(
+    path, all_receivers, store, name, tmp_path
+):
+    run_from(MetricsSink(path, all_receivers), 0, 3 * STOPS_A_ROUND - 2)
     assert len(tensorboard_scalars(path.parent / "tensorboard")["server", "accuracy"]) == 3
-    live(MetricsSink(path, everywhere), 1)
-    assert tensorboard_scalars(path.parent / "tensorboard") == UNBROKEN
-    assert MLflowRuns(store, name).scalars() == UNBROKEN
+    run_from(MetricsSink(path, all_receivers), 1)
+    assert tensorboard_scalars(path.parent / "tensorboard") == UNINTERRUPTED
+    assert MLflowRuns(store, name).scalars() == UNINTERRUPTED
     wandb = WandBRun(path.parent)
-    assert wandb.series() == UNBROKEN
+    assert wandb.series() == UNINTERRUPTED
     assert [row["_step"] for row in wandb.rows] == list(range(len(wandb.rows)))
 
     (copy := tmp_path / "copy").mkdir()
     other_store = f"sqlite:///{copy}/mlflow.db"
     receivers = [TensorBoardReceiver(copy / "tb"), MLflowReceiver(other_store, name=name), WandBReceiver("tests")]
     assert pb.LogHub([MetricsSink(shutil.copy(path, copy), receivers)]).start().close(timeout_s=None)
-    assert tensorboard_scalars(copy / "tb") == MLflowRuns(other_store, name).scalars() == UNBROKEN
-    assert WandBRun(copy).series() == UNBROKEN
+    assert tensorboard_scalars(copy / "tb") == MLflowRuns(other_store, name).scalars() == UNINTERRUPTED
+    assert WandBRun(copy).series() == UNINTERRUPTED

@@ -45,7 +45,7 @@ def test_pandas_reads_values_as_floats_among_other_types(hub, path):
     assert (frame.tag[3], frame.data[3]) == ('a "b"\n\0é', "line\u2028two \\ud800")
 
 
-def test_points_and_log_records_never_meet(path, log, tmp_path):
+def test_points_reach_only_the_metrics_file_and_log_records_only_the_other_sinks(path, log, tmp_path):
     with pb.LogHub([MetricsSink(path), pb.JsonSink(tmp_path / "log.jsonl"), log], level="CRITICAL") as hub:
         pb.get_logger("app").critical("a record")
         for step in range(100):

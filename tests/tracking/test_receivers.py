@@ -1,5 +1,7 @@
 import contextlib
 import json
+import os
+import random
 import shutil
 import sys
 import threading
@@ -32,10 +34,11 @@ def sending(path, receivers, *sinks):
         hub.close(timeout_s=None)
 
 
-def test_each_type_arrives_or_is_reported_once(path, everywhere, store, name, log, tmp_path):
+def test_each_type_arrives_or_is_reported_once(path, all_receivers, store, name, log, tmp_path):
     import torch
 
-    with sending(path, everywhere, log), scope(round=1, client=4):
+    generators = random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
+    with sending(path, all_receivers, log), scope(round=1, client=4):
         for step in 5, 2:
             WandBWriter().log({"loss": step / 4}, step)
             TBWriter().add_histogram("weights", [0, 1, 1, 4], step, bins=2)
@@ -43,8 +46,11 @@ def test_each_type_arrives_or_is_reported_once(path, everywhere, store, name, lo
             TBWriter().add_tensor("matrix", torch.eye(2, dtype=torch.float16), step)
             TBWriter().write("net", {"w": torch.ones(2)}, AnalyticsDataType.MODEL, step)
             MLflowWriter().log_params({"lr": 0.1, "changing": step, "long": "x" * 10_000})
+        TBWriter().add_image("picture", [[0.0, 1.0]], 1)
         MLflowWriter().set_tag("owner", "me")
         MLflowWriter().log_text("# Notes", "notes/readme.md")
+    # A run seeds these for users' code, so a draw by a receiver would change its weights.
+    assert (random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]) == generators
     first_time = next(read_metrics(path)).time
 
     board = events(path.parent / "tensorboard" / "client-4")
@@ -85,8 +91,8 @@ def test_each_type_arrives_or_is_reported_once(path, everywhere, store, name, lo
     ]
 
 
-def test_no_value_that_a_writer_accepts_blocks_a_receiver(path, everywhere, log):
-    with sending(path, everywhere, log):
+def test_no_value_that_a_writer_accepts_blocks_a_receiver(path, all_receivers, log):
+    with sending(path, all_receivers, log):
         for value in 1e308, -np.inf, np.nan, 5e-324:
             TBWriter().add_scalar("scalar", value, 2**63 - 1)
             TBWriter().add_scalar("scalar", value)
@@ -101,7 +107,9 @@ def test_no_value_that_a_writer_accepts_blocks_a_receiver(path, everywhere, log)
     assert ["does not support the type tensor" in message for message in log.messages] == [True]
 
 
-def test_awkward_names_stay_apart_and_inside_their_folders(path, everywhere, store, name, log, tmp_path, monkeypatch):
+def test_awkward_names_stay_apart_and_inside_their_folders(
+    path, all_receivers, store, name, log, tmp_path, monkeypatch
+):
     tags = [
         "acc@1",
         "acc_1",
@@ -116,7 +124,7 @@ def test_awkward_names_stay_apart_and_inside_their_folders(path, everywhere, sto
     ]
     (working := tmp_path / "working").mkdir()
     monkeypatch.chdir(working)
-    with sending(path, everywhere, log):
+    with sending(path, all_receivers, log):
         for number, tag in enumerate(tags):
             TBWriter().add_scalar(tag, number, 1)
             TBWriter().add_image(f"{tag}!", np.full((2, 2), number, np.uint8), 1)
@@ -134,7 +142,7 @@ def test_awkward_names_stay_apart_and_inside_their_folders(path, everywhere, sto
     assert log.messages == []
 
 
-def test_every_kind_of_image_has_the_expected_pixels_everywhere(path, everywhere, store, name, tmp_path):
+def test_every_kind_of_image_has_the_expected_pixels_in_every_tracker(path, all_receivers, store, name, tmp_path):
     import torch
 
     rgba = np.random.default_rng(0).integers(0, 256, (4, 6, 4), np.uint8)
@@ -152,7 +160,7 @@ def test_every_kind_of_image_has_the_expected_pixels_everywhere(path, everywhere
         "requires-grad": ((chw / 255).requires_grad_(), "CHW", rgb),
         "bf16": (((chw > 99) * 0.5).bfloat16(), "CHW", (rgb > 99) * 127),
     }
-    with sending(path, everywhere):
+    with sending(path, all_receivers):
         for tag, (image, dataformats, _) in cases.items():
             TBWriter().add_image(tag, image, 3, dataformats=dataformats)
     board, flow, wandb = events(path.parent / "tensorboard/server"), MLflowRuns(store, name), WandBRun(path.parent)
@@ -207,7 +215,7 @@ def test_tensorboard_follows_a_live_run_and_a_flush_waits_for_it(path, tmp_path)
     assert threading.active_count() <= threads
 
 
-def test_a_death_between_sending_and_saving_the_cursor_repeats_nothing(path, tmp_path):
+def test_a_kill_between_sending_and_saving_the_cursor_repeats_nothing(path, tmp_path):
     receivers = [TensorBoardReceiver(tmp_path / "tb")]
     with sending(path, receivers):
         TBWriter().add_scalar("a", 1, 1)
@@ -235,6 +243,36 @@ def test_a_receiver_that_fails_is_reported_on_standard_error_if_the_hub_has_no_l
         TBWriter().add_scalar("a", 1, 1)
     assert capfd.readouterr().err.count("FileExistsError") == 1
     assert tensorboard_scalars(tmp_path / "other") == {("server", "a"): [(1, 1)]}
+
+
+def test_a_hub_that_is_left_open_sends_to_mlflow_at_exit_and_the_host_never_imports_it(box, store, name):
+    relative = os.path.relpath(store.removeprefix("sqlite:///"), box.folder)
+    assert not box.ask(f"""
+        import atexit
+        from pbbackend.tracking import MetricsSink, MLflowReceiver, TBWriter
+        atexit.register(lambda: say("mlflow" in sys.modules))
+        receiver = MLflowReceiver("sqlite:///{relative}", name={name!r})
+        os.makedirs("some/where/else")
+        os.chdir("some/where/else")
+        pb.LogHub([MetricsSink("metrics.jsonl", [receiver])]).start()
+        TBWriter().add_scalar("loss", 0.5, 1)
+        while not os.path.exists("metrics.cursors"):
+            time.sleep(0.01)
+        TBWriter().add_scalar("loss", 0.25, 2)
+    """)
+    runs = MLflowRuns(store, name)
+    assert runs.scalars() == {("server", "loss"): [(1, 0.5), (2, 0.25)]}
+    assert runs.runs["server"].info.status == "FINISHED"
+
+
+def test_an_mlflow_that_cannot_be_imported_is_reported_with_the_cause(box):
+    (box / "mlflow.py").write_text("raise ImportError('this one is broken')")
+    done = box.run("""
+        from pbbackend.tracking import MetricsSink, MLflowReceiver, TBWriter
+        with pb.LogHub([MetricsSink("metrics.jsonl", [MLflowReceiver("sqlite:///unused.db")])]):
+            TBWriter().add_scalar("loss", 0.5, 1)
+    """)
+    assert ["failed: ImportError: this one is broken" in line for line in done.stderr.splitlines()] == [True]
 
 
 def test_a_project_that_wandb_would_refuse_is_refused_at_once():

@@ -37,7 +37,7 @@ def test_tbwriter_has_the_signatures_of_torch(method):
     assert positional == [(each.name, each.default) for each in theirs]
 
 
-def test_each_writer_speaks_its_trackers_language(points):
+def test_each_writer_has_the_methods_of_its_tracker(points):
     with TBWriter("ignored") as board:
         board.add_scalars("loss", {"train": 1, "test": 2}, 3)
         board.add_text("note", "hi", 4)
@@ -66,7 +66,7 @@ def test_each_writer_speaks_its_trackers_language(points):
     ]
 
 
-def test_a_writer_of_ones_own_needs_only_a_name(points):
+def test_a_custom_writer_needs_only_a_name(points):
     import torch
 
     class Mine(LogWriter):
