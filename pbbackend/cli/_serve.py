@@ -12,7 +12,7 @@ import typer
 import pbbackend.serving
 from pbbackend.errors import ConfigError
 from pbbackend.log import ConsoleSink, Handler, LogHub, Style, get_logger
-from pbbackend.serving import _settings
+from pbbackend.serving import limits
 
 _DRAIN_S = 30
 
@@ -27,22 +27,21 @@ def serve(
     port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free port.")] = 8000,
     max_body_bytes: Annotated[
         int, typer.Option(metavar="N", help="A larger request is refused.")
-    ] = _settings.MAX_BODY_BYTES,
+    ] = limits.MAX_BODY_BYTES,
     max_queue: Annotated[
         int, typer.Option(metavar="N", help="How many requests may wait for each model.")
-    ] = _settings.MAX_QUEUE,
+    ] = limits.MAX_QUEUE,
     timeout_s: Annotated[
         float, typer.Option(metavar="SECONDS", help="The time for a request, with its wait.")
-    ] = _settings.TIMEOUT_S,
+    ] = limits.TIMEOUT_S,
     log_style: Annotated[str, typer.Option(metavar="STYLE", help="text, json, triton or triton-iso8601.")] = "text",
     verbose: Annotated[bool, typer.Option("--verbose", help="Show the models' verbose records too.")] = False,
 ) -> None:
     """Serve models over HTTP, by the KServe v2 protocol."""
     hub = LogHub([ConsoleSink(style=cast(Style, log_style))])
     server = pbbackend.serving.ModelServer(
-        repository, hub=hub, max_body_bytes=max_body_bytes, max_queue=max_queue, timeout_s=timeout_s
+        repository, hub=hub, max_body_bytes=max_body_bytes, max_queue=max_queue, timeout_s=timeout_s, verbose=verbose
     )
-    server._logging.change({"log_verbose_level": int(verbose)})
 
     import uvicorn
 
@@ -50,7 +49,7 @@ def serve(
         server, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=_DRAIN_S
     )
     logging.getLogger().addHandler(Handler())
-    # uvicorn raises a signal again once it has drained, and by default that would end us before the models finalize.
+    # uvicorn raises a signal again once it has drained, and by default that would end the process before finalize().
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), _listen(host, port) as listener, hub, server:
         address, port = listener.getsockname()[:2]
@@ -60,7 +59,7 @@ def serve(
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before the models load, so that a port in use is told at once."""
+    """Called before the models load, so that a port in use is reported at once."""
     if not host:  # The socket would take that for every address.
         raise ConfigError("--host is empty: use 127.0.0.1 for this machine alone, or 0.0.0.0 for every address")
     try:

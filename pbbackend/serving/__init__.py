@@ -10,9 +10,20 @@ if TYPE_CHECKING:
 
 __all__ = ["LiveModel", "ModelServer", "load_version"]
 
+_SERVE_EXTRA = (
+    "google.protobuf",
+    "grpc",
+    "ml_dtypes",
+    "packaging",
+    "prometheus_client",
+    "starlette",
+    "tritonclient",
+    "uvicorn",
+)
+
 
 def __getattr__(name: str) -> Any:
-    # One needs torch and the other the `serve` extra. A stub imports this package, and should pay for neither.
+    # LiveModel imports torch and ModelServer the `serve` extra. A stub imports this package, and needs neither.
     if name == "LiveModel":
         from pbbackend.serving._live import LiveModel
 
@@ -20,7 +31,7 @@ def __getattr__(name: str) -> Any:
     if name == "ModelServer":
         from pbbackend._util.extras import require
 
-        for module in "google.protobuf", "ml_dtypes", "prometheus_client", "starlette", "uvicorn":
+        for module in _SERVE_EXTRA:
             require(module, extra="serve")
         from pbbackend.serving._server import ModelServer
 

@@ -1,4 +1,4 @@
-"""LiveModel: the host's end of serving a model while it trains."""
+"""LiveModel, with which a host publishes a model's weights while it trains."""
 
 import os
 from collections.abc import Callable, Mapping

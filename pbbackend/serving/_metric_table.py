@@ -40,7 +40,8 @@ class Family:
 
 class MetricTable:
     """Entries are only ever appended, and the first word says where they end. It is stored last, so a stub that is
-    killed has added a whole entry or none. The locks are the kernel's, which a death releases.
+    killed has added a whole entry or none. The locks are file locks, which the kernel releases when their
+    holder dies.
     """
 
     def __init__(self, arena: Arena) -> None:
@@ -49,7 +50,7 @@ class MetricTable:
         self._end = self._memory[:_WORD].view(np.uint64)
         self._read_to = _WORD
         self._families: dict[str, Family] = {}
-        self._threads = threading.RLock()  # The kernel's locks belong to the whole process.
+        self._thread_lock = threading.RLock()  # A file lock does not exclude the threads of its own process.
 
     @classmethod
     def create(cls) -> Self:
@@ -59,26 +60,26 @@ class MetricTable:
 
     @contextlib.contextmanager
     def _locked(self, which: int) -> Iterator[None]:
-        with self._threads:
+        with self._thread_lock:
             fcntl.lockf(self.arena.fileno(), fcntl.LOCK_EX, 1, which)
             try:
                 yield
             finally:
                 fcntl.lockf(self.arena.fileno(), fcntl.LOCK_UN, 1, which)
 
-    def changing(self) -> contextlib.AbstractContextManager[None]:
+    def values_lock(self) -> contextlib.AbstractContextManager[None]:
         """Hold this to change values. Reading them needs no lock."""
         return self._locked(_VALUES_LOCK)
 
     def families(self) -> dict[str, Family]:
         with self._locked(_ENTRIES_LOCK):
-            self._catch_up()
+            self._read_new_entries()
             return {name: Family(it.kind, it.description, dict(it.series)) for name, it in self._families.items()}
 
     def add_family(self, name: str, kind: str, description: str) -> None:
-        """The first description of a name stands."""
+        """If the name exists already, it keeps its description."""
         with self._locked(_ENTRIES_LOCK):
-            self._catch_up()
+            self._read_new_entries()
             if name not in self._families:
                 self._append([name, kind, description], 0)
             if (existing := self._families[name].kind) != kind:
@@ -86,7 +87,7 @@ class MetricTable:
 
     def series(self, name: str, labels: Labels, bounds: Sequence[float]) -> Series:
         with self._locked(_ENTRIES_LOCK):
-            self._catch_up()
+            self._read_new_entries()
             family = self._families[name]
             if labels not in family.series:
                 self._append([name, labels, bounds], len(bounds) + 2 if family.kind == "histogram" else 1)
@@ -101,16 +102,17 @@ class MetricTable:
             raise BadValue(f"the {len(self._memory) >> 20} MiB for metrics are full: use fewer distinct labels")
         self._memory[self._read_to : end] = np.frombuffer(entry, np.uint8)
         self._end[0] = end
-        self._catch_up()
+        self._read_new_entries()
 
-    def _catch_up(self) -> None:
+    def _read_new_entries(self) -> None:
         while self._read_to < self._end[0]:
             text_bytes, count = _ENTRY.unpack_from(self._memory.data, self._read_to)
             values_at = self._read_to + _ENTRY.size + text_bytes
-            name, first, second = json.loads(self._memory[values_at - text_bytes : values_at].tobytes())
+            name, *details = json.loads(self._memory[values_at - text_bytes : values_at].tobytes())
             self._read_to = values_at + count * _WORD
             if count:
                 values = self._memory[values_at : self._read_to].view(np.float64)
-                self._families[name].series[tuple(map(tuple, first))] = Series(second, values)
+                labels, bounds = details
+                self._families[name].series[tuple(map(tuple, labels))] = Series(bounds, values)
             else:
-                self._families[name] = Family(first, second)
+                self._families[name] = Family(*details)

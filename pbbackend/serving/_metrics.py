@@ -2,13 +2,13 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from pbbackend.serving._metric_table import Family, MetricTable
-from pbbackend.serving._model import Model
+from pbbackend.serving.scheduler.instances import Instances
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -16,11 +16,12 @@ _LABELS = ("model", "version")
 
 
 class Metrics:
-    """Has a registry of its own, so the host's is left alone."""
+    """Has a Prometheus registry of its own, so that it adds nothing to the host's."""
 
-    def __init__(self, table: MetricTable, models: Sequence[Model]) -> None:
+    def __init__(self, table: MetricTable, instances: Mapping[tuple[str, str], Instances]) -> None:
+        """The keys of `instances` are the models' names and versions."""
         self._table = table
-        self._models = models
+        self._instances = instances
         self._registry = registry = prometheus_client.CollectorRegistry()
         self._requests = prometheus_client.Counter(
             "pbbackend_requests", "Inference requests, by HTTP status.", [*_LABELS, "status"], registry=registry
@@ -30,9 +31,9 @@ class Metrics:
         )
         registry.register(self)
 
-    def count(self, model: Model, status: int, seconds: float) -> None:
-        self._requests.labels(model.name, model.version, status).inc()
-        self._seconds.labels(model.name, model.version).observe(seconds)
+    def count(self, name: str, version: str, *, status: int, seconds: float) -> None:
+        self._requests.labels(name, version, status).inc()
+        self._seconds.labels(name, version).observe(seconds)
 
     def page(self) -> bytes:
         page = prometheus_client.generate_latest(self._registry)
@@ -43,8 +44,8 @@ class Metrics:
         ready = GaugeMetricFamily("pbbackend_stubs_ready", "Stubs that are idle or busy.", labels=_LABELS)
         queued = GaugeMetricFamily("pbbackend_requests_queued", "Requests that wait for a stub.", labels=_LABELS)
         restarts = CounterMetricFamily("pbbackend_stub_restarts", "Stubs that were replaced.", labels=_LABELS)
-        for model in self._models:
-            health, labels = model.pool.health(), [model.name, model.version]
+        for labels, instances in self._instances.items():
+            health = instances.health()
             ready.add_metric(labels, health.ready)
             queued.add_metric(labels, health.queued)
             restarts.add_metric(labels, sum(stub.restarts for stub in health.stubs))

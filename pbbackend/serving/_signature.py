@@ -6,29 +6,28 @@ from dataclasses import dataclass
 from typing import Any
 
 from pbbackend.errors import ConfigError
-from pbbackend.serving._tensors import CONFIG_TYPES, Array
+from pbbackend.serving._errors import RequestError, brief
+from pbbackend.serving._messages import InferRequest, Tensor
+from pbbackend.serving._tensors import CONFIG_TYPES, DTYPES, Array
 
-ANY = -1
+ANY = -1  # In a shape: a dimension of any size.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Port:
+class TensorSpec:
     """One input or output. Both shapes start with the batch dimension, if the model has one."""
 
     name: str
     datatype: str
     shape: list[int]  # As clients see it.
-    inner_shape: list[int]  # As the model sees it, which differs under `reshape`.
+    model_shape: list[int]  # As the model sees it, which differs under `reshape`.
     is_optional: bool
 
-    def accepts(self, shape: Sequence[int]) -> bool:
-        return _fits(shape, self.shape)
+    def to_model_shape(self, array: Array) -> Array:
+        return _reshape(array, self.shape, self.model_shape)
 
-    def inward(self, array: Array) -> Array:
-        return _reshape(array, self.shape, self.inner_shape)
-
-    def outward(self, array: Array) -> Array:
-        return _reshape(array, self.inner_shape, self.shape) if _fits(array.shape, self.inner_shape) else array
+    def to_wire_shape(self, array: Array) -> Array:
+        return _reshape(array, self.model_shape, self.shape) if _fits(array.shape, self.model_shape) else array
 
     def describe(self) -> dict[str, object]:
         return {"name": self.name, "datatype": self.datatype, "shape": self.shape}
@@ -43,46 +42,83 @@ def _reshape(array: Array, source: Sequence[int], target: Sequence[int]) -> Arra
     return array.reshape([next(free) if want == ANY else want for want in target])
 
 
+def _check_names(kind: str, names: Sequence[str], specs: Mapping[str, TensorSpec]) -> None:
+    seen = set()
+    for name in names:
+        if name not in specs:
+            raise RequestError(f"the model has no {kind} {brief(name)}: it has {', '.join(map(repr, specs)) or 'none'}")
+        if name in seen:
+            raise RequestError(f"{kind} {name!r} is listed twice")
+        seen.add(name)
+
+
 class Signature:
-    """Raises ConfigError for a config whose tensors make no sense."""
+    """Raises ConfigError for a config whose inputs or outputs are invalid."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.max_batch_size: int = config["max_batch_size"]
         if not isinstance(self.max_batch_size, int) or self.max_batch_size < 0:
             raise ConfigError(f"max_batch_size is {self.max_batch_size!r}, but must be a whole number from 0 up")
-        self.inputs = self._ports("input", config["input"])
-        self.outputs = self._ports("output", config["output"])
+        self.inputs = self._specs("input", config["input"])
+        self.outputs = self._specs("output", config["output"])
         if not self.inputs and not self.outputs:
             raise ConfigError("it has no input and no output: list them in config.pbtxt, or in auto_complete_config")
 
-    def _ports(self, kind: str, entries: Sequence[Mapping[str, Any]]) -> dict[str, Port]:
-        ports: dict[str, Port] = {}
+    def check(self, request: InferRequest) -> None:
+        """Raises RequestError, which names the tensor at fault. It reads no data, so it is quick at any size."""
+        names = [tensor.name for tensor in request.inputs]
+        _check_names("output", request.output_names, self.outputs)
+        _check_names("input", names, self.inputs)
+        for tensor in request.inputs:
+            if fault := self._fault_of(tensor, first=request.inputs[0]):
+                raise RequestError(f"input {tensor.name!r} {fault}")
+        for spec in self.inputs.values():
+            if not spec.is_optional and spec.name not in names:
+                raise RequestError(f"input {spec.name!r} is missing")
+
+    def _fault_of(self, tensor: Tensor, *, first: Tensor) -> str | None:
+        spec, shape = self.inputs[tensor.name], tensor.shape
+        if tensor.datatype != spec.datatype:
+            return f"has datatype {brief(tensor.datatype)}, but the model takes {spec.datatype}"
+        if not _fits(shape, spec.shape) or min(shape) < 0:
+            return f"has shape {brief(shape)}, but the model takes {spec.shape}"
+        if self.max_batch_size and not 1 <= shape[0] <= self.max_batch_size:
+            return f"has a batch of {shape[0]}, but the model takes from 1 to {self.max_batch_size}"
+        if self.max_batch_size and shape[0] != first.shape[0]:
+            return f"has a batch of {shape[0]}, but input {first.name!r} has one of {first.shape[0]}"
+        size = math.prod(shape) * DTYPES[spec.datatype].itemsize
+        if spec.datatype != "BYTES" and len(tensor.data) != size:
+            return f"has {len(tensor.data)} bytes, but shape {shape} of {spec.datatype} takes {size}"
+        return None
+
+    def _specs(self, kind: str, entries: Sequence[Mapping[str, Any]]) -> dict[str, TensorSpec]:
+        specs: dict[str, TensorSpec] = {}
         for entry in entries:
             if not entry["name"]:
                 raise ConfigError(f"an {kind} has no name")
-            if entry["name"] in ports:
+            if entry["name"] in specs:
                 raise ConfigError(f"{kind} {entry['name']!r} is listed twice")
-            ports[entry["name"]] = self._port(f"{kind} {entry['name']!r}", entry)
-        return ports
+            specs[entry["name"]] = self._spec(f"{kind} {entry['name']!r}", entry)
+        return specs
 
-    def _port(self, title: str, entry: Mapping[str, Any]) -> Port:
+    def _spec(self, title: str, entry: Mapping[str, Any]) -> TensorSpec:
         if entry["data_type"] not in CONFIG_TYPES:
             found = "no data_type" if entry["data_type"] == "TYPE_INVALID" else f"data_type {entry['data_type']!r}"
             raise ConfigError(f"{title} has {found}: use one of {', '.join(CONFIG_TYPES)}")
         dims = list(entry["dims"])
-        inner = list(entry["reshape"]["shape"]) if "reshape" in entry else dims
+        reshaped = list(entry["reshape"]["shape"]) if "reshape" in entry else dims
         if not dims:
             raise ConfigError(f"{title} has no dims: for a single value, write dims: [1]")
-        for sizes in dims, inner:
+        for sizes in dims, reshaped:
             if not all(isinstance(size, int) and (size == ANY or size > 0) for size in sizes):
                 raise ConfigError(f"{title} has dims {sizes}, but each must be from 1 up, or -1 for any size")
-        if dims.count(ANY) != inner.count(ANY) or math.prod(dims) != math.prod(inner):
-            raise ConfigError(f"{title} has dims {dims}, which cannot be reshaped to {inner}")
+        if dims.count(ANY) != reshaped.count(ANY) or math.prod(dims) != math.prod(reshaped):
+            raise ConfigError(f"{title} has dims {dims}, which cannot be reshaped to {reshaped}")
         batch = [ANY] if self.max_batch_size else []
-        return Port(
+        return TensorSpec(
             name=entry["name"],
             datatype=CONFIG_TYPES[entry["data_type"]],
             shape=batch + dims,
-            inner_shape=batch + inner,
+            model_shape=batch + reshaped,
             is_optional=entry.get("optional", False),
         )

@@ -1,15 +1,15 @@
-"""KServe's data types, and a tensor's elements as JSON and as bytes. Faults are ValueErrors that name no tensor."""
+"""KServe's data types, and conversion between a Tensor and a numpy array."""
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from pbbackend.serving._refusal import brief
+from pbbackend.serving._messages import Tensor
 
 Array = NDArray[Any]
 
@@ -26,8 +26,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
 CONFIG_TYPES = {"TYPE_STRING" if name == "BYTES" else f"TYPE_{name}": name for name in DTYPES}
 
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
-_JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "u": {int}, "i": {int}, "O": {str}}
 _LENGTH = struct.Struct("<I")
+
+# The functions below raise ValueError with a message that follows a tensor's name, as in "input 'x' has ...".
 
 
 def datatype_of(dtype: np.dtype[Any]) -> str:
@@ -49,94 +50,36 @@ def split_strings(data: bytes) -> list[bytes]:
     return strings
 
 
-def _strings(array: Array) -> list[bytes]:
-    return [item if isinstance(item, bytes) else str(item).encode() for item in array.ravel().tolist()]
+def join_strings(items: Iterable[object]) -> bytes:
+    """An item that is not bytes is taken as its text, in UTF-8."""
+    strings = (item if isinstance(item, bytes) else str(item).encode() for item in items)
+    return b"".join(part for string in strings for part in (_LENGTH.pack(len(string)), string))
 
 
-def join_strings(array: Array) -> bytes:
-    return b"".join(part for string in _strings(array) for part in (_LENGTH.pack(len(string)), string))
-
-
-def from_bytes(data: Array, datatype: str, shape: Sequence[int]) -> Array:
-    """A copy, so that it is aligned and the model may write to it."""
-    count, dtype = math.prod(shape), DTYPES[datatype]
-    if datatype == "BYTES":
-        strings = split_strings(data.tobytes())
-        _check_count(len(strings), shape)
-        return _shaped(np.array(strings, dtype), shape)
-    if len(data) != count * dtype.itemsize:
-        raise ValueError(f"has {len(data)} bytes, but shape {list(shape)} of {datatype} takes {count * dtype.itemsize}")
-    return _shaped(data != 0 if datatype == "BOOL" else data.copy().view(dtype), shape)
-
-
-def to_bytes(array: Array) -> Array:
-    if datatype_of(array.dtype) == "BYTES":
-        return np.frombuffer(join_strings(array), np.uint8)
-    return array.ravel().view(np.uint8)
-
-
-def from_json(data: object, datatype: str, shape: Sequence[int]) -> Array:
-    """Takes the elements flat or nested. Nothing is rounded to a whole number, wrapped around or parsed from text."""
-    if not isinstance(data, list):
-        raise ValueError(f'has {brief(data)} as its "data", which must be a list')
-    dtype = DTYPES[datatype]
-    values = _flatten(data, shape) if data and isinstance(data[0], list) else data
-    allowed = _JSON_TYPES.get(dtype.kind, {int, float})
-    if not set(map(type, values)) <= allowed:
-        raise ValueError(f"holds {brief(next(v for v in values if type(v) not in allowed))}, which is not {datatype}")
-    _check_count(len(values), shape)
-    if datatype == "BYTES":
-        try:
-            values = [value.encode() for value in values]
-        except UnicodeEncodeError:
-            raise ValueError("holds text with half of a surrogate pair") from None
-    elif dtype.kind in "iu" and values:
-        for value in min(values), max(values):
-            if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
-                raise ValueError(f"holds {brief(value)}, which is outside the range of {datatype}")
-    elif float in allowed:
-        return _shaped(_floats(values, datatype), shape)
-    return _shaped(np.array(values, dtype), shape)
-
-
-def _flatten(data: list[Any], shape: Sequence[int]) -> list[Any]:
-    level = [data]
-    for size in shape:
-        if any(not isinstance(row, list) or len(row) != size for row in level):
-            raise ValueError(f"has nested data that does not have its shape {list(shape)}")
-        level = [item for row in level for item in row]
-    return level
-
-
-def _floats(values: list[float], datatype: str) -> Array:
-    try:
-        wide = np.array(values, np.float64)
-    except OverflowError:
-        raise ValueError(f"holds a number that is outside the range of {datatype}") from None
-    with np.errstate(over="ignore"):
-        narrow = wide.astype(DTYPES[datatype])
-    if (lost := np.isinf(narrow) & np.isfinite(wide)).any():
-        raise ValueError(f"holds {wide[lost][0]:g}, which is outside the range of {datatype}")
-    return narrow
-
-
-def to_json(array: Array) -> list[Any]:
-    datatype = datatype_of(array.dtype)
-    if datatype != "BYTES":
-        return (array.astype(np.float32) if datatype == "BF16" else array).ravel().tolist()
-    try:
-        return [string.decode() for string in _strings(array)]
-    except UnicodeDecodeError:
-        raise ValueError("holds bytes that are not UTF-8, which JSON cannot carry: ask for binary_data") from None
-
-
-def _check_count(count: int, shape: Sequence[int]) -> None:
+def check_count(count: int, shape: list[int]) -> None:
     if count != math.prod(shape):
-        raise ValueError(f"has {count} elements, but shape {list(shape)} takes {math.prod(shape)}")
+        raise ValueError(f"has {count} elements, but shape {shape} takes {math.prod(shape)}")
 
 
-def _shaped(array: Array, shape: Sequence[int]) -> Array:
+def to_array(tensor: Tensor) -> Array:
+    """The array is aligned and writable. It shares the tensor's memory if that is so already."""
+    if tensor.datatype == "BYTES":
+        array: Array = np.array(split_strings(tensor.data.tobytes()), object)
+        check_count(len(array), tensor.shape)
+    elif tensor.datatype == "BOOL":
+        array = np.frombuffer(tensor.data, np.uint8) != 0
+    else:
+        array = np.frombuffer(tensor.data, DTYPES[tensor.datatype])
+        if tensor.data.readonly or not array.flags.aligned:
+            array = array.copy()
     try:
-        return array.reshape(shape)
-    except ValueError:  # No elements, beside a dimension that numpy cannot hold.
-        raise ValueError(f"has shape {list(shape)}, which is too large") from None
+        return array.reshape(tensor.shape)
+    except ValueError:  # It has no elements, but one of its dimensions is more than numpy can hold.
+        raise ValueError(f"has shape {tensor.shape}, which is too large") from None
+
+
+def from_array(name: str, array: Array) -> Tensor:
+    """The tensor shares the array's memory if that holds numbers, contiguously."""
+    datatype, flat = datatype_of(array.dtype), array.ravel()
+    data = memoryview(join_strings(flat.tolist())) if datatype == "BYTES" else flat.view(np.uint8).data
+    return Tensor(name, datatype, list(array.shape), data)

@@ -1,4 +1,4 @@
-"""A published version of a model's weights, and how a stub takes it up.
+"""A published version of a model's weights, and how a stub loads it.
 
 Each version has an arena of its own, which is written once, before anyone else can see it, and travels with every
 call. So there is nothing to lock and nothing for a dead reader to leave held: the kernel frees the memory when the
@@ -25,7 +25,7 @@ class Published(NamedTuple):
     arena: Arena
 
 
-_held: weakref.WeakKeyDictionary[nn.Module, bytes] = weakref.WeakKeyDictionary()
+_loaded: weakref.WeakKeyDictionary[nn.Module, bytes] = weakref.WeakKeyDictionary()
 
 
 def load_version(model: nn.Module, published: object) -> int:
@@ -35,9 +35,9 @@ def load_version(model: nn.Module, published: object) -> int:
     """
     match published:
         case (int(version), bytes(identity), Arena() as arena):
-            if _held.get(model) != identity:
-                _held.pop(model, None)  # A load that fails may leave a mixture.
+            if _loaded.get(model) != identity:
+                _loaded.pop(model, None)  # A load that fails may leave the weights of two versions.
                 model.load_state_dict(arena.view())
-                _held[model] = identity
+                _loaded[model] = identity
             return version
     raise BadType(f"load_version needs what LiveModel.newest() returned, not {type(published).__name__}")

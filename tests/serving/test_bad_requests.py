@@ -34,7 +34,13 @@ def entry(name, shape=(1, 4), data=(1, 2, 3, 4), datatype="FP32"):
         ({"name": "B", "datatype": "FP32", "shape": [1, 4]}, "input 'B' must have either"),
         (entry("A"), "input 'A' is listed twice"),
         (entry("C"), "the model has no input 'C': it has 'A', 'B'"),
-        (entry("\ud800"), "the model has no input"),
+        (entry("B", datatype="FLOAT"), "input 'B' has datatype 'FLOAT', but it must be one of BOOL,"),
+        (entry("B", [1] * 65), "a shape must be at most 64 whole numbers"),
+        (entry("B") | {"parameters": 1}, "input 'B' has 1 as its \"parameters\", which must be an object"),
+        (entry("B") | {"parameters": {"binary_data_size": "1"}}, "input 'B' has '1' as its \"binary_data_size\""),
+        (entry("B") | {"parameters": {"binary_data_size": 0}}, "input 'B' must have either"),
+        (entry(5), 'an input has 5 as its "name", which must be a string'),
+        ({"shape": [1]}, 'an input has no "name"'),
         (None, "input 'B' is missing"),
         ("B", "an input must be an object"),
     ],
@@ -58,7 +64,6 @@ def test_a_wrong_tensor_gets_a_400_that_names_it(server, second, message):
         ("BF16", 1e39),
         ("FP64", 10**400),
         ("BYTES", 5),
-        ("BYTES", "\ud800"),
     ],
     ids=lambda value: ascii(value)[:20],
 )
@@ -66,6 +71,12 @@ def test_a_value_that_its_type_cannot_hold_is_refused_and_not_converted(server, 
     answer = server.ask(ECHO, {"inputs": [entry(datatype, [1, 1], [value], datatype)]})
     assert answer.status == 400
     assert answer.error.startswith(f"input '{datatype}' holds")
+
+
+def test_a_byte_order_mark_and_null_keys_are_accepted(server):
+    request = {"id": None, "parameters": None, "outputs": None, "inputs": [entry("FP32") | {"parameters": None}]}
+    answer = server.ask(ECHO, json.dumps(request).encode("utf-8-sig"))
+    assert answer.json["outputs"] == [entry("FP32", [1, 4], [1, 2, 3, 4])]
 
 
 def test_nested_data_and_bf16_are_taken_as_json(server):
@@ -113,7 +124,10 @@ def test_a_body_with_no_json_is_one_sample_of_the_only_input(server):
     ("body", "headers", "status", "message"),
     [
         (b"", {}, 400, "not valid JSON"),
-        (b"\xff{", {}, 400, "not valid JSON"),
+        (b"\xff{", {}, 400, "not valid JSON in UTF-8"),
+        ("{}".encode("utf-16"), {}, 400, "not valid JSON in UTF-8"),
+        (rb'{"id": "\ud800"}', {}, 400, "not valid JSON in UTF-8"),
+        (b'{"parameters": {"binary_data_output": 1}}', {}, 400, "must be true or false"),
         (b"[" * 100_000, {}, 400, "not valid JSON"),
         (b"[]", {}, 400, "must be a JSON object"),
         (b'{"inputs": {}}', {}, 400, "must be a list"),

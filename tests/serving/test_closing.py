@@ -1,4 +1,4 @@
-"""Closing a ModelServer at awkward moments."""
+"""Closing a ModelServer while it starts, and while Python exits."""
 
 import asyncio
 import os
@@ -35,7 +35,7 @@ def repository_with(tmp_path, *, initialize="pass", finalize="pass"):
 
 @pytest.fixture
 def hanging(tmp_path):
-    """A server whose model never finishes initializing, and a wait for its stub's pid."""
+    """A server whose model never finishes initializing, and a function that waits for its stub's pid."""
     path = tmp_path / "pid"
     initialize = f"pathlib.Path({str(path)!r}).write_text(str(os.getpid())); time.sleep(600)"
     server = ModelServer(repository_with(tmp_path, initialize=initialize))
@@ -72,5 +72,6 @@ def test_close_works_from_atexit(tmp_path):
     repository = repository_with(tmp_path, finalize="pathlib.Path('finalized').touch()")
     source = "import atexit, sys, pbbackend.serving as s; atexit.register(s.ModelServer(sys.argv[1]).start().close)"
     done = subprocess.run([sys.executable, "-c", source, repository], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0
     assert "Traceback" not in done.stderr
     assert (tmp_path / "finalized").exists()

@@ -55,14 +55,14 @@ def test_under_load_across_50_swaps_every_answer_is_from_one_whole_version(pool)
 def test_a_call_keeps_its_version_and_old_ones_are_freed(pool):
     live = live_at(1)
     kept = live.newest()
-    here, there = count_arenas(), pool.call("arenas")
+    in_host, in_stub = count_arenas(), pool.call("arenas")
     for version in range(2, 30):
         live.publish(filled(version), version=version)
         pool.submit("inspect", live.newest()).result()
     assert pool.call("inspect", kept) == (1, 1, 1)
     del kept
-    until(lambda: count_arenas() <= here)
-    assert pool.call("arenas") == there
+    until(lambda: count_arenas() <= in_host)
+    assert pool.call("arenas") == in_stub
 
 
 def test_restarted_stubs_answer_from_the_newest_version(pool):
@@ -83,7 +83,7 @@ def test_a_number_that_is_used_again_still_loads():
     assert (load_version(model, live.newest()), model[0].bias[0]) == (1, 7)
 
 
-def test_a_failed_load_does_not_pass_for_the_version_before():
+def test_after_a_failed_load_the_previous_version_is_loaded_again():
     model, good, bad = make_model(), live_at(1), LiveModel()
     bad.publish(filled(2) | {"2.bias": torch.zeros(3)}, version=2)
     load_version(model, good.newest())
@@ -103,7 +103,7 @@ def test_misuse_says_what_to_do():
         load_version(make_model(), live)
 
 
-class Remembering(LiveModel):
+class RecordingLiveModel(LiveModel):
     def __init__(self):
         super().__init__()
         self.all = []
@@ -120,7 +120,7 @@ def small_net():
 def train(out, strategy, *, rounds, resume=False):
     settings = {"clients": {"total": 6, "per_round": 3}, "runtime": {"executor": "inline"}}
     config = Config.from_dict(settings | {"strategy": {"name": strategy}, "train": {"rounds": rounds}})
-    live = Remembering()
+    live = RecordingLiveModel()
     result = Federation(config, out=out, model=small_net, callbacks=[live], resume=resume).run()
     models = [small_net() for _ in live.all]
     versions = list(map(load_version, models, live.all))

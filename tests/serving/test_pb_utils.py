@@ -1,4 +1,4 @@
-"""What a model.py finds, and what becomes of what it does."""
+"""The API that a model.py uses, and the responses, records and metrics that result."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def test_each_instance_has_a_process_and_arguments_of_its_own(server, repository
         codes = [f"self.hold('{name}'); result = [os.getpid(), self.args, pb_utils.get_model_dir()]" for name in "ab"]
         answers = [threads.submit(script, server, code, model="pair") for code in codes]
         until(lambda: (folder / "a.held").exists() and (folder / "b.held").exists())
-        assert server.ask("/v2/models/pair/ready").status == 200  # Busy is not unready.
+        assert server.ask("/v2/models/pair/ready").status == 200  # A busy model is still ready.
         for name in "ab":
             (folder / f"{name}.released").touch()
         pids, arguments, folders = zip(*(result_of(answer.result()) for answer in answers), strict=True)
@@ -54,6 +54,12 @@ def test_a_request_has_its_id_outputs_and_parameters_and_a_response_its_own(serv
 def test_neither_the_host_nor_a_numpy_model_loads_torch(server):
     assert result_of(script(server, "import sys; result = 'torch' in sys.modules", model="pair")) is False
     assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+
+
+def test_a_models_stub_loads_neither_the_config_parser_nor_the_front_end(server):
+    loaded = result_of(script(server, "import sys; result = list(sys.modules)", model="pair"))
+    assert "numpy" in loaded
+    assert {"google.protobuf", "grpc", "pydantic", "starlette", "tritonclient"}.isdisjoint(loaded)
 
 
 def test_records_reach_the_console_with_the_models_file_line_and_request(server, repository):
@@ -106,6 +112,12 @@ def test_stubs_share_a_counter_and_it_outlives_them(server):
         list(threads.map(lambda model: result_of(script(server, code, model=model)), ["pair", "pair", "script"]))
     assert script(server, make + "counter.increment(1); os.kill(os.getpid(), 9)").status == 503
     assert result_of(script(server, make + "result = counter.value()")) == samples(server)["shared_total",] == 9001
+
+
+def test_a_response_parameter_that_json_cannot_hold_gives_a_500(server):
+    answer = script(server, "responses = [pb_utils.InferenceResponse(parameters={'half': chr(0xD800)})]")
+    assert answer.status == 500
+    assert "parameters cannot be sent as JSON" in answer.error
 
 
 def test_the_server_counts_requests_by_status(server):
@@ -209,13 +221,13 @@ def test_execute_must_give_one_response_a_request(server, responses):
         ("request.get_response_sender()", "decoupled"),
     ],
 )
-def test_a_call_to_an_absent_feature_names_it(server, code, feature):
+def test_a_call_to_an_unsupported_feature_names_it(server, code, feature):
     answer = script(server, code)
     assert answer.status == 501
     assert feature in answer.error
 
 
-def test_the_models_own_is_ready_decides(server, client, repository):
+def test_a_model_is_unready_while_its_is_ready_returns_false(server, client, repository):
     flag = repository / "script" / "unready"
     flag.touch()
     until(lambda: not client.is_model_ready("script"))

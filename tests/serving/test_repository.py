@@ -5,7 +5,7 @@ import pytest
 import pbbackend as pb
 from pbbackend.serving._repository import find_models
 from pbbackend.serving._signature import Signature
-from pbbackend.serving._unsupported import without_effect
+from pbbackend.serving.triton.unsupported import without_effect
 from support.serving import EXAMPLES, write_model
 
 INPUT = 'input { name: "x" data_type: TYPE_FP32 dims: [2] }\n'
@@ -35,7 +35,7 @@ def read(tmp_path, config, **options):
         ('default_model_filename: "../../elsewhere.py"', "must be a .py file in the version's folder"),
         ('default_model_filename: "net.py"', "there is no file .*1/net.py"),
         ("version_policy { specific { versions: [1, 3] } }", "asks for version 3, which has no folder"),
-        ("version_policy { all {} latest {} }", "can have only one"),
+        ("version_policy { all {} latest {} }", '"latest" is specified along with field "all"'),
         ("instance_group { count: -1 }", "count -1"),
         ("instance_group { passive: true }", "every instance_group is passive"),
     ],
@@ -57,7 +57,7 @@ def test_a_config_that_cannot_be_served_says_why(tmp_path, config, message):
         (INPUT.replace("[2]", "[2] reshape { shape: [3] }"), r"cannot be reshaped to \[3\]"),
     ],
 )
-def test_tensors_that_make_no_sense_are_named(tmp_path, config, message):
+def test_an_invalid_input_or_output_is_named(tmp_path, config, message):
     with pytest.raises(pb.ConfigError, match=message):
         Signature(read(tmp_path, config)[0].config)
 
@@ -88,15 +88,22 @@ def test_the_version_policy_chooses(tmp_path, policy, versions):
 
 def test_a_gpu_group_has_its_count_on_each_gpu(tmp_path):
     (source,) = read(tmp_path, "instance_group [{ count: 2 gpus: [0, 1] }, { kind: KIND_MODEL }]")
-    found = [(each["model_instance_kind"], each["model_instance_device_id"]) for each in source.instances]
+    found = [(each["model_instance_kind"], each["model_instance_device_id"]) for each in source.instance_args]
     assert sorted(found) == [("GPU", "0"), ("GPU", "0"), ("GPU", "1"), ("GPU", "1"), ("MODEL", "0")]
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-8", "\r")])
 def test_a_config_saved_on_another_system_reads_the_same(tmp_path, encoding, newline):
     text = "# Größe\n" + (EXAMPLES / "models" / "add_sub" / "config.pbtxt").read_text()
     (write_model(tmp_path, "add_sub", None) / "config.pbtxt").write_text(text, encoding, newline=newline)
     assert find_models(tmp_path)[0].config == find_models(EXAMPLES / "models")[0].config
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("cp1252", 2)])
+def test_a_config_in_another_encoding_is_refused_for_that(tmp_path, encoding, line):
+    (write_model(tmp_path, "m", None) / "config.pbtxt").write_text(INPUT + "# Größe", encoding)
+    with pytest.raises(pb.ConfigError, match=f"config.pbtxt:{line} is not UTF-8"):
+        find_models(tmp_path)
 
 
 def test_a_folder_that_is_no_repository_says_what_it_is(tmp_path):

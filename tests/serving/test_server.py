@@ -14,7 +14,7 @@ from fastapi import FastAPI
 import pbbackend as pb
 from pbbackend.serving import ModelServer
 from support.logs import Collector, until
-from support.serving import WAIT_S, in_this_process, serving, write_model
+from support.serving import WAIT_S, children, in_this_process, serving, write_model
 from support.serving_models import ECHO, SCRIPT, SCRIPT_CONFIG, result_of, script
 
 
@@ -44,7 +44,7 @@ def test_a_dead_stub_gives_503_then_recovers(server):
     assert result_of(script(server, "result = os.getpid()")) != pid
 
 
-def test_a_model_is_unready_while_it_cannot_restart_and_is_never_given_up(server, repository):
+def test_a_model_is_unready_while_it_cannot_restart_and_restarts_are_tried_without_limit(server, repository):
     broken = repository / "script" / "broken"
     broken.touch()
     assert script(server, "os._exit(0)").status == 503
@@ -118,28 +118,31 @@ def test_every_model_that_cannot_start_is_named_and_nothing_is_left_running(fold
     write_model(repository, "classless", SCRIPT_CONFIG, "")
     for name, code in {
         "streaming": "config.set_model_transaction_policy({'decoupled': True}); return config",
-        "contrary": "config.add_input({'name': 'code', 'data_type': 'TYPE_STRING', 'dims': [2]})",
+        "conflicting": "config.add_input({'name': 'code', 'data_type': 'TYPE_STRING', 'dims': [2]})",
     }.items():
         write_model(repository, name, SCRIPT_CONFIG, completing + code)
     sink = Collector()
-    with pb.LogHub([sink], export=False) as hub, pytest.raises(pb.ConfigError) as caught:
-        ModelServer(repository, hub=hub).start()
+    with pb.LogHub([sink], export=False) as hub:
+        before = children()
+        with pytest.raises(pb.ConfigError) as caught:
+            ModelServer(repository, hub=hub).start()
+        assert children() <= before
     faults = dict(fault.split(" version 1 cannot be served: ") for fault in str(caught.value).split("; "))
     assert "No module named 'absent_library'" in faults["model 'importing'"]
     assert "model.py:4)" in faults["model 'importing'"]
     assert "must define a class TritonPythonModel" in faults["model 'classless'"]
     assert "decoupled models are not supported" in faults["model 'streaming'"]
-    assert "input 'code' has dims [1] in config.pbtxt, but [2] in the model" in faults["model 'contrary'"]
+    assert "input 'code' has dims [1] in config.pbtxt, but [2] in the model" in faults["model 'conflicting'"]
     assert "finalized script_0_0" in sink.messages
 
 
-def test_a_port_in_use_is_one_line(server, folder):
+def test_a_port_in_use_gives_a_one_line_error(server, folder):
     done = command(folder.parent, "--port", server.port)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert f"cannot listen on 127.0.0.1 port {server.port}" in done.stderr
 
 
-def test_a_refused_model_is_one_line(tmp_path):
+def test_a_refused_model_gives_a_one_line_error(tmp_path):
     write_model(tmp_path, "chain", 'platform: "ensemble"')
     done = command(tmp_path, "--port", 0)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)

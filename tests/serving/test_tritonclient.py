@@ -129,7 +129,7 @@ def test_an_async_model_with_no_config_file_completes_its_own(client):
     assert result.as_numpy("y").tolist() == [[11, 21]]
 
 
-def test_extensions_that_are_absent_are_named(client):
+def test_unsupported_extensions_are_named(client):
     inputs = [tensor("FP32", np.zeros((1, 2), np.float32))]
     with pytest.raises(InferenceServerException, match="output 'FP32' asks for the classification extension"):
         client.infer("echo", inputs, outputs=[InferRequestedOutput("FP32", class_count=1)])

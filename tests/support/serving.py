@@ -76,7 +76,7 @@ class Host(Address):
         return self._console.read_text(errors="replace")
 
     def shows(self, pattern: str) -> re.Match[str]:
-        """Waits until the console has it."""
+        """Waits until the process has printed a match for `pattern`."""
 
         def look() -> re.Match[str] | None:
             has_ended = self.process.poll() is not None
@@ -111,7 +111,7 @@ def serving(folder: Path, repository: Path, *options: object) -> Iterator[Host]:
 
 @contextlib.contextmanager
 def in_this_process(app: Any) -> Iterator[Address]:
-    """uvicorn on a thread."""
+    """Serves an ASGI app with uvicorn, on a thread."""
     server = uvicorn.Server(uvicorn.Config(app, lifespan="on", ws="none", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -125,8 +125,17 @@ def in_this_process(app: Any) -> Iterator[Address]:
             thread.join(WAIT_S)
 
 
+def children(pid: int | str = "self") -> set[int]:
+    """The pids of a process's children."""
+    found = set()
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # The thread has ended.
+            found.update(map(int, (thread / "children").read_text().split()))
+    return found
+
+
 def write_model(repository: Path, name: str, config: str | None, source: str = "", *, versions=(1,)) -> Path:
-    """`source` follows three lines of imports."""
+    """Each model.py has three lines of imports, and then `source`."""
     folder = repository / name
     folder.mkdir(parents=True)
     if config is not None:

@@ -29,7 +29,7 @@ class Inspector:
 
 
 def count_arenas() -> int:
-    """Those that this process has open or mapped."""
+    """How many arenas this process has open or mapped."""
     with open("/proc/self/maps") as maps:
         inodes = {int(line.split()[4]) for line in maps if "pbbackend-arena" in line}
     with os.scandir("/proc/self/fd") as entries:

@@ -93,11 +93,11 @@ _VERSIONED = """
 
 def write_repository(repository: Path) -> None:
     shutil.copytree(EXAMPLES / "models", repository)
-    ports = [f'name: "{name}" data_type: TYPE_{name.replace("BYTES", "STRING")} dims: [-1, -1]' for name in DATATYPES]
-    echo = "".join(f"input {{ {port} optional: true }}\noutput {{ {port} }}\n" for port in ports)
+    tensors = [f'name: "{name}" data_type: TYPE_{name.replace("BYTES", "STRING")} dims: [-1, -1]' for name in DATATYPES]
+    echo = "".join(f"input {{ {tensor} optional: true }}\noutput {{ {tensor} }}\n" for tensor in tensors)
     write_model(repository, "echo", echo, ECHO)
-    port = 'name: "x" data_type: TYPE_INT16 dims: [-1, 2]'
-    write_model(repository, "rows", f"max_batch_size: 4 input {{ {port} }} output {{ {port} }}", ECHO)
+    tensor = 'name: "x" data_type: TYPE_INT16 dims: [-1, 2]'
+    write_model(repository, "rows", f"max_batch_size: 4 input {{ {tensor} }} output {{ {tensor} }}", ECHO)
     write_model(repository, "script", SCRIPT_CONFIG, SCRIPT)
     write_model(repository, "pair", SCRIPT_CONFIG + "instance_group [{ count: 1 }, { kind: KIND_GPU gpus: 3 }]", SCRIPT)
     write_model(repository, "versioned", _VERSIONED_CONFIG, _VERSIONED, versions=(1, 2, 10))

@@ -13,7 +13,7 @@ _log = pb.get_logger("pbbackend.model")
 _settings: dict[str, Any] = {}
 
 
-def name_model(name: str) -> None:
+def bind_model_name(name: str) -> None:
     global _log
     _log = _log.bind(model=name)
 

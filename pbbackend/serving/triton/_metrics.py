@@ -21,33 +21,33 @@ class Metric:
         self._bounds = series.bounds
         self._values = series.values
 
-    def _allow(self, method: str, *kinds: str) -> None:
+    def _require_kind(self, method: str, *kinds: str) -> None:
         if self._kind not in kinds:
             raise TritonModelException(f"a {self._kind} has no {method}()")
 
     def increment(self, value: float) -> None:
-        self._allow("increment", MetricFamily.COUNTER, MetricFamily.GAUGE)
+        self._require_kind("increment", MetricFamily.COUNTER, MetricFamily.GAUGE)
         value = float(value)
         if self._kind == MetricFamily.COUNTER and not value >= 0:
             raise TritonModelException(f"a counter can only go up, so it cannot be incremented by {value:g}")
-        with MetricFamily._table.changing():
+        with MetricFamily._table.values_lock():
             self._values[0] += value
 
     def set(self, value: float) -> None:
-        self._allow("set", MetricFamily.GAUGE)
+        self._require_kind("set", MetricFamily.GAUGE)
         value = float(value)
-        with MetricFamily._table.changing():
+        with MetricFamily._table.values_lock():
             self._values[0] = value
 
     def observe(self, value: float) -> None:
-        self._allow("observe", MetricFamily.HISTOGRAM)
+        self._require_kind("observe", MetricFamily.HISTOGRAM)
         value = float(value)
-        with MetricFamily._table.changing():
+        with MetricFamily._table.values_lock():
             self._values[len(self._bounds) if math.isnan(value) else bisect.bisect_left(self._bounds, value)] += 1
             self._values[-1] += value
 
     def value(self) -> float:
-        self._allow("value", MetricFamily.COUNTER, MetricFamily.GAUGE)
+        self._require_kind("value", MetricFamily.COUNTER, MetricFamily.GAUGE)
         return float(self._values[0])
 
 
@@ -67,7 +67,7 @@ class MetricFamily:
             raise TritonModelException(f"kind is {kind!r}, but must be MetricFamily.COUNTER, GAUGE or HISTOGRAM")
         self._name, self._kind = name, kind
         try:
-            self._table.add_family(name, kind, _text(description))
+            self._table.add_family(name, kind, _encodable(description))
         except BadValue as error:
             raise TritonModelException(str(error)) from None
 
@@ -81,13 +81,13 @@ class MetricFamily:
         for label in labels or {}:
             if not isinstance(label, str) or not _LABEL.fullmatch(label) or (is_histogram and label == "le"):
                 raise TritonModelException(f"{label!r} cannot name a label of {self._name!r}")
-        pairs = tuple(sorted((label, _text(value)) for label, value in (labels or {}).items()))
+        pairs = tuple(sorted((label, _encodable(value)) for label, value in (labels or {}).items()))
         try:
             return Metric(self._kind, self._table.series(self._name, pairs, bounds))
         except BadValue as error:
             raise TritonModelException(str(error)) from None
 
 
-def _text(value: object) -> str:
-    """One string that cannot be encoded would fail the whole page."""
+def _encodable(value: object) -> str:
+    """Replaces what UTF-8 cannot hold: one such string would fail the whole /metrics page."""
     return str(value).encode(errors="replace").decode()

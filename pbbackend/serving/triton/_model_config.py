@@ -20,8 +20,8 @@ class ModelConfig:
         return self._config
 
     def set_max_batch_size(self, max_batch_size: int) -> None:
-        if (stated := self._config["max_batch_size"]) > max_batch_size:
-            raise ValueError(f"config.pbtxt has max_batch_size {stated}, but the model takes only {max_batch_size}")
+        if (in_file := self._config["max_batch_size"]) > max_batch_size:
+            raise ValueError(f"config.pbtxt has max_batch_size {in_file}, but the model takes only {max_batch_size}")
         self._config["max_batch_size"] = max_batch_size
 
     def set_dynamic_batching(self) -> None:
@@ -43,11 +43,11 @@ class ModelConfig:
         if unknown := [key for key in given if key not in (*_REQUIRED, *defaults)]:
             raise ValueError(f"{title} has {unknown[0]!r}, but can have only {', '.join([*_REQUIRED, *defaults])}")
         entry = {**given, "dims": list(given["dims"])}
-        stated = next((each for each in self._config[kind] if each["name"] == given["name"]), None)
-        if stated is None:
+        in_file = next((each for each in self._config[kind] if each["name"] == given["name"]), None)
+        if in_file is None:
             self._config[kind].append({**defaults, **entry})
             return
         for key, value in entry.items():
-            if stated[key] and stated[key] not in ("TYPE_INVALID", value):
-                raise ValueError(f"{title} has {key} {stated[key]} in config.pbtxt, but {value} in the model")
-        stated.update(entry)
+            if in_file[key] and in_file[key] not in ("TYPE_INVALID", value):
+                raise ValueError(f"{title} has {key} {in_file[key]} in config.pbtxt, but {value} in the model")
+        in_file.update(entry)

@@ -1,43 +1,29 @@
 """pb_utils' requests, responses and errors."""
 
-import enum
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
+from pbbackend.serving._errors import ErrorCode
 from pbbackend.serving.triton._tensor import Tensor, TritonModelException
 
 _RESERVED_PARAMETERS = {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "binary_data_output"}
 
 
 class Unsupported(TritonModelException):
-    """The model used a feature of Triton's that is not here."""
+    """The model used a feature of Triton's that is not supported."""
 
 
 def refuse_bls(*_: object, **__: object) -> NoReturn:
     raise Unsupported("BLS (business logic scripting) is not supported: a model cannot call, load or unload another")
 
 
-class _Code(enum.IntEnum):
-    UNKNOWN = 0
-    INTERNAL = 1
-    NOT_FOUND = 2
-    INVALID_ARG = 3
-    UNAVAILABLE = 4
-    UNSUPPORTED = 5
-    ALREADY_EXISTS = 6
-    CANCELLED = 7
-
-
-_STATUSES = {_Code.INTERNAL: 500, _Code.NOT_FOUND: 404, _Code.UNAVAILABLE: 503, _Code.UNSUPPORTED: 501}
-
-
 class TritonError:
-    UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG, UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = _Code
+    UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG, UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED, *_ = ErrorCode
 
-    def __init__(self, message: str, code: int = _Code.INTERNAL) -> None:
+    def __init__(self, message: str, code: int = ErrorCode.INTERNAL) -> None:
         self._message = str(message)
-        self._code = _Code(code)
+        self._code = ErrorCode(code)
 
     def message(self) -> str:
         return self._message
@@ -45,13 +31,9 @@ class TritonError:
     def code(self) -> int:
         return self._code
 
-    @property
-    def _status(self) -> int:
-        return _STATUSES.get(self._code, 400)
-
 
 class PreferredMemory:
-    """Only BLS has a use for it. It is here so that such a model gets as far as being told so."""
+    """Only BLS uses it. It exists so that such a model reaches the error that says BLS is not supported."""
 
     def __init__(self, *_: object, **__: object) -> None:
         pass

@@ -1,6 +1,6 @@
 """A run folder's model, in the shape of a Triton-style one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError
+from pbbackend.serving._source import StoredRun
 from pbbackend.serving.triton._requests import InferenceRequest, InferenceResponse
 from pbbackend.serving.triton._tensor import Tensor
 from pbbackend.training.components import Components
@@ -17,16 +18,16 @@ from pbbackend.training.components import Components
 class RunModel:
     """Takes samples, and gives targets, as the data's files hold them: it scales both as training did."""
 
-    def __init__(self, folder: Path, run: Mapping[str, Any]) -> None:
-        self._run = run
-        self._model = Components(Config.from_dict({"model": run["section"]}), {}).model(
-            run["input_shape"], run["outputs"]
+    def __init__(self, folder: Path, run: StoredRun) -> None:
+        self._run = run.info
+        self._model = Components(Config.from_dict({"model": run.model_section}), {}).model(
+            run.info["input_shape"], run.info["outputs"]
         )
         try:
             self._model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
         except (RuntimeError, safetensors.SafetensorError) as error:
             cause = " ".join(str(error).split())
-            raise ConfigError(f"model.safetensors does not load into {run['section']['name']}: {cause}") from None
+            raise ConfigError(f"model.safetensors does not load into {run.model_section['name']}: {cause}") from None
         self._model.eval()
 
     def describe_output(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def numpy_to_triton_type(data_type: Any) -> int:
 
 
 class _Capsule:
-    """numpy takes only objects that can make a capsule, and older models hand over the capsule itself."""
+    """Wraps a DLPack capsule, which older models pass, as the object with `__dlpack__` that numpy requires."""
 
     def __init__(self, capsule: object) -> None:
         self._capsule = capsule

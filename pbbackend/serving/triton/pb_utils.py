@@ -63,7 +63,7 @@ def triton_to_numpy_type(data_type: int) -> Any:
 
 
 def serialize_byte_tensor(input_tensor: _tensors.Array) -> bytes:
-    return _tensors.join_strings(input_tensor)
+    return _tensors.join_strings(input_tensor.ravel().tolist())
 
 
 def deserialize_bytes_tensor(encoded_tensor: bytes) -> _tensors.Array:

@@ -11,7 +11,7 @@ _REFUSED = {
     "batch_output": "ragged batching is",
     "model_repository_agents": "repository agents are",
 }
-# Answers are the same without these.
+# These tune Triton, and do not change any response.
 _WITHOUT_EFFECT = ("dynamic_batching", "model_warmup", "optimization", "response_cache", "model_metrics", "metric_tags")
 
 

@@ -1,16 +1,19 @@
-"""Reading a config.pbtxt: what it says, what Triton would fill in, and what cannot be served."""
+"""Reading a config.pbtxt: what it says, what Triton would fill in, and what cannot be served.
 
-import codecs
+Only the host imports this. The generated classes bring in protobuf and gRPC, which a stub has no use for.
+"""
+
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
+from google.protobuf.message import Message
+from tritonclient.grpc.model_config_pb2 import ModelConfig  # type: ignore[import-untyped]
 
 from pbbackend.errors import ConfigError
-from pbbackend.serving import _schema
-from pbbackend.serving._unsupported import refuse_unsupported
-
-Config = dict[str, Any]
+from pbbackend.serving._source import Config
+from pbbackend.serving.triton.unsupported import refuse_unsupported
 
 _MAX_INSTANCES = 1024
 
@@ -18,38 +21,26 @@ _MAX_INSTANCES = 1024
 def read_config(folder: Path) -> Config:
     """The file is optional, since `auto_complete_config` can stand in for it."""
     path = folder / "config.pbtxt"
-    config = parse_config(_read_text(path) if path.exists() else "", name=folder.name)
+    try:
+        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"config.pbtxt:{line} is not UTF-8: save the file in that encoding") from None
+    config = parse_config(text, name=folder.name)
     filename = config["default_model_filename"]
     if Path(filename).name != filename or not filename.endswith(".py"):
         raise ConfigError(f"default_model_filename is {filename!r}, but must be a .py file in the version's folder")
     return config
 
 
-def _read_text(path: Path) -> str:
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"config.pbtxt:{line} is not UTF-8: save the file in that encoding") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def parse_config(text: str, *, name: str) -> Config:
-    message = _schema.config_type()()
     try:
-        text_format.Parse(text, message)
-    except (text_format.ParseError, RecursionError) as error:
-        # The parser stops inside a section that is refused, whose fields it does not know.
-        refuse_unsupported(_schema.as_dict(message))
+        config = _as_dict(text_format.Parse(text, ModelConfig()))
+    except text_format.ParseError as error:
         raise ConfigError(f"config.pbtxt:{error}") from None
-    config = _schema.as_dict(message)
     refuse_unsupported(config)
     if config["name"] not in ("", name):
         raise ConfigError(f"config.pbtxt names the model {config['name']!r}, but its folder is {name!r}")
-    if len(config.get("version_policy", ())) > 1:
-        raise ConfigError(f"version_policy has {' and '.join(config['version_policy'])}, but can have only one")
     groups = config["instance_group"] or [{"name": "", "kind": "KIND_AUTO", "count": 1, "gpus": [], "passive": False}]
     return config | {
         "name": name,
@@ -58,6 +49,25 @@ def parse_config(text: str, *, name: str) -> Config:
         "version_policy": config.get("version_policy") or {"latest": {"num_versions": 1}},
         "instance_group": [_complete_group(group, f"{name}_{index}") for index, group in enumerate(groups)],
     }
+
+
+def _as_dict(message: Message) -> Config:
+    """Triton's JSON form. Unlike protobuf's own, it has every default, and 64-bit integers as numbers."""
+    return {
+        field.name: _as_json(getattr(message, field.name), field.enum_type)
+        for field in message.DESCRIPTOR.fields
+        if not field.has_presence or message.HasField(field.name)
+    }
+
+
+def _as_json(value: Any, enum: Any = None) -> Any:
+    if isinstance(value, Message):
+        return _as_dict(value)
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return [_as_json(item) for item in value]
+    return enum.values_by_number[value].name if enum is not None and value in enum.values_by_number else value
 
 
 def _complete_group(group: Config, name: str) -> Config:
@@ -70,8 +80,8 @@ def _complete_group(group: Config, name: str) -> Config:
     return group | {"name": group["name"] or name, "kind": kind, "count": group["count"] or 1, "gpus": gpus}
 
 
-def instances(config: Config) -> list[dict[str, str]]:
-    """For each stub, the `args` that are its own."""
+def instance_args(config: Config) -> list[dict[str, str]]:
+    """For each instance, the entries of `initialize`'s args that are its alone."""
     found = [
         {
             "model_instance_name": f"{group['name']}_{index}",
