@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pbbackend.errors import ConfigError, Error
-from pbbackend.serving._run import is_run, read_run
+from pbbackend.serving._run import is_run, run_source
 from pbbackend.serving._source import Source
-from pbbackend.serving.triton.config import choose_versions, instance_args, parse_config, read_config
+from pbbackend.serving.triton.config import choose_versions, instance_args, read_config
 
 _VERSION = re.compile(r"0|[1-9][0-9]*")
 _IMPORTS_TORCH = re.compile(rb"^[ \t]*(import|from)[ \t]+torch\b", re.MULTILINE)
-_RUN_TYPES = {"uint8": "TYPE_UINT8", "int64": "TYPE_INT64", "float32": "TYPE_FP32"}
 
 
 def find_models(path: Path) -> list[Source]:
@@ -26,7 +25,7 @@ def find_models(path: Path) -> list[Source]:
     faults = []
     for folder in folders:
         try:
-            sources += [_run_source(folder)] if is_run(folder) else _triton_sources(folder)
+            sources += [run_source(folder)] if is_run(folder) else _triton_sources(folder)
         except (Error, OSError) as error:
             faults.append(f"model {folder.name!r} cannot be served: {error}")
     if faults:
@@ -55,11 +54,3 @@ def _triton_sources(folder: Path) -> Iterator[Source]:
             instance_args=instance_args(config),
             needs_torch=_IMPORTS_TORCH.search(file.read_bytes()) is not None,
         )
-
-
-def _run_source(folder: Path) -> Source:
-    run = read_run(folder)
-    config = parse_config("", name=folder.name)
-    data_type, dims = _RUN_TYPES[run.info["input_dtype"]], [-1, *run.info["input_shape"]]
-    config["input"] = [{"name": "input", "data_type": data_type, "dims": dims}]
-    return Source(folder.name, "1", folder, config, instance_args(config), needs_torch=True, run=run)

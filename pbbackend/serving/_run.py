@@ -1,35 +1,38 @@
-"""Serving a run's folder as a model."""
+"""A run's folder as a source of one model."""
 
-import json
+from dataclasses import asdict
 from pathlib import Path
 
-import safetensors
-
+from pbbackend._runfolder import names, settings
+from pbbackend._runfolder.formats import parsing
+from pbbackend._runfolder.model_file import read_model_info
+from pbbackend._runfolder.summary import read_summary
 from pbbackend.errors import ConfigError
-from pbbackend.federation._folder import check_format
-from pbbackend.serving._source import StoredRun
+from pbbackend.serving._source import Source, StoredRun
+from pbbackend.serving.triton.config import instance_args, parse_config
+
+_DATA_TYPES = {"uint8": "TYPE_UINT8", "int64": "TYPE_INT64", "float32": "TYPE_FP32"}
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and any((folder / name).exists() for name in ("summary.json", "run.log"))
+    """Also true of a copy that has only the config, the summary and the model, which is all that serving needs."""
+    present = names.names_present(folder)
+    return names.CONFIG in present and not present.isdisjoint({names.SUMMARY, names.TEXT_LOG})
 
 
-def read_run(folder: Path) -> StoredRun:
-    if not all((folder / name).is_file() for name in ("summary.json", "model.safetensors")):
+def run_source(folder: Path) -> Source:
+    if not names.names_present(folder) >= {names.SUMMARY, names.MODEL}:
         raise ConfigError("its run has not ended, so it has no model yet: wait for it, or resume it if it was killed")
-    try:
-        summary = json.loads((folder / "summary.json").read_bytes())
-        check_format(folder / "summary.json", summary["format"])
-        with safetensors.safe_open(folder / "model.safetensors", "np") as file:
-            info = json.loads(file.metadata()["pbbackend"])
-        section = json.loads((folder / "config.json").read_bytes())["model"]
-        identity = folder / "checkpoints" / "identity.json"
-        was_passed = identity.exists() and "Federation(model=)" in json.loads(identity.read_bytes())["settings"]
-    except (ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
-        raise ConfigError(f"a file of its run is damaged: {error!r}") from None
-    if was_passed:
+    read_summary(folder)  # Refuses a folder of a newer format.
+    if (folder / names.IDENTITY).exists() and settings.argument_key("model") in settings.read_identity(folder):
         raise ConfigError(
             "its model was passed as Federation(model=...), so the folder does not say how to build it: "
-            'name it in the config, as "file.py:Net", or write a model.py that loads model.safetensors'
+            f'name it in the config, as "file.py:Net", or write a model.py that loads {names.MODEL}'
         )
-    return StoredRun(section, info)
+    info, config = read_model_info(folder), parse_config("", name=folder.name)
+    with parsing(folder / names.MODEL):
+        data_type, dims = _DATA_TYPES[info.input_dtype], [-1, *info.input_shape]
+    config["input"] = [{"name": "input", "data_type": data_type, "dims": dims}]
+    with parsing(folder / names.CONFIG):
+        run = StoredRun(settings.read_config(folder)["model"], asdict(info))
+    return Source(folder.name, "1", folder, config, instance_args(config), needs_torch=True, run=run)

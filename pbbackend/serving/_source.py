@@ -10,7 +10,7 @@ class StoredRun(NamedTuple):
     """How to build the model of a finished run, and to scale its inputs and outputs."""
 
     model_section: dict[str, Any]  # Of the run's config.
-    info: dict[str, Any]
+    info: dict[str, Any]  # The fields of its ModelInfo, since a pool cannot carry a dataclass.
 
 
 class Source(NamedTuple):

@@ -25,9 +25,12 @@ def result(tmp_path_factory):
 
 def test_a_served_run_has_the_loss_and_accuracy_that_training_reported(tmp_path, result):
     digits = data.load("digits", seed=CONFIG.seed, test_share=CONFIG.data.test_share)
+    (tmp_path / "first").mkdir()
+    for name in "config.json", "summary.json", "model.safetensors":  # It needs no other file.
+        shutil.copy(result.out / name, tmp_path / "first")
     samples = InferInput("input", list(digits.test_x.shape), np_to_triton_dtype(digits.test_x.dtype))
     with (
-        serving(tmp_path, result.out) as host,
+        serving(tmp_path, tmp_path / "first") as host,
         InferenceServerClient(f"127.0.0.1:{host.port}", network_timeout=WAIT_S) as client,
     ):
         outputs = client.get_model_metadata("first")["outputs"]

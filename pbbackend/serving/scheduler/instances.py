@@ -55,12 +55,12 @@ class Instances:
 
     def wait_until_loaded(self) -> Config:
         """Returns the config, with what `auto_complete_config` added. Raises ConfigError if the model cannot load."""
-        config: Config
         try:
             self._pool.started().result()
-            config, self._has_is_ready = self._pool.call("describe")
+            description: tuple[Config, bool] = self._pool.call("describe")
         except StubError as error:
             raise ConfigError(f"{self._title} cannot be served: {cause_of(error)}") from error
+        config, self._has_is_ready = description
         return config
 
     def close(self, *, timeout_s: float | None) -> None:

@@ -1,12 +1,14 @@
-"""A run folder's model, in the shape of a Triton-style one."""
+"""A run folder's model, with the interface of a Triton-style one."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
+from pbbackend._runfolder import names
+from pbbackend._runfolder.formats import Damaged
+from pbbackend._runfolder.model_file import ModelInfo, read_weights
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError
 from pbbackend.serving._source import StoredRun
@@ -16,35 +18,34 @@ from pbbackend.training.components import Components
 
 
 class RunModel:
-    """Takes samples, and gives targets, as the data's files hold them: it scales both as training did."""
+    """Its input and output are in the units of the data's files: it scales both as training did."""
 
     def __init__(self, folder: Path, run: StoredRun) -> None:
-        self._run = run.info
-        self._model = Components(Config.from_dict({"model": run.model_section}), {}).model(
-            run.info["input_shape"], run.info["outputs"]
-        )
+        self._info = info = ModelInfo(**run.info)
+        components = Components(Config.from_dict({"model": run.model_section}), {})
+        self._model = components.model(info.input_shape, info.outputs)
         try:
-            self._model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
-        except (RuntimeError, safetensors.SafetensorError) as error:
+            self._model.load_state_dict(read_weights(folder))
+        except (RuntimeError, Damaged) as error:
             cause = " ".join(str(error).split())
-            raise ConfigError(f"model.safetensors does not load into {run.model_section['name']}: {cause}") from None
+            raise ConfigError(f"{names.MODEL} does not load into {run.model_section['name']}: {cause}") from None
         self._model.eval()
 
     def describe_output(self) -> dict[str, Any]:
-        sample = torch.zeros(1, *self._run["input_shape"], dtype=getattr(torch, self._run["input_dtype"]))
+        sample = torch.zeros(1, *self._info.input_shape, dtype=getattr(torch, self._info.input_dtype))
         return {"name": "output", "data_type": "TYPE_FP32", "dims": [-1, *self._predict(sample).shape[1:]]}
 
     def _predict(self, x: torch.Tensor) -> torch.Tensor:
         if x.dtype == torch.uint8:
-            x = x.float().div_(self._run["scale"])
-        if "x_scaling" in self._run:
-            mean, deviation = map(torch.tensor, self._run["x_scaling"])
-            x = (x - mean) / deviation
+            x = x.float().div_(self._info.scale)
+        if self._info.x_scaling is not None:
+            x_mean, x_deviation = map(torch.tensor, self._info.x_scaling)
+            x = (x - x_mean) / x_deviation
         with torch.no_grad():
             output: torch.Tensor = self._model(x).float()
-        if "y_scaling" in self._run:
-            mean, deviation = self._run["y_scaling"]
-            output = output * deviation + mean
+        if self._info.y_scaling is not None:
+            y_mean, y_deviation = self._info.y_scaling
+            output = output * y_deviation + y_mean
         return output
 
     def execute(self, requests: Sequence[InferenceRequest]) -> list[InferenceResponse]:

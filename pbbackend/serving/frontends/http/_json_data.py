@@ -54,7 +54,8 @@ def _floats(values: list[float], datatype: str) -> Array:
 def to_json(tensor: Tensor) -> list[Any]:
     if tensor.datatype != "BYTES":
         array = np.frombuffer(tensor.data, DTYPES[tensor.datatype])
-        return (array.astype(np.float32) if tensor.datatype == "BF16" else array).tolist()
+        values: list[Any] = (array.astype(np.float32) if tensor.datatype == "BF16" else array).tolist()
+        return values
     try:
         return [string.decode() for string in _tensors.split_strings(tensor.data.tobytes())]
     except UnicodeDecodeError:
