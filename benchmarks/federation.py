@@ -1,11 +1,6 @@
-"""Compares pbbackend's federation with a plain loop, pfl and Flower. See docs/federation-benchmark.md."""
+"""Compares pbbackend's federation with a plain loop, pfl and Flower."""
 
 import argparse
-import dataclasses
-import json
-import shlex
-import sys
-import time
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -13,38 +8,25 @@ from pathlib import Path
 from fedbench import loopback, report, trial
 from fedbench.contenders import CONTENDERS, PEERS_PYTHON, Contender
 from fedbench.trial import Trial
-from fedbench.workloads import WORKLOADS, Workload, data_for
+from fedbench.workloads import FASHION_MNIST, WORKLOADS, Workload, data_for, fashion_mnist_folder
 
-from common import BenchmarkError, as_command, describe_machine, in_child, show_progress
-
-FULL = {"repeats": 3, "memory": True}
-QUICK = {"repeats": 1, "memory": False}
+from common import BenchmarkError, in_child, show_progress
+from common.command import Parser, count, invocation
+from common.tables import print_targets
 
 
 def _parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = Parser(__doc__)
     add = parser.add_argument
-    add("--quick", action="store_true", help="one trial of each and no memory; other flags override its choices")
-    choices = {"workloads": list(WORKLOADS), "contenders": list(CONTENDERS)}
-    for name, known in choices.items():
-        add(f"--{name}", type=lambda text: text.split(","), metavar="A,B", help=f"some of {','.join(known)}")
-    add("--repeats", type=int, metavar="N", help="timed trials of each contender on each workload")
-    add("--memory", action=argparse.BooleanOptionalAction, help="a further trial of each, for its peak memory")
+    parser.add_names("--workloads", WORKLOADS)
+    parser.add_names("--contenders", CONTENDERS)
+    add("--repeats", type=count(), default=3, metavar="N", help="timed trials of each contender on each workload")
+    add("--memory", action=argparse.BooleanOptionalAction, default=True, help="a further trial, for peak memory")
     add("--stock", action="store_true", help="set the others up as their tutorials do, and not at their best")
-    add("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), help="Fashion-MNIST's folder")
-    add("--json", type=Path, metavar="FILE", help="also save every figure and trial")
-    parser.set_defaults(**choices, **(QUICK if "--quick" in sys.argv[1:] else FULL))
-    options = parser.parse_args()
-    for name, known in choices.items():
-        if unknown := [key for key in getattr(options, name) if key not in known]:
-            parser.error(f"--{name}: {unknown[0]!r} is not one of {', '.join(known)}")
-    if options.repeats < 1:
-        parser.error("--repeats must be at least 1")
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        parser.error(f"--json: {options.json} is not a file in an existing folder")
-    if not any(options.data.glob("train-images-idx3-ubyte*")):
-        parser.error(f"Fashion-MNIST is not in {options.data}: apt install dataset-fashion-mnist, or pass --data")
-    return options
+    add("--data", type=fashion_mnist_folder, default=FASHION_MNIST, help="Fashion-MNIST's folder")
+    parser.add_json()
+    parser.add_quick(repeats=1, memory=False)
+    return parser.parse_args()
 
 
 def _peer_versions() -> dict[str, str]:
@@ -54,7 +36,7 @@ def _peer_versions() -> dict[str, str]:
 
 
 def _runnable(keys: Sequence[str], folder: Path) -> list[Contender]:
-    """Says why it leaves any out."""
+    """The contenders that can run here. For each of the others, it prints why not."""
 
     def try_to_confine() -> str:
         try:
@@ -75,7 +57,7 @@ def _runnable(keys: Sequence[str], folder: Path) -> list[Contender]:
 
 
 def _cells(keys: Sequence[str], contenders: Sequence[Contender]) -> list[tuple[Workload, Contender]]:
-    """A variant comes right beside the trial that it is compared with."""
+    """The pairs to run, in order. A variant runs next to the workload that it is compared with."""
     cells = []
     for original in (each for each in WORKLOADS.values() if each.variant_of is None):
         variants = [each for each in WORKLOADS.values() if each.variant_of == original.key and each.key in keys]
@@ -100,7 +82,7 @@ def _measure(cells: Sequence[tuple[Workload, Contender]], options: argparse.Name
     plain: dict[str, Trial] = {}
     stages = [f"trial {number + 1} of {options.repeats}" for number in range(options.repeats)]
     for number, stage in enumerate(["memory", *stages] if options.memory else stages):
-        # Back and forth, so that a machine that drifts favours nobody.
+        # The order alternates, so that a drift in the machine's speed favours nobody.
         latest = [run(*cell, stage) for cell in (cells[::-1] if number % 2 else cells)]
         plain = {each.workload: each for each in latest if each.contender.startswith("plain")} | plain
         for each in latest:
@@ -113,34 +95,20 @@ def _measure(cells: Sequence[tuple[Workload, Contender]], options: argparse.Name
     return trials
 
 
-def _run(options: argparse.Namespace, folder: Path) -> None:
-    started = time.monotonic()
-    machine = describe_machine(packages=["torch"], folder=folder)
-    machine["peers"] = ", ".join(f"{name} {version}" for name, version in _peer_versions().items()) or "none"
-    command = shlex.join(["python", "benchmarks/federation.py", *sys.argv[1:]])
-    for name, value in (machine | {"command": command}).items():
-        print(f"{name}: {value}", flush=True)
-    cells = _cells(options.workloads, _runnable(options.contenders, folder))
-    if not cells:
-        raise BenchmarkError("none of these contenders can run these workloads")
-    try:
-        trials = _measure(cells, options, folder)
-    finally:
-        show_progress()
-    figures = report.summarise(trials)
-    targets = report.judge(figures)
-    report.print_figures(figures)
-    print(f"\nEvery result was checked against the plain loop's. The run took {time.monotonic() - started:.0f} s.")
-    report.print_targets(targets)
-    if options.json:
-        saved = {"machine": machine, "command": command, "figures": figures, "trials": trials, "targets": targets}
-        options.json.write_text(json.dumps(saved, indent=2, default=dataclasses.asdict) + "\n")
-
-
 def main() -> None:
     options = _parse_options()
-    with as_command() as folder:
-        _run(options, folder)
+    peers = ", ".join(f"{name} {version}" for name, version in _peer_versions().items()) or "none"
+    with invocation("torch", peers=peers) as run:
+        cells = _cells(options.workloads, _runnable(options.contenders, run.folder))
+        if not cells:
+            raise BenchmarkError("none of these contenders can run these workloads")
+        trials = _measure(cells, options, run.folder)
+        figures = report.summarise(trials)
+        targets = report.judge(figures)
+        report.print_figures(figures)
+        print_targets(targets)
+        checked = "Every result was checked against the plain loop's."
+        run.finish(checked, options.json, figures=figures, trials=trials, targets=targets)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """What `add_scalar` costs its caller, against torch's SummaryWriter, and what it adds to a federation's round."""
 
-import argparse
 import csv
 import importlib
 import statistics
@@ -14,7 +13,9 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 import pbbackend as pb
-from common import BenchmarkError, as_command, describe_machine, print_table
+from common import BenchmarkError
+from common.command import Parser, count, invocation
+from common.tables import print_table
 from pbbackend.federation import Config, Federation
 from pbbackend.tracking import MetricsSink, TBWriter, TensorBoardReceiver, read_metrics
 from pbbackend.training import Callback, Context
@@ -67,24 +68,26 @@ def with_torch(max_queue: int) -> Trial:
     return trial
 
 
-OURS = "TBWriter, MetricsSink"
-TRIALS: dict[str, Trial] = {
-    OURS: with_metrics_sink,
-    "TBWriter, MetricsSink and TensorBoardReceiver": with_receiver,
-    "torch SummaryWriter": with_torch(10),
-    "torch SummaryWriter, a queue that never fills": with_torch(1 << 30),
+CONTENDERS: dict[str, tuple[str, Trial]] = {
+    "pb": ("TBWriter, MetricsSink", with_metrics_sink),
+    "pb-receiver": ("TBWriter, MetricsSink and TensorBoardReceiver", with_receiver),
+    "torch": ("torch SummaryWriter", with_torch(10)),
+    "torch-queue": ("torch SummaryWriter, a queue that never fills", with_torch(1 << 30)),
 }
 
 
-def compare_calls(calls: int, repeats: int) -> None:
-    seconds: dict[str, list[float]] = {name: [] for name in TRIALS}
-    for _ in range(repeats):
-        for name, trial in TRIALS.items():
-            with tempfile.TemporaryDirectory() as folder:
-                seconds[name].append(trial(Path(folder), calls))
-    medians = {name: statistics.median(each) for name, each in seconds.items()}
-    rows = [[name, f"{each * 1e6:.2f}", f"{each / medians[OURS]:.1f}"] for name, each in medians.items()]
+def compare_calls(keys: list[str], calls: int, repeats: int) -> dict[str, float]:
+    """Returns the median seconds a call of each contender. The table's ratios are to the first."""
+    seconds: dict[str, list[float]] = {key: [] for key in keys}
+    for key in keys * repeats:
+        with tempfile.TemporaryDirectory() as folder:
+            seconds[key].append(CONTENDERS[key][1](Path(folder), calls))
+    medians = {key: statistics.median(each) for key, each in seconds.items()}
+    rows = [
+        [CONTENDERS[key][0], f"{each * 1e6:.2f}", f"{each / medians[keys[0]]:.1f}"] for key, each in medians.items()
+    ]
     print_table(f"add_scalar: the median of {repeats} runs of {calls:,} calls", ["writer", "µs a call", "ratio"], rows)
+    return medians
 
 
 def is_tracked(round: int) -> bool:
@@ -100,7 +103,7 @@ class ScalarOnEveryBatch(Callback):
             self.writer.add_scalar("batch", context.metrics["loss"], context.global_step)
 
 
-def compare_rounds(overrides: list[str], rounds: int) -> None:
+def compare_rounds(overrides: list[str], rounds: int) -> dict[str, float]:
     """Rounds with and without scalars alternate in one run, so that a change in the machine's speed meets both."""
     config = Config.load(EXAMPLE, [f"train.rounds={rounds}", f"train.eval_every={rounds}", *overrides])
     with tempfile.TemporaryDirectory() as folder:
@@ -117,20 +120,27 @@ def compare_rounds(overrides: list[str], rounds: int) -> None:
     row = [f"{plain * 1e3:.1f}", f"{tracked * 1e3:.1f}", f"{tracked / plain - 1:+.1%}"]
     title = f"A round of {EXAMPLE.name}, with {min(points.values())} scalars: the medians of {rounds} rounds"
     print_table(title, ["ms without", "ms with a scalar on every batch", "change"], [row], text_columns=0)
+    return {"plain": plain, "tracked": tracked}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=20_000)
-    parser.add_argument("--rounds", type=int, default=400)
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as data.source=FOLDER")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    parser.add_names("--sections", ["calls", "rounds"])
+    parser.add_names("--contenders", CONTENDERS)
+    add("--calls", type=count(1_000_000), default=20_000, metavar="N", help="calls in a trial")
+    add("--repeats", type=count(), default=5, metavar="N", help="trials of each contender")
+    add("--rounds", type=count(100_000, least=6), default=400, metavar="N", help="rounds of the federation")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="such as data.source=FOLDER")
+    parser.add_json()
     options = parser.parse_args()
-    for name, value in describe_machine(packages=["torch", "tensorboard"]).items():
-        print(f"{name}: {value}")
-    with as_command(pb.Error):
-        compare_calls(options.calls, options.repeats)
-        compare_rounds(options.set, options.rounds)
+    with invocation("torch", "tensorboard") as run:
+        figures = {}
+        if "calls" in options.sections:
+            figures["call_s"] = compare_calls(options.contenders, options.calls, options.repeats)
+        if "rounds" in options.sections:
+            figures["round_s"] = compare_rounds(options.set, options.rounds)
+        run.finish("Every point was read back.", options.json, **figures)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs the example experiments and draws their plots. See docs/experiments.md."""
+"""Runs the example experiments and draws their plots."""
 
 import argparse
 import csv
@@ -54,7 +54,7 @@ EXPERIMENTS = {
 
 
 def run(name: str, overrides: Sequence[str], seed: int) -> History:
-    """Inline, because these runs are too short to repay starting workers. The result is the same."""
+    """Runs inline, because starting workers would take longer than it saves. The result is the same."""
     path = Path(__file__).with_name(f"{name}.toml")
     config = Config.load(path, [*overrides, f"seed={seed}", "runtime.executor=inline"])
     with tempfile.TemporaryDirectory() as folder:

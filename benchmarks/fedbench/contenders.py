@@ -28,11 +28,11 @@ class Contender:
     commands: Callable[[Job], list[Command]]
     outcome: Callable[[Job], Outcome] = Job.read_outcome
     threads: int = 1
-    package: str | None = None  # A peer's, in the peers' environment.
+    package: str | None = None  # For a peer, the package that it needs in the peers' environment.
 
 
-def _ours(job: Job) -> list[Command]:
-    """The config gives the workload and nothing else."""
+def our_commands(job: Job, python: Path = Path(sys.executable)) -> list[Command]:
+    """Runs the pbbackend of `python`'s environment. The config gives the workload and nothing else."""
     workload, path = job.workload, Path(job.folder, "config.json")
     config = {
         "data": {"source": job.data, "size": workload.client_samples},
@@ -48,7 +48,7 @@ def _ours(job: Job) -> list[Command]:
     if job.ray_address is not None:
         config["runtime"] = {"executor": "ray", "address": job.ray_address}
     path.write_text(json.dumps(config))
-    return [Command([Path(sys.executable).with_name("pbbackend"), "run", path, "--out", Path(job.folder, "run")])]
+    return [Command([python.with_name("pbbackend"), "run", path, "--out", Path(job.folder, "run")])]
 
 
 def _our_outcome(job: Job) -> Outcome:
@@ -87,7 +87,7 @@ def _flower(job: Job) -> list[Command]:
 CONTENDERS = {
     contender.key: contender
     for contender in (
-        Contender("pb", "pbbackend", _ours, _our_outcome),
+        Contender("pb", "pbbackend", our_commands, _our_outcome),
         Contender("plain-1", "plain loop, 1 thread", _plain),
         Contender("plain-2", "plain loop, 2 threads", _plain, threads=2),
         Contender("pfl", "pfl", _pfl, package="pfl"),

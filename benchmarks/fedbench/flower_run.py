@@ -12,9 +12,9 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
 
-from fedbench.loopback import require_loopback, require_switches
+from fedbench.loopback import require_loopback, require_offline
 from fedbench.net import make_net
-from fedbench.training import cohorts, conclude, worker_for
+from fedbench.training import cohorts, evaluate_and_save, worker_for
 from fedbench.workloads import Job
 
 _POLL_S = 0.02  # How often the server looks for replies. Flower's default is 0.1.
@@ -40,7 +40,7 @@ def make_server(job: Job) -> ServerApp:
     schedule = cohorts(workload)
     round_ends: list[float] = []
 
-    class Clocked(FedAvg):
+    class TimedFedAvg(FedAvg):
         def configure_train(self, *args: Any) -> list[Message]:
             """Flower's choice of nodes has no seed, so each is told whose samples to train on."""
             messages = list(super().configure_train(*args))
@@ -60,7 +60,7 @@ def make_server(job: Job) -> ServerApp:
     def serve(grid: Grid, _: Context) -> None:
         if not job.stock:
             grid.pull_interval = _POLL_S
-        strategy = Clocked(
+        strategy = TimedFedAvg(
             fraction_train=workload.per_round / workload.clients,
             fraction_evaluate=0.0,
             min_train_nodes=workload.per_round,
@@ -69,14 +69,14 @@ def make_server(job: Job) -> ServerApp:
         result = strategy.start(grid, ArrayRecord(make_net(workload.hidden).state_dict()), workload.rounds)
         net = make_net(workload.hidden)
         net.load_state_dict(result.arrays.to_torch_state_dict())
-        conclude(job, net, round_ends)
+        evaluate_and_save(job, net, round_ends)
 
     return app
 
 
 def _ray_for(job: Job) -> dict[str, Any]:
     if job.ray_address is not None:
-        require_switches()
+        require_offline()
         return {"address": job.ray_address, "log_to_driver": False}
     require_loopback()
     return {

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from fedbench.loopback import require_loopback
-from fedbench.training import Worker, cohorts, conclude, optimizer_for
+from fedbench.training import Worker, cohorts, evaluate_and_save, optimizer_for
 from fedbench.workloads import Job
 
 
-class Scored(nn.Module):
+class NetWithLoss(nn.Module):
     """The form of net that pfl asks for."""
 
     def __init__(self, net: nn.Module) -> None:
@@ -41,14 +41,14 @@ def main(job: Job) -> None:
     workload, worker, sgd = job.workload, Worker(job), optimizer_for(job)
     round_ends: list[float] = []
 
-    class Unevaluated(FederatedAveraging):
+    class FedAvgWithoutEvaluation(FederatedAveraging):
         """pfl evaluates on the clients in round 1 whatever the frequency, which the others do not."""
 
         def get_next_central_contexts(self, *args: Any) -> Any:
             contexts, *rest = super().get_next_central_contexts(*args)
             return contexts and tuple(dataclasses.replace(each, do_evaluation=False) for each in contexts), *rest
 
-    class Clock(TrainingProcessCallback):
+    class RoundTimer(TrainingProcessCallback):
         def after_central_iteration(self, *_: object, **__: object) -> Any:
             round_ends.append(time.time())
             return False, Metrics()
@@ -57,7 +57,7 @@ def main(job: Job) -> None:
     rank, workers = distributed.global_rank, distributed.world_size
     draws = (client for cohort in cohorts(workload) for client in cohort[rank::workers] for _ in range(workers))
     clients = FederatedDataset(lambda client: Dataset(worker.samples(client)), draws.__next__)
-    Unevaluated().run(
+    FedAvgWithoutEvaluation().run(
         NNAlgorithmParams(
             central_num_iterations=workload.rounds,
             evaluation_frequency=workload.rounds,
@@ -65,13 +65,13 @@ def main(job: Job) -> None:
             val_cohort_size=None,
         ),
         SimulatedBackend(training_data=clients, val_data=None),
-        PyTorchModel(Scored(worker.net), sgd, central_optimizer=sgd(worker.net.parameters(), lr=1.0)),
+        PyTorchModel(NetWithLoss(worker.net), sgd, central_optimizer=sgd(worker.net.parameters(), lr=1.0)),
         NNTrainHyperParams(local_num_epochs=1, local_learning_rate=workload.lr, local_batch_size=workload.batch_size),
-        callbacks=[Clock()],
+        callbacks=[RoundTimer()],
         send_metrics_to_platform=False,
     )
     if rank == 0:
-        conclude(job, worker.net, round_ends)
+        evaluate_and_save(job, worker.net, round_ends)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from fedbench.training import Worker, cohorts, conclude
+from fedbench.training import Worker, cohorts, evaluate_and_save
 from fedbench.workloads import Job
 
 
@@ -26,7 +26,7 @@ def main(job: Job) -> None:
         weights, sums = sums, weights
         round_ends.append(time.time())
     torch._foreach_copy_(local, weights)
-    conclude(job, worker.net, round_ends)
+    evaluate_and_save(job, worker.net, round_ends)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,13 @@
 """The trials as figures, and the project's targets beside what this run measured."""
 
-import operator
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from common import print_table
+from common.tables import Target, print_table, ratio, target
 from fedbench.contenders import CONTENDERS
 from fedbench.trial import Trial
 from fedbench.workloads import WORKLOADS
-
-_RELATIONS = {"at least": operator.ge, "over": operator.gt, "at most": operator.le, "under": operator.lt}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,15 +22,6 @@ class Figures:
     peak_bytes: int | None
     accuracy: float
     loss: float
-
-
-@dataclass(frozen=True)
-class Target:
-    name: str
-    relation: str
-    bound: float
-    measured: float | None  # None, as is `met`, if the run left out some of what the target needs.
-    met: bool | None
 
 
 def _summarise_cell(trials: Sequence[Trial]) -> Figures:
@@ -67,9 +55,7 @@ def judge(figures: Sequence[Figures]) -> list[Target]:
     targets = []
 
     def add(name: str, relation: str, bound: float, first: float | None, second: float | None) -> None:
-        ratio = first / second if first and second else None
-        met = None if ratio is None else _RELATIONS[relation](ratio, bound)
-        targets.append(Target(name, relation, bound, ratio, met))
+        targets.append(target(name, relation, bound, ratio(first, second)))
 
     plain = ["plain-1", "plain-2"]
     for workload, whose, keys, relation, bound in (
@@ -113,16 +99,3 @@ def print_figures(figures: Sequence[Figures]) -> None:
         ]
         if rows:
             print_table(workload.title, header, rows)
-
-
-def print_targets(targets: Sequence[Target]) -> None:
-    rows = [
-        [
-            target.name,
-            f"{target.relation} {target.bound:g}x",
-            "" if target.measured is None else f"{target.measured:.2f}x",
-            {True: "met", False: "NOT MET", None: "not run"}[target.met],
-        ]
-        for target in targets
-    ]
-    print_table("Targets", ["", "target", "measured", "verdict"], rows, text_columns=2)

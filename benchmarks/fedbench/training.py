@@ -70,12 +70,12 @@ class Worker:
 
 @functools.cache
 def worker_for(job: Job) -> Worker:
-    """One a process, however many clients it serves."""
+    """Each process has one Worker, however many clients it serves."""
     return Worker(job)
 
 
 @torch.no_grad()
-def conclude(job: Job, net: nn.Module, round_ends: list[float]) -> None:
+def evaluate_and_save(job: Job, net: nn.Module, round_ends: list[float]) -> None:
     """Evaluates the net and hands the outcome to the benchmark."""
     x, y = map(torch.from_numpy, idx.read(Path(job.data), "t10k"))
     output = torch.cat([net(part.float().div_(255)) for part in torch.split(x, 1000)])

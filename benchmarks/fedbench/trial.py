@@ -70,11 +70,11 @@ def _supervise(contender: Contender, job: Job, *, for_memory: bool) -> Trial:
         raise BenchmarkError(f"{error}. Its output ends:\n{output.read_text(errors='replace')[-3000:]}") from None
     finally:
         process_tree.end_descendants()
-    return conclude(contender, job, began_at=began_at, peak_bytes=peak_bytes)
+    return read_trial(contender, job, began_at=began_at, peak_bytes=peak_bytes)
 
 
-def conclude(contender: Contender, job: Job, *, began_at: float, peak_bytes: int | None) -> Trial:
-    """Once its program has ended."""
+def read_trial(contender: Contender, job: Job, *, began_at: float, peak_bytes: int | None) -> Trial:
+    """Reads what the contender's program left, once it has ended."""
     outcome = contender.outcome(job)
     if len(outcome.round_ends) != job.workload.rounds:
         raise BenchmarkError(f"it ran {len(outcome.round_ends)} rounds, not {job.workload.rounds}")

@@ -1,5 +1,6 @@
 """What is trained, and what passes between the benchmark and a contender's program."""
 
+import argparse
 import json
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from fedbench import idx
+
+FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +54,15 @@ _LARGE = Workload(
     batch_size=8,
     rounds=5,
 )
-_CROWD = replace(_SMALL, key="crowd", title="The small model with 100,000 clients", clients=100_000, variant_of="small")
-WORKLOADS = {workload.key: workload for workload in (_SMALL, _LARGE, _CROWD)}
+_MANY = replace(_SMALL, key="crowd", title="The small model with 100,000 clients", clients=100_000, variant_of="small")
+WORKLOADS = {workload.key: workload for workload in (_SMALL, _LARGE, _MANY)}
+
+
+def fashion_mnist_folder(text: str) -> Path:
+    """The type of the --data flag."""
+    if not any(Path(text).glob("train-images-idx3-ubyte*")):
+        raise argparse.ArgumentTypeError(f"Fashion-MNIST is not in {text}: apt install dataset-fashion-mnist")
+    return Path(text)
 
 
 def data_for(workload: Workload, fashion_mnist: Path, *, scratch: Path) -> Path:

@@ -1,1 +1,1 @@
-"""The parts of log_throughput.py. docs/log-benchmark.md describes the method."""
+"""The parts of log_throughput.py."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from logbench.messages import MESSAGES
 from logbench.plan import CONTENDERS, Results
 
-_COLORS = {"ours": "#1f6fb2", "peer": "#8a939b", "yardstick": "#d3d8dc"}
+_COLORS = {"ours": "#1f6fb2", "peer": "#8a939b", "baseline": "#d3d8dc"}
 
 
 def _short(rate: float) -> str:
@@ -23,7 +23,7 @@ def draw(results: Results, path: Path, *, caption: str) -> None:
     counts = sorted({writers for writers, _ in rates})
     sort_by = 4 if 4 in counts else counts[0]
     kinds = [kind for kind in CONTENDERS.values() if (sort_by, kind.key) in rates]
-    kinds.sort(key=lambda kind: (kind.role != "yardstick", rates[sort_by, kind.key]))
+    kinds.sort(key=lambda kind: (kind.role != "baseline", rates[sort_by, kind.key]))
 
     figure = Figure(figsize=(max(2.2 + 2.2 * len(counts), 7), 1.3 + 0.3 * len(kinds)), layout="constrained")
     panels = figure.subplots(1, len(counts), sharex=True, sharey=True, squeeze=False)[0]

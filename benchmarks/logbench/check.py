@@ -42,8 +42,8 @@ class _Writer:
             rows = sliding_window_view(data, len(self._lowest))[starts]
             wrong = self._out_of_sequence(rows)
             rows -= self._lowest
-            if (strays := rows > self._span).any():
-                wrong |= strays.any(axis=1)
+            if (out_of_range := rows > self._span).any():
+                wrong |= out_of_range.any(axis=1)
         if wrong.any():
             at = int(wrong.argmax())
             found = _shown(data[starts[at] : ends[at]])
@@ -91,8 +91,8 @@ def check(path: Path, contender: type[Contender], message: Message, pids: Sequen
         numbers = np.zeros(len(ends), np.int16)
         for digit in range(1, len(writers[0].name)):
             numbers = numbers * 10 + data.take(ends - writers[0].name_from_end + digit, mode="clip") - ord("0")
-        if (strangers := (numbers < 0) | (numbers >= len(writers))).any():
-            at = int(strangers.argmax())
+        if (unknown := (numbers < 0) | (numbers >= len(writers))).any():
+            at = int(unknown.argmax())
             raise BenchmarkError(f"no writer wrote {_shown(data[starts[at] : ends[at]])}")
         for number in np.flatnonzero(np.bincount(numbers)):
             own = numbers == number

@@ -10,18 +10,18 @@ from typing import Any, ClassVar, Literal
 from logbench import messages
 from logbench.messages import Message, Values
 
-PATIENCE_S = 120.0
+TIMEOUT_S = 120.0
 ANY_TIME = "0000-00-00T00:00:00.000000Z"
 
-Watch = Callable[[Iterable[Any]], Iterable[Any]]  # Wraps what a loop iterates over, to act between its calls.
+Wrap = Callable[[Iterable[Any]], Iterable[Any]]  # Wraps what a loop iterates over, to act between its calls.
 
 
 class Contender:
-    """Made in the host process, which then forks the writers."""
+    """One way to log. It is made in the host process, which then forks the writers."""
 
     key: ClassVar[str]
     label: ClassVar[str]
-    role: ClassVar[Literal["ours", "peer", "yardstick"]] = "peer"
+    role: ClassVar[Literal["ours", "peer", "baseline"]] = "peer"
     module: ClassVar[str] = "logging"  # What it needs installed.
     uses_braces: ClassVar[bool] = False
 
@@ -38,7 +38,7 @@ class Contender:
     def start(self) -> None:
         """Called once the writers are forked."""
 
-    def settle(self, records: int) -> None:
+    def wait_until_written(self, records: int) -> None:
         """Called once every log call has returned. Waits until the file holds that many records in all."""
 
     def close(self) -> None:
@@ -50,10 +50,10 @@ class Contender:
         """Returns the logger."""
         raise NotImplementedError
 
-    def prepare(self, log: Any, values: Values, watch: Watch = iter) -> Callable[[], None]:
+    def prepare(self, log: Any, values: Values, wrap: Wrap = iter) -> Callable[[], None]:
         """Returns the call that logs a record for each of the values. Only that call is timed."""
         template = self.message.brace_template if self.uses_braces else self.message.percent_template
-        return functools.partial(self.message.loop, log, template, watch(values))
+        return functools.partial(self.message.loop, log, template, wrap(values))
 
     # For the check.
 

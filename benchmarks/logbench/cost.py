@@ -8,19 +8,20 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import pbbackend as pb
-from common import percentile, print_table
+from common import percentile
+from common.tables import print_table
 from logbench import messages
-from logbench.crew import Crew, Writer, trial
 from logbench.messages import ARGS, PERCENT_TEMPLATE, Loop
 from logbench.ours import Text, stdlib_logger
 from logbench.plan import Cost, Plan, Results
+from logbench.trial import Writer, WriterGroup, trial
 
 T = TypeVar("T")
 
 _MAX_TIMED_CALLS = 200_000
 _BLOCK_CALLS = 200
 _BLOCKS_A_TURN = 5
-_TURNS_A_SECOND = 50  # About: the two probes that make LogRecords take nearly all of the time.
+_TURNS_A_SECOND = 50  # About: the two loops that make LogRecords take nearly all of the time.
 
 _CALL_LABELS = {
     "pb": "pbbackend: log.info",
@@ -50,8 +51,8 @@ def _gaps_ns(prepare: Callable[[Callable[[Iterable[Any]], Iterator[Any]]], Calla
 
 def _time_each_call(writer: Writer) -> Callable[[], tuple[float, float, float]]:
     def measure() -> tuple[float, float, float]:
-        empty = _gaps_ns(lambda watch: lambda: messages.do_nothing(None, "", watch(messages.values(0, 20_000))))
-        gaps = _gaps_ns(lambda watch: writer.contender.prepare(writer.log, writer.values, watch))
+        empty = _gaps_ns(lambda wrap: lambda: messages.do_nothing(None, "", wrap(messages.values(0, 20_000))))
+        gaps = _gaps_ns(lambda wrap: writer.contender.prepare(writer.log, writer.values, wrap))
         # Not subtracted: it varies by as much as a quick call takes, and could leave less than nothing.
         return statistics.median(gaps), percentile(gaps, 99), statistics.median(empty)
 
@@ -59,8 +60,8 @@ def _time_each_call(writer: Writer) -> Callable[[], tuple[float, float, float]]:
 
 
 def run_cost(plan: Plan, results: Results) -> None:
-    def measure(crew: Crew) -> Any:
-        return crew.burst(min(crew.calibrate(plan.seconds / 2), _MAX_TIMED_CALLS), _time_each_call).results[0]
+    def measure(group: WriterGroup) -> Any:
+        return group.burst(min(group.calibrate(plan.seconds / 2), _MAX_TIMED_CALLS), _time_each_call).results[0]
 
     rows = []
     for kind in plan.contenders:
@@ -73,9 +74,9 @@ def run_cost(plan: Plan, results: Results) -> None:
 
 
 def _time_blocks(writer: Writer) -> Callable[[], dict[str, float]]:
-    """The probes take turns in one process, so they meet the same machine, and a block dwarfs the timer."""
+    """The loops take turns in one process, under the same load. A block takes far longer than reading the clock."""
     through_handler = stdlib_logger(pb.Handler())
-    probes: dict[str, tuple[Loop, object]] = {
+    loops: dict[str, tuple[Loop, object]] = {
         "pb": (messages.log_arguments, writer.log),
         "percent": (messages.format_only, None),
         "pb-disabled": (messages.log_disabled, writer.log),
@@ -86,10 +87,10 @@ def _time_blocks(writer: Writer) -> Callable[[], dict[str, float]]:
     }
 
     def measure() -> dict[str, float]:
-        blocks_ns: dict[str, list[int]] = {name: [] for name in probes}
+        blocks_ns: dict[str, list[int]] = {name: [] for name in loops}
         done = writer.done
         while done < writer.done + writer.count:
-            for (name, (loop, log)), _ in itertools.product(probes.items(), range(_BLOCKS_A_TURN)):
+            for (name, (loop, log)), _ in itertools.product(loops.items(), range(_BLOCKS_A_TURN)):
                 values = list(messages.values(done, _BLOCK_CALLS))
                 started = time.perf_counter_ns()
                 loop(log, PERCENT_TEMPLATE, values)
@@ -105,7 +106,7 @@ def _time_blocks(writer: Writer) -> Callable[[], dict[str, float]]:
 def run_calls(plan: Plan, results: Results) -> None:
     records = max(round(plan.seconds * _TURNS_A_SECOND), 1) * 2 * _BLOCKS_A_TURN * _BLOCK_CALLS
     trials = [
-        trial(plan.folder, Text, ARGS, 1, lambda crew: crew.burst(records, _time_blocks).results[0])
+        trial(plan.folder, Text, ARGS, 1, lambda group: group.burst(records, _time_blocks).results[0])
         for _ in range(plan.repeats)
     ]
     results.calls_ns = {name: statistics.median(each[name] for each in trials) for name in _CALL_LABELS}

@@ -1,4 +1,4 @@
-"""How long a lone record takes from the log call into the file."""
+"""How long a single record takes from the log call into the file."""
 
 import ctypes
 import os
@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from common import BenchmarkError, percentile, print_table
-from logbench.contender import PATIENCE_S
-from logbench.crew import Writer, trial
+from common import BenchmarkError, percentile
+from common.tables import print_table
+from logbench.contender import TIMEOUT_S
 from logbench.messages import ARGS
 from logbench.plan import Delay, Plan, Results
+from logbench.trial import Writer, trial
 
 T = TypeVar("T")
 
@@ -27,11 +28,11 @@ def _watch_for_writes(path: Path) -> int:
     libc = ctypes.CDLL(None, use_errno=True)
     fd: int = libc.inotify_init1(os.O_CLOEXEC)
     if fd < 0 or libc.inotify_add_watch(fd, os.fsencode(path), _IN_MODIFY) < 0:
-        raise BenchmarkError(f"cannot watch {path}: {os.strerror(ctypes.get_errno())}")
+        raise BenchmarkError(f"cannot wrap {path}: {os.strerror(ctypes.get_errno())}")
     return fd
 
 
-def _trickle(writer: Writer) -> Callable[[], list[float]]:
+def _time_single_records(writer: Writer) -> Callable[[], list[float]]:
     delays_ms: list[float] = []
     path = writer.contender.path
 
@@ -44,8 +45,8 @@ def _trickle(writer: Writer) -> Callable[[], list[float]]:
                 started = time.perf_counter()
                 yield item
                 while not file.read(4096).endswith(b"\n"):
-                    if not select.select([writes], [], [], PATIENCE_S)[0]:
-                        raise BenchmarkError("a lone record never reached the file")
+                    if not select.select([writes], [], [], TIMEOUT_S)[0]:
+                        raise BenchmarkError("a single record never reached the file")
                     writes.read(4096)
                 delays_ms.append((time.perf_counter() - started) * 1000)
 
@@ -62,10 +63,10 @@ def run(plan: Plan, results: Results) -> None:
     rows = []
     for kind in plan.contenders:
         delays_ms = trial(
-            plan.folder, kind, ARGS, 1, lambda crew: crew.burst(plan.trickle_records, _trickle).results[0]
+            plan.folder, kind, ARGS, 1, lambda group: group.burst(plan.trickle_records, _time_single_records).results[0]
         )
         figures = statistics.median(delays_ms), percentile(delays_ms, 99), max(delays_ms)
         results.delay.append(Delay(kind.key, *figures))
         rows.append([kind.label, *(f"{figure:.3f}" for figure in figures)])
-    title = f"From the call into the file in ms, over {plan.trickle_records} lone records"
+    title = f"From the call into the file in ms, over {plan.trickle_records} single records"
     print_table(title, ["", "median", "p99", "longest"], rows)

@@ -2,11 +2,12 @@
 
 import psutil
 
-from common import print_table, process_tree
-from logbench.crew import Crew, trial
+from common import process_tree
+from common.tables import print_table
 from logbench.messages import MESSAGES
 from logbench.ours import Text
 from logbench.plan import Memory, Plan, Results
+from logbench.trial import WriterGroup, trial
 
 _WRITERS = 4
 
@@ -18,13 +19,13 @@ def _pss_bytes() -> int:
 def run(plan: Plan, results: Results) -> None:
     marks = plan.memory_records // 10, plan.memory_records
 
-    def pss_after(crew: Crew, records: int) -> int:
-        crew.burst(max(records // _WRITERS - crew.records, 0))
+    def pss_after(group: WriterGroup, records: int) -> int:
+        group.burst(max(records // _WRITERS - group.records, 0))
         return _pss_bytes()
 
-    def measure(crew: Crew) -> tuple[int, int]:
+    def measure(group: WriterGroup) -> tuple[int, int]:
         _pss_bytes()  # What measuring itself allocates is not growth.
-        return pss_after(crew, marks[0]), pss_after(crew, marks[1])
+        return pss_after(group, marks[0]), pss_after(group, marks[1])
 
     rows = []
     for message in MESSAGES["args"], MESSAGES["fstring"]:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import pbbackend as pb
 from common import BenchmarkError
 from logbench import messages
-from logbench.contender import ANY_TIME, PATIENCE_S, Contender
+from logbench.contender import ANY_TIME, TIMEOUT_S, Contender
 from logbench.messages import LOGGER_NAME, Message
 
 
@@ -22,8 +22,8 @@ class Text(Contender):
         super().__init__(path, message)
         self._hub = pb.LogHub([self.sink(path)]).start()
 
-    def settle(self, records: int) -> None:
-        if not (flushed := self._hub.flush(timeout_s=PATIENCE_S)):
+    def wait_until_written(self, records: int) -> None:
+        if not (flushed := self._hub.flush(timeout_s=TIMEOUT_S)):
             raise BenchmarkError(f"the hub could not write everything: {flushed}")
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
-"""The other ways to log from several processes into one file, and the yardstick.
+"""The other ways to log from several processes into one file, and the baseline.
 
-Each is as quick as we could set it, provided that a lone record reaches the file with no further call.
+Each is as quick as we could set it, provided that a single record reaches the file with no further call.
 """
 
 import logging
@@ -20,12 +20,12 @@ from typing import Any
 import msgpack
 
 from common import BenchmarkError
-from logbench.contender import ANY_TIME, PATIENCE_S, Contender, Watch, place, time_text
+from logbench.contender import ANY_TIME, TIMEOUT_S, Contender, Wrap, place, time_text
 from logbench.messages import LOGGER_NAME, Message, Values
 from logbench.ours import stdlib_logger
 
 
-class _Tally:
+class _WrittenCount:
     """How many records a collecting thread has written."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class _Tally:
     def wait_for(self, records: int) -> None:
         self._awaited = records
         while self._written < records:
-            if not self._reached.wait(PATIENCE_S):
+            if not self._reached.wait(TIMEOUT_S):
                 raise BenchmarkError(f"only {self._written:,} of {records:,} records arrived")
             self._reached.clear()
 
@@ -65,11 +65,11 @@ def _lean_stdlib_logger(handler: logging.Handler, worker: str, message: Message)
 class _CountingFileHandler(logging.FileHandler):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.tally = _Tally()
+        self.written = _WrittenCount()
 
     def emit(self, record: logging.LogRecord) -> None:
         super().emit(record)
-        self.tally.add(1)
+        self.written.add(1)
 
 
 class Queue(Contender):
@@ -86,8 +86,8 @@ class Queue(Contender):
     def start(self) -> None:
         logging.handlers.QueueListener(self._queue, self._file).start()  # Its thread ends with the host.
 
-    def settle(self, records: int) -> None:
-        self._file.tally.wait_for(records)
+    def wait_until_written(self, records: int) -> None:
+        self._file.written.wait_for(records)
 
     def connect(self, worker: str) -> Any:
         return _lean_stdlib_logger(logging.handlers.QueueHandler(self._queue), worker, self.message)
@@ -147,7 +147,7 @@ class Loguru(Contender):
         )
         self._log = logger
 
-    def settle(self, records: int) -> None:
+    def wait_until_written(self, records: int) -> None:
         self._log.complete()
 
     def connect(self, worker: str) -> Any:
@@ -179,7 +179,7 @@ class Zmq(Contender):
         super().__init__(path, message)
         self._folder = tempfile.TemporaryDirectory()  # Not beside the log: a socket's path must be short.
         self._address = f"ipc://{self._folder.name}/socket"
-        self._tally = _Tally()
+        self._written = _WrittenCount()
 
     def start(self) -> None:
         import zmq
@@ -200,10 +200,10 @@ class Zmq(Contender):
                         records += 1
                 except none_waiting:
                     out.flush()
-                    self._tally.add(records)
+                    self._written.add(records)
 
-    def settle(self, records: int) -> None:
-        self._tally.wait_for(records)
+    def wait_until_written(self, records: int) -> None:
+        self._written.wait_for(records)
 
     def close(self) -> None:
         self._folder.cleanup()
@@ -223,19 +223,19 @@ class BareWrite(Contender):
     """The lines are rendered before the clock starts, so this is the system call alone."""
 
     key = "write"
-    label = "bare os.write (yardstick)"
-    role = "yardstick"
+    label = "bare os.write (baseline)"
+    role = "baseline"
 
     def connect(self, worker: str) -> Any:
         head = f"{time_text(time.time())} INFO {worker} {place(self.message)} {self.message.fields_text}"
         return os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), head
 
-    def prepare(self, log: Any, values: Values, watch: Watch = iter) -> Callable[[], None]:
+    def prepare(self, log: Any, values: Values, wrap: Wrap = iter) -> Callable[[], None]:
         fd, head = log
         lines = [f"{head}{self.message.text(step, loss)}\n".encode() for step, loss in values]
 
         def write_all() -> None:
-            for line in watch(lines):
+            for line in wrap(lines):
                 os.write(fd, line)
 
         return write_all

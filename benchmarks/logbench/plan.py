@@ -50,7 +50,7 @@ class Cost:
     message: str
     median_ns: float
     p99_ns: float
-    timer_ns: float  # Already subtracted from both.
+    timer_ns: float  # What the timer and the loop add to both.
 
 
 @dataclass(frozen=True)

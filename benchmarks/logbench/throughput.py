@@ -3,12 +3,12 @@
 import itertools
 import statistics
 
-from common import print_table
+from common.tables import print_table
 from logbench.contender import Contender
-from logbench.crew import Crew, trial
 from logbench.messages import ARGS, Message
 from logbench.ours import Text
 from logbench.plan import Plan, Rate, Results
+from logbench.trial import WriterGroup, trial
 
 
 def _decides_a_target(kind: type[Contender], message: Message, writers: int) -> bool:
@@ -26,13 +26,13 @@ def run(plan: Plan, results: Results) -> None:
 
 
 def _measure(plan: Plan, message: Message) -> list[Rate]:
-    def lines_per_s(crew: Crew) -> float:
-        count = crew.calibrate(plan.seconds)
-        return count * len(crew.processes) / crew.burst(count).seconds
+    def lines_per_s(group: WriterGroup) -> float:
+        count = group.calibrate(plan.seconds)
+        return count * len(group.processes) / group.burst(count).seconds
 
     cells = list(itertools.product(plan.writers, plan.contenders))
     repeated = [(writers, kind) for writers, kind in cells if _decides_a_target(kind, message, writers)]
     trials: dict[tuple[int, str], list[float]] = {}
-    for writers, kind in cells + repeated * (plan.repeats - 1):  # In rounds, so that a slow minute hits everyone.
+    for writers, kind in cells + repeated * (plan.repeats - 1):  # In turns, so that all meet the same load.
         trials.setdefault((writers, kind.key), []).append(trial(plan.folder, kind, message, writers, lines_per_s))
     return [Rate(key, message.key, writers, statistics.median(each), each) for (writers, key), each in trials.items()]

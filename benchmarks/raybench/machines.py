@@ -61,14 +61,14 @@ class Machine:
     """A machine that shares loopback and every folder with this process."""
 
     address = "127.0.0.1"
-    _switches: Mapping[str, str] = loopback.ON_LOOPBACK
+    _variables: Mapping[str, str] = loopback.ON_LOOPBACK
 
     def __init__(self, folder: Path) -> None:
         self.temporary = folder / "t"
         self.temporary.mkdir(parents=True)
         self.shared_memory = Path("/dev/shm")
         self.environment = (
-            os.environ | loopback.switches(folder) | dict(self._switches) | {"TMPDIR": str(self.temporary)}
+            os.environ | loopback.offline_environment(folder) | dict(self._variables) | {"TMPDIR": str(self.temporary)}
         )
         self.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
         self._prefix: list[str] = []
@@ -106,7 +106,7 @@ def end(process: subprocess.Popen[Any]) -> None:
 
 
 class IsolatedMachine(Machine):
-    _switches: Mapping[str, str] = {}
+    _variables: Mapping[str, str] = {}
 
     def __init__(self, folder: Path, *, number: int, switch: int, private: Iterable[Path]) -> None:
         super().__init__(folder)

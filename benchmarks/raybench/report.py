@@ -4,10 +4,9 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from fedbench.contenders import CONTENDERS
-from fedbench.report import Target, print_targets
 from fedbench.workloads import WORKLOADS
 
-from common import print_table
+from common.tables import Target, print_table, print_targets, ratio, target
 from raybench.trials import LAYOUTS, Measured
 
 _NODES = 10, 100, 1000
@@ -28,8 +27,8 @@ class Figures:
     def median(self, read: Callable[[Measured], float | None], *cell: str) -> float | None:
         return statistics.median(values) if (values := self.values(read, *cell)) else None
 
-    def a_round(self, reading: str, *cell: str) -> float | None:
-        return self.median(lambda each: each.a_round.get(reading), *cell)
+    def per_round(self, reading: str, *cell: str) -> float | None:
+        return self.median(lambda each: each.per_round.get(reading), *cell)
 
 
 def _round_s(each: Measured) -> float:
@@ -58,8 +57,8 @@ def _print_times(figures: Figures, workload: str) -> None:
                 row = [f"{CONTENDERS[contender].label}, {layout.title}", f"{statistics.median(rounds_s) * 1000:,.0f}"]
                 row.append(f"{min(rounds_s) * 1000:,.0f} to {max(rounds_s) * 1000:,.0f}")
                 row.append(f"{figures.median(lambda each: each.trial.round_ends_s[0], *cell):.1f}")
-                row.append(_megabytes(figures.median(lambda each: each.beforehand.get("down_bytes"), *cell)))
-                rows.append(row + [_megabytes(figures.a_round(name, *cell)) for name in ("down_bytes", "up_bytes")])
+                row.append(_megabytes(figures.median(lambda each: each.at_start.get("down_bytes"), *cell)))
+                rows.append(row + [_megabytes(figures.per_round(name, *cell)) for name in ("down_bytes", "up_bytes")])
     print_table(WORKLOADS[workload].title, header, rows)
 
 
@@ -67,7 +66,7 @@ def _print_estimate(figures: Figures) -> None:
     costs, limits = [], []
     for workload in figures.workloads:
         cell, tasks = (workload, "apart", "pb"), WORKLOADS[workload].per_round
-        readings = [figures.a_round(name, *cell) or 0.0 for name in ("parent_s", "driver_s", "ray_s", "up_bytes")]
+        readings = [figures.per_round(name, *cell) or 0.0 for name in ("parent_s", "driver_s", "ray_s", "up_bytes")]
         *cpu_s, up_bytes = (reading / tasks for reading in readings)
         if not up_bytes:
             continue
@@ -82,19 +81,18 @@ def _print_estimate(figures: Figures) -> None:
 
 
 def judge(figures: Figures) -> list[Target]:
-    def ratio(over: tuple[str, str, str], under: tuple[str, str, str]) -> float | None:
-        first, second = figures.median(_round_s, *over), figures.median(_round_s, *under)
-        return first / second if first and second else None
+    def time_ratio(over: tuple[str, str, str], under: tuple[str, str, str]) -> float | None:
+        return ratio(figures.median(_round_s, *over), figures.median(_round_s, *under))
 
     targets = []
     for layout in LAYOUTS["one"], LAYOUTS["two"]:
-        cost = ratio(("small", layout.key, "pb"), ("small", "local", "pb"))
+        cost = time_ratio(("small", layout.key, "pb"), ("small", "local", "pb"))
         name = f"Small model, {layout.title}, time of a round over the local one's"
-        targets.append(Target(name, "at most", 1.3, cost, None if cost is None else cost <= 1.3))
+        targets.append(target(name, "at most", 1.3, cost))
         for workload in "small", "large":
-            lead = ratio((workload, layout.key, "flower"), (workload, layout.key, "pb"))
+            lead = time_ratio((workload, layout.key, "flower"), (workload, layout.key, "pb"))
             name = f"{workload.capitalize()} model, {layout.title}, speed of a round over Flower's"
-            targets.append(Target(name, "over", 1, lead, None if lead is None else lead > 1))
+            targets.append(target(name, "over", 1, lead))
     return targets
 
 

@@ -16,14 +16,14 @@ from fedbench.workloads import WORKLOADS, Job
 from common import BenchmarkError, show_progress
 from raybench.cluster import RayCluster
 from raybench.machines import IsolatedMachine, Machine, Network
-from raybench.meter import Meter
+from raybench.sampler import Sampler
 
 _ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Two CPUs in all. The parent is on the head."""
+    """How two CPUs are divided between the head, which runs the parent, and one other node."""
 
     key: str
     title: str
@@ -48,9 +48,9 @@ class Measured:
     layout: str
     trial: trial.Trial
     round_s: float
-    weights_sha256: str | None  # Of ours.
-    a_round: dict[str, float]  # The meter's readings, where there are two machines.
-    beforehand: dict[str, float]  # Before the first round that is timed.
+    weights_sha256: str | None  # Only for pbbackend.
+    per_round: dict[str, float]  # The sampler's readings, where there are two machines.
+    at_start: dict[str, float]  # Before the first round that is timed.
 
 
 def run_layout(layout: Layout, data: Mapping[str, Path], contenders: Sequence[str]) -> Iterator[Measured]:
@@ -80,15 +80,15 @@ def run_layout(layout: Layout, data: Mapping[str, Path], contenders: Sequence[st
 
 
 def _run(layout: Layout, key: str, job: Job, head: Machine, worker: Machine | None) -> Measured:
-    contender, meter = CONTENDERS[key], None
+    contender, sampler = CONTENDERS[key], None
     if isinstance(head, IsolatedMachine) and isinstance(worker, IsolatedMachine):
-        meter = Meter(head, worker, with_cpu=not layout.head_cpus)
+        sampler = Sampler(head, worker, with_cpu=not layout.head_cpus)
     (command,) = contender.commands(job)
     began_at = time.time()
     try:
-        with meter or contextlib.nullcontext():
+        with sampler or contextlib.nullcontext():
             head.run(command.arguments, env=_ENVIRONMENT)
-        done = trial.conclude(contender, job, began_at=began_at, peak_bytes=None)
+        done = trial.read_trial(contender, job, began_at=began_at, peak_bytes=None)
     except (OSError, BenchmarkError) as error:
         raise BenchmarkError(
             f"{contender.label}, on the {job.workload.key} workload, {layout.title}: {error}"
@@ -99,14 +99,14 @@ def _run(layout: Layout, key: str, job: Job, head: Machine, worker: Machine | No
     ends = [began_at + end for end in done.round_ends_s[:-1] if began_at + end >= joined_at]
     if len(ends) < 2:
         raise BenchmarkError(f"with {layout.title}, a node joined too late for a round to be timed")
-    steady = meter.between(ends[0], ends[-1]) if meter else {}
+    steady = sampler.between(ends[0], ends[-1]) if sampler else {}
     return Measured(
         layout=layout.key,
         trial=done,
         round_s=(ends[-1] - ends[0]) / (len(ends) - 1),
         weights_sha256=json.loads((run / "summary.json").read_text())["weights_sha256"] if key == "pb" else None,
-        a_round={name: value / (len(ends) - 1) for name, value in steady.items()},
-        beforehand=meter.between(began_at, ends[0]) if meter else {},
+        per_round={name: value / (len(ends) - 1) for name, value in steady.items()},
+        at_start=sampler.between(began_at, ends[0]) if sampler else {},
     )
 
 

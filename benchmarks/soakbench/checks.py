@@ -7,9 +7,9 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from common import percentile
+from soakbench.counters import pid_of
 from soakbench.killer import Kill
 from soakbench.load import Reply
-from soakbench.tally import pid_of
 
 _WARM_UP_SHARE = 0.25
 _LEAST_SAMPLES = 240
@@ -23,9 +23,11 @@ ALLOWED_GROWTH = {
     "tree's descriptors": 8,
     "tree's threads": 1,
 }
-_COMPLAINT = re.compile(r"\S+ (?:WARNING|ERROR|CRITICAL) ")
+_WARNING_OR_WORSE = re.compile(r"\S+ (?:WARNING|ERROR|CRITICAL) ")
 _STUB_KILLED = re.compile(r"stub-\d+ \(pid (\d+)\) was killed by SIGKILL")
-_TEMPLATE_KILLED = re.compile(r"stub-\d+ (?:\(pid \d+\) )?ended with its template process, which was killed by SIGKILL")
+_FORK_SERVER_KILLED = re.compile(
+    r"stub-\d+ (?:\(pid \d+\) )?ended with its template process, which was killed by SIGKILL"
+)
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,9 @@ class Verdict:
 
 def kills_were_made(kills: Iterable[Kill]) -> Verdict:
     counts = Counter(kill.kind for kill in kills)
-    spared = [kind for kind in ("training", "serving", "writer") if not any(each.startswith(kind) for each in counts)]
+    missing = [kind for kind in ("training", "serving", "writer") if not any(each.startswith(kind) for each in counts)]
     found = ", ".join(f"{count:,} {kind}s" for kind, count in sorted(counts.items()))
-    return Verdict(found, [f"no {kind} process was killed" for kind in spared])
+    return Verdict(found, [f"no {kind} process was killed" for kind in missing])
 
 
 def same_weights(disturbed: str, undisturbed: str) -> Verdict:
@@ -49,7 +51,7 @@ def same_weights(disturbed: str, undisturbed: str) -> Verdict:
 def each_once_in_order(
     records: Iterable[tuple[str, int, bool]], returned: Mapping[str, int], killed: Collection[int]
 ) -> Verdict:
-    """A process that was killed may have one more than returned: that of the call that was under way."""
+    """A killed process may have one record more than its calls that returned: that of the call under way."""
     due: Counter[str] = Counter()
     faults = []
     for name, number, is_whole in records:
@@ -73,7 +75,7 @@ def each_once_in_order(
 
 
 def same_points(points: Iterable[tuple[Hashable, object]], expected: Mapping[Hashable, object]) -> Verdict:
-    """Each is a place, which is a site, a tag and a step, and the value there."""
+    """A point is a place (site, tag and step) and the value there."""
     seen: set[Hashable] = set()
     faults = []
     for place, value in points:
@@ -93,13 +95,13 @@ def every_task(tracked: int, planned: int) -> Verdict:
 def _is_explained(text: str, kills: Iterable[Kill]) -> bool:
     if found := _STUB_KILLED.search(text):
         return any(int(found[1]) in kill.pids for kill in kills)
-    return _TEMPLATE_KILLED.search(text) is not None and any("template" in kill.kind for kill in kills)
+    return _FORK_SERVER_KILLED.search(text) is not None and any("fork server" in kill.kind for kill in kills)
 
 
 def right_answers(
     connections: Iterable[Sequence[Reply]], answers: Sequence[Sequence[str]], kills: Sequence[Kill]
 ) -> Verdict:
-    """`answers` is by version and probe. An error must name a kill that came since its connection's last reply."""
+    """`answers` is by version and input_id. An error must name a kill that came since its connection's last reply."""
     right, refused, faults = 0, 0, []
     for replies in connections:
         version, since = 0, 0.0
@@ -108,8 +110,8 @@ def right_answers(
                 answer = json.loads(reply.body)
                 if not version <= answer["version"] < len(answers):
                     faults.append(f"version {answer['version']} answered after version {version}")
-                elif answer["digest"] != answers[answer["version"]][reply.probe]:
-                    faults.append(f"version {answer['version']} gave a wrong answer for input {reply.probe}")
+                elif answer["digest"] != answers[answer["version"]][reply.input_id]:
+                    faults.append(f"version {answer['version']} gave a wrong answer for input {reply.input_id}")
                 right, version = right + 1, answer["version"]
             elif reply.status == 503 and _is_explained(reply.body, _between(since, reply.at, kills)):
                 refused += 1
@@ -125,14 +127,14 @@ def _between(since: float, until: float, kills: Iterable[Kill]) -> list[Kill]:
     return [kill for kill in kills if kill.kind.startswith("serving") and since - 1 <= kill.at <= until]
 
 
-def only_kills_are_reported(lines: Iterable[str], kills: Sequence[Kill]) -> Verdict:
-    complaints = [line.rstrip() for line in lines if _COMPLAINT.match(line)]
-    retries = sum("trying client" in line for line in complaints)
-    faults = [f"no kill explains: {line}" for line in complaints if not _is_explained(line, kills)]
-    return Verdict(f"{len(complaints) - retries:,} deaths, and {retries:,} clients tried again", faults)
+def kills_explain_every_warning(lines: Iterable[str], kills: Sequence[Kill]) -> Verdict:
+    warnings = [line.rstrip() for line in lines if _WARNING_OR_WORSE.match(line)]
+    retries = sum("trying client" in line for line in warnings)
+    faults = [f"no kill explains: {line}" for line in warnings if not _is_explained(line, kills)]
+    return Verdict(f"{len(warnings) - retries:,} deaths, and {retries:,} clients tried again", faults)
 
 
-def flat(gauge: str, values: Sequence[float]) -> Verdict:
+def no_growth(gauge: str, values: Sequence[float]) -> Verdict:
     if len(values) < _LEAST_SAMPLES:
         return Verdict(f"not judged: {len(values)} samples of the {_LEAST_SAMPLES} that it takes")
     warm = values[int(len(values) * _WARM_UP_SHARE) :]

@@ -25,9 +25,10 @@ from pbbackend.federation import Federation
 from pbbackend.serving import LiveModel
 from pbbackend.tracking import MetricsSink
 from pbbackend.training import Callback, Context
-from soakbench import parts
+from soakbench import workload
+from soakbench.counters import CallCounter
 from soakbench.plan import RING_BYTES, ROUNDS_A_SECOND, STUBS, WRITERS, Plan
-from soakbench.tally import Tally
+from soakbench.processes import SERVING_VARIABLE
 
 _ROTATE_BYTES = 16 << 20
 
@@ -47,17 +48,19 @@ class Pace(Callback):
 
 @contextlib.contextmanager
 def serving(pool: pb.StubPool, live: LiveModel) -> Iterator[int]:
-    """Gives the port."""
-    tally = Tally("host")
+    """Serves the live model over HTTP, and yields the port."""
+    counter = CallCounter("host")
 
     async def predict(request: Request) -> Response:
-        tally.log(parts.log.info)
+        counter.log(workload.log.info)
         try:
-            return JSONResponse(await pool.acall("predict", live.newest(), request.path_params["probe"], timeout_s=120))
+            return JSONResponse(
+                await pool.acall("predict", live.newest(), request.path_params["input_id"], timeout_s=120)
+            )
         except pb.StubDied as error:
             return PlainTextResponse(str(error).partition("\n")[0], 503)
 
-    app = Starlette(routes=[Route("/{probe:int}", predict)])
+    app = Starlette(routes=[Route("/{input_id:int}", predict)])
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_keep_alive=120))
     with socket.socket(proto=socket.IPPROTO_TCP) as listener, ThreadPoolExecutor(1) as threads:
         listener.bind(("127.0.0.1", 0))
@@ -76,12 +79,12 @@ def writers(plan: Plan) -> Iterator[None]:
     over = threading.Event()
     their_input, ours = os.pipe()
 
-    def keep_one() -> None:
+    def keep_one_running() -> None:
         while not over.is_set():
             plan.start("writer", stdin=their_input, stdout=subprocess.DEVNULL).wait()
 
     with ThreadPoolExecutor(WRITERS) as threads:
-        keepers = [threads.submit(keep_one) for _ in range(WRITERS)]
+        keepers = [threads.submit(keep_one_running) for _ in range(WRITERS)]
         try:
             yield
         finally:
@@ -98,17 +101,19 @@ def main() -> None:
     logging.root.addHandler(pb.Handler())
     with pb.LogHub(sinks, ring_bytes=RING_BYTES) as hub, ThreadPoolExecutor(1) as threads:
         federation = Federation(
-            parts.config(plan, disturbed=True),
+            workload.config(plan, disturbed=True),
             out=plan.folder / "run",
             hub=hub,
-            model=parts.Net,
-            client=parts.Remembering,
+            model=workload.Net,
+            client=workload.StatefulClient,
             callbacks=[live, pace],
         )
         training = threads.submit(federation.run)
         try:
             with (
-                pb.StubPool("soakbench.parts:Predictor", stubs=STUBS, hub=hub, max_restarts=1000) as pool,
+                pb.StubPool(
+                    "soakbench.workload:Predictor", stubs=STUBS, hub=hub, max_restarts=1000, env={SERVING_VARIABLE: "1"}
+                ) as pool,
                 serving(pool, live) as port,
                 writers(plan),
             ):

@@ -1,4 +1,4 @@
-"""What a soak does, as every one of its processes knows it."""
+"""The settings of a soak, which its processes inherit."""
 
 import json
 import os
@@ -12,7 +12,7 @@ ROUNDS_A_SECOND = 4
 CLIENTS_A_ROUND = 5
 WRITERS = 3
 STUBS = 2  # For training, and as many for serving.
-PROBES = 8  # The inputs that requests choose from.
+INPUTS = 8  # The inputs that requests choose from.
 RING_BYTES = 64 << 10  # Small, so that writers are also killed while they wait for room.
 
 _VARIABLE = "SOAK_PLAN"

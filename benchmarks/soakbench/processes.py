@@ -1,78 +1,49 @@
-"""The host's processes as /proc shows them: which is which, and what they hold."""
+"""The host's processes: what kind each is, and the memory, descriptors and threads that they hold."""
 
 import contextlib
-import os
-import re
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
-_MIB = 1 << 20
+import psutil
 
+from common import process_tree
 
-def _state_and_parent(pid: int) -> tuple[bytes, int]:
-    try:
-        state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (OSError, ValueError):
-        return b"", 0
-    return state, int(parent)
-
-
-def is_running(pid: int) -> bool:
-    return _state_and_parent(pid)[0] == b"R"
-
-
-def parent(pid: int) -> int:
-    """0 for a process that has gone."""
-    return _state_and_parent(pid)[1]
-
-
-def children() -> defaultdict[int, list[int]]:
-    """Of every process, by its pid."""
-    found = defaultdict(list)
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-        found[parent(pid)].append(pid)
-    return found
+SERVING_VARIABLE = "SOAK_SERVING"  # Set in the processes of the pool that serves requests.
 
 
 @dataclass(frozen=True)
-class Process:
-    pid: int
-    parent: int
+class Member:
+    process: psutil.Process
     kind: str
-    stubs: tuple[int, ...] = ()
+    stubs: tuple[int, ...] = ()  # The pids of a fork server's children.
 
 
-def under(host: int) -> list[Process]:
-    """Its writers, its templates and their stubs. One that is between fork and exec, or has ended, is left out."""
-    found, family = [], children()
-    for pid in family[host]:
-        with contextlib.suppress(OSError):
-            command = Path(f"/proc/{pid}/cmdline").read_bytes()
-            if b"soakbench.writer" in command:
-                found.append(Process(pid, host, "writer"))
-            elif b"stub/__main__.py" in command:
-                job = "training" if b"pbbackend.training" in command else "serving"
-                found.append(Process(pid, host, f"{job} template", tuple(family[pid])))
-                found += [Process(stub, pid, f"{job} stub") for stub in family[pid]]
+def under(host: int) -> list[Member]:
+    """Its writers, its fork servers and their stubs. One that is between fork and exec, or has ended, is left out."""
+    found = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(host).children():
+            with contextlib.suppress(psutil.Error):
+                command = " ".join(child.cmdline())
+                if "soakbench.writer" in command:
+                    found.append(Member(child, "writer"))
+                elif "stub/__main__.py" in command:
+                    job, stubs = "serving" if SERVING_VARIABLE in child.environ() else "training", child.children()
+                    found.append(Member(child, f"{job} fork server", tuple(stub.pid for stub in stubs)))
+                    found += [Member(stub, f"{job} stub") for stub in stubs]
     return found
 
 
-def _held(pid: int) -> tuple[float, int, int]:
+def _usage(whose: str, processes: list[psutil.Process]) -> dict[str, float]:
     """Pages of files are left out: their share changes whenever any program on the machine loads torch."""
-    try:
-        sizes = re.findall(r"^Pss_(?:Anon|Shmem):\s+(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.MULTILINE)
-        descriptors, threads = (len(os.listdir(f"/proc/{pid}/{folder}")) for folder in ("fd", "task"))
-    except OSError:
-        return 0, 0, 0
-    return (sum(map(int, sizes)) << 10) / _MIB, descriptors, threads
+    pss = process_tree.pss_bytes(processes)
+    usage = {"PSS, MiB": (pss["Pss_Anon"] + pss["Pss_Shmem"]) / (1 << 20), "descriptors": 0, "threads": 0}
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            usage["descriptors"] += process.num_fds()
+            usage["threads"] += process.num_threads()
+    return {f"{whose} {gauge}": value for gauge, value in usage.items()}
 
 
-def measure(host: int, others: Iterable[Process]) -> dict[str, float]:
-    held = [_held(pid) for pid in (host, *(process.pid for process in others))]
-    gauges = "PSS, MiB", "descriptors", "threads"
-    return {
-        **{f"host's {gauge}": value for gauge, value in zip(gauges, held[0], strict=True)},
-        **{f"tree's {gauge}": sum(values) for gauge, values in zip(gauges, zip(*held, strict=True), strict=True)},
-    }
+def measure(host: psutil.Process, others: Iterable[Member]) -> dict[str, float]:
+    return _usage("host's", [host]) | _usage("tree's", [host, *(member.process for member in others)])

@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import IO
 
+import psutil
+
 from common import BenchmarkError, process_tree, show_progress
 from soakbench import processes
 from soakbench.killer import Kill, kill_at_random
@@ -22,11 +24,11 @@ _CONNECTIONS = 2
 _SAMPLE_S = 1.0
 _WHOLE_TREE = WRITERS + 2 * (1 + STUBS)
 _LATE_S = 10.0
-_PATIENCE_S = 300.0  # Without a new round, or for a start or an end.
+_TIMEOUT_S = 300.0  # Without a new round, or for a start or an end.
 
 
 @dataclass(frozen=True)
-class Watched:
+class Observations:
     elapsed_s: float
     kills: list[Kill]
     connections: list[list[Reply]]
@@ -41,7 +43,7 @@ def undisturbed(plan: Plan) -> Plan:
 
 @contextlib.contextmanager
 def _running(plan: Plan, part: str) -> Iterator[subprocess.Popen[bytes]]:
-    """Leaving the block closes its standard input and waits for it. It must end well, with no word on its stderr."""
+    """Leaving the block closes its standard input and waits for it. It must exit with 0 and an empty stderr."""
     plan.folder.mkdir(parents=True, exist_ok=True)
     errors = plan.folder / "stderr"
     with errors.open("wb") as file:
@@ -49,43 +51,43 @@ def _running(plan: Plan, part: str) -> Iterator[subprocess.Popen[bytes]]:
         process = plan.start(part, stderr=file, **options)
     yield process
     try:
-        process.communicate(timeout=_PATIENCE_S)
+        process.communicate(timeout=_TIMEOUT_S)
     except subprocess.TimeoutExpired:
-        raise BenchmarkError(f"the {part} process did not end within {_PATIENCE_S:g} s") from None
+        raise BenchmarkError(f"the {part} process did not end within {_TIMEOUT_S:g} s") from None
     if process.returncode or errors.stat().st_size:
         raise BenchmarkError(f"the {part} process ended with status {process.returncode}:\n{errors.read_text()}")
 
 
 def _reap_orphans(*, but: tuple[int, ...] = ()) -> None:
-    """The stubs of a killed template come to this process."""
-    for pid in processes.children()[os.getpid()]:
-        if pid not in but:
-            os.waitpid(pid, os.WNOHANG)
+    """The stubs of a killed fork server become children of this process."""
+    for child in psutil.Process().children():
+        if child.pid not in but:
+            os.waitpid(child.pid, os.WNOHANG)
 
 
 def _is_readable(pipe: IO[bytes], timeout_s: float) -> bool:
     return bool(select.select([pipe], [], [], timeout_s)[0])
 
 
-def soak(plan: Plan) -> Watched:
+def soak(plan: Plan) -> Observations:
     """Whatever happens, no process is left when it returns."""
     process_tree.adopt_orphans()
     segments = Segments()
     try:
         with _running(undisturbed(plan), "undisturbed") as other, _running(plan, "host") as host:
-            watched = _disturb(plan, host, segments, ours=(host.pid, other.pid))
+            observed = _disturb(plan, host, segments, ours=(host.pid, other.pid))
         _reap_orphans()
         return replace(
-            watched, processes_left=[each.pid for each in process_tree.descendants()], segments_left=segments.present()
+            observed, processes_left=[each.pid for each in process_tree.descendants()], segments_left=segments.present()
         )
     finally:
         process_tree.end_descendants()
         segments.remove()
 
 
-def _disturb(plan: Plan, host: subprocess.Popen[bytes], segments: Segments, *, ours: tuple[int, ...]) -> Watched:
+def _disturb(plan: Plan, host: subprocess.Popen[bytes], segments: Segments, *, ours: tuple[int, ...]) -> Observations:
     assert host.stdout is not None
-    if not _is_readable(host.stdout, _PATIENCE_S) or not (port := host.stdout.readline()):
+    if not _is_readable(host.stdout, _TIMEOUT_S) or not (port := host.stdout.readline()):
         raise BenchmarkError(f"the host did not start:\n{(plan.folder / 'stderr').read_text()}")
     began_at, over, samples = time.monotonic(), threading.Event(), []
     history = plan.folder / "run" / "history.csv"
@@ -99,15 +101,15 @@ def _disturb(plan: Plan, host: subprocess.Popen[bytes], segments: Segments, *, o
         connections = [threads.submit(ask_steadily, int(port), over) for _ in range(_CONNECTIONS)]
         try:
             while not _is_readable(host.stdout, _SAMPLE_S):
-                if len(others := processes.under(host.pid)) >= _WHOLE_TREE:  # Or an absence could hide a leak.
-                    samples.append(processes.measure(host.pid, others))
+                if len(others := processes.under(host.pid)) >= _WHOLE_TREE:  # A missing one could hide a leak.
+                    samples.append(processes.measure(psutil.Process(host.pid), others))
                 _reap_orphans(but=ours)
                 show_progress(f"{(time.monotonic() - began_at) / 60:.1f} of {plan.minutes:g} minutes")
-                if time.time() - history.stat().st_mtime > _PATIENCE_S:
-                    raise BenchmarkError(f"no round has ended for {_PATIENCE_S:g} s")
+                if time.time() - history.stat().st_mtime > _TIMEOUT_S:
+                    raise BenchmarkError(f"no round has ended for {_TIMEOUT_S:g} s")
         finally:
             over.set()
             show_progress()
-    return Watched(
+    return Observations(
         time.monotonic() - began_at, kills.result(), [each.result() for each in connections], samples, [], []
     )

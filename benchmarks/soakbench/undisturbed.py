@@ -5,8 +5,8 @@ import os
 
 from pbbackend.federation import Federation
 from pbbackend.training import Callback, Context
-from soakbench import parts
-from soakbench.plan import PROBES, Plan
+from soakbench import workload
+from soakbench.plan import INPUTS, Plan
 
 
 class Answers(Callback):
@@ -15,7 +15,7 @@ class Answers(Callback):
 
     def on_round_end(self, context: Context) -> None:
         model = context.model
-        self.by_version.append([parts.answer(model, probe) for probe in range(PROBES)])
+        self.by_version.append([workload.answer(model, input_id) for input_id in range(INPUTS)])
 
     on_train_start = on_round_end
 
@@ -23,8 +23,10 @@ class Answers(Callback):
 def main() -> None:
     os.nice(5)
     plan, answers = Plan.inherited(), Answers()
-    config = parts.config(plan, disturbed=False)
-    Federation(config, out=plan.folder / "run", model=parts.Net, client=parts.Remembering, callbacks=[answers]).run()
+    config = workload.config(plan, disturbed=False)
+    Federation(
+        config, out=plan.folder / "run", model=workload.Net, client=workload.StatefulClient, callbacks=[answers]
+    ).run()
     (plan.folder / "answers.json").write_text(json.dumps(answers.by_version))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def answer(value: Any) -> Any:
-    """Adds 1 to the first element, so that a reply cannot pass without having been there."""
+    """Adds 1 to the first element, which proves that the value reached this process."""
     if value is not None:
         value[0] += 1
     return value

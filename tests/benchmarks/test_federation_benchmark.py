@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import federation
 import numpy as np
 import pytest
 from fedbench import idx, report, trial
@@ -50,7 +51,7 @@ def test_ours_and_the_plain_loop_learn_the_same_and_another_result_would_fail(tm
     assert "pfl is left out" in done.stdout
     ours, plain = (Trial(**fields) for fields in json.loads((tmp_path / "out.json").read_text())["trials"])
     assert (ours.contender, plain.contender) == ("pb", "plain-1")
-    assert 0 < ours.round_s < ours.round_ends_s[0] < 100
+    assert 0 < ours.round_ends_s[0] < ours.round_ends_s[1] < ours.round_ends_s[-1]
     assert ours.loss == pytest.approx(plain.loss, abs=1e-5)
     for wrong in ours.loss + 0.002, float("nan"):
         with pytest.raises(BenchmarkError, match=r"pb, on the large workload: its loss"):
@@ -67,7 +68,7 @@ def test_a_round_leaves_out_the_start_and_the_evaluation_but_not_a_slow_round():
     assert made_up(ends_s=[10, 11, 12, 16, 100]).round_s == 2
 
 
-def test_targets_take_times_from_undisturbed_trials_and_need_every_rival():
+def test_targets_take_times_from_undisturbed_trials_and_need_every_contender_that_they_name():
     trials = [
         made_up(ends_s=[9, 99, 999], peak_bytes=71),
         made_up(),
@@ -84,7 +85,7 @@ def test_targets_take_times_from_undisturbed_trials_and_need_every_rival():
 @pytest.mark.parametrize("mapped", [False, True])
 def test_shared_memory_counts_once_whether_or_not_it_is_mapped(mapped):
     size = 64 << 20
-    hold = f"import mmap, time; m = mmap.mmap(0, 0); m[:{size * mapped}:4096]; print(flush=True); time.sleep(60)"
+    hold = f"import mmap, signal; m = mmap.mmap(0, 0); m[:{size * mapped}:4096]; print(flush=True); signal.pause()"
 
     def measure():
         memory = os.memfd_create("held")
@@ -101,6 +102,5 @@ def test_shared_memory_counts_once_whether_or_not_it_is_mapped(mapped):
 
 
 @pytest.mark.parametrize("flags", [("--contenders", "nobody"), ("--repeats", "0"), ("--data", "nowhere")])
-def test_a_bad_flag_is_refused_before_any_trial(data, flags):
-    done = benchmark("--data", data, *flags)
-    assert (done.returncode, done.stdout) == (2, "")
+def test_a_bad_flag_is_refused_before_any_trial(refusal, data, flags):
+    assert f"argument {flags[0]}" in refusal(federation.main, "--data", data, *flags)

@@ -16,8 +16,10 @@ def test_an_example_config_loads(path):
 def test_every_plotted_variant_loads_and_has_its_plot_in_the_docs():
     pytest.importorskip("matplotlib")
     docs = EXAMPLES.with_name("docs")
-    for name, experiment in runpy.run_path(str(EXAMPLES / "plot_experiments.py"))["EXPERIMENTS"].items():
+    experiments = runpy.run_path(str(EXAMPLES / "plot_experiments.py"))["EXPERIMENTS"]
+    assert experiments
+    for name, experiment in experiments.items():
         for overrides in experiment.variants.values():
             Config.load(EXAMPLES / f"{name}.toml", overrides)
         assert (docs / "images" / f"{name}.png").is_file()
-        assert f"(images/{name}.png)" in (docs / "experiments.md").read_text()
+        assert f"(images/{name}.png)" in "".join(page.read_text() for page in docs.glob("*.md"))

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import log_throughput
 import pytest
 
 from logbench import targets
@@ -34,7 +35,7 @@ def test_every_contender_writes_every_message(tmp_path):
 
 def test_a_whole_run_measures_every_target(tmp_path):
     output, saved = benchmark(tmp_path, "--contenders", "pb-text,pb-json,pb-handler,queue")
-    assert all(target["measured"] is not None and target["name"] in output for target in saved["targets"])
+    assert [target["measured"] is not None and target["name"] in output for target in saved["targets"]] == [True] * 15
     assert "times QueueHandler's" in output
 
 
@@ -49,7 +50,7 @@ def test_repeats_give_a_median_and_a_chart(tmp_path):
     _, saved = benchmark(tmp_path, *cell, "--repeats", "3", "--chart", chart)
     [rate] = saved["throughput"]
     assert rate["lines_per_s"] == sorted(rate["trials"])[1]
-    assert "yardstick" in chart.read_text()
+    assert "baseline" in chart.read_text()
 
 
 LOSSY = """
@@ -70,9 +71,8 @@ def test_a_contender_that_loses_lines_gets_no_time():
 
 
 @pytest.mark.parametrize("flags", [("--contenders", "nobody"), ("--writers", "0"), ("--chart", "chart.txt")])
-def test_a_bad_flag_is_refused_before_any_trial(flags):
-    done = python("log_throughput.py", *flags)
-    assert (done.returncode, done.stdout) == (2, "")
+def test_a_bad_flag_is_refused_before_any_trial(refusal, flags):
+    assert flags[0] in refusal(log_throughput.main, *flags)
 
 
 def verdicts(**rates):
@@ -80,7 +80,7 @@ def verdicts(**rates):
     return {target.name: target.met for target in targets.judge(results)}
 
 
-def test_the_yardstick_is_not_a_peer():
+def test_the_baseline_is_not_a_peer():
     met = verdicts(pb_text=1500, pb_json=749, queue=10, loguru=5, append=50, picologging=90, zmq=100, write=1000)
     assert met["Text over the fastest peer (zmq), 4 writers"] is True
     assert met["Text over QueueHandler, 4 writers"] is True

@@ -1,12 +1,13 @@
 import json
 import sys
 
+import psutil
 import pytest
 import soak
 from soakbench import checks, processes, shm
+from soakbench.counters import numbered, payload
 from soakbench.killer import Kill
 from soakbench.load import Reply
-from soakbench.tally import filling, numbered
 
 import pbbackend as pb
 
@@ -16,7 +17,7 @@ DEATH = "stub-0 (pid 77) was killed by SIGKILL"
 
 
 def log_of(numbers):
-    return [f"2026-01-05T09:30:00Z INFO w tally.py:1 numbered {WRITER} {each} {filling(each)}\n" for each in numbers]
+    return [f"2026-01-05T09:30:00Z INFO w counters.py:1 numbered {WRITER} {each} {payload(each)}\n" for each in numbers]
 
 
 def record_faults(lines, *, returned, killed=()):
@@ -96,15 +97,15 @@ def test_a_wrong_answer_or_an_error_without_its_kill_is_found(replies, fault):
         "stub-0 ended with its template process, which was killed by SIGKILL",
     ],
 )
-def test_a_complaint_that_no_kill_explains_is_found(message):
+def test_a_warning_that_no_kill_explains_is_found(message):
     lines = [f"now ERROR main a.py:1 {DEATH}", f"now WARNING main a.py:1 {message}"]
-    assert checks.only_kills_are_reported(lines, KILLS).faults == [f"no kill explains: {lines[1]}"]
+    assert checks.kills_explain_every_warning(lines, KILLS).faults == [f"no kill explains: {lines[1]}"]
 
 
 @pytest.mark.parametrize("gauge", checks.ALLOWED_GROWTH)
 def test_a_leak_is_found_but_not_warming_up_or_a_spike(gauge):
-    assert checks.flat(gauge, [100 + second / 30 for second in range(1200)]).faults
-    assert not checks.flat(gauge, [min(second, 250) + 500 * (second % 50 == 0) for second in range(1200)]).faults
+    assert checks.no_growth(gauge, [100 + second / 30 for second in range(1200)]).faults
+    assert not checks.no_growth(gauge, [min(second, 250) + 500 * (second % 50 == 0) for second in range(1200)]).faults
 
 
 def test_the_gauges_see_what_a_process_takes(box):
@@ -117,10 +118,12 @@ def test_the_gauges_see_what_a_process_takes(box):
         input()
     """)
     program.hear()
-    before = processes.measure(program.pid, [])
+    before = processes.measure(psutil.Process(program.pid), [])
     program.tell()
     program.hear()
-    grown = {gauge: value - before[gauge] for gauge, value in processes.measure(program.pid, []).items()}
+    grown = {
+        gauge: value - before[gauge] for gauge, value in processes.measure(psutil.Process(program.pid), []).items()
+    }
     for whose in "host's", "tree's":
         assert 31 < grown[f"{whose} PSS, MiB"] < 36
         assert (grown[f"{whose} descriptors"], grown[f"{whose} threads"]) == (2, 1)

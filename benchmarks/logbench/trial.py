@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from common import BenchmarkError, in_child, show_progress
 from logbench import messages
 from logbench.check import check
-from logbench.contender import PATIENCE_S, Contender
+from logbench.contender import TIMEOUT_S, Contender
 from logbench.messages import Message
 
 T = TypeVar("T")
@@ -40,10 +40,10 @@ class Writer:
         return messages.values(self.done, self.count)
 
 
-Job = Callable[[Writer], Callable[[], Any]]  # Called before the barrier. What it returns is called after it.
+Job = Callable[[Writer], Callable[[], Any]]  # Prepares, untimed. The call that it returns is timed.
 
 
-def log_flat_out(writer: Writer) -> Callable[[], None]:
+def log_without_pause(writer: Writer) -> Callable[[], None]:
     return writer.contender.prepare(writer.log, writer.values)
 
 
@@ -53,12 +53,12 @@ class Burst:
     results: list[Any]  # Of the job, for each writer.
 
 
-class Crew:
-    """The host's side of the writers."""
+class WriterGroup:
+    """Forks the writer processes, and gives them jobs from the host."""
 
     def __init__(self, contender: Contender, writers: int) -> None:
         self.records = 0  # Of each writer, so far.
-        self.settled_bytes = 0
+        self.written_bytes = 0
         self.processes: list[BaseProcess] = []
         self._contender = contender
         self._connections: list[Connection] = []
@@ -92,12 +92,12 @@ class Crew:
     def _gather(self) -> list[Any]:
         answers = []
         for connection in self._connections:
-            if not connection.poll(PATIENCE_S):
-                raise BenchmarkError(f"a writer did not answer for {PATIENCE_S:.0f} s")
+            if not connection.poll(TIMEOUT_S):
+                raise BenchmarkError(f"a writer did not answer for {TIMEOUT_S:.0f} s")
             answers.append(connection.recv())
         return answers
 
-    def burst(self, count: int, job: Job = log_flat_out) -> Burst:
+    def burst(self, count: int, job: Job = log_without_pause) -> Burst:
         """Has each writer log `count` records, all starting together."""
         try:
             for connection in self._connections:
@@ -109,9 +109,9 @@ class Crew:
             results = self._gather()
         except (EOFError, ConnectionError):
             raise BenchmarkError("a writer died") from None
-        self._contender.settle(self.records * len(self.processes))
+        self._contender.wait_until_written(self.records * len(self.processes))
         seconds = time.perf_counter() - started
-        self.settled_bytes = self._contender.path.stat().st_size
+        self.written_bytes = self._contender.path.stat().st_size
         return Burst(seconds, results)
 
     def calibrate(self, seconds: float) -> int:
@@ -119,7 +119,7 @@ class Crew:
         count = _WARM_UP_RECORDS
         while (took := self.burst(count).seconds) < seconds / 6:
             count = int(count * min(max(seconds / 5 / took, 1.5), 30))
-        most = min(_MAX_BURST_BYTES * self.records // self.settled_bytes, messages.MAX_RECORDS - self.records)
+        most = min(_MAX_BURST_BYTES * self.records // self.written_bytes, messages.MAX_RECORDS - self.records)
         return max(min(int(count * seconds / took), most), _WARM_UP_RECORDS)
 
     def stop(self) -> None:
@@ -129,7 +129,9 @@ class Crew:
             process.join()
 
 
-def trial(folder: Path, kind: type[Contender], message: Message, writers: int, measure: Callable[[Crew], T]) -> T:
+def trial(
+    folder: Path, kind: type[Contender], message: Message, writers: int, measure: Callable[[WriterGroup], T]
+) -> T:
     """Calls `measure` in a fresh host whose writers are warm. Its result is returned only if the output is right."""
     path = folder / "trial.log"
     title = f"{kind.label}; {message.label}; {writers} writing"
@@ -138,16 +140,16 @@ def trial(folder: Path, kind: type[Contender], message: Message, writers: int, m
 
     def host() -> tuple[T, list[int], int, int]:
         with contextlib.closing(kind(path, message)) as contender:
-            crew = Crew(contender, writers)
+            group = WriterGroup(contender, writers)
             try:
-                crew.burst(_WARM_UP_RECORDS)
-                return measure(crew), [each.pid or 0 for each in crew.processes], crew.records, crew.settled_bytes
+                group.burst(_WARM_UP_RECORDS)
+                return measure(group), [each.pid or 0 for each in group.processes], group.records, group.written_bytes
             finally:
-                crew.stop()
+                group.stop()
 
     try:
-        result, pids, records, settled_bytes = in_child(host)
-        if path.stat().st_size != settled_bytes:
+        result, pids, records, written_bytes = in_child(host)
+        if path.stat().st_size != written_bytes:
             raise BenchmarkError("the file grew after the clock had stopped")
         check(path, kind, message, pids, records)
     except BenchmarkError as error:

@@ -10,9 +10,9 @@ from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-unty
 
 from pbbackend.tracking import read_metrics
 from soakbench import checks
+from soakbench.counters import numbered, read_counters
 from soakbench.plan import CLIENTS_A_ROUND, Plan
-from soakbench.run import Watched, undisturbed
-from soakbench.tally import numbered, read_tallies
+from soakbench.run import Observations, undisturbed
 from soakbench.writer import POINT_TAG
 
 _EVENT_HEAD = struct.Struct("<QI")  # The length and its checksum. Another checksum follows the event.
@@ -51,8 +51,8 @@ def _events(run: Path) -> Iterator[tuple[Hashable, object]]:
                     yield (path.parent.name, each.tag, event.step), value
 
 
-def judge(plan: Plan, watched: Watched) -> dict[str, checks.Verdict]:
-    folder, other, kills = plan.folder, undisturbed(plan).folder, watched.kills
+def judge(plan: Plan, observed: Observations) -> dict[str, checks.Verdict]:
+    folder, other, kills = plan.folder, undisturbed(plan).folder, observed.kills
     killed = {pid for kill in kills for pid in kill.pids}
     expected = dict(_points(other / "run"))
     # Both runs could lose the same points, so one series is also counted against the plan.
@@ -64,22 +64,27 @@ def judge(plan: Plan, watched: Watched) -> dict[str, checks.Verdict]:
             *(_sha256((each / "run/model.safetensors").read_bytes()) for each in (folder, other))
         ),
         "records in the host's log": checks.each_once_in_order(
-            numbered(_lines(folder / "host.log")), read_tallies(folder, "writer", "client", "predictor", "host"), killed
+            numbered(_lines(folder / "host.log")),
+            read_counters(folder, "writer", "client", "predictor", "host"),
+            killed,
         ),
         "records in the run's log": checks.each_once_in_order(
-            numbered(_lines(folder / "run/run.log")), read_tallies(folder, "client"), killed
+            numbered(_lines(folder / "run/run.log")), read_counters(folder, "client"), killed
         ),
         "writers' points": checks.each_once_in_order(
             ((point.worker, point.step or 0, point.value == point.step) for point in written),
-            read_tallies(folder, "points"),
+            read_counters(folder, "points"),
             killed,
         ),
         "tasks": checks.every_task(visits, plan.rounds * CLIENTS_A_ROUND),
         "points in metrics.jsonl": checks.same_points(_points(folder / "run"), expected),
         "points in TensorBoard": checks.same_points(_events(folder / "run"), expected),
-        "requests": checks.right_answers(watched.connections, json.loads((other / "answers.json").read_text()), kills),
-        "warnings and errors": checks.only_kills_are_reported(_lines(folder / "host.log"), kills),
-        **{gauge: checks.flat(gauge, [sample[gauge] for sample in watched.samples]) for gauge in checks.ALLOWED_GROWTH},
-        "processes left": checks.nothing_left(watched.processes_left),
-        "left in /dev/shm": checks.nothing_left(watched.segments_left),
+        "requests": checks.right_answers(observed.connections, json.loads((other / "answers.json").read_text()), kills),
+        "warnings and errors": checks.kills_explain_every_warning(_lines(folder / "host.log"), kills),
+        **{
+            gauge: checks.no_growth(gauge, [sample[gauge] for sample in observed.samples])
+            for gauge in checks.ALLOWED_GROWTH
+        },
+        "processes left": checks.nothing_left(observed.processes_left),
+        "left in /dev/shm": checks.nothing_left(observed.segments_left),
     }

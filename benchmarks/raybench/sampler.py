@@ -15,8 +15,8 @@ _PAUSE_S = 0.05
 _ROLES = {b"pbbackend\0run\0": "parent", b"/stub/__main__.py\0": "driver"}
 
 
-class Meter:
-    """Only `with_cpu` does it read processor time, which itself takes some. The head must then have no stubs."""
+class Sampler:
+    """It reads processor time only if `with_cpu`, because reading costs time. The head must then have no stubs."""
 
     def __init__(self, head: IsolatedMachine, worker: IsolatedMachine, *, with_cpu: bool) -> None:
         self._head, self._worker, self._with_cpu = head, worker, with_cpu

@@ -12,11 +12,11 @@ from pbbackend.federation import Config
 from pbbackend.serving import load_version
 from pbbackend.tracking import TBWriter
 from pbbackend.training import Client
+from soakbench.counters import CallCounter
 from soakbench.plan import CLIENTS_A_ROUND, STUBS, Plan
-from soakbench.tally import Tally
 
 _IMAGE_EVERY = 5
-_THINKING_S = 0.01
+_PREDICT_S = 0.01
 
 log = pb.get_logger("soak")
 
@@ -46,11 +46,11 @@ class Net(nn.Sequential):
 
 
 @functools.cache
-def _tally() -> Tally:
-    return Tally("client")
+def _counter() -> CallCounter:
+    return CallCounter("client")
 
 
-class Remembering(Client):
+class StatefulClient(Client):
     """Its step size follows its visits and its past losses, so a state that is lost or kept twice changes the hash."""
 
     def run(self) -> None:
@@ -61,26 +61,26 @@ class Remembering(Client):
         writer.add_scalar("visits", visits, self.round)
         if visits % _IMAGE_EVERY == 1:
             writer.add_image("noise", torch.rand(8, 8), self.round, dataformats="HW")
-        _tally().log(self.log.info)
+        _counter().log(self.log.info)
         super().run()
-        _tally().log(self.log.info)
+        _counter().log(self.log.info)
         self.state["memory"] = 0.9 * memory + 0.1 * self.loss
 
 
 @torch.no_grad()
-def answer(model: nn.Module, probe: int) -> str:
+def answer(model: nn.Module, input_id: int) -> str:
     """A digest of the exact scores for one of the fixed inputs."""
-    scores = model.eval()(torch.rand(1, 64, generator=torch.Generator().manual_seed(probe)))
+    scores = model.eval()(torch.rand(1, 64, generator=torch.Generator().manual_seed(input_id)))
     return hashlib.blake2b(scores.numpy().tobytes(), digest_size=8).hexdigest()
 
 
 class Predictor:
     def __init__(self) -> None:
         self._model = Net()
-        self._tally = Tally("predictor")
+        self._counter = CallCounter("predictor")
 
-    def predict(self, published: object, probe: int) -> dict[str, object]:
+    def predict(self, published: object, input_id: int) -> dict[str, object]:
         version = load_version(self._model, published)
-        self._tally.log(log.info)
-        time.sleep(_THINKING_S)  # So that kills also land inside calls.
-        return {"version": version, "digest": answer(self._model, probe)}
+        self._counter.log(log.info)
+        time.sleep(_PREDICT_S)  # So that kills also land inside calls.
+        return {"version": version, "digest": answer(self._model, input_id)}

@@ -1,4 +1,4 @@
-"""Numbered records, and a count of the calls that returned, kept where neither the log nor a kill can touch it."""
+"""Numbered records, and a count of the calls that returned, kept in a mapped file that outlives a kill."""
 
 import mmap
 import os
@@ -12,17 +12,17 @@ _LARGE_EVERY = 2000
 _LINE = re.compile(r" numbered (\S+) (\d+) (.*)")
 
 
-def filling(number: int) -> str:
+def payload(number: int) -> str:
     """What a record must hold. Some are too large for a ring, and travel in a segment of their own."""
     return f"{number:08x}" * (RING_BYTES // 12 if number % _LARGE_EVERY == _LARGE_EVERY - 1 else 1)
 
 
-class Tally:
-    """For one thread. Its name is the kind, the pid, and a token because pids are reused."""
+class CallCounter:
+    """Counts one thread's calls. Its name is the kind, the pid, and a random token because pids are reused."""
 
     def __init__(self, kind: str) -> None:
         self.name = f"{kind}-{os.getpid()}-{os.urandom(4).hex()}"
-        folder = Plan.inherited().folder / "tallies"
+        folder = Plan.inherited().folder / "counters"
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / self.name).open("xb+") as file:
             file.truncate(8)
@@ -37,7 +37,7 @@ class Tally:
 
     def log(self, call: Callable[..., object]) -> None:
         number = self._returned[0]
-        call("numbered %s %d %s", self.name, number, filling(number))
+        call("numbered %s %d %s", self.name, number, payload(number))
         self._returned[0] = number + 1
 
 
@@ -45,14 +45,14 @@ def pid_of(name: str) -> int:
     return int(name.split("-")[1])
 
 
-def read_tallies(folder: Path, *kinds: str) -> dict[str, int]:
-    paths = (path for kind in kinds for path in (folder / "tallies").glob(f"{kind}-*"))
+def read_counters(folder: Path, *kinds: str) -> dict[str, int]:
+    paths = (path for kind in kinds for path in (folder / "counters").glob(f"{kind}-*"))
     # A process that was killed while it made the file has left it empty.
     return {path.name: memoryview(path.read_bytes().ljust(8, b"\0")).cast("Q")[0] for path in paths}
 
 
 def numbered(lines: Iterable[str]) -> Iterator[tuple[str, int, bool]]:
-    """The tally's name, the number, and whether the record is whole. A death notice's quotations are indented."""
+    """Yields each record's counter, number and whether it is whole. Skips the indented ones that errors quote."""
     for line in lines:
         if not line.startswith(" ") and (found := _LINE.search(line)):
-            yield found[1], int(found[2]), found[3] == filling(int(found[2]))
+            yield found[1], int(found[2]), found[3] == payload(int(found[2]))
