@@ -1,4 +1,4 @@
-"""Libraries that only an extra installs."""
+"""Optional libraries. A missing one raises a ConfigError with the command that installs it."""
 
 import importlib
 import importlib.util
@@ -15,13 +15,13 @@ def require(module: str, *, extra: str) -> Any:
 
 
 def require_installed(package: str, *, extra: str) -> None:
-    """For one that this process must not load."""
+    """Checks that the package is there, without importing it."""
     if importlib.util.find_spec(package) is None:
         raise _missing(extra, f"No module named {package!r}")
 
 
 def _missing(extra: str, cause: str) -> ConfigError:
-    # By path: pbbackend is not on PyPI, where its name could be anyone's.
+    # The command installs from a path: pbbackend is not on PyPI, where anyone could publish under its name.
     return ConfigError(
         f"the {extra} extra is missing ({cause}): in pbbackend's source folder, run pip install '.[{extra}]'"
     )

@@ -9,12 +9,12 @@ _LONGEST_VALUE = 80
 
 
 def printable(text: str) -> str:
-    """Spell out control and invisible characters."""
+    """Escape control and invisible characters."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def show(value: object) -> str:
-    """Spell a value as a config file would, cut to a readable length."""
+    """Format a value as a config file would, cut to a readable length."""
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError):
@@ -36,21 +36,21 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def fold(name: str) -> str:
-    """What two spellings of a name share when they differ in case, in spacing, or in how an accent is stored."""
+def normalize_name(name: str) -> str:
+    """Make names equal that differ only in case, in spacing, or in how an accent is stored."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
-def spelt_as(name: str, names: Iterable[str]) -> str:
-    """The one of `names` that `name` is a spelling of, or else `name` itself."""
-    folded = fold(name)
-    matches = [other for other in names if fold(other) == folded]
+def match_name(name: str, names: Iterable[str]) -> str:
+    """The one of `names` that equals `name` after `normalize_name`. If none does, or several do, `name` itself."""
+    normalized = normalize_name(name)
+    matches = [other for other in names if normalize_name(other) == normalized]
     return matches[0] if len(matches) == 1 else name
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    by_folded = {fold(choice): choice for choice in choices}
-    matches = get_close_matches(fold(word)[:200], by_folded, n=3)
-    # By letters in common alone, "asinc" is nearer to "basic" than to "async". People rarely get the first one wrong.
-    matches.sort(key=lambda match: match[:1] != fold(word)[:1])
-    return by_folded[matches[0]] if matches else None
+    by_normalized = {normalize_name(choice): choice for choice in choices}
+    matches = get_close_matches(normalize_name(word)[:200], by_normalized, n=3)
+    # Prefer the same first letter, which is rarely mistyped: difflib puts "asinc" nearer to "basic" than to "async".
+    matches.sort(key=lambda match: match[:1] != normalize_name(word)[:1])
+    return by_normalized[matches[0]] if matches else None

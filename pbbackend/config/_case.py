@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from pbbackend._util.wording import show, spelt_as
-from pbbackend.config._faults import fault
+from pbbackend._util.wording import match_name, show
+from pbbackend.config._errors import config_error
 from pbbackend.config._schema import Key
 
 
-def respell(values: dict[str, Any], keys: dict[str, Key], *, origin: str, prefix: str = "") -> dict[str, Any]:
-    """A copy of `values`. What is unknown stays for validation to report, and the inside of `args` is the user's."""
+def normalize_case(values: dict[str, Any], keys: dict[str, Key], *, origin: str, prefix: str = "") -> dict[str, Any]:
+    """A copy of `values`. Unknown keys are left for validation to report, and keys in `args` are not changed."""
     result: dict[str, Any] = {}
     written: dict[str, str] = {}
     for name, value in values.items():
@@ -17,12 +17,12 @@ def respell(values: dict[str, Any], keys: dict[str, Key], *, origin: str, prefix
             result[name] = value
             continue
         if (other := written.setdefault(key.name, name)) != name:
-            raise fault(origin, f"{key.name} is set twice, as {show(other)} and as {show(name)}")
+            raise config_error(origin, f"{key.name} is set twice, as {show(other)} and as {show(name)}")
         if key.section and isinstance(value, dict):
-            value = respell(value, keys, origin=origin, prefix=f"{key.name}.")
-        result[key.name.removeprefix(prefix)] = respell_choice(value, key)
+            value = normalize_case(value, keys, origin=origin, prefix=f"{key.name}.")
+        result[key.name.removeprefix(prefix)] = normalize_choice(value, key)
     return result
 
 
-def respell_choice(value: object, key: Key) -> object:
-    return spelt_as(value, key.choices + key.builtins) if isinstance(value, str) else value
+def normalize_choice(value: object, key: Key) -> object:
+    return match_name(value, key.choices + key.builtins) if isinstance(value, str) else value

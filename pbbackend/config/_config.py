@@ -1,4 +1,4 @@
-"""Config: the sections put together, and the ways in and out."""
+"""Config: all the sections, with loading from a file or a mapping and conversion to a dict."""
 
 import os
 import re
@@ -11,11 +11,11 @@ from pydantic import Field, ValidationError, model_validator
 
 from pbbackend._util.wording import printable, show
 from pbbackend.config import _sections
-from pbbackend.config._case import respell
-from pbbackend.config._faults import ConfigWarning, explain, fault
+from pbbackend.config._case import normalize_case
+from pbbackend.config._errors import ConfigWarning, config_error, explain
 from pbbackend.config._files import read_file
 from pbbackend.config._flsim import Translation, is_flsim
-from pbbackend.config._overrides import apply_overrides, describe
+from pbbackend.config._overrides import apply_overrides, describe_origin
 from pbbackend.config._schema import Section, keys_of
 from pbbackend.config._strategy import ASYNCHRONOUS, StrategySection
 from pbbackend.config._values import MOST_SAMPLES
@@ -60,7 +60,7 @@ class Config(Section):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
-        """Read a TOML or JSON file, then apply "section.key=value" overrides. Any fault is a one-line ConfigError.
+        """Read a TOML or JSON file, then apply "section.key=value" overrides. Raises a one-line ConfigError.
 
         Paths in the file are relative to the file; those in overrides, to the working directory.
         A config of FLSim's is translated, with one ConfigWarning for the keys that have no effect.
@@ -69,7 +69,7 @@ class Config(Section):
         values, is_json = read_file(file)
         if is_json and is_flsim(values):
             return cls._from_flsim(values, file, overrides if isinstance(overrides, str) else list(overrides))
-        values = respell(values, keys_of(cls), origin=str(file))
+        values = normalize_case(values, keys_of(cls), origin=str(file))
         anchor_paths(values, keys_of(cls), file.parent)
         return cls._build(values, overrides, origin=str(file))
 
@@ -77,8 +77,8 @@ class Config(Section):
     def from_dict(cls, mapping: Mapping[str, Any], overrides: Iterable[str] = ()) -> Self:
         """As `load`, from a mapping of sections, which is left unchanged. Paths follow the working directory."""
         if not isinstance(mapping, Mapping):
-            raise fault("", f"the config is {show(mapping)}, but must be a mapping of sections")
-        return cls._build(respell(_copy(mapping), keys_of(cls), origin=""), overrides, origin="")
+            raise config_error("", f"the config is {show(mapping)}, but must be a mapping of sections")
+        return cls._build(normalize_case(_copy(mapping), keys_of(cls), origin=""), overrides, origin="")
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting as JSON-ready data, which `from_dict` and `load` read back to an equal config."""
@@ -90,12 +90,12 @@ class Config(Section):
         return cls.model_validate(values, context=ALREADY_CHECKED)
 
     @classmethod
-    def _from_flsim(cls, theirs: dict[str, Any], file: Path, overrides: Sequence[str]) -> Self:
+    def _from_flsim(cls, flsim_values: dict[str, Any], file: Path, overrides: Sequence[str]) -> Self:
         overridden: dict[str, Any] = {}
         apply_overrides(overridden, overrides, keys_of(cls), origin=str(file))
-        translation = Translation(theirs, file, overridden)
-        values = respell(translation.values, keys_of(cls), origin=str(file))
-        config = cls._build(values, overrides, origin=str(file), spellings=translation.spellings)
+        translation = Translation(flsim_values, file, overridden)
+        values = normalize_case(translation.values, keys_of(cls), origin=str(file))
+        config = cls._build(values, overrides, origin=str(file), flsim_names=translation.flsim_names)
         if translation.ignored:
             message = printable(f"{file}: ignoring {', '.join(translation.ignored)}")
             warnings.warn(message, ConfigWarning, stacklevel=3)
@@ -103,19 +103,19 @@ class Config(Section):
 
     @classmethod
     def _build(
-        cls, values: dict[str, Any], overrides: Iterable[str], *, origin: str, spellings: dict[str, str] | None = None
+        cls, values: dict[str, Any], overrides: Iterable[str], *, origin: str, flsim_names: dict[str, str] | None = None
     ) -> Self:
-        """`spellings` has the file's own names for keys, which an error then uses."""
+        """`flsim_names` maps our keys to the file's names for them, which an error then uses."""
         keys = keys_of(cls)
         applied = apply_overrides(values, overrides, keys, origin=origin)
         try:
             return cls.model_validate(values)
         except ValidationError as error:
             name, sentence = explain(error, keys)
-        written = {key: spelling for key, spelling in (spellings or {}).items() if key not in applied}
+        written = {key: spelling for key, spelling in (flsim_names or {}).items() if key not in applied}
         sentence = re.sub(r"\w+\.\w+", lambda match: written.get(match[0], match[0]), sentence)
         involved = [text for key, text in applied.items() if not name or f"{key}.".startswith(f"{name}.")]
-        raise fault(describe(origin, involved), sentence)
+        raise config_error(describe_origin(origin, involved), sentence)
 
 
 def _copy(value: Any) -> Any:

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pbbackend._util.wording import shorten, show, spelt_as, suggestion
-from pbbackend.config._faults import fault
+from pbbackend._util.wording import match_name, shorten, show, suggestion
+from pbbackend.config._errors import config_error
 from pbbackend.config._overrides import store
 from pbbackend.config._strategy import OPTIONS
 from pbbackend.config.paths import locate
@@ -54,22 +54,22 @@ _IGNORED = {
 }
 _KEYS = (*_RENAMED, *_INTERPRETED, *_IGNORED)
 _TABLES = {key.rpartition(".")[0] for key in _KEYS} - {""}
-_SPELLINGS = (*_KEYS, *sorted(_TABLES))
+_KNOWN_NAMES = (*_KEYS, *sorted(_TABLES))
 _CHOICES = {"server": (*_SERVERS, *_PROFILING_SERVERS), "model.name": _MODELS, "federated_learning.task": ("train",)}
 _OFF_WHEN_ZERO = ("data.partition.size", "federated_learning.target_accuracy")
 
-_THEIR_SECTIONS = {"federated_learning", "server", "paths", "async", "link_speed", "network", "plot_interval"}
+_FLSIM_SECTIONS = {"federated_learning", "server", "paths", "async", "link_speed", "network", "plot_interval"}
 _OUR_SECTIONS = {"link", "train", "strategy", "runtime", "checkpoint", "tracking", "log"}
 
 
 def is_flsim(values: dict[str, Any]) -> bool:
-    """Whether the file has a mark of FLSim's and none of ours, so that a slip in one of ours is still reported."""
+    """Whether the file has keys of FLSim's and none of ours: a mistake in one of our files must not look like it."""
     values = _lowered(values)
     data, model = _lowered(values.get("data")), values.get("model")
     if values.keys() & _OUR_SECTIONS or "source" in data:
         return False
     return (
-        bool(values.keys() & _THEIR_SECTIONS or data.keys() & {"iid", "bias", "shard"})
+        bool(values.keys() & _FLSIM_SECTIONS or data.keys() & {"iid", "bias", "shard"})
         or isinstance(data.get("partition"), dict)
         or str(_lowered(model).get("name", model)).lower() in ("mnist", "fashionmnist", "cifar-10")
     )
@@ -80,18 +80,18 @@ def _lowered(table: object) -> dict[str, Any]:
 
 
 class Translation:
-    """`values` has our sections, `ignored` a phrase for each key left out, and `spellings` their name for our keys.
+    """`values` has our sections, `ignored` a phrase for each key left out, and `flsim_names` FLSim's name for our keys.
 
-    `overridden` is the sections that the overrides alone make. What they replace need not be something that we support.
+    `overridden` has the values of the overrides, by section. A value that they replace need not be one that we support.
     """
 
-    def __init__(self, theirs: dict[str, Any], file: Path, overridden: dict[str, Any]) -> None:
+    def __init__(self, flsim_values: dict[str, Any], file: Path, overridden: dict[str, Any]) -> None:
         self.ignored: list[str] = []
         self._file = file
         self._overridden = overridden
-        self._theirs: dict[str, Any] = {}
-        self._flatten(theirs)
-        self.spellings = {ours: key for key, ours in _RENAMED.items() if key in self._theirs and key != ours}
+        self._flsim_values: dict[str, Any] = {}
+        self._flatten(flsim_values)
+        self.flsim_names = {ours: key for key, ours in _RENAMED.items() if key in self._flsim_values and key != ours}
         self.values: dict[str, Any] = {
             "data": {},
             "model": {"name": "cnn"},
@@ -100,48 +100,48 @@ class Translation:
             "strategy": self._server(),
         }
         for key, ours in _RENAMED.items():
-            if key in self._theirs:
-                store(self.values, ours, self._theirs[key])
-        if (task := self._theirs.get("federated_learning.task", "train")) != "train":
-            raise self._fault(f'federated_learning.task is {show(task)}, but must be "train"')
+            if key in self._flsim_values:
+                store(self.values, ours, self._flsim_values[key])
+        if (task := self._flsim_values.get("federated_learning.task", "train")) != "train":
+            raise self._error(f'federated_learning.task is {show(task)}, but must be "train"')
         self._drop_unused_options()
         self._choose_partition()
         self._choose_source()
 
     def _flatten(self, table: dict[str, Any], prefix: str = "") -> None:
         for name, value in table.items():
-            key = spelt_as(prefix + name, _SPELLINGS)
-            if key in self._theirs:
-                raise self._fault(f"{key} is set twice")
+            key = match_name(prefix + name, _KNOWN_NAMES)
+            if key in self._flsim_values:
+                raise self._error(f"{key} is set twice")
             if isinstance(value, str):
-                value = {"name": value} if key == "model" else spelt_as(value, _CHOICES.get(key, ()))
+                value = {"name": value} if key == "model" else match_name(value, _CHOICES.get(key, ()))
             if value is None or (key in _OFF_WHEN_ZERO and value == 0) or (key in _TABLES and not value):
                 continue
             if key in _TABLES:
                 if not isinstance(value, dict):
-                    raise self._fault(f"{key} is {show(value)}, but must be a section of keys")
+                    raise self._error(f"{key} is {show(value)}, but must be a section of keys")
                 self._flatten(value, f"{key}.")
             elif key in _IGNORED:
                 self.ignored.append(f"{key} ({_IGNORED[key]})")
             elif key not in _KEYS:
-                siblings = (other for other in _SPELLINGS if other.rpartition(".")[0] == prefix[:-1])
+                siblings = (other for other in _KNOWN_NAMES if other.rpartition(".")[0] == prefix[:-1])
                 hint = suggestion(name, (other.removeprefix(prefix) for other in siblings))
                 self.ignored.append(f"{shorten(key)} (not a key of FLSim's{hint})")
-            self._theirs[key] = value
+            self._flsim_values[key] = value
 
     def _server(self) -> dict[str, object]:
-        server = self._theirs.get("server", "basic")
+        server = self._flsim_values.get("server", "basic")
         if isinstance(server, str) and server in _SERVERS:
             return dict(_SERVERS[server])
         if self._override("strategy.name"):
             return {}
         if server in _PROFILING_SERVERS:
-            raise self._fault(
+            raise self._error(
                 f"server is {show(server)}, which selects clients by profiling their weights and is not supported; "
                 "to run without that, override strategy.name=fedavg"
             )
         allowed = ", ".join(map(show, _SERVERS))
-        raise self._fault(f"server is {show(server)}, but must be one of {allowed}{suggestion(str(server), _SERVERS)}")
+        raise self._error(f"server is {show(server)}, but must be one of {allowed}{suggestion(str(server), _SERVERS)}")
 
     def _drop_unused_options(self) -> None:
         """FLSim's files have an async section whatever their server is."""
@@ -151,19 +151,19 @@ class Translation:
 
     def _choose_partition(self) -> None:
         data = self.values["data"]
-        skews = [name for name in ("bias", "shard") if f"data.{name}" in self._theirs]
-        is_iid = self._theirs.get("data.IID", not skews)
+        skews = [name for name in ("bias", "shard") if f"data.{name}" in self._flsim_values]
+        is_iid = self._flsim_values.get("data.IID", not skews)
         if not isinstance(is_iid, bool):
-            raise self._fault(f"data.IID is {show(is_iid)}, but must be true or false")
+            raise self._error(f"data.IID is {show(is_iid)}, but must be true or false")
         chosen = ["iid", *skews] if is_iid else skews
         partition = self._override("data.partition", chosen[0] if len(chosen) == 1 else None)
         if partition is None:
-            raise self._fault(
+            raise self._error(
                 "exactly one of data.IID, data.bias and data.shard must be on, "
                 f"but {' and '.join(chosen) + ' are' if chosen else 'none is'}"
             )
         data["partition"] = partition
-        # As in FLSim, a size goes before a range, and shards before both.
+        # As in FLSim, a size takes precedence over a range, and shards over both.
         if partition in ("shard", "natural") or self._override("data.size") or self._override("data.size_range"):
             data.pop("size", None)
             data.pop("size_range", None)
@@ -171,22 +171,22 @@ class Translation:
             data.pop("size_range", None)
 
     def _choose_source(self) -> None:
-        model = self._theirs.get("model.name", "MNIST")
+        model = self._flsim_values.get("model.name", "MNIST")
         if model not in _MODELS and not (self._override("model.name") and self._override("data.source")):
-            raise self._fault(
+            raise self._error(
                 f'model is {show(model)}, but only "MNIST" and "FashionMNIST" are built in; '
                 f"override both model.name and data.source with your own{suggestion(str(model), _MODELS)}"
             )
         if self._override("data.source"):
             return
-        written = self._theirs.get("paths.data", "./data")
+        written = self._flsim_values.get("paths.data", "./data")
         if not isinstance(written, str):
-            raise self._fault(f"paths.data is {show(written)}, but must be text")
-        # FLSim goes by the working directory, and torchvision makes a folder for each data set.
+            raise self._error(f"paths.data is {show(written)}, but must be text")
+        # FLSim's paths are relative to the working directory, and torchvision makes a folder for each data set.
         roots = [locate(base / os.path.expanduser(written)).absolute() for base in (self._file.parent, Path())]
         found = next(filter(os.path.isdir, [*(locate(root / model) for root in roots), *roots]), None)
         if found is None:
-            raise self._fault(
+            raise self._error(
                 f"paths.data is {show(written)}, but there is no folder {' or '.join(map(str, dict.fromkeys(roots)))}; "
                 f"nothing is downloaded, so put the IDX files of {model} there, or override data.source"
             )
@@ -196,5 +196,5 @@ class Translation:
         section, _, name = key.partition(".")
         return self._overridden.get(section, {}).get(name, default)
 
-    def _fault(self, what: str) -> Exception:
-        return fault(str(self._file), what)
+    def _error(self, what: str) -> Exception:
+        return config_error(str(self._file), what)

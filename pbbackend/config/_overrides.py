@@ -1,47 +1,47 @@
-"""Overrides: "section.key=value" strings laid over the values from a file or a mapping."""
+"""Overrides: "section.key=value" strings that replace the values from a file or a mapping."""
 
 import tomllib
 from collections.abc import Iterable
 from typing import Any
 
 from pbbackend._util.wording import show
-from pbbackend.config._case import respell_choice
-from pbbackend.config._faults import fault, unknown_key
+from pbbackend.config._case import normalize_choice
+from pbbackend.config._errors import config_error, unknown_key
 from pbbackend.config._schema import Key
 
 
 def apply_overrides(
     values: dict[str, Any], overrides: Iterable[str], keys: dict[str, Key], *, origin: str
 ) -> dict[str, str]:
-    """Set each override in `values`, in order. Returns the text of the one that holds for each key."""
+    """Set each override in `values`, in order. Returns the last override of each key."""
     if isinstance(overrides, str):
-        raise fault(origin, f"overrides must be a list of strings, such as [{show(overrides)}]")
+        raise config_error(origin, f"overrides must be a list of strings, such as [{show(overrides)}]")
     applied = {}
     for override in overrides:
-        where = describe(origin, [override])
+        where = describe_origin(origin, [override])
         name, equals, text = (part.strip() for part in override.partition("="))
         if not name or not equals:
-            raise fault(where, "an override must have the form section.key=value")
+            raise config_error(where, "an override must have the form section.key=value")
         words = name.split(".")
         name = ".".join([*map(str.lower, words[:2]), *words[2:]])  # Further down are the names of a user's arguments.
-        in_table = any(key.is_open and name.startswith(f"{key.name}.") for key in keys.values())
+        in_table = any(key.has_free_keys and name.startswith(f"{key.name}.") for key in keys.values())
         if name not in keys and not in_table:
-            raise fault(where, unknown_key(name, keys))
+            raise config_error(where, unknown_key(name, keys))
         if not in_table and keys[name].section:
             example = next(key for key in keys if key.startswith(f"{name}."))
-            raise fault(where, f"{name} is a section; override one of its keys, such as {example}")
+            raise config_error(where, f"{name} is a section; override one of its keys, such as {example}")
         if in_table:
             store(values, name, _parse(text, is_text=False))
         elif not text and keys[name].field.default is None:
-            store(values, name, None)  # TOML has no word for it.
+            store(values, name, None)  # TOML has no null.
         else:
-            store(values, name, respell_choice(_parse(text, is_text=keys[name].is_text), keys[name]))
+            store(values, name, normalize_choice(_parse(text, is_text=keys[name].is_text), keys[name]))
         applied[name] = override
     return applied
 
 
-def describe(origin: str, overrides: list[str]) -> str:
-    """Name where a faulty value came from: the file, if any, and the overrides that had a part in it."""
+def describe_origin(origin: str, overrides: list[str]) -> str:
+    """Name where a bad value came from: the file, if any, and the overrides that had a part in it."""
     if not overrides:
         return origin
     listed = f"override {', '.join(map(show, overrides))}"

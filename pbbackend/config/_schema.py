@@ -15,7 +15,7 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
 
 
-class Open:
+class FreeKeys:
     """Marks the type of a setting that is a table whose keys the user chooses."""
 
 
@@ -45,8 +45,8 @@ class Key:
         return any(part is str for part in self.parts()) or bool(self.choices)
 
     @property
-    def is_open(self) -> bool:
-        return any(isinstance(part, type) and issubclass(part, Open) for part in self.parts())
+    def has_free_keys(self) -> bool:
+        return any(isinstance(part, type) and issubclass(part, FreeKeys) for part in self.parts())
 
     @property
     def item_parts(self) -> list[Any]:

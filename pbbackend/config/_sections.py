@@ -84,7 +84,7 @@ class ClientsSection(Section):
     def _derive_defaults(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
-        # Nothing is derived from a faulty value, so that it is reported once and under its own name.
+        # Nothing is derived from a bad value, so that it is reported once and under its own name.
         values = dict(given)
         if type(total := values.get("total", _TOTAL_CLIENTS)) is int and total > 0:
             values.setdefault("per_round", min(_CLIENTS_PER_ROUND, total))

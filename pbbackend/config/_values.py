@@ -8,13 +8,13 @@ from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
 from pbbackend._util.wording import show
-from pbbackend.config._schema import Open
+from pbbackend.config._schema import FreeKeys
 from pbbackend.config.paths import Code, FileOrFolder
 
 MOST_SAMPLES = 50_000_000
 
 
-class Table(Mapping[str, Any], Open):
+class Table(Mapping[str, Any], FreeKeys):
     """Keyword arguments for a user's code. Each look-up gives a copy, which the code is free to change."""
 
     def __init__(self, values: Mapping[str, Any] | None = None) -> None:

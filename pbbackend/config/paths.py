@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from pbbackend._util.wording import show, spelt_as, suggestion
+from pbbackend._util.wording import match_name, show, suggestion
 from pbbackend.config._schema import Key
 
 ALREADY_CHECKED = {"paths": "checked"}  # A validation context.
@@ -26,7 +26,7 @@ class PathRule(ABC):
 
     @abstractmethod
     def anchor(self, value: str, base: Path) -> str:
-        """Return `value` with its path, if it has one, taken from `base`. Checks nothing."""
+        """Return `value` with its path, if it has one, made absolute from `base`. Checks nothing."""
 
     @abstractmethod
     def check(self, value: str) -> None:
@@ -128,13 +128,13 @@ def anchor_paths(values: dict[str, Any], keys: dict[str, Key], base: Path, *, pr
 def locate(path: Path) -> Path:
     """If `path` does not exist, the one that Windows or macOS would open for it, or else `path` itself.
 
-    They pay no heed to letter case or to how an accent is stored, and Windows takes a backslash for a slash.
+    They ignore letter case and how an accent is stored, and Windows takes a backslash for a slash.
     """
     if os.path.lexists(path):
         return path
     found = Path()
     for part in Path(str(path).replace("\\", "/")).parts:
-        found /= part if os.path.lexists(found / part) else spelt_as(part, _names_in(found))
+        found /= part if os.path.lexists(found / part) else match_name(part, _names_in(found))
         if not os.path.lexists(found):
             return path
     return found

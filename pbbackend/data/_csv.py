@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from pbbackend.data._arrays import Array, Raw
-from pbbackend.data._csv_columns import Choices, Columns
+from pbbackend.data._arrays import Array, RawData
+from pbbackend.data._csv_columns import Columns, ColumnSettings
 from pbbackend.data._csv_labels import TextColumn
 from pbbackend.data._csv_numbers import Numbers
 from pbbackend.data._csv_rows import Row, Rows
-from pbbackend.data._errors import fault
+from pbbackend.data._errors import data_error
 from pbbackend.data._limits import check_array
 from pbbackend.data._streams import reading
 
@@ -20,19 +20,19 @@ _BLOCK_CELLS = 1 << 16
 _SMALLEST_IMAGE_SIDE = 8
 
 
-def read_csv(path: Path, choices: Choices) -> Raw:
+def read_csv(path: Path, choices: ColumnSettings) -> RawData:
     with reading(path):
         return _Table(Rows(path), choices).read()
 
 
 class _Table:
-    def __init__(self, rows: Rows, choices: Choices) -> None:
+    def __init__(self, rows: Rows, choices: ColumnSettings) -> None:
         self._rows = rows
         self._choices = choices
         self._columns = Columns(rows, choices)
         self._numbers = Numbers(self._numeric_cells, rows.separator)
 
-    def read(self) -> Raw:
+    def read(self) -> RawData:
         columns, path = self._columns, self._rows.path
         check_array(path, "the table", (self._rows.lines, len(columns.features)), np.float32().itemsize)
         labels = TextColumn(columns, columns.label)
@@ -44,7 +44,7 @@ class _Table:
         if columns.is_label_assumed:
             self._check_last_is_label(x, y.values, is_images=is_images)
         owners = None if clients is None else clients.as_names()
-        return Raw(
+        return RawData(
             (x.reshape(-1, 1, side, side) if is_images else x.astype(np.float32, copy=False), y.values),
             owners=None if owners is None else owners.values,
             scale=max(float(x.max()), 1.0),
@@ -61,7 +61,7 @@ class _Table:
                 columns.check_width(row)
                 for at in columns.blank:
                     if row.cells[at].strip():
-                        raise columns.cell_fault(row.line, at, row.cells[at], "in a column that starts empty")
+                        raise columns.cell_error(row.line, at, row.cells[at], "in a column that starts empty")
                 yield row
 
     def _numeric_cells(self) -> Iterator[tuple[int, str]]:
@@ -95,16 +95,18 @@ class _Table:
         try:
             return self._numbers.read(row.cells[at])
         except ValueError as error:
-            raise self._columns.cell_fault(row.line, at, row.cells[at], str(error)) from None
+            raise self._columns.cell_error(row.line, at, row.cells[at], str(error)) from None
 
     def _check_last_is_label(self, x: Array, y: Array, *, is_images: bool) -> None:
         """MNIST's files have the label first, often with no header. Their last column is a corner, mostly blank."""
         columns = self._columns
         if is_images and 2 * np.count_nonzero(y) < len(y) <= 2 * np.count_nonzero(x[:, 0]):
-            what = f"looks like a pixel; set data.label to {columns.spell(columns.features[0])}, or to"
-            what += f" {columns.spell(columns.label)} if it is the label"
+            what = f"looks like a pixel; set data.label to {columns.config_name(columns.features[0])}, or to"
+            what += f" {columns.config_name(columns.label)} if it is the label"
         elif len(y) > 1 and (y == y[0]).all():
             what = "is the same in every row; set data.label"
         else:
             return
-        raise fault(self._rows.path, f"the label would be the last, {columns.describe(columns.label)}, which {what}")
+        raise data_error(
+            self._rows.path, f"the label would be the last, {columns.describe(columns.label)}, which {what}"
+        )

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pbbackend._util.wording import fold, shorten, show, suggestion
+from pbbackend._util.wording import normalize_name, shorten, show, suggestion
 from pbbackend.data._csv_numbers import is_missing, is_number
 from pbbackend.data._csv_rows import Row, Rows
-from pbbackend.data._errors import fault
+from pbbackend.data._errors import data_error
 from pbbackend.errors import DataError
 
 _LABEL_WORDS = ("label", "class", "target")
@@ -19,7 +19,7 @@ _ID_NAME = re.compile(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choices:
+class ColumnSettings:
     """What the user said: columns by name or by place, and whether a numeric label is a quantity to predict."""
 
     label: str | None = None
@@ -31,16 +31,16 @@ class Choices:
 class Columns:
     """`label`, `client`, `features` and `blank` are places in a row, from 0. The samples start at `first_line`."""
 
-    def __init__(self, rows: Rows, choices: Choices) -> None:
+    def __init__(self, rows: Rows, choices: ColumnSettings) -> None:
         self._path = rows.path
         if not rows.head:
-            raise fault(self._path, "the file is empty")
+            raise data_error(self._path, "the file is empty")
         if all(_filled(row) < 2 for row in rows.head):
-            raise fault(self._path, "it has one column, but needs two or more, between commas, semicolons or tabs")
+            raise data_error(self._path, "it has one column, but needs two or more, between commas, semicolons or tabs")
         named = [name for name in (choices.label, choices.client, *choices.ignore) if name and not name.isdecimal()]
-        self.header, self._body = _find_header(rows.head, {*map(fold, named), *_LABEL_WORDS})
+        self.header, self._body = _find_header(rows.head, {*map(normalize_name, named), *_LABEL_WORDS})
         if not self._body:
-            raise fault(self._path, "it has a header, but no rows")
+            raise data_error(self._path, "it has a header, but no rows")
         self.first_line = self._body[0].line
         self.width = Counter(map(_extent, self._body)).most_common(1)[0][0]
         if self.header:
@@ -57,7 +57,7 @@ class Columns:
             found = len(row.cells) if len(row.cells) < self.width else _extent(row)
             others = f"the header on line {self.header.line} has" if self.header else "most rows have"
             cells = f"{found} cell{'s' * (found > 1)}"
-            raise fault(self._path, f"line {row.line} has {cells}, but {others} {self.width}")
+            raise data_error(self._path, f"line {row.line} has {cells}, but {others} {self.width}")
 
     def describe(self, at: int) -> str:
         return f"column {at + 1} ({show(self._names[at])})" if self._names[at] else f"column {at + 1}"
@@ -65,24 +65,24 @@ class Columns:
     def feature_names(self) -> tuple[str, ...] | None:
         return tuple(self._names[at] for at in self.features) if self.header else None
 
-    def spell(self, at: int) -> str:
+    def config_name(self, at: int) -> str:
         """The column as a config names it."""
         name = self._names[at]
         return show(name) if name and self._named(name) == [at] else str(at + 1)
 
-    def cell_fault(self, line: int, at: int, cell: str, what: str) -> DataError:
+    def cell_error(self, line: int, at: int, cell: str, what: str) -> DataError:
         found = (
             f"is {show(cell.strip())}, which is {what}" if cell.strip() else "is empty; fill it in, or remove the row"
         )
-        return fault(self._path, f"line {line}, {self.describe(at)} {found}")
+        return data_error(self._path, f"line {line}, {self.describe(at)} {found}")
 
-    def _assign(self, choices: Choices) -> None:
+    def _assign(self, choices: ColumnSettings) -> None:
         taken: dict[int, str] = {}
 
         def take(key: str, name: str) -> int:
             at = self._find(key, name)
             if taken.setdefault(at, key) != key:
-                raise fault(self._path, f"{taken[at]} and {key} both name {self.describe(at)}")
+                raise data_error(self._path, f"{taken[at]} and {key} both name {self.describe(at)}")
             return at
 
         for name in choices.ignore:
@@ -99,16 +99,16 @@ class Columns:
             del free[0]  # The row names of pandas and R.
         self.is_label_assumed = label is None
         if len(free) < 1 + self.is_label_assumed:
-            raise fault(self._path, "no column is left for the features, beside the label")
+            raise data_error(self._path, "no column is left for the features, beside the label")
         self.label = free.pop() if label is None else label
         self.features = free
         self._check_features(choices.ignore)
 
     def _default(self, free: Sequence[int], key: str, *names: str) -> int | None:
-        found = [at for at in free if fold(self._names[at]) in names]
+        found = [at for at in free if normalize_name(self._names[at]) in names]
         if len(found) > 1:
             both = " and ".join(map(self.describe, found[:2]))
-            raise fault(self._path, f"{both} could each be meant; set {key} to the number of one")
+            raise data_error(self._path, f"{both} could each be meant; set {key} to the number of one")
         return found[0] if found else None
 
     def _find(self, key: str, name: str) -> int:
@@ -126,23 +126,23 @@ class Columns:
             why = f"but the header on line {self.header.line} has no such column{hint}"
         else:
             why = "but the file has no header; give the column's number, from 1"
-        raise fault(self._path, f"{key} names {show(name)}, {why}")
+        raise data_error(self._path, f"{key} names {show(name)}, {why}")
 
     def _named(self, name: str) -> list[int]:
-        folded = fold(name)
-        found = [at for at, other in enumerate(self._names) if other and fold(other) == folded]
+        folded = normalize_name(name)
+        found = [at for at, other in enumerate(self._names) if other and normalize_name(other) == folded]
         return [at for at in found if self._names[at] == name] or found
 
     def _check_features(self, ignored: Sequence[str]) -> None:
         """Refuse what is plainly not a measurement. An id would train without complaint, and give away the label."""
         unfit: dict[int, str] = {}
         for at in self.features:
-            name, cells = fold(self._names[at]), self._sample(at)
+            name, cells = normalize_name(self._names[at]), self._sample(at)
             if self.is_label_assumed and _MISSPELT_LABEL.fullmatch(name):
-                raise fault(
+                raise data_error(
                     self._path,
                     f'{self.describe(at)} is not quite "label", so the label would be the last column; '
-                    f"set data.label to {self.spell(at)} or to {self.spell(self.label)}",
+                    f"set data.label to {self.config_name(at)} or to {self.config_name(self.label)}",
                 )
             if not any(map(is_number, cells)) and (words := [cell for cell in cells if cell and not is_missing(cell)]):
                 unfit[at] = f"holds text, such as {show(words[0])}"
@@ -150,9 +150,9 @@ class Columns:
                 unfit[at] = "looks like an id"
         if unfit:
             at, why = next(iter(unfit.items()))
-            listed = ", ".join([*map(show, ignored), *map(self.spell, list(unfit)[:20])])
-            as_label = f", or data.label = {self.spell(at)} if it is the label" if self.is_label_assumed else ""
-            raise fault(
+            listed = ", ".join([*map(show, ignored), *map(self.config_name, list(unfit)[:20])])
+            as_label = f", or data.label = {self.config_name(at)} if it is the label" if self.is_label_assumed else ""
+            raise data_error(
                 self._path,
                 f"{self.describe(at)} {why}, but a feature must be a quantity; set data.ignore = [{listed}]{as_label}",
             )
@@ -187,7 +187,7 @@ def _find_header(head: list[Row], known: set[str]) -> tuple[Row | None, list[Row
         # A word that comes again below it is a value, such as the label "target".
         below = head[index + 1 :]
         return any(
-            fold(cell) in known and not any(row.cells[at : at + 1] == [cell] for row in below)
+            normalize_name(cell) in known and not any(row.cells[at : at + 1] == [cell] for row in below)
             for at, cell in enumerate(head[index].cells)
         )
 

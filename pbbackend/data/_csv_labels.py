@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 
 import numpy as np
 
-from pbbackend._util.wording import fold, show
+from pbbackend._util.wording import normalize_name, show
 from pbbackend.data._arrays import Array
 from pbbackend.data._csv_columns import Columns
 from pbbackend.data._csv_numbers import Numbers, is_missing, is_number
@@ -29,7 +29,7 @@ class Labels:
 
 
 class TextColumn:
-    """One column's cells. Each different text is held once, with the line where it first stands."""
+    """One column's cells. Each different text is held once, with the line where it first occurs."""
 
     def __init__(self, columns: Columns, at: int) -> None:
         self._columns = columns
@@ -41,21 +41,23 @@ class TextColumn:
     def add(self, row: Row) -> None:
         text = unicodedata.normalize("NFC", " ".join(row.cells[self._at].split()))
         if not text:
-            raise self._columns.cell_fault(row.line, self._at, text, "")
+            raise self._columns.cell_error(row.line, self._at, text, "")
         code = self._codes.setdefault(text, len(self._codes))
         if code == len(self._lines):
             self._lines.append(row.line)
         self._rows.append(code)
 
     def as_names(self) -> Labels:
-        """Numbered in sorted order, so that the order of the rows has no say. Numerals sort by their value."""
+        """Numbered in sorted order, so that the order of the rows does not matter. Numerals sort by their value."""
         seen: dict[str, str] = {}
         for text in self._codes:
             # Single letters may well differ by case alone, as in a set of handwritten characters.
-            plain = fold(unicodedata.normalize("NFKC", text)).rstrip(".") if len(text) > 1 else text
+            plain = normalize_name(unicodedata.normalize("NFKC", text)).rstrip(".") if len(text) > 1 else text
             if (other := seen.setdefault(plain, text)) != text:
-                raise self._fault(text, f"nearly {show(other)} of line {self._line(other)}; spell them alike")
-        names = sorted(self._codes, key=lambda text: (len(text) if text.isdecimal() else np.inf, fold(text), text))
+                raise self._error(text, f"nearly {show(other)} of line {self._line(other)}; spell them alike")
+        names = sorted(
+            self._codes, key=lambda text: (len(text) if text.isdecimal() else np.inf, normalize_name(text), text)
+        )
         order = np.argsort([self._codes[name] for name in names])
         return Labels(order[np.asarray(self._rows)], tuple(names))
 
@@ -83,48 +85,55 @@ class TextColumn:
             is_rare = 4 * counts[[self._codes[word] for word in words]].sum() < len(self._rows)
             has_fractions = any(is_number(text) and ("." in text or "," in text) for text in self._codes)
             if missing := next(filter(is_missing, words), None):
-                raise self._fault(missing, "a missing value; fill it in, or remove the row")
+                raise self._error(missing, "a missing value; fill it in, or remove the row")
             if is_rare or has_fractions:
-                raise self._fault(words[0], "not a number, as most labels are")
+                raise self._error(words[0], "not a number, as most labels are")
         if (wants_quantity or len(counts) > _FEW_CLASSES) and all(map(_is_amount, words)):
-            raise self._fault(words[0], "a number with a sign of its unit; save the column as plain numbers")
+            raise self._error(words[0], "a number with a sign of its unit; save the column as plain numbers")
         if len(counts) > max(_FEW_CLASSES, len(self._rows) / 2):
             other = "" if self._columns.is_label_assumed else " to another column"
-            raise self._fault(
+            raise self._error(
                 words[0], f"one of {len(counts):,} different texts, hardly classes; set data.label{other}"
             )
         if len(self._rows) < _ROWS_A_CLASS * (len(counts) - 1):
             return
         first, last = next(iter(self._codes)), next(reversed(self._codes))
         if counts[0] == 1 and not self._columns.header:
-            raise self._fault(first, f"in no other row; if this is a header, set data.label = {show(first)}")
-        if counts[-1] == 1 and fold(last).rstrip(":") in ("total", "totals", "grand total", "sum", "mean", "average"):
-            raise self._fault(last, "a summary and not a label; remove the row")
+            raise self._error(first, f"in no other row; if this is a header, set data.label = {show(first)}")
+        if counts[-1] == 1 and normalize_name(last).rstrip(":") in (
+            "total",
+            "totals",
+            "grand total",
+            "sum",
+            "mean",
+            "average",
+        ):
+            raise self._error(last, "a summary and not a label; remove the row")
         if len(counts) <= _MOST_COMPARED:
             common = [text for text, count in zip(self._codes, counts, strict=True) if count >= _ROWS_A_CLASS]
             for text in (text for text, count in zip(self._codes, counts, strict=True) if count == 1):
-                if meant := next((other for other in common if _is_slip_for(text, other)), None):
-                    raise self._fault(text, f"in no other row, and nearly {show(meant)}; correct it, or remove the row")
+                if meant := next((other for other in common if _is_typo_of(text, other)), None):
+                    raise self._error(text, f"in no other row, and nearly {show(meant)}; correct it, or remove the row")
 
     def _read(self, text: str, numbers: Numbers) -> float:
         try:
             return numbers.read(text)
         except ValueError as error:
-            raise self._fault(text, str(error)) from None
+            raise self._error(text, str(error)) from None
 
     def _line(self, text: str) -> int:
         return self._lines[self._codes[text]]
 
-    def _fault(self, text: str, what: str) -> DataError:
-        return self._columns.cell_fault(self._line(text), self._at, text, what)
+    def _error(self, text: str, what: str) -> DataError:
+        return self._columns.cell_error(self._line(text), self._at, text, what)
 
 
 def _is_amount(text: str) -> bool:
     return is_number("".join(each for each in text if each != "%" and unicodedata.category(each) != "Sc"))
 
 
-def _is_slip_for(text: str, other: str) -> bool:
-    """Whether it is the other cut short or mistyped. "type 12" is no slip for "type 1"."""
+def _is_typo_of(text: str, other: str) -> bool:
+    """Whether it is the other cut short or mistyped. "type 12" is not a typo of "type 1"."""
     if any(map(str.isdigit, text + other)):
         return False
     return other.startswith(text) or (len(text) > 3 and SequenceMatcher(None, text, other).ratio() >= 0.85)

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pbbackend._util.encodings import code_page, unicode_encoding
 from pbbackend.data import _limits
+from pbbackend.data._csv_encodings import code_page, unicode_encoding
 from pbbackend.data._csv_numbers import is_number
-from pbbackend.data._errors import fault
+from pbbackend.data._errors import data_error
 from pbbackend.data._streams import unpacked
 from pbbackend.errors import DataError
 
@@ -44,7 +44,7 @@ class Rows:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._encoding, self.lines = _survey(path)
+        self._encoding, self.lines = _scan(path)
         with self._open() as text:
             start = list(_first_lines(text))
         hint = _EXCEL_HINT.fullmatch(start[0]) if start else None
@@ -66,7 +66,7 @@ class Rows:
             try:
                 yield text
             except UnicodeError:
-                raise fault(self.path, f"it is not all {self._encoding} text; save it as CSV in UTF-8") from None
+                raise data_error(self.path, f"it is not all {self._encoding} text; save it as CSV in UTF-8") from None
 
 
 def _parse(path: Path, text: io.TextIOWrapper, separator: str, first_line: int) -> Iterator[Row]:
@@ -84,16 +84,20 @@ def _parse(path: Path, text: io.TextIOWrapper, separator: str, first_line: int) 
     try:
         for cells in reader:
             if len(cells) > _limits.CSV_COLUMNS:
-                raise fault(path, f"line {line} has {len(cells):,} cells, but the limit is {_limits.CSV_COLUMNS:,}")
+                raise data_error(
+                    path, f"line {line} has {len(cells):,} cells, but the limit is {_limits.CSV_COLUMNS:,}"
+                )
             if line >= first_line and any(map(str.strip, cells)):
                 yield Row(line, cells)
             line, room = reader.line_num + 1, _limits.CSV_ROW_CHARACTERS
     except csv.Error as error:
-        raise fault(path, f'line {line} is not valid CSV ({error}); look for a quote (") that is not closed') from None
+        raise data_error(
+            path, f'line {line} is not valid CSV ({error}); look for a quote (") that is not closed'
+        ) from None
 
 
 def _too_long(path: Path, line: int) -> DataError:
-    return fault(path, f"line {line} is longer than the limit of {_limits.CSV_ROW_CHARACTERS:,} characters a row")
+    return data_error(path, f"line {line} is longer than the limit of {_limits.CSV_ROW_CHARACTERS:,} characters a row")
 
 
 def _first_lines(text: io.TextIOWrapper) -> Iterator[str]:
@@ -107,26 +111,26 @@ def _first_lines(text: io.TextIOWrapper) -> Iterator[str]:
 
 
 def _fit(lines: Iterable[str], separator: str) -> tuple[int, int]:
-    """How many numbers this separator brings out, and then how many lines it divides."""
+    """How many cells are numbers with this separator, and how many lines it splits."""
     rows = [cells for line in lines if len(cells := next(csv.reader([line], delimiter=separator), [])) > 1]
     return sum(is_number(cell) for cells in rows for cell in cells), len(rows)
 
 
-def _survey(path: Path) -> tuple[str, int]:
+def _scan(path: Path) -> tuple[str, int]:
     """Find the encoding and count the lines, so that a file past the limits is refused before any of it is kept."""
     if not path.is_file():
-        raise fault(path, "it is a pipe or a device, but a CSV must be a plain file")
+        raise data_error(path, "it is a pipe or a device, but a CSV must be a plain file")
     file_bytes = path.stat().st_size
     _check_bytes(path, file_bytes, file_bytes)
     with unpacked(path) as stream:
         chunk = stream.read(_CHUNK_BYTES)
         for magic, what in _OTHER_FORMATS.items():
             if chunk.startswith(magic):
-                raise fault(path, f"it is {what}")
+                raise data_error(path, f"it is {what}")
         encoding = unicode_encoding(chunk)
         is_narrow = encoding.startswith("utf-8")
         if is_narrow and b"\0" in chunk[:_HEAD_CHARACTERS]:
-            raise fault(path, "it is not text; a data file is a CSV or an .npz")
+            raise data_error(path, "it is not text; a data file is a CSV or an .npz")
         utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         size = lines = 0
         foreign, has_utf8 = None, encoding == "utf-8-sig"
@@ -135,18 +139,20 @@ def _survey(path: Path) -> tuple[str, int]:
             if not breaks and is_narrow and len(chunk) == _CHUNK_BYTES:
                 raise _too_long(path, lines + 1)
             if is_narrow and foreign is None and not (text := utf8.decode(chunk, len(chunk) < _CHUNK_BYTES)).isascii():
-                stray = re.search("[\udc80-\udcff]", text)
-                # In a code page the first accent is already a stray. Whole lines of good ones before it mean a mixture.
-                good = text[: text.rfind("\n", 0, stray.start()) + 1] if stray else text
+                invalid = re.search("[\udc80-\udcff]", text)
+                # In a code page the first accent is invalid UTF-8. Valid accents on earlier lines mean two encodings.
+                good = text[: text.rfind("\n", 0, invalid.start()) + 1] if invalid else text
                 has_utf8 = has_utf8 or not good.isascii()
-                if stray and has_utf8:
+                if invalid and has_utf8:
                     line = lines + good.count("\n") + 1
-                    raise fault(path, f"line {line} is not UTF-8, as the lines before it are; save the file as UTF-8")
-                foreign = chunk if stray else None
+                    raise data_error(
+                        path, f"line {line} is not UTF-8, as the lines before it are; save the file as UTF-8"
+                    )
+                foreign = chunk if invalid else None
             size, lines = size + len(chunk), lines + breaks
             _check_bytes(path, size, os.lseek(stream.fileno(), 0, os.SEEK_CUR))
             if lines > _limits.ROWS:
-                raise fault(path, f"it has more than the limit of {_limits.ROWS:,} lines")
+                raise data_error(path, f"it has more than the limit of {_limits.ROWS:,} lines")
             chunk = stream.read(_CHUNK_BYTES)
     return (foreign and code_page(foreign)) or encoding, lines
 
@@ -154,6 +160,8 @@ def _survey(path: Path) -> tuple[str, int]:
 def _check_bytes(path: Path, size: int, file_bytes: int) -> None:
     """`size` bytes of text have come from `file_bytes` of the file."""
     if size > _limits.CSV_BYTES:
-        raise fault(path, f"it holds more than the limit of {_limits.CSV_BYTES:,} bytes of text")
+        raise data_error(path, f"it holds more than the limit of {_limits.CSV_BYTES:,} bytes of text")
     if size > max(_limits.CSV_GZIP_FREE_BYTES, _limits.CSV_GZIP_RATIO * file_bytes):
-        raise fault(path, f"it unpacks to more than the limit of {_limits.CSV_GZIP_RATIO} times its size; gunzip it")
+        raise data_error(
+            path, f"it unpacks to more than the limit of {_limits.CSV_GZIP_RATIO} times its size; gunzip it"
+        )

@@ -16,8 +16,8 @@ class Dataset:
     `x` is float32, int64 or uint8. Bytes are a quarter of their size as floats; training divides them by `scale`.
     `y` is int64 labels in `range(classes)`, or float32 targets with `classes` 0.
     `owners`, if the data comes divided, has the number of each training row's client, from 0 with none left out.
-    `class_names`, if the labels were names, has the name of each class, by its number. So have `owner_names` of each
-    owner, and `feature_names` of each column of `x`.
+    `class_names`, if the labels were names, has the name of each class, by its number. `owner_names` has the
+    name of each owner, and `feature_names` of each column of `x`.
     `x_scaling` and `y_scaling`, if those were standardized, are (mean, deviation): the file had x * deviation + mean.
     """
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pbbackend._util.wording import fold, nearest
+from pbbackend._util.wording import nearest, normalize_name
 from pbbackend.data._dataset import Dataset
-from pbbackend.data._errors import fault, spell
+from pbbackend.data._errors import data_error, format_shape
 from pbbackend.data._limits import check_array
 from pbbackend.data._streams import read_up_to, unpacked
 from pbbackend.errors import DataError
@@ -31,10 +31,10 @@ def read_idx_folder(folder: Path) -> Dataset:
     train_x, train_y = _read_part(train_images, train_labels)
     test_x, test_y = _read_part(test_images, test_labels)
     if test_x.shape[2:] != train_x.shape[2:]:
-        raise fault(
+        raise data_error(
             test_images,
-            f"its images are {spell(test_x.shape[2:])}, "
-            f"but those of {train_images.name} are {spell(train_x.shape[2:])}",
+            f"its images are {format_shape(test_x.shape[2:])}, "
+            f"but those of {train_images.name} are {format_shape(train_x.shape[2:])}",
         )
     classes = int(max(train_y.max(), test_y.max())) + 1
     return Dataset(train_x, train_y, test_x, test_y, scale=255.0, classes=classes)
@@ -43,10 +43,10 @@ def read_idx_folder(folder: Path) -> Dataset:
 def _find_files(folder: Path) -> list[Path]:
     """Locate all four files in one place, so that two data sets are never mixed."""
     try:
-        places = [folder, *(path for path in folder.iterdir() if fold(path.name) == "raw" and path.is_dir())]
+        places = [folder, *(path for path in folder.iterdir() if normalize_name(path.name) == "raw" and path.is_dir())]
         files = max(([path for path in sorted(place.iterdir()) if path.is_file()] for place in places), key=_count)
     except OSError as error:
-        raise fault(folder, f"cannot read the folder: {error.strerror}") from None
+        raise data_error(folder, f"cannot read the folder: {error.strerror}") from None
     found = _match(files)
     if missing := [name for name in _FILES if name not in found]:
         others = [path.name for path in files if path not in found.values()]
@@ -54,7 +54,7 @@ def _find_files(folder: Path) -> list[Path]:
         hint = f"; to read {table}, name that file" if table else ""
         if near := nearest(missing[0], others):
             hint = f"; the nearest is {near}"
-        raise fault(folder, f"cannot find {', '.join(missing)} (plain or .gz), here or in raw/{hint}")
+        raise data_error(folder, f"cannot find {', '.join(missing)} (plain or .gz), here or in raw/{hint}")
     return [found[name] for name in _FILES]
 
 
@@ -63,7 +63,7 @@ def _count(files: list[Path]) -> int:
 
 
 def _match(files: list[Path]) -> dict[str, Path]:
-    by_name = {fold(path.name).replace(".idx", "-idx"): path for path in files}
+    by_name = {normalize_name(path.name).replace(".idx", "-idx"): path for path in files}
     return {name: path for name in _FILES if (path := by_name.get(name) or by_name.get(f"{name}.gz"))}
 
 
@@ -71,7 +71,7 @@ def _read_part(images: Path, labels: Path) -> tuple[NDArray[np.uint8], NDArray[n
     y = _read_array(labels, dimensions=1)
     x = _read_array(images, dimensions=3)
     if len(x) != len(y):
-        raise fault(images, f"it holds {len(x):,} images, but {labels.name} holds {len(y):,} labels")
+        raise data_error(images, f"it holds {len(x):,} images, but {labels.name} holds {len(y):,} labels")
     return x.reshape(len(x), 1, *x.shape[1:]), y.astype(np.int64)
 
 
@@ -86,7 +86,7 @@ def _read_array(path: Path, *, dimensions: int) -> NDArray[np.uint8]:
     if len(elements) < size:
         raise _too_short(path, shape, f"only {len(elements):,} follow")
     if len(elements) > size:
-        raise fault(path, f"damaged: it goes on after the {size:,} bytes that its header declares")
+        raise data_error(path, f"damaged: it goes on after the {size:,} bytes that its header declares")
     return np.frombuffer(elements, dtype=np.uint8).reshape(shape)
 
 
@@ -95,20 +95,20 @@ def _read_header(path: Path, stream: io.BufferedIOBase, dimensions: int) -> tupl
     header = stream.read(layout.size)
     if len(header) >= 4:
         if header[:2] != b"\0\0" or header[2] not in _ELEMENT_TYPES:
-            raise fault(path, f"not an IDX file: it starts with {header!r}")
+            raise data_error(path, f"not an IDX file: it starts with {header!r}")
         if header[2] != _UINT8:
-            raise fault(path, f"its elements are {_ELEMENT_TYPES[header[2]]}, but only uint8 is supported")
+            raise data_error(path, f"its elements are {_ELEMENT_TYPES[header[2]]}, but only uint8 is supported")
         if header[3] != dimensions:
             content = "labels" if dimensions == 1 else "images"
-            raise fault(path, f"its array is {header[3]}-dimensional, but {content} are {dimensions}-dimensional")
+            raise data_error(path, f"its array is {header[3]}-dimensional, but {content} are {dimensions}-dimensional")
     if len(header) < layout.size:
-        raise fault(path, f"truncated: it ends after {len(header)} of the {layout.size} bytes of its header")
+        raise data_error(path, f"truncated: it ends after {len(header)} of the {layout.size} bytes of its header")
     shape: tuple[int, ...] = layout.unpack(header)
     if 0 in shape:
-        raise fault(path, f"it holds no data: its shape is {spell(shape)}")
+        raise data_error(path, f"it holds no data: its shape is {format_shape(shape)}")
     return shape
 
 
 def _too_short(path: Path, shape: tuple[int, ...], found: str) -> DataError:
-    declared = f"{math.prod(shape):,} bytes (shape {spell(shape)})"
-    return fault(path, f"truncated or damaged: its header declares {declared}, but {found}")
+    declared = f"{math.prod(shape):,} bytes (shape {format_shape(shape)})"
+    return data_error(path, f"truncated or damaged: its header declares {declared}, but {found}")

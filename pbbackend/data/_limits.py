@@ -2,7 +2,7 @@
 
 import math
 
-from pbbackend.data._errors import fault, spell
+from pbbackend.data._errors import data_error, format_shape
 
 ARRAY_BYTES = 8 << 30
 CLASSES = 1_000_000
@@ -17,6 +17,8 @@ CSV_ROW_CHARACTERS = 4 << 20
 def check_array(where: object, what: str, shape: tuple[int, ...], item_bytes: int) -> None:
     """Call it before any of the array is read. `item_bytes` is what an element will take in memory."""
     if shape and shape[0] > ROWS:
-        raise fault(where, f"{what} has {shape[0]:,} rows, but the limit is {ROWS:,}")
+        raise data_error(where, f"{what} has {shape[0]:,} rows, but the limit is {ROWS:,}")
     if (size := math.prod(shape) * item_bytes) > ARRAY_BYTES:
-        raise fault(where, f"{what} would take {size:,} bytes ({spell(shape)}), but the limit is {ARRAY_BYTES:,}")
+        raise data_error(
+            where, f"{what} would take {size:,} bytes ({format_shape(shape)}), but the limit is {ARRAY_BYTES:,}"
+        )

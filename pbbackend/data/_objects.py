@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from pbbackend.data._arrays import Array, Part, Raw
+from pbbackend.data._arrays import Array, Part, RawData
 from pbbackend.data._dataset import Dataset
-from pbbackend.data._errors import fault, spell
+from pbbackend.data._errors import data_error, format_shape
 
 
-def read_object(value: object, where: str) -> Raw:
+def read_object(value: object, where: str) -> RawData:
     """Read a Dataset of ours, a tuple (train, test), or a training part alone."""
     if isinstance(value, Dataset):
-        return Raw(
+        return RawData(
             (_as_array(value.train_x), _as_array(value.train_y)),
             (_as_array(value.test_x), _as_array(value.test_y)),
             None if value.owners is None else _as_array(value.owners),
@@ -27,10 +27,10 @@ def read_object(value: object, where: str) -> Raw:
             y_scaling=value.y_scaling,
         )
     if isinstance(value, tuple) and len(value) != 2:
-        raise fault(where, f"the data is a tuple of {len(value)}, but a tuple must be (train, test)")
+        raise data_error(where, f"the data is a tuple of {len(value)}, but a tuple must be (train, test)")
     train, test = value if isinstance(value, tuple) else (value, None)
     train_part, owners = _read_part(train, where, "the training set")
-    return Raw(train_part, None if test is None else _read_part(test, where, "the test set")[0], owners)
+    return RawData(train_part, None if test is None else _read_part(test, where, "the test set")[0], owners)
 
 
 def _read_part(value: object, where: str, what: str) -> tuple[Part, Array | None]:
@@ -40,7 +40,9 @@ def _read_part(value: object, where: str, what: str) -> tuple[Part, Array | None
     if not isinstance(value, Mapping) or not value:
         return _read_samples(value, where, what), None
     if value.keys() == {"train", "test"}:
-        raise fault(where, 'a dict has one data set a client, not "train" and "test"; give the tuple (train, test)')
+        raise data_error(
+            where, 'a dict has one data set a client, not "train" and "test"; give the tuple (train, test)'
+        )
     parts = {name: _read_samples(samples, where, f"{what} of client {name!r}") for name, samples in value.items()}
     xs, ys = zip(*parts.values(), strict=True)
     for axis, arrays in (("x", xs), ("y", ys)):
@@ -63,13 +65,13 @@ def _read_samples(samples: Any, where: str, what: str) -> Part:
     ys: list[Array] = []
     for number, sample in enumerate(_iterate(samples, where, what)):
         if not isinstance(sample, tuple | list) or len(sample) != 2:
-            raise fault(where, f"sample {number} of {what} is of type {type(sample).__name__}, not a pair (x, y)")
+            raise data_error(where, f"sample {number} of {what} is of type {type(sample).__name__}, not a pair (x, y)")
         for axis, arrays, item in (("x", xs, sample[0]), ("y", ys, sample[1])):
             arrays.append(_as_array(item).copy())  # A data set may hand out the same buffer every time.
             if _form(arrays[-1]) != _form(arrays[0]):
                 raise _mismatch(where, f"{axis} in sample {number} of {what}", arrays[-1], arrays[0])
     if not xs:
-        raise fault(where, f"{what} is empty")
+        raise data_error(where, f"{what} is empty")
     return np.stack(xs), np.stack(ys)
 
 
@@ -83,7 +85,9 @@ def _iterate(samples: Any, where: str, what: str) -> Iterator[object]:
         return iter(samples)
     elif hasattr(samples, "__len__") and hasattr(samples, "__getitem__") and not isinstance(samples, str | bytes):
         return (samples[index] for index in range(len(samples)))
-    raise fault(where, f"{what} is of type {type(samples).__name__}, but must be a data set of (x, y) pairs{advice}")
+    raise data_error(
+        where, f"{what} is of type {type(samples).__name__}, but must be a data set of (x, y) pairs{advice}"
+    )
 
 
 def _as_array(value: Any) -> Array:
@@ -99,5 +103,5 @@ def _form(item: Array) -> tuple[tuple[int, ...], bool]:
 
 
 def _mismatch(where: str, what: str, found: Array, first: Array) -> Exception:
-    this, that = (f"{spell(item.shape)} of {item.dtype}" for item in (found, first))
-    return fault(where, f"{what} is {this}, but the first is {that}; pad or convert them to one shape and type")
+    this, that = (f"{format_shape(item.shape)} of {item.dtype}" for item in (found, first))
+    return data_error(where, f"{what} is {this}, but the first is {that}; pad or convert them to one shape and type")

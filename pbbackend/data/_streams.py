@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from pbbackend.data._errors import fault
+from pbbackend.data._errors import data_error
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK_BYTES = 1 << 18
@@ -20,9 +20,9 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise fault(path, f"cannot read the file: {error.strerror or error}") from None
+        raise data_error(path, f"cannot read the file: {error.strerror or error}") from None
     except MemoryError:
-        raise fault(path, "its content does not fit in memory") from None
+        raise data_error(path, "its content does not fit in memory") from None
 
 
 @contextlib.contextmanager
@@ -34,13 +34,13 @@ def unpacked(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
             with gzip.GzipFile(fileobj=file) if is_gzip else file as stream:
                 yield stream
         except EOFError:
-            raise fault(path, "truncated: the gzip stream ends early; download the file again") from None
+            raise data_error(path, "truncated: the gzip stream ends early; download the file again") from None
         except (gzip.BadGzipFile, zlib.error) as error:
-            raise fault(path, f"damaged gzip stream ({error}); download the file again") from None
+            raise data_error(path, f"damaged gzip stream ({error}); download the file again") from None
 
 
 def read_up_to(stream: IO[bytes] | io.BufferedIOBase, size: int, start: bytes = b"") -> bytearray:
-    """The buffer grows with the bytes that really arrive, never by a header's word, and can be an array uncopied."""
+    """Allocates only for bytes that arrive, since `size` may be from a damaged header. numpy needs no copy of it."""
     content = bytearray(start)
     while len(content) < size and (chunk := stream.read(min(_CHUNK_BYTES, size - len(content)))):
         content += chunk

@@ -8,11 +8,11 @@ from pathlib import Path
 from pbbackend._util import user_code
 from pbbackend.config import Config
 from pbbackend.config.paths import locate, names_code, nearest_file
-from pbbackend.data._arrays import Raw, build
+from pbbackend.data._arrays import RawData, build
 from pbbackend.data._csv import read_csv
-from pbbackend.data._csv_columns import Choices
+from pbbackend.data._csv_columns import ColumnSettings
 from pbbackend.data._dataset import Dataset
-from pbbackend.data._errors import fault
+from pbbackend.data._errors import data_error
 from pbbackend.data._idx import read_idx_folder
 from pbbackend.data._npz import read_npz
 from pbbackend.data._objects import read_object
@@ -29,7 +29,7 @@ def load(
     client: str | int | None = None,
     ignore: Iterable[str | int] = (),
 ) -> Dataset:
-    """Read a data set into arrays, once. Any fault in it, or in the code that makes it, is a one-line DataError.
+    """Read a data set into arrays, once. Bad data, or an error in its code, is a one-line DataError.
 
     `source` is "digits", a CSV or .npz file, an IDX folder, a function or its "file.py:name", or what that returns:
     a torch Dataset of (x, y), a list or dict of them with one a client, a tuple (train, test), or a Dataset of ours.
@@ -38,22 +38,22 @@ def load(
     """
     if not 0 < test_share < 1:
         raise BadValue(f"test_share is {test_share}, but must lie between 0 and 1")
-    choices = Choices(
+    columns = ColumnSettings(
         label=None if label is None else str(label),
         client=None if client is None else str(client),
         ignore=tuple(map(str, [ignore] if isinstance(ignore, str | int) else ignore)),
     )
-    return _load(source, choices, seed, test_share)
+    return _load(source, columns, seed, test_share)
 
 
 def load_for(config: Config, given: object = None) -> Dataset:
     """The data of a run. `given` is what Python passed in place of `data.source`."""
     data, loss = config.data, config.train.loss
-    choices = Choices(label=data.label, client=data.client, ignore=data.ignore, wants_quantity=loss == "mse")
+    columns = ColumnSettings(label=data.label, client=data.client, ignore=data.ignore, wants_quantity=loss == "mse")
     source = data.source if given is None else given
-    dataset = _load(source, choices, config.seed, data.test_share)
+    dataset = _load(source, columns, config.seed, data.test_share)
     if given is None and dataset.y_scaling is not None and loss == "cross_entropy":
-        raise fault(
+        raise data_error(
             source,
             "its labels are quantities, with fractions or with too many values to be classes; "
             'set train.loss = "mse" to predict them, or set data.label to another column',
@@ -61,29 +61,29 @@ def load_for(config: Config, given: object = None) -> Dataset:
     return dataset
 
 
-def _load(source: object, choices: Choices, seed: int, test_share: float) -> Dataset:
+def _load(source: object, columns: ColumnSettings, seed: int, test_share: float) -> Dataset:
     if isinstance(source, str) and source == "digits":
-        _refuse_columns(source, choices)
+        _refuse_columns(source, columns)
         return _read_digits()
     if not isinstance(source, os.PathLike) and (not isinstance(source, str) or names_code(source)):
         where = source if isinstance(source, str) else getattr(source, "__qualname__", "the data source")
         return build(_run_user_code(source, where, seed), where, seed=seed, test_share=test_share)
     path = locate(Path(os.path.expanduser(source)))
     if not os.path.exists(path):
-        raise fault(path, f"no such folder or file{nearest_file(path)}")
+        raise data_error(path, f"no such folder or file{nearest_file(path)}")
     if not path.is_dir() and path.suffix.lower() != ".npz":
-        return build(read_csv(path, choices), path, seed=seed, test_share=test_share)
-    _refuse_columns(path, choices)
+        return build(read_csv(path, columns), path, seed=seed, test_share=test_share)
+    _refuse_columns(path, columns)
     return read_idx_folder(path) if path.is_dir() else build(read_npz(path), path, seed=seed, test_share=test_share)
 
 
-def _refuse_columns(where: object, choices: Choices) -> None:
+def _refuse_columns(where: object, columns: ColumnSettings) -> None:
     for key in ("label", "client", "ignore"):
-        if getattr(choices, key):
-            raise fault(where, f"data.{key} is set, but only a CSV has columns")
+        if getattr(columns, key):
+            raise data_error(where, f"data.{key} is set, but only a CSV has columns")
 
 
-def _run_user_code(source: object, where: str, seed: int) -> Raw:
+def _run_user_code(source: object, where: str, seed: int) -> RawData:
     try:
         if isinstance(source, str):
             # Apart from the call, whose draws must not depend on whether the module was already imported.
@@ -94,12 +94,12 @@ def _run_user_code(source: object, where: str, seed: int) -> Raw:
     except DataError:
         raise
     except ConfigError as error:
-        raise fault(where, str(error)) from None
+        raise data_error(where, str(error)) from None
     except (Exception, SystemExit) as error:
         file, line = user_code.where_raised(error)
-        is_theirs = not file.startswith((user_code.PACKAGE_FOLDER + os.sep, "<frozen"))
-        place = f" ({file}, line {line})" if is_theirs else ""
-        raise fault(where, f"{type(error).__name__}: {' '.join(str(error).split())}{place}") from error
+        is_in_user_code = not file.startswith((user_code.PACKAGE_FOLDER + os.sep, "<frozen"))
+        place = f" ({file}, line {line})" if is_in_user_code else ""
+        raise data_error(where, f"{type(error).__name__}: {' '.join(str(error).split())}{place}") from error
 
 
 def _read_digits() -> Dataset:

@@ -15,9 +15,7 @@ from pbbackend.tracking._tensorboard import TensorBoardReceiver
 from pbbackend.tracking._threads import replay
 from pbbackend.tracking._wandb import WandBReceiver
 
-__all__ = ["METRICS_FILE", "Receiver", "receivers_for", "replay", "resumed", "scope", "settle"]
-
-METRICS_FILE = "metrics.jsonl"
+__all__ = ["Receiver", "receivers_for", "replay", "resumed", "scope", "settle"]
 
 
 def _labels(**numbers: int | None) -> dict[str, int]:

@@ -12,11 +12,10 @@ JSON = '{\n"seed": 7,\n"train": {"lr": 0.5}\n}\n'
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.toml", TOML), ("a.json", JSON), ("a", TOML), ("a.txt", JSON)])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_file_reads_the_same_however_it_was_saved(name, text, encoding, mark, newline):
-    Path(name).write_bytes((mark + text.replace("\n", newline)).encode(encoding))
+def test_file_reads_the_same_with_a_byte_order_mark_and_any_line_ending(name, text, mark, newline):
+    Path(name).write_bytes((mark + text.replace("\n", newline)).encode())
     assert Config.load(name) == Config.from_dict({"seed": 7, "train": {"lr": 0.5}})
 
 
@@ -50,21 +49,36 @@ def test_file_reads_the_same_however_it_was_saved(name, text, encoding, mark, ne
         pytest.param("a.toml", b"#" * (1 << 20) + b"\n", "over 1 MiB", id="a byte too long"),
     ],
 )
-def test_unreadable_content_is_one_line_with_file_and_place(name, content, message):
+def test_unreadable_content_is_a_one_line_error_with_file_and_place(name, content, message):
     Path(name).write_bytes(content)
     with pytest.raises(ConfigError, match=f"^{name}: .*{message}") as caught:
         Config.load(name)
     assert "\n" not in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    ("encoding", "name"),
-    [("cp1252", "données d'été"), ("cp1252", "Länge (µm) °C €"), ("cp1250", "długość"), ("cp1251", "данные")],
-)
-def test_file_in_a_windows_code_page_keeps_its_accents(tmp_path, encoding, name):
+@pytest.mark.parametrize("name", ["données d'été", "Länge (µm) °C €", "długość", "данные"])
+def test_text_outside_ascii_is_kept(tmp_path, name):
     Path(f"{name}.csv").touch()
-    Path("a.toml").write_text(f'data.source = "{name}.csv"', encoding=encoding)
+    Path("a.toml").write_text(f'data.source = "{name}.csv"', encoding="utf-8")
     assert Config.load("a.toml").data.source == f"{tmp_path}/{name}.csv"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding", "line"),
+    [
+        ("a.toml", 'seed = 7\r\nmodel.args.word = "été"', "cp1252", 2),
+        ("a.toml", "seed = 7\r\r# данные", "cp1251", 3),
+        ("a.toml", TOML, "utf-16", 1),
+        ("a.json", JSON, "utf-16", 1),
+        ("a.json", JSON, "utf-16-le", 1),
+        ("a.toml", "seed = 7", "utf-16-be", 1),
+        ("a.json", JSON, "utf-32", 1),
+    ],
+)
+def test_another_encoding_is_named_as_the_cause(name, text, encoding, line):
+    Path(name).write_bytes(text.encode(encoding))
+    with pytest.raises(ConfigError, match=f"^{name}: line {line} is not UTF-8: .*encoding; save it as UTF-8$"):
+        Config.load(name)
 
 
 def test_keys_and_choices_are_read_in_any_case_but_arguments_keep_theirs():

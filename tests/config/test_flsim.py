@@ -100,12 +100,12 @@ def test_missing_sections_take_flsims_defaults():
 
 
 @pytest.mark.parametrize(("server", "weighting"), [("sync", None), ("accavg", "accuracy"), ("magavg", "magnitude")])
-def test_synchronous_server_leaves_the_async_section_aside(server, weighting):
+def test_synchronous_server_ignores_the_async_section(server, weighting):
     strategy = load({**IQUA, "server": server, "async": FORK["async"]}).strategy
     assert (strategy.name, strategy.weighting, strategy.alpha) == ("fedavg", weighting, None)
 
 
-def test_range_serves_without_a_size_and_shards_need_neither():
+def test_range_applies_without_a_size_and_shards_need_neither():
     assert load({"data": {"partition": {"size": 0, "range": [3, 5]}}}).data.size_range == (3, 5)
     data = load({"data": {"partition": {"size": 9}, "IID": False, "shard": {"per_client": 3}}}).data
     assert (data.partition, data.shards_per_client, data.size) == ("shard", 3, None)
@@ -149,12 +149,12 @@ def test_keys_without_effect_are_named_in_one_warning():
         ({"link_speed": {"min": 9, "max": 3}}, "link_speed.min is 9, but link_speed.max is only 3"),
     ],
 )
-def test_what_would_change_the_result_is_refused_in_flsims_words(change, message):
+def test_what_would_change_the_result_is_refused_under_flsims_key_names(change, message):
     with pytest.raises(ConfigError, match=f"^flsim.json: .*{message}"):
         load({**IQUA, **change})
 
 
-def test_overrides_stand_in_for_what_is_not_supported():
+def test_overrides_can_replace_what_is_not_supported():
     values = {**IQUA, "model": "CIFAR-10", "server": "kmeans", "paths": {"data": "nowhere"}}
     config = load(values, "model.name=2nn", "data.source=digits", "strategy.name=fedavg", "train.rounds=2")
     assert (config.model.name, config.data.source, config.train.rounds) == ("2nn", "digits", 2)
@@ -166,6 +166,6 @@ def test_override_displaces_the_keys_that_it_clashes_with():
 
 
 @pytest.mark.parametrize("values", [{"train": {}, "server": "basic"}, {"model": "cnn"}])
-def test_slip_in_a_config_of_ours_is_not_taken_for_flsim(values):
+def test_mistake_in_a_config_of_ours_is_not_taken_for_flsim(values):
     with pytest.raises(ConfigError, match=r"unknown key server|must be a section"):
         load(values)

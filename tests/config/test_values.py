@@ -42,7 +42,7 @@ def test_derived_counts_follow_an_override():
     assert Config.from_dict({"clients": {"total": 50}}, ["clients.total=4"]).clients.min_reports == 2
 
 
-def test_an_int_serves_for_a_float():
+def test_an_int_is_accepted_for_a_float():
     assert repr(Config.from_dict({"train": {"lr": 1}}).train.lr) == "1.0"
 
 
@@ -111,7 +111,7 @@ def test_text_key_keeps_text_that_looks_like_something_else(tmp_path, name):
     assert Config.from_dict({}, [f"data.source={name}"]).data.source == str(tmp_path / name)
 
 
-def test_last_override_wins_even_over_a_faulty_value():
+def test_last_override_wins_even_over_a_bad_value():
     assert Config.from_dict({"seed": "x"}, ["seed=2", "seed=3"]).seed == 3
 
 
@@ -133,7 +133,7 @@ def test_config_survives_a_round_trip_through_another_folder(tmp_path):
     ),
     overrides=st.lists(st.text() | st.builds("{}={}".format, st.sampled_from(KEYS), st.text()), max_size=1),
 )
-def test_any_input_gives_a_config_or_one_line(key, value, overrides):
+def test_any_input_gives_a_config_or_a_one_line_error(key, value, overrides):
     for name in reversed(key.split(".")):
         value = {name: value}
     try:

@@ -128,7 +128,7 @@ def test_missing_file_is_named(tmp_path):
         (header(2, 4, 3) + bytes(24), f"4x3, but those of {TRAIN_IMAGES} are 3x4"),
     ],
 )
-def test_faulty_file_is_named_with_the_cause(tmp_path, pack, content, cause):
+def test_bad_file_is_named_with_the_cause(tmp_path, pack, content, cause):
     write_set(tmp_path)
     (tmp_path / TEST_IMAGES).write_bytes(pack(content))
     with pytest.raises(DataError, match=f"{TEST_IMAGES}: .*{cause}"):

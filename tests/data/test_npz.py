@@ -130,10 +130,12 @@ def test_damage_anywhere_is_refused_or_harmless(save):
     path = save(x=X[:10], y=Y[:10])
     whole, expected = path.read_bytes(), load(path).train_x
     for place in range(len(whole)):
-        for damaged in (whole[:place], whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :]):
-            path.write_bytes(damaged)
-            try:
-                found = load(path).train_x
-            except DataError:
-                continue
-            assert np.array_equal(found, expected)
+        path.write_bytes(whole[:place])
+        with pytest.raises(DataError):
+            load(path)
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :])
+        try:
+            found = load(path).train_x
+        except DataError:
+            continue
+        assert np.array_equal(found, expected)

@@ -72,6 +72,7 @@ finders = list(sys.meta_path)
 load("late.py:plain")
 assert "torch" not in sys.modules and sys.meta_path == finders
 assert (load("late.py:make").train_x == load("late.py:make").train_x).all()
+assert type(sys.modules["torch"].__loader__).__name__ == "SourceFileLoader" and sys.meta_path == finders
 """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
 
@@ -87,7 +88,7 @@ assert (load("late.py:make").train_x == load("late.py:make").train_x).all()
         ("def make(): ...", "of type NoneType, but must be a data set"),
     ],
 )
-def test_fault_in_the_code_is_one_line_with_its_place(tmp_path, monkeypatch, code, message):
+def test_error_in_the_code_is_a_one_line_error_with_its_place(tmp_path, monkeypatch, code, message):
     monkeypatch.setattr(sys, "path", list(sys.path))
     path = tmp_path / f"{tmp_path.name}.py"
     path.write_text(code)

@@ -39,7 +39,7 @@ def covers_once(split, total, rows=6000):
 
 @settings(derandomize=True, deadline=None)
 @given(y=st.lists(st.integers(0, 6), min_size=1, max_size=200), seed=st.integers(0, 2**32), data=st.data())
-def test_iid_deals_every_sample_once_and_evenly(y, seed, data):
+def test_iid_assigns_every_sample_once_and_evenly(y, seed, data):
     total = data.draw(st.integers(1, len(y)))
     split = divide(total, y, seed=seed)
     held = counts(split, total, y)
@@ -102,7 +102,7 @@ def test_shards_are_cuts_of_the_sorted_labels(total, each):
         assert sorted(LABELS[rows]) == sorted(np.concatenate([cuts[shard] for shard in split.shards(client)]))
 
 
-def test_dynamic_shards_are_dealt_again_at_each_draw():
+def test_dynamic_shards_are_picked_again_at_each_draw():
     split = divide(100, partition="shard", loading="dynamic")
     assert split.shards(0, 1) != split.shards(0, 2)
     for draw in range(5):
@@ -128,7 +128,7 @@ def test_dirichlet_leaves_no_client_empty(total):
 
 
 @pytest.mark.parametrize("sizes", [{}, {"size": 500}])
-def test_dynamic_dirichlet_client_keeps_its_taste(sizes):
+def test_dynamic_dirichlet_client_keeps_its_label_shares(sizes):
     split = divide(10, partition="dirichlet", loading="dynamic", **sizes)
     first, second = (counts(split, 10, draw=draw) for draw in (0, 1))
     assert (np.abs(first - second) / first.sum(axis=1, keepdims=True)).max() < 0.12
@@ -158,7 +158,7 @@ def test_rows_depend_only_on_seed_client_and_draw(partition, sizes, loading):
 
 
 @pytest.mark.parametrize("loading", ["static", "dynamic"])
-def test_tail_of_a_client_has_all_of_its_labels(loading):
+def test_last_rows_of_a_client_have_all_of_its_labels(loading):
     assert len(set(LABELS[divide(5, loading=loading).indices(0, 0)[-200:]])) == 10
 
 

@@ -32,7 +32,7 @@ class ConfigWarning(UserWarning):
     """A config loads, but some of its keys have no effect."""
 
 
-def fault(where: str, what: str) -> ConfigError:
+def config_error(where: str, what: str) -> ConfigError:
     return ConfigError(printable(f"{where}: {what}" if where else what))
 
 
@@ -40,7 +40,7 @@ def unknown_key(name: str, keys: dict[str, Key]) -> str:
     """Say that the dotted `name` does not exist, and what does."""
     section, _, leaf = name.rpartition(".")
     siblings = {_leaf(key): key for key in keys if key.rpartition(".")[0] == section}
-    # The right word under the wrong heading is as common as a slip of the finger.
+    # The right key in the wrong section is as common as a typo.
     elsewhere = [key for key in keys if _leaf(key) == leaf]
     if not siblings and (match := nearest(name, keys)):
         advice = f"did you mean {match}?"
@@ -56,11 +56,11 @@ def unknown_key(name: str, keys: dict[str, Key]) -> str:
 
 
 def explain(error: ValidationError, keys: dict[str, Key]) -> tuple[str, str]:
-    """Return the dotted key of the first fault, and a sentence about it."""
-    faults = error.errors(include_url=False)
-    first = next((details for details in faults if details["type"] == "extra_forbidden"), faults[0])
+    """Return the dotted key of the first error, and a sentence about it."""
+    errors = error.errors(include_url=False)
+    first = next((details for details in errors if details["type"] == "extra_forbidden"), errors[0])
     name = ".".join(str(part) for part in first["loc"] if isinstance(part, str) or first["type"] == "invalid_key")
-    more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
+    more = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
     return name, _sentence(name, first, keys) + more
 
 

@@ -83,7 +83,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("content", "message"), FAULTS, ids=[message for _, message in FAULTS])
-def test_fault_names_file_place_and_cause(content, message):
+def test_error_names_file_place_and_cause(content, message):
     assert message in message_for(content)
 
 
@@ -99,7 +99,7 @@ def test_fault_names_file_place_and_cause(content, message):
         ("a,a,label\n" + ROWS, {"ignore": ["a"]}, "the name of both column 1 and column 2"),
     ],
 )
-def test_column_that_cannot_be_meant_is_refused(content, options, message):
+def test_unusable_column_setting_is_refused(content, options, message):
     assert message in message_for(content, **options)
 
 
@@ -150,7 +150,7 @@ CELLS = st.sampled_from(["", " ", "1", "0", "2,5", "1.234", "x", "label", "id", 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow], deadline=None)
 @given(rows=st.lists(st.lists(CELLS, max_size=4), max_size=6), separator=st.sampled_from(",;\t"))
-def test_any_table_gives_data_or_one_line(rows, separator):
+def test_any_table_gives_data_or_a_one_line_error(rows, separator):
     Path("a.csv").write_text("\n".join(map(separator.join, rows)))
     try:
         data = load("a.csv")

@@ -68,7 +68,7 @@ def message_for(toml, overrides=()):
         ("strategy.name = 'scaffold'\ntrain.optimizer = 'adam'", 'train.optimizer is "adam", but'),
     ],
 )
-def test_fault_names_file_key_and_cause(toml, message):
+def test_error_names_file_key_and_cause(toml, message):
     assert message_for(toml).startswith(f"run.toml: {message}")
 
 
@@ -108,11 +108,11 @@ def test_key_like_no_other_gets_the_keys_of_its_section():
         ("clients.per_round=101", "clients.per_round is 101, but clients.total is only 100"),
     ],
 )
-def test_faulty_override_is_named(override, message):
+def test_bad_override_is_named(override, message):
     assert message_for("seed = 1", ["seed=2", override]) == f'run.toml with override "{override}": {message}'
 
 
-def test_fault_in_the_file_is_not_blamed_on_an_override():
+def test_error_in_the_file_is_not_blamed_on_an_override():
     assert message_for("train.lr = -1", ["train.rounds=2"]).startswith("run.toml: train.lr")
 
 

@@ -1,4 +1,4 @@
-"""Guessing the encoding of a file."""
+"""Guessing the encoding of a CSV file."""
 
 import json
 import re
