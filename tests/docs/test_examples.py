@@ -1,7 +1,7 @@
-"""Every block of code in the manual is run by a test here, or is in NOT_RUN with the reason.
+"""Every block of code in the manual, and every released one that it dropped, is run here or is in NOT_RUN.
 
-A block is named "page: words", by words that no other block of its page has. Examples that train do so in this process,
-with clients inline: that gives the same bits as stubs, and torch is imported once.
+A block is named "page: words", by words that no other block of its page has. Most examples that train do so in this
+process, with clients inline: that gives the same bits as stubs, and torch is imported once.
 """
 
 import ast
@@ -18,33 +18,25 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from typer.testing import CliRunner
 
 import pbbackend as pb
 from pbbackend import cli
 from pbbackend.config import Config
 from pbbackend.data import load
-from pbbackend.tracking import _lines
+from pbbackend.tracking import read_metrics
 from support import manual
 from support.logs import Collector, until
 
 NOT_RUN = {
     "README: make demo": "installs, and runs this suite",
     "development: make test-pythons": "installs, and needs other Pythons",
-    "experiments: plot_experiments.py": "installs, and makes 40 runs",
-    "federation-benchmark: make bench-federation": "a benchmark",
-    "federation-benchmark: --workloads": "a benchmark",
-    "log-benchmark: make bench": "a benchmark",
-    "log-benchmark: --sections": "a benchmark",
-    "ray: pip install": "installs, and starts Ray, as tests/ray does",
     "ray: ray start --head": "needs a cluster",
-    "ray-benchmark: make bench-ray": "a benchmark",
     "report: for name in": "needs Fashion-MNIST",
     "serving: uvicorn --app-dir": "installs; tests/serving runs this example under uvicorn",
-    "serving: gunicorn app:app": "tests/serving runs this example under gunicorn",
-    "soak: make soak": "takes 20 minutes",
-    "triton: pip install": "installs, and serves until it is stopped, as tests/serving does",
-    "triton: pbbackend serve runs/first": "serves until it is stopped, as tests/serving does",
+    "dropped: '.[ray]'": "installs, and starts Ray, as tests/ray does",
+    "dropped: gunicorn app:app": "tests/serving runs this example under gunicorn",
+    "dropped: '.[serve]'": "installs, and serves until it is stopped, as tests/serving does",
+    "dropped: pbbackend serve runs/first": "serves until it is stopped, as tests/serving does",
 }
 OUTPUT_LANGUAGES = {"", "text", "console"}
 
@@ -65,27 +57,35 @@ def code(request, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def inline(monkeypatch):
-    from pbbackend.federation import _federation
+def overrides(monkeypatch):
+    """The overrides that every `Federation` of this process gets. A test may add to them."""
+    from pbbackend.federation import Federation
 
-    monkeypatch.setattr(_federation, "Stubs", _federation.Inline)
+    overrides = ["runtime.executor=inline"]
+    init = Federation.__init__
+
+    def init_with_overrides(self, config, **options):
+        init(self, Config.from_dict(config.to_dict(), overrides), **options)
+
+    monkeypatch.setattr(Federation, "__init__", init_with_overrides)
+    return overrides
 
 
 @pytest.fixture
-def shell(code, inline):
-    """Runs the pbbackend commands of a script, with `pbbackend run` cut to two rounds. Returns what they printed."""
+def shell(code, overrides, monkeypatch, capfd):
+    """Runs the pbbackend commands of a script in this process. Returns what they printed."""
     Path("examples").symlink_to(manual.ROOT / "examples")
     Path("run.toml").write_text(manual.find("config: seed = 7").text)
 
     def run(script):
-        printed = ""
-        for program, *words in manual.commands(script):
-            assert program == "pbbackend"
-            shorter = ["--set", "train.rounds=2"] if words[0] == "run" else []
-            done = CliRunner().invoke(cli._app(), [*words, *shorter], catch_exceptions=False)
-            assert done.exit_code == 0, done.output
-            printed += done.stdout
-        return printed
+        capfd.readouterr()
+        for words in manual.commands(script):
+            assert words[0] == "pbbackend"
+            monkeypatch.setattr(sys, "argv", words)
+            with pytest.raises(SystemExit) as ended:
+                cli.main()
+            assert ended.value.code == 0
+        return capfd.readouterr().out
 
     thresholds = gc.get_threshold()  # `pbbackend run` changes them.
     yield run
@@ -110,14 +110,53 @@ def finished_runs():
     return sorted(path.parent.name for path in Path().glob("runs/*/summary.json"))
 
 
+def summary(run):
+    return json.loads(Path("runs", run, "summary.json").read_text())
+
+
 def test_every_block_is_run_or_has_a_reason_why_not():
     known = [manual.find(name) for name in [*_run_by_a_test, *NOT_RUN]]
-    examples = [block for block in manual.blocks(*manual.PAGES) if block.language not in OUTPUT_LANGUAGES]
+    examples = [block for block in manual.blocks(*manual.FILES) if block.language not in OUTPUT_LANGUAGES]
     assert [str(block) for block in examples if block not in known] == []
     assert len(set(known)) == len(known)
 
 
-@runs("README: pb.LogHub", "logging: multiprocessing.Pool")
+@runs(["tutorial: SIGKILL", "tutorial: Z INFO"])
+def test_the_record_of_a_killed_worker_is_shown(code, box):
+    source, shown = code
+    (box / "crash.py").write_text(source)
+    done = box.command(sys.executable, "crash.py").finish()
+    assert done.stderr.partition(" ")[2] == shown.partition(" ")[2]
+
+
+@runs(["tutorial: pbbackend report", "tutorial: --resume"])
+def test_two_runs_on_a_table_are_compared_and_one_is_extended(code, shell):
+    compare, extend = code
+    shell(compare)
+    assert finished_runs() == ["a", "b"]
+    assert "fedadam" in Path("report.html").read_text()
+    assert summary("a")["rounds"] == 30
+    assert "round=40]" in shell(extend).splitlines()[-1]
+    shell("pbbackend run examples/pumps.toml --out runs/unbroken --set train.rounds=40")
+    assert summary("a")["weights_sha256"] == summary("unbroken")["weights_sha256"]
+
+
+@runs("tutorial: lambda")
+def test_a_model_from_a_lambda_learns_on_real_stubs(code):
+    Path("examples").symlink_to(manual.ROOT / "examples")
+    result = execute(*code)["result"]
+    assert result.load_weights()["weight"].shape == (3, 3)
+    assert result.accuracy > 0.8
+
+
+@runs("logging: pb.FileSink")
+def test_a_record_reaches_the_file_and_the_console(code, capfd):
+    execute(*code)
+    assert capfd.readouterr().err == Path("run.log").read_text()
+    assert Path("run.log").read_text().endswith(" step 1 loss 0.2500\n")
+
+
+@runs("README: pb.LogHub")
 def test_workers_log_into_one_file_and_the_console(code, box):
     done = as_a_script(box, *code)
     lines = r"(\S+ INFO \S+ app\.py:8 \[client=\d\] step 1 loss 0\.2500\n){4}"
@@ -126,9 +165,18 @@ def test_workers_log_into_one_file_and_the_console(code, box):
 
 
 @runs("README: Federation(")
-def test_the_first_federation_learns_on_real_stubs(code, box):
+def test_the_first_federation_learns(code, overrides, capsys):
+    execute(*code)
+    assert re.fullmatch(r"0\.[89]\d* [0-9a-f]{64}\n", capsys.readouterr().out)
+
+
+@runs("federation: class Tiring")
+def test_a_script_trains_its_own_model_and_client_on_real_stubs(code, box):
+    from safetensors.torch import load_file
+
     done = as_a_script(box, *code)
-    assert re.fullmatch(r"0\.[89]\d* [0-9a-f]{64}\n", done.stdout + done.stderr)
+    assert done.stdout + done.stderr == ""
+    assert load_file("runs/own/model.safetensors")["1.weight"].shape == (10, 64)
 
 
 @runs("README: pb.StubPool")
@@ -161,15 +209,11 @@ def test_levels_fields_the_handler_and_attaching_shape_the_log(code, box):
     ]
 
 
-@runs(
-    ["ipc: Ring(capacity_bytes", "ipc: step 0\n"],
-    ["ipc: Condition()", "ipc: 42 True"],
-    ["ipc: Arena()", "ipc: array([0, 2, 4])"],
-)
-def test_a_primitive_prints_what_the_page_shows(code, box):
-    source, output = code
-    done = as_a_script(box, source)
-    assert (done.stdout, done.stderr) == (output, "")
+@runs("ipc: Ring(capacity_bytes", "ipc: Condition()", "ipc: Arena()")
+def test_a_primitive_prints_what_the_page_says(code, box):
+    said = re.match(r"```\n\nIt prints (.*?)\.\s", manual.read("ipc").partition(*code)[2])
+    done = as_a_script(box, *code)
+    assert (done.stdout.splitlines(), done.stderr) == (manual.spans(said[1]), "")
 
 
 @runs(["embedding: class Scaler", "embedding: pool.submit(", "embedding: pool.acall("])
@@ -181,15 +225,20 @@ def test_hosts_print_what_their_comments_say(code, box):
 
 
 @runs(["tracking: TBWriter().add_scalar", "tracking: SummaryRecord(", "tracking: pd.read_json"])
-def test_a_tracked_point_is_read_back(code, box):
-    done = as_a_script(box, "\n".join([*code, "assert list(counted.value) == list(everything.value) == [0.4]"]))
-    assert (done.stdout, done.stderr) == ("[('loss', 12, 0.4)]\n", "")
+def test_a_tracked_point_is_read_back(code, capfd):
+    names = execute(*code)
+    assert tuple(capfd.readouterr()) == ("[('loss', 12, 0.4)]\n", "")
+    assert list(names["counted"].value) == list(names["everything"].value) == [0.4]
 
 
 @runs('tracking: {"format":1')
-def test_the_sample_line_is_a_point(code):
-    line = _lines.parse(code[0].encode(), Path("metrics.jsonl"))
-    assert (line.task, line.attempt, line.point.site, line.point.value, line.point.step) == (17, 1, "client-3", 0.4, 12)
+def test_the_sample_line_is_a_point_once_its_task_is_settled(code):
+    line = json.loads(*code)
+    settle = {key: line[key] for key in ("format", "time", "worker", "task", "attempt")} | {"type": "settle"}
+    Path("metrics.jsonl").write_text(*code)
+    assert list(read_metrics("metrics.jsonl")) == []
+    Path("metrics.jsonl").write_text(f"{code[0]}{json.dumps(settle)}\n")
+    assert [(point.site, point.value, point.step) for point in read_metrics("metrics.jsonl")] == [("client-3", 0.4, 12)]
 
 
 @runs(["config: seed = 7", "config: Config.load("])
@@ -218,8 +267,8 @@ def test_data_loads(code):
     assert load(names["make"]).train_x.shape == (800, 20)
 
 
-@runs("federation: runs/first", "federation: class Tiring", "strategies: class Median", "callbacks: class Best")
-def test_a_federation_finishes(code, inline):
+@runs("dropped: Federation(", "strategies: class Median", "callbacks: class Best")
+def test_a_federation_finishes(code, overrides):
     execute(*code)
     assert finished_runs() == sorted(re.findall(r'out="runs/(\w+)"', *code)) != []
 
@@ -230,21 +279,16 @@ def test_a_federation_finishes(code, inline):
     "experiments: slow_links.toml",
     "federation: --resume",
 )
-def test_commands_finish_their_runs(code, shell):
+def test_commands_finish_their_runs(code, shell, overrides):
+    overrides.append("train.rounds=2")
     shell(*code)
     asked = re.findall(r"(?:--out runs/|pbbackend (?=demo))(\w+)", *code)
     assert finished_runs() == sorted(set(asked)) != []
 
 
-@runs("README: pumps.toml")
-def test_two_runs_on_a_table_are_compared(code, shell):
-    shell(*code)
-    assert finished_runs() == ["a", "b"]
-    assert "fedadam" in Path("report.html").read_text()
-
-
 @runs(["report: compare.html", "troubleshooting: pbbackend logs", "run-folder: labels.safetensors"])
-def test_a_run_folder_gives_a_report_a_log_and_a_label_mix(code, shell):
+def test_a_run_folder_gives_a_report_a_log_and_a_label_mix(code, shell, overrides):
+    overrides.append("train.rounds=2")
     report, logs, labels = code
     shell("pbbackend run run.toml --out runs/a\npbbackend run run.toml --out runs/b")
     shell(report)
@@ -254,7 +298,7 @@ def test_a_run_folder_gives_a_report_a_log_and_a_label_mix(code, shell):
 
 
 @runs(["serving: LiveModel()", "serving: class Predictor"])
-def test_a_model_answers_while_it_trains(code, inline):
+def test_a_model_answers_while_it_trains(code, overrides):
     import torch
 
     from pbbackend.federation import Federation

@@ -4,19 +4,13 @@ import ast
 import re
 
 import pytest
-import typer.main
 
-from pbbackend import cli
-from pbbackend.config import Config
-from pbbackend.config._schema import keys_of
 from support import manual
-
-COMMANDS = typer.main.get_command(cli._app()).commands
 
 
 def command_lines(program):
     """From every block that is not Python, whether or not a test runs it. `[--flag]` counts as `--flag`."""
-    for block in manual.blocks(*manual.PAGES):
+    for block in manual.blocks(*manual.FILES):
         if block.language == "sh" or re.search(rf"(?m)^(\$ )?{program} ", block.text):
             text = re.sub(r"\[(--[^\]]+)\]", r"\1", block.text)
             yield from ((block, words[1:]) for words in manual.commands(text) if words[0] == program)
@@ -60,27 +54,27 @@ def test_every_command_line_passes_the_parser_and_overrides_real_keys():
     assert {name for _, (name, *_) in lines} >= {"run", "report", "serve", "recover", "replay"}
     for block, (name, *words) in lines:
         try:
-            given = COMMANDS[name].make_context(name, words).params
+            given = manual.parsers()[name].make_context(name, words).params
         except Exception as error:
             pytest.fail(f"{block}: pbbackend {name}: {error!r}")
         for override in given.get("overrides") or ():
-            assert override.partition("=")[0] in keys_of(Config), str(block)
+            assert override.partition("=")[0] in manual.config_defaults(), str(block)
 
 
 def test_commands_and_flags_that_the_text_names_exist():
     named = list(mentions("pbbackend"))
-    assert {name for _, (name, *_) in named} == set(COMMANDS)
+    assert {name for _, (name, *_) in named} == set(manual.parsers())
     for page, (name, *words) in named:
-        flags = {flag for parameter in COMMANDS[name].params for flag in parameter.opts}
-        assert {word for word in words if word.startswith("-")} <= flags, page
+        assert {word for word in words if word.startswith("-")} <= manual.flags(name), page
 
 
 @pytest.mark.parametrize(
-    ("name", "page", "heading"), [("logs", "troubleshooting", "pbbackend logs"), ("serve", "triton", "The command")]
+    ("name", "page", "heading"),
+    [("logs", "logging", "Reading a log"), ("replay", "tracking", "Outages"), ("serve", "triton", "The command")],
 )
-def test_a_table_of_flags_has_those_of_its_command(name, page, heading):
-    shown = {span.split()[0] for row in manual.rows(manual.section(page, heading)) for span in manual.spans(row[0])}
-    assert shown == {flag for parameter in COMMANDS[name].params for flag in parameter.opts if flag.startswith("--")}
+def test_the_section_on_a_command_has_its_flags_and_no_others(name, page, heading):
+    spans = manual.spans(manual.section(page, heading))
+    assert {span.split()[0] for span in spans if span.startswith("--")} == manual.flags(name)
 
 
 def test_make_targets_exist():
@@ -89,9 +83,8 @@ def test_make_targets_exist():
 
 
 def test_every_message_under_troubleshooting_is_in_the_source():
-    files = [*manual.ROOT.glob("pbbackend/**/*.py"), *manual.ROOT.glob("stub/*.py"), manual.ROOT / "setup.py"]
+    files = [*manual.ROOT.glob("pbbackend/**/*.py"), *manual.ROOT.glob("stub/*.py")]
     source = "\n".join(text for file in files for text in strings_of(ast.parse(file.read_text("utf-8"))))
-    symptoms = manual.read("troubleshooting").partition("\n## pbbackend ")[0]
-    quoted = [message for row in manual.rows(symptoms) for message in manual.spans(row[0])]
-    assert len(quoted) > 50
+    quoted = re.findall(r"\*\*`([^`]+)`\*\*", manual.read("troubleshooting"))
+    assert len(quoted) > 20
     assert [text for text in quoted if not re.search(".+".join(map(re.escape, text.split("..."))), source)] == []

@@ -1,30 +1,21 @@
-"""The manual's tables and figures against the code."""
+"""The manual's keys, defaults, file formats and limits are those of the product."""
 
 import csv
+import importlib
 import inspect
 import json
 import math
 import re
-from functools import reduce
-from operator import getitem
 
 import pytest
 from safetensors import safe_open
 
+import pbbackend as pb
 from pbbackend._core import native
-from pbbackend.config import Config, _files, _sections, _strategy, _values
-from pbbackend.config._schema import keys_of
-from pbbackend.data import _csv_numbers, _limits
-from pbbackend.ipc import codec
-from pbbackend.log import _route, _wire
-from pbbackend.log.fields import _MAX_DEPTH
-from pbbackend.pool import StubPool, _channel
-from pbbackend.report import _curves, _images, _labels, _page, _problems, _timeline
-from pbbackend.serving import _config, _metric_table, _settings
-from pbbackend.tracking import _checks, _histograms
+from pbbackend.config import Config
 from support import manual
 
-KEYS = {name: key for name, key in keys_of(Config).items() if not key.section}
+PACKAGE = manual.ROOT / "pbbackend"
 
 
 def size(count_bytes):
@@ -36,9 +27,38 @@ def power_of_ten(number):
     return f"{number:g}".replace("+", "")
 
 
-def defined(header, name):
+def constant(package, name, files="*.py"):
+    """The value of a constant, with or without its underscore, in whichever of the package's files defines it."""
+    definition = re.compile(rf"^(_?{name})\b.* = ", re.MULTILINE)
+    sources = {path: path.read_text("utf-8") for path in (PACKAGE / package).rglob(files)}
+    found = {path: match[1] for path, source in sources.items() if (match := definition.search(source))}
+    assert len(found) == 1, f"one file of {package} must define {name}, but these do: {list(found)}"
+    [(path, spelling)] = found.items()
+    module = ".".join(path.relative_to(manual.ROOT).with_suffix("").parts)
+    return getattr(importlib.import_module(module), spelling)
+
+
+def defined(name):
     """A constant that the C core does not export."""
-    return int(re.search(rf"#define {name} (\d+)", (manual.ROOT / "pbbackend/_core/log" / header).read_text())[1])
+    headers = "".join(path.read_text("utf-8") for path in (PACKAGE / "_core").rglob("*.h"))
+    return int(re.search(rf"#define {name} (\d+)", headers)[1])
+
+
+def default(function, parameter):
+    return inspect.signature(function).parameters[parameter].default
+
+
+def refusal(*overrides):
+    """Why a config with these overrides is refused, or "" if it is not."""
+    try:
+        Config.from_dict({}, overrides)
+    except pb.ConfigError as error:
+        return str(error)
+    return ""
+
+
+def largest(key):
+    return re.search(r"must be at most ([\d,]+)", refusal(f"{key}={10**12}"))[1]
 
 
 def missing(page, phrases):
@@ -52,120 +72,150 @@ def metadata(path):
 
 
 def documented_keys():
-    return [(name.strip("`"), *rest) for name, *rest in manual.rows(manual.section("config", "Keys"))]
+    """Each key's name, its default as JSON or "" for none, and the meaning in its row."""
+    for keys, meaning in manual.rows(manual.section("config", "Keys")):
+        for span in manual.spans(keys):
+            name, _, shown = span.partition("=")
+            yield name, shown, meaning
 
 
 def test_the_config_table_has_every_key_with_its_default():
-    def spelt_default(name):
-        default = reduce(getitem, name.split("."), Config.from_dict({}).to_dict())
-        return "unset" if default is None else f"`{json.dumps(default)}`"
-
-    assert [(name, default) for name, default, _ in documented_keys()] == [(name, spelt_default(name)) for name in KEYS]
+    defaults = [(name, "" if value is None else json.dumps(value)) for name, value in manual.config_defaults().items()]
+    assert sorted((name, shown) for name, shown, _ in documented_keys()) == sorted(defaults)
 
 
 def test_the_config_table_has_every_choice_and_no_other():
-    for name, _, meaning in documented_keys():
-        if choices := {*KEYS[name].choices, *KEYS[name].builtins}:
-            assert set(re.findall(r'`"(\w+)"`', meaning)) == choices, name
+    shown = {name: set(re.findall(r'`"(\w+)"`', meaning)) for name, _, meaning in documented_keys()}
+    offered = {name: set(re.findall(r'"(\w+)"', refusal(f"{name}=?").partition("must be")[2])) for name in shown}
+    offered["data.source"] = {"digits"}  # Any other text is taken for a path, so its refusal lists no choices.
+    assert shown == offered
 
 
 def test_each_strategy_has_its_options_and_their_defaults():
     from pbbackend.federation import strategies
 
     classes = {name.lower(): value for name, value in vars(strategies).items() if inspect.isclass(value)}
-    table = manual.rows(manual.section("config", "Strategy options"))
-    shown = {name: manual.spans(options.partition(". ")[0]) for names, options in table for name in manual.spans(names)}
-    assert list(shown) == list(_strategy.OPTIONS)
+    table = manual.rows(manual.section("strategies", "Built in"))
+    shown = {manual.spans(name)[0]: manual.spans(options) for name, options, _ in table}
+    assert set(shown) == set(re.findall(r'"(\w+)"', refusal("strategy.name=?")))
+    samples = {
+        key: "0.5" for key, value in manual.config_defaults().items() if key.startswith("strategy.") and value is None
+    }
+    samples |= {"strategy.weighting": "uniform", "strategy.staleness": "hinge", "strategy.buffer": "2"}
     for name, options in shown.items():
-        parameters = inspect.signature(classes[name]).parameters
-        spelt = [f"{option} = {json.dumps(parameters[option].default)}" for option in _strategy.OPTIONS[name]]
-        assert [shown["fedavg"][0] if option == "weighting" else option for option in options] == spelt
+        taken = [key for key, value in samples.items() if not refusal(f"strategy.name={name}", f"{key}={value}")]
+        names = [key.removeprefix("strategy.") for key in taken]
+        spelt = {f"{option}={json.dumps(default(classes[name], option))}" for option in names}
+        assert {shown["fedavg"][0] if option == "weighting" else option for option in options} == spelt, name
 
 
 def test_every_file_column_and_key_of_a_run_is_described(tmp_path):
-    from support.federation import Runs, table
+    from pbbackend.federation import Federation
 
-    quantities = {"data.label": "speed_rpm", "data.ignore": ["id", "site", "condition"], "train.loss": "mse"}
-    runs = Runs(tmp_path)
-    for result in runs(), runs({"data.source": str(manual.ROOT / "examples/pumps.csv"), **quantities}):
-        out = result.out
-        names = [path.name for path in out.iterdir()] + [name for name in vars(result) if name != "out"]
-        names += [*table(out, "history")[0], *table(out, "clients")[0], *json.loads((out / "summary.json").read_text())]
-        names += [*metadata(out / "model.safetensors"), *metadata(out / "labels.safetensors")]
-        assert [name for name in names if not re.search(f"`{name}/?`", manual.read("run-folder"))] == []
-    assert {"x_scaling", "y_scaling"} <= set(names)
-
-
-def test_the_shared_memory_layout_is_the_current_one():
-    phrases = f"This is layout version {native.LAYOUT_VERSION}.", f"The frames start at {native.RING_HEADER_BYTES},"
-    assert missing("ipc", phrases) == []
+    quick = ["runtime.executor=inline", "train.rounds=1"]
+    quantities = ["data.label=speed_rpm", 'data.ignore=["id", "condition"]', "train.loss=mse"]
+    names = set()
+    for folder, overrides in ("classes", quick), ("quantities", quick + quantities):
+        out = Federation(Config.load(manual.ROOT / "examples/pumps.toml", overrides), out=tmp_path / folder).run().out
+        names |= {path.name for path in out.iterdir()} | json.loads((out / "summary.json").read_text()).keys()
+        for table in "history.csv", "clients.csv":
+            names.update(next(csv.reader((out / table).read_text().splitlines())))
+        names |= metadata(out / "model.safetensors").keys() | metadata(out / "labels.safetensors").keys()
+    assert [name for name in names if not re.search(f"`{name}/?`", manual.read("run-folder"))] == []
+    assert {"x_scaling", "y_scaling", "class_names", "client_names", "starts"} <= names
 
 
-def test_the_figures_in_the_table_of_limits_are_those_of_the_code():
-    table = manual.rows(manual.read("limits"))
-    assert {what: figure for what, figure, _ in table if re.search(r"\d", figure)} == {
-        "Nesting in a record's fields, past which a value is `...`": f"{_MAX_DEPTH} levels",
-        "A worker's or a level's name, past which it is cut": f"{_wire.MAX_NAME_CHARACTERS} characters",
-        "All names that have a level of their own": size(defined("hub_layout.h", "PB_LEVELS_BYTES")),
-        "A tracked point's tag": f"{_checks._MAX_TAG_CHARACTERS:,} characters",
-        "A config file": size(_files._LARGEST_FILE_BYTES),
-        "Its nesting, and the parts of a dotted key": f"{_files._DEEPEST} levels",
-        "A number in it": power_of_ten(_files._LARGEST_NUMBER),
-        "`clients.total`": f"{_sections._MOST_CLIENTS:,}",
-        "`data.size`, `data.size_range`, and all clients' shards together": f"{_values.MOST_SAMPLES:,}",
-        "`runtime.stubs`, `runtime.threads`": f"{_sections._MOST_WORKERS:,}",
-        "An array in memory, from any file": size(_limits.ARRAY_BYTES),
-        "Rows of an array, or lines of a CSV": f"{_limits.ROWS:,}",
-        "Classes": f"{_limits.CLASSES:,}",
-        "A CSV's text, unpacked": f"{size(_limits.CSV_BYTES)}; past {size(_limits.CSV_GZIP_FREE_BYTES)}, "
-        f"also {_limits.CSV_GZIP_RATIO} times the gzipped bytes read so far",
-        "A CSV's row": f"{_limits.CSV_COLUMNS:,} cells and {_limits.CSV_ROW_CHARACTERS:,} characters",
-        "A CSV's cell": f"{csv.field_size_limit():,} characters; a number, {power_of_ten(_csv_numbers._LARGEST)}",
-        "An `instance_group`'s `count`": f"{_config._MAX_INSTANCES:,}",
-    }
-    assert [what for what, _, where in table if not manual.links(where)] == []
+def logging_limits():
+    yield f"`ring_bytes` | {size(default(pb.LogHub, 'ring_bytes'))}"
+    yield f"`sink_timeout_s` | {default(pb.LogHub, 'sink_timeout_s'):g}"
+    yield f"{math.ceil(native.CONTROL_BYTES / 1024)} KiB a hub"
+    yield f"plus {math.ceil(native.WRITER_OVERHEAD / 1024)} KiB a writer"
+    yield f"{native.MAX_SLOTS:,} writers at once"
+    yield f"{defined('PB_MAX_OUTPUTS')} sinks, of which {defined('PB_MAX_FILES')} may be files"
+    yield f"A record may take {size(constant('log', 'MAX_RECORD_BYTES'))}"
+    yield f"Fields nest {constant('log', 'MAX_DEPTH')} levels"
+    yield f"name is cut at {constant('log', 'MAX_NAME_CHARACTERS')} characters"
+    yield f"their own level may take {size(defined('PB_LEVELS_BYTES'))}"
 
 
-LINKED_FIGURES = {
-    "logging": [
-        f"{math.ceil(native.CONTROL_BYTES / 1024)} KiB a hub",
-        f"plus {math.ceil(native.WRITER_OVERHEAD / 1024)} KiB a writer",
-        f"Writers at once | {native.MAX_SLOTS:,}",
-        f"{defined('drain.h', 'PB_MAX_OUTPUTS')}, of which {defined('hub_layout.h', 'PB_MAX_FILES')} files",
-        f"A record | {size(_route.MAX_RECORD_BYTES)}",
-    ],
-    "tracking": [f"just under {size(_route.MAX_RECORD_BYTES)}", f"none has over {_histograms._MAX_BINS}"],
-    "embedding": [
-        f"`max_queue` | {inspect.signature(StubPool).parameters['max_queue'].default:,}",
-        f"up to {_channel._MAX_DESCRIPTORS} at once",
-    ],
-    "ipc": [f"nest {codec._MAX_DEPTH} deep"],
-    "triton": [
-        f"`--max-body-bytes` | {size(_settings.MAX_BODY_BYTES)}",
-        f"`--max-queue` | {_settings.MAX_QUEUE}",
-        f"`--timeout-s` | {_settings.TIMEOUT_S:g}",
-        f"{size(_metric_table._TABLE_BYTES)} in all",
-    ],
-    "report": [
-        f"About {_curves._MAX_POINTS:,} points",
-        f"{_page._MAX_TABLE_ROWS} rows in its table",
-        f"Timeline | {_timeline._MAX_ROWS} clients",
-        f"first {_timeline._MAX_BARS:,} tasks",
-        f"Label mix | {_labels._MAX_CLIENTS} of",
-        f"{_images._MAX_TAGS} tags, the server and {_images._MAX_SITES} clients for each",
-        f"{_images._MAX_STEPS} steps for each of those; {_images._MAX_SIDE} pixels a side",
-        f"{_problems._MAX_KINDS} kinds of each, {_problems._MAX_KINDS_A_PLACE} from one line",
-        f"{_problems._HEADLINE_CHARACTERS} characters of the first line, and {_problems._BODY_CHARACTERS:,} of",
-    ],
+def tracking_limits():
+    yield f"A tag may have {constant('tracking', 'MAX_TAG_CHARACTERS'):,} characters"
+    yield f"just under {size(constant('log', 'MAX_RECORD_BYTES'))}"
+    yield f"by default and at most {constant('tracking', 'MAX_BINS')}"
+
+
+def embedding_limits():
+    yield f"`max_queue` | {default(pb.StubPool, 'max_queue'):,}"
+    yield f"`max_restarts` | {default(pb.StubPool, 'max_restarts')}"
+    yield f"up to {constant('pool', 'MAX_DESCRIPTORS')} at once"
+
+
+def ipc_limits():
+    yield f"This is layout version {native.LAYOUT_VERSION},"
+    yield f"nest {constant('ipc', 'MAX_DEPTH')} deep"
+
+
+def config_limits():
+    yield f"It may take {size(constant('config', 'LARGEST_FILE_BYTES'))}"
+    yield f"nest {constant('config', 'DEEPEST')} levels"
+    yield f"numbers up to {power_of_ten(constant('config', 'LARGEST_NUMBER'))}"
+    yield f"clients there are, up to {largest('clients.total')}"
+    yield f"both up to {largest('runtime.stubs')}"
+    yield f"both up to {largest('runtime.threads')}"
+
+
+def data_limits():
+    yield f"An array may take {size(constant('data', 'ARRAY_BYTES'))}"
+    yield f"{constant('data', 'ROWS'):,} rows or lines and {constant('data', 'CLASSES'):,} classes"
+    yield f"all shards, may be {largest('data.size')}"
+    yield f"unpack to {size(constant('data', 'CSV_BYTES'))}"
+    yield f"past {size(constant('data', 'CSV_GZIP_FREE_BYTES'))}, to {constant('data', 'CSV_GZIP_RATIO')} times"
+    yield f"{constant('data', 'CSV_COLUMNS'):,} cells and {constant('data', 'CSV_ROW_CHARACTERS'):,} characters"
+    yield f"a cell {csv.field_size_limit():,} characters"
+    yield f"Numbers go up to {power_of_ten(constant('data', 'LARGEST'))}"
+
+
+def triton_limits():
+    flags = {parameter.opts[0]: parameter.default for parameter in manual.parsers()["serve"].params}
+    yield f"`--host`, `--port` | {flags['--host']}, {flags['--port']}"
+    yield f"`--max-body-bytes` | {size(flags['--max-body-bytes'])}"
+    yield f"`--max-queue` | {flags['--max-queue']}"
+    yield f"`--timeout-s` | {flags['--timeout-s']:g}"
+    yield f"`count` up to {constant('serving', 'MAX_INSTANCES'):,}"
+    yield f"{size(constant('serving', 'TABLE_BYTES'))} of shared memory"
+
+
+def report_limits():
+    yield f"about {constant('report', 'MAX_POINTS'):,} points"
+    yield f"{constant('report', 'MAX_TABLE_ROWS')} rows of its table"
+    yield f"timeline of {constant('report', 'MAX_ROWS')} clients"
+    yield f"first {constant('report', 'MAX_BARS'):,} tasks"
+    yield f"label mix of {constant('report', 'MAX_CLIENTS', '*label*.py')} clients"
+    yield f"{constant('report', 'MAX_TAGS')} tags, from the server and {constant('report', 'MAX_SITES')} clients"
+    yield f"at {constant('report', 'MAX_STEPS')} steps, in {constant('report', 'MAX_SIDE')} pixels a side"
+    yield f"{constant('report', 'MAX_KINDS')} kinds of warning"
+    yield f"{constant('report', 'MAX_KINDS_A_PLACE')} from one line"
+    yield f"{constant('report', 'HEADLINE_CHARACTERS')} characters of the first line"
+    yield f"{constant('report', 'BODY_CHARACTERS'):,} of the rest"
+
+
+def ray_limits():
+    yield f"may come to {size(constant('federation/executors/ray', 'MAX_BYTES'))}"
+
+
+LIMITS = {
+    "logging": logging_limits,
+    "tracking": tracking_limits,
+    "embedding": embedding_limits,
+    "ipc": ipc_limits,
+    "config": config_limits,
+    "data": data_limits,
+    "triton": triton_limits,
+    "report": report_limits,
+    "ray": ray_limits,
 }
 
 
-@pytest.mark.parametrize("page", LINKED_FIGURES)
-def test_the_limits_that_stand_on_another_page_are_those_of_the_code(page):
-    assert missing(page, LINKED_FIGURES[page]) == []
-
-
-def test_the_limit_on_files_for_ray_is_that_of_the_code():
-    from pbbackend.federation.executors.ray.files import MAX_BYTES
-
-    assert missing("ray", [f"may come to {size(MAX_BYTES)}"]) == []
+@pytest.mark.parametrize("page", LIMITS)
+def test_the_limits_on_a_page_are_those_of_the_code(page):
+    assert missing(page, LIMITS[page]()) == []

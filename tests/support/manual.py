@@ -1,13 +1,18 @@
-"""Reads README.md and the pages under docs/. A page goes by its name without the suffix."""
+"""Reads README.md and the pages under docs/. A page goes by its name without the suffix.
 
+The released examples that the manual does not show are read in the same way, as the page "dropped".
+"""
+
+import functools
 import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+FILES = {**PAGES, "dropped": ROOT / "tests/released/dropped_examples.md"}
 
 _FENCE = re.compile(r"^( *)(```+|~~~+) *(\w*).*\n((?s:.*?))^ *\2$", re.MULTILINE)
 _LOOP = re.compile(r"^for (\w+) in (.+); do\n((?s:.*?))^done$", re.MULTILINE)
@@ -23,8 +28,9 @@ class Block(NamedTuple):
         return f"{self.page}.md:{self.line}"
 
 
+@functools.cache
 def read(page: str) -> str:
-    return PAGES[page].read_text("utf-8")
+    return FILES[page].read_text("utf-8")
 
 
 def prose(page: str) -> str:
@@ -85,3 +91,28 @@ def anchors(page: str) -> set[str]:
     """Those of the page's headings, as GitHub spells them."""
     headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@functools.cache
+def parsers() -> dict[str, Any]:
+    """The parser of each `pbbackend` command, by name."""
+    import typer.main
+
+    from pbbackend import cli
+
+    return typer.main.get_command(cli._app()).commands
+
+
+def flags(command: str) -> set[str]:
+    return {flag for parameter in parsers()[command].params for flag in parameter.opts if flag.startswith("-")}
+
+
+def config_defaults() -> dict[str, Any]:
+    """The default of every config key, by its dotted name."""
+    from pbbackend.config import Config
+
+    sections = Config.from_dict({}).to_dict()
+    top_level = {name: value for name, value in sections.items() if not isinstance(value, dict)}
+    return top_level | {
+        f"{name}.{key}": value for name in sections if name not in top_level for key, value in sections[name].items()
+    }
