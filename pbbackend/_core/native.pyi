@@ -1,4 +1,4 @@
-"""The C core, from native/. Private: the rest of pbbackend is its only caller."""
+"""The C core. Private: the rest of pbbackend is its only caller."""
 
 from collections.abc import Callable
 from collections.abc import Mapping as _Mapping
@@ -15,45 +15,38 @@ CONTROL_BYTES: Final[int]
 LAYOUT_VERSION: Final[int]
 WRITER_OVERHEAD: Final[int]
 MAX_SLOTS: Final[int]
-SITE_INLINE: Final[int]
+DIGEST_BYTES: Final[int]
 
 SENT: Final[int]
 DROPPED: Final[int]
 NO_HUB: Final[int]
 TOO_LARGE: Final[int]
 
-RECORD_TEXT: Final[int]
-RECORD_FIELDS: Final[int]
-RECORD_EXCEPTION: Final[int]
-RECORD_SPILLED: Final[int]
+KIND_LOG: Final[int]
+KIND_NOTICE: Final[int]
+KIND_POINT: Final[int]
+
 RECORD_CUT: Final[int]
-RECORD_NOTICE: Final[int]
 RECORD_VIA_LOGGING: Final[int]
 RECORD_FROM_SINK: Final[int]
 RECORD_ECHO: Final[int]
-RECORD_POINT: Final[int]
-
-STYLE_TEXT: Final[int]
-STYLE_COLOR: Final[int]
-STYLE_JSON: Final[int]
-STYLE_TRITON: Final[int]
-STYLE_TRITON_ISO8601: Final[int]
-STYLE_MSGPACK: Final[int]
-STYLE_METRICS: Final[int]
-STYLE_RELAY: Final[int]
 
 context_var: Final[ContextVar[dict[str, object] | None]]
 
-def checksum(mapping: Mapping, size: int, /) -> int:
-    """Of the first `size` bytes of a segment's body."""
+_RawRecord: TypeAlias = tuple[int, str, str, int, str, int, str, int, int, int, bytes, bytes, bytes]
+
+def encode_record(record: _RawRecord, worker: str, /) -> bytes:
+    """For `Drain.inject` and `Route.emit_spilled`. `worker` is for a record that names none."""
+
+def encode_point_file(suffix: str, digest: bytes, content: bytes, /) -> bytes:
+    """The message of a point that carries this file."""
 
 def levels_changed() -> None:
     """Makes every logger of this process ask for its level again."""
 
 def mark_hub_thread(record_flags: int, /) -> None:
-    """From now on this thread's log calls never wait, and its records carry these flags."""
+    """From this call on, this thread's log calls never wait, and its records carry these flags."""
 
-def thread_flags() -> int: ...
 def set_record_class(kind: type, attribute_count: int, pack_fields: Callable[..., bytes], /) -> None:
     """Says which LogRecords Route.forward may take. `pack_fields` gets the context, and for `extra` the attributes."""
 
@@ -111,32 +104,48 @@ class Control:
 
     def is_closed(self) -> bool: ...
     def has_ring(self, slot: int, /) -> bool: ...
+    def level_epoch(self) -> int:
+        """Changes whenever the levels do."""
+
     def read_levels(self) -> bytes: ...
     def write_levels(self, packed: bytes, /) -> None: ...
     def unfinished_write(self, file: int, /) -> tuple[int, int, int, bytes] | None:
         """Inode, start, end and first bytes of a batch that was begun and not committed."""
 
 @disjoint_base
-class Link:
-    """Raises BlockingIOError for a ring that is not free to reuse, and BrokenPipeError for a closed hub."""
+class HubConnection:
+    """Raises BlockingIOError for a ring that is not free to reuse, and BrokenPipeError for a closed hub.
 
-    def __new__(cls, control: Control, claim: Claim, mapping: Mapping, slot: int, drops: bool) -> Self: ...
+    A subclass provides `threshold(name)`, the level of a logger.
+    """
+
+    def __new__(
+        cls, control: Control, claim: Claim, mapping: Mapping, slot: int, drops_when_full: bool, worker: str
+    ) -> Self: ...
+    @property
+    def worker(self) -> str: ...
+    def max_record_bytes(self) -> int: ...
     def positions(self) -> tuple[int, int]:
         """Bytes that the hub has written out and released, and bytes published. Wakes the hub."""
 
 @disjoint_base
 class Route:
-    def link(self) -> Any:
-        """The Link, or None. Calls `_connect` until the route is settled."""
+    def connection(self) -> Any:
+        """The HubConnection, or None. Calls `_connect` until the route is resolved."""
 
-    def is_settled(self) -> bool: ...
-    def settle(self, link: Link | None, /) -> None: ...
+    def is_resolved(self) -> bool: ...
+    def resolve(self, connection: HubConnection | None, /) -> None: ...
     def reset(self) -> None: ...
-    def put(self, link: Link, payload: bytes, may_drop: bool, /) -> int:
-        """Sends a record that carries its own site: SENT, DROPPED, TOO_LARGE, or NO_HUB if the link has ended."""
+    def emit(self, connection: HubConnection, record: _RawRecord, may_drop: bool, /) -> int:
+        """Returns SENT, DROPPED, TOO_LARGE, or NO_HUB if the connection has ended."""
 
-    def put_point(self, link: Link, site: bytes, fields: bytes, /) -> bool:
-        """Sends a point with no file, and lets the hub sleep on. False if it is too large or the link has ended."""
+    def emit_point(self, connection: HubConnection, fields: bytes, /) -> bool:
+        """Sends a point with no file, without waking the hub. False if it is too large or the connection has ended."""
+
+    def emit_spilled(
+        self, connection: HubConnection, encoded: bytes, segment: Mapping, token: int, may_drop: bool, /
+    ) -> int:
+        """Copies the record into the spill segment that `token` names, and sends a reference to it, as `emit` does."""
 
     def forward(self, record: object, /) -> bool:
         """False leaves the LogRecord to the caller."""
@@ -182,27 +191,29 @@ class Logger:
 
 @final
 class Drain:
-    def __new__(cls, control: Control, name: str, *, must_write: bool) -> Self: ...
-    def add_output(self, style: int, min_level: int, file: int, /) -> int:
-        """`file` numbers the hub's files, and is -1 for an output that `take` empties."""
+    def __new__(cls, control: Control, name: str, *, recent_format: bytes, must_write: bool) -> Self: ...
+    def add_output(self, kinds: int, min_level: int, line_format: bytes, file: int, /) -> int:
+        """`kinds` has a bit for each kind. `file` numbers the hub's files; with -1, `take` empties the output."""
 
     def set_file(self, output: int, fd: int, max_bytes: int, /) -> None: ...
     def set_folder(self, output: int, path: bytes, /) -> None:
-        """Where an output of STYLE_METRICS saves the files of its points."""
+        """Where the output saves the files of its points."""
 
     def status(self, output: int, /) -> tuple[int, int, bool]:
         """The last write's errno, the records not written so far, and whether the file must be rotated."""
 
     def take(self, output: int, /) -> tuple[bytes, int]: ...
     def run(self) -> int:
-        """Works without the GIL until there is news. Returns the last request that was served."""
+        """Works without the GIL until Python has something to do. Returns the last request that was served."""
 
-    def inject(self, payload: bytes, /) -> bool: ...
+    def inject(self, encoded: bytes, /) -> bool:
+        """Adds what `encode_record` gave to the next batch. False if a file must be rotated first."""
+
     def losses(self, with_drops: bool, /) -> list[tuple[int, int, int, int]]:
-        """For each ring with news: pid, records dropped, damaged stretches, and the errno of opening it."""
+        """For each ring that has any: pid, records dropped, damaged stretches, and the errno of opening it."""
 
     def unmap(self) -> None:
-        """After the last `run`: lets go of the rings' memory. `counts` and `recent` still answer."""
+        """After the last `run`: unmaps the rings. `counts` and `recent` still answer."""
 
     def request(self, closing: bool, /) -> int: ...
     def counts(self) -> tuple[int, int, int]:

@@ -9,14 +9,12 @@ from dataclasses import dataclass
 
 import typer
 
-from pbbackend._core import native
 from pbbackend._util.machine import usable_cpus
 from pbbackend._util.wording import counted
 from pbbackend.cli._limits import ControlGroups
 from pbbackend.cli._stdout import say
 from pbbackend.ipc import shm
-from pbbackend.log import LogHub
-from pbbackend.log.survey import Family, survey
+from pbbackend.log import LogHub, survey
 
 _MIB = 1 << 20
 _LOW_MEMORY_BYTES = 64 * _MIB
@@ -30,11 +28,6 @@ class _Finding:
 
 def _size(size_bytes: int) -> str:
     return f"{size_bytes / (1 << 30):,.1f} GiB" if size_bytes >= 1 << 30 else f"{size_bytes / _MIB:,.1f} MiB"
-
-
-def _in_whole_pages(body_bytes: int) -> int:
-    page_bytes = resource.getpagesize()
-    return math.ceil((native.HEADER_BYTES + body_bytes) / page_bytes) * page_bytes
 
 
 def _shared_memory(cpus: int) -> Iterator[_Finding]:
@@ -51,11 +44,11 @@ def _shared_memory(cpus: int) -> Iterator[_Finding]:
     size_bytes, free_bytes = status.f_blocks * status.f_frsize, shm.free_bytes()
     yield _Finding(f"{folder}: {_size(size_bytes)}, of which {_size(free_bytes)} is free")
     ring_bytes = inspect.signature(LogHub).parameters["ring_bytes"].default
-    writer_bytes = _in_whole_pages(native.WRITER_OVERHEAD + ring_bytes)
-    fit = max(free_bytes - _in_whole_pages(native.CONTROL_BYTES), 0) // writer_bytes
+    writer_bytes = survey.writer_bytes(ring_bytes)
+    fit = max(free_bytes - survey.hub_bytes(), 0) // writer_bytes
     text = f"a new hub has room for {counted(fit, 'writer')}, at {writer_bytes >> 10:,} KiB each"
     if fit > cpus:
-        yield _Finding(text + (f" (one hub takes up to {native.MAX_SLOTS:,})" if fit > native.MAX_SLOTS else ""))
+        yield _Finding(text + (f" (one hub takes up to {survey.MAX_WRITERS:,})" if fit > survey.MAX_WRITERS else ""))
         return
     wanted_mib = 64 * math.ceil((size_bytes + 2 * (cpus + 1) * writer_bytes) / (64 * _MIB))
     yield _Finding(
@@ -72,8 +65,8 @@ def _at_least(text: str, available: int, needed: int, remedy: str) -> _Finding:
 
 
 def _limits(cpus: int) -> Iterator[_Finding]:
-    groups = ControlGroups()
-    quota = groups.cpus()
+    cgroups = ControlGroups()
+    quota = cgroups.cpus()
     yield _Finding(f"CPUs: {cpus}" + ("" if quota is None else f", with a cgroup quota of {quota:g}"))
 
     descriptors, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[0], 64 + 4 * cpus
@@ -85,11 +78,11 @@ def _limits(cpus: int) -> Iterator[_Finding]:
         yield _Finding("processes: no limit for this user")
     else:
         yield _at_least(f"processes: {processes:,} for this user", processes, needed, f"ulimit -u {max(4096, needed)}")
-    if (tasks := groups.tasks()) is not None:
+    if (tasks := cgroups.tasks()) is not None:
         text = f"processes in the cgroup: {tasks.left:,} left of {tasks.limit:,}"
         yield _at_least(text, tasks.left, needed, "raise the limit (docker run --pids-limit, or systemd's TasksMax)")
 
-    if (memory := groups.memory_bytes()) is None:
+    if (memory := cgroups.memory_bytes()) is None:
         yield _Finding("memory: no cgroup limit")
     else:
         remedy = "raise the limit (docker run --memory, or systemd's MemoryMax); shared memory counts towards it"
@@ -97,31 +90,31 @@ def _limits(cpus: int) -> Iterator[_Finding]:
         yield _Finding(text, remedy if memory.left < _LOW_MEMORY_BYTES else None)
 
 
-def _live_hubs(families: list[Family]) -> Iterator[_Finding]:
-    for family in families:
-        if family.is_live and (manifest := family.manifest) is not None:
+def _live_hubs(groups: list[survey.SegmentGroup]) -> Iterator[_Finding]:
+    for group in groups:
+        if group.is_live and (manifest := group.manifest) is not None:
             files = ", ".join(file.path for file in manifest.files) or "no file"
-            yield _Finding(f"{family.name}: pid {manifest.pid}, {counted(family.writers, 'writer')}, writes {files}")
-        elif family.is_live and family.error is not None:
-            yield _Finding(f"in use, but not readable from here: {family.error}")
+            yield _Finding(f"{group.name}: pid {manifest.pid}, {counted(group.writers, 'writer')}, writes {files}")
+        elif group.is_live and group.error is not None:
+            yield _Finding(f"in use, but not readable from here: {group.error}")
 
 
-def _leftovers(families: list[Family]) -> Iterator[_Finding]:
-    for family in families:
-        if family.is_live:
+def _leftovers(groups: list[survey.SegmentGroup]) -> Iterator[_Finding]:
+    for group in groups:
+        if group.is_live:
             continue
-        size, removal = _size(family.size_bytes), f"rm {shm.FOLDER / family.name}*"
-        if (manifest := family.manifest) is not None:
+        size, removal = _size(group.size_bytes), f"rm {shm.FOLDER / group.name}*"
+        if (manifest := group.manifest) is not None:
             files = ", ".join(file.path for file in manifest.files) or "standard output"
-            text = f"{family.name}: the hub of pid {manifest.pid} died, and holds {size}"
+            text = f"{group.name}: the hub of pid {manifest.pid} died, and holds {size}"
             yield _Finding(text, f"`pbbackend recover` frees it, and saves its unwritten records to {files}")
-        elif isinstance(family.error, shm.OtherLayout):
-            text = f"{family.name}: left by a pbbackend with another layout version, and holds {size}"
+        elif isinstance(group.error, shm.OtherLayout):
+            text = f"{group.name}: left by a pbbackend with another layout version, and holds {size}"
             yield _Finding(text, f"run `pbbackend recover` of that version, or give up its records: {removal}")
-        elif family.error is not None and family.has_rings:
-            yield _Finding(f"{family.error}; it holds {size}", f"its records cannot be saved: {removal}")
+        elif group.error is not None and group.has_rings:
+            yield _Finding(f"{group.error}; it holds {size}", f"its records cannot be saved: {removal}")
         else:
-            yield _Finding(f"{family.name}: its owner is gone, and it holds {size}", "`pbbackend recover` frees it")
+            yield _Finding(f"{group.name}: its owner is gone, and it holds {size}", "`pbbackend recover` frees it")
 
 
 def doctor() -> None:
@@ -130,12 +123,12 @@ def doctor() -> None:
     Nothing is changed. The exit status is 1 if something needs action.
     """
     cpus = usable_cpus()
-    families = survey() if os.access(shm.FOLDER, os.R_OK | os.X_OK) else []
+    groups = survey.segment_groups() if os.access(shm.FOLDER, os.R_OK | os.X_OK) else []
     sections = {
         "Shared memory": list(_shared_memory(cpus)),
         "Limits": list(_limits(cpus)),
-        "Live hubs": list(_live_hubs(families)),
-        "Leftovers": list(_leftovers(families)),
+        "Live hubs": list(_live_hubs(groups)),
+        "Leftovers": list(_leftovers(groups)),
     }
     lines = []
     for title, findings in sections.items():

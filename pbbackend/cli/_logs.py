@@ -100,7 +100,7 @@ def logs(
         raise BadValue(f"{log} does not exist: give a run folder, or the file of a JsonSink") from None
     except OSError as error:
         raise BadValue(f"cannot read {error.filename or log}: {error.strerror}") from None
-    if reader.was_overtaken:
+    if reader.missed_part:
         console.warn(f"part of {log} was removed while it was being read, so records may be missing here")
     if printer.damaged and not printer.records:
         raise BadValue(

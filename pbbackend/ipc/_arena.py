@@ -28,7 +28,7 @@ class Arena(codec.Attachable):
 
     def __init__(self) -> None:
         fd = os.memfd_create("pbbackend-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        self._adopt(fd)
+        self._attach(fd)
         os.ftruncate(fd, mmap.PAGESIZE)
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # So no mapping of it can ever raise SIGBUS.
         _HEADER.pack_into(self._mapped(_BLOCKS_AT), 0, _MAGIC, native.LAYOUT_VERSION, 0, 0)
@@ -45,10 +45,10 @@ class Arena(codec.Attachable):
         if version != native.LAYOUT_VERSION:
             raise IpcError(f"the arena has layout version {version}, but this pbbackend reads {native.LAYOUT_VERSION}")
         self = cls.__new__(cls)
-        self._adopt(os.dup(fd))
+        self._attach(os.dup(fd))
         return self
 
-    def _adopt(self, fd: int) -> None:
+    def _attach(self, fd: int) -> None:
         self._fd = fd
         self._memory = memoryview(b"")
         self._close_fd = weakref.finalize(self, os.close, fd)
@@ -92,7 +92,7 @@ class Arena(codec.Attachable):
         memory = self._grown(end)
         # Not pack_into, which first zeroes what it writes: another process may be checking the magic.
         sizes = memory[_HEADER.size - _SIZES.size : _HEADER.size]
-        sizes[:] = _SIZES.pack(0, 0)  # What a writer killed from here leaves.
+        sizes[:] = _SIZES.pack(0, 0)  # So a writer that is killed from here on leaves an empty arena.
         if not blank:
             packed.write_blocks(memory[_BLOCKS_AT:message_at])
         memory[message_at:end] = packed.message

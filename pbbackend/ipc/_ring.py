@@ -9,7 +9,7 @@ from pbbackend._core import native
 from pbbackend._util.deadline import Deadline
 from pbbackend.errors import BadType, BadValue, IpcError, IpcTimeout, PeerGone
 from pbbackend.ipc import shm
-from pbbackend.ipc._segment import Handle, Named
+from pbbackend.ipc._segment import Handle, NamedObject
 from pbbackend.ipc.shm import check_capacity
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class _Role(IntEnum):
     READER = 2
 
 
-class Ring(Named):
+class Ring(NamedObject):
     """Messages of bytes, in order, from one writer to one reader.
 
     Other processes open it by `name`, or receive it as a multiprocessing argument. The first `put` makes this handle
@@ -36,17 +36,17 @@ class Ring(Named):
 
     def __init__(self, capacity_bytes: int = 1 << 20) -> None:
         check_capacity("capacity_bytes", capacity_bytes, 64)
-        self._adopt(Handle.create(self._kind, _ROLES_BYTES + native.RING_HEADER_BYTES + capacity_bytes))
+        self._attach(Handle.create(self._kind, _ROLES_BYTES + native.RING_HEADER_BYTES + capacity_bytes))
 
-    def _adopt(self, handle: Handle) -> None:
-        super()._adopt(handle)
+    def _attach(self, handle: Handle) -> None:
+        super()._attach(handle)
         self._handle = handle
         try:
             self._frames = native.Frames(handle.mapping, native.HEADER_BYTES + _ROLES_BYTES)
         except ValueError:
             raise IpcError(f"{self.name} is damaged: no ring has its size") from None
-        self._ever_taken = shm.body(handle.mapping)
-        self._max_message_bytes = (len(self._ever_taken) - _ROLES_BYTES - native.RING_HEADER_BYTES) // 2 - 8
+        self._role_was_taken = shm.body(handle.mapping)
+        self._max_message_bytes = (len(self._role_was_taken) - _ROLES_BYTES - native.RING_HEADER_BYTES) // 2 - 8
         self._claim = shm.claim(self.name)
         self._roles: set[_Role] = set()
         self._closed = False
@@ -89,7 +89,7 @@ class Ring(Named):
                 raise PeerGone(f"the {peer.name.lower()} of {self.name} has closed it or died")
             if late:
                 raise IpcTimeout(f"{self.name} stayed {'full' if role is _Role.WRITER else 'empty'} for {timeout_s} s")
-            gone = bool(self._ever_taken[peer]) and peer not in self._roles and not self._claim.is_held(peer)
+            gone = bool(self._role_was_taken[peer]) and peer not in self._roles and not self._claim.is_held(peer)
             late = deadline.passed
             wait_s = 0.0 if gone else deadline.left_s
 
@@ -102,7 +102,7 @@ class Ring(Named):
             if not self._claim.take(role):
                 raise IpcError(f"{self.name} already has a {role.name.lower()}: a ring takes one at a time")
             self._roles.add(role)
-            self._ever_taken[role] = 1
+            self._role_was_taken[role] = 1
 
     def close(self) -> None:
         """Gives up this handle's roles. In the process that made the ring, also removes its name."""

@@ -16,7 +16,7 @@ class Handle:
     def __init__(self, name: str, mapping: native.Mapping, ownership: native.Claim | None = None) -> None:
         self.name = name
         self.mapping = mapping
-        self.close = weakref.finalize(self, _disown, name, ownership, os.getpid())
+        self.close = weakref.finalize(self, _remove_if_owner, name, ownership, os.getpid())
 
     @classmethod
     def create(cls, kind: str, body_bytes: int) -> Self:
@@ -27,13 +27,13 @@ class Handle:
         return cls(name, shm.open_existing(name, kind, min_body_bytes))
 
 
-def _disown(name: str, ownership: native.Claim | None, pid: int) -> None:
+def _remove_if_owner(name: str, ownership: native.Claim | None, pid: int) -> None:
     if ownership is not None and os.getpid() == pid:
         shm.unlink(name)
         ownership.close()
 
 
-class Named:
+class NamedObject:
     """Something in a segment that other processes open by its name, or receive as a multiprocessing argument."""
 
     _kind: ClassVar[str]
@@ -41,10 +41,10 @@ class Named:
     @classmethod
     def open(cls, name: str) -> Self:
         self = cls.__new__(cls)
-        self._adopt(Handle.open(name, cls._kind))
+        self._attach(Handle.open(name, cls._kind))
         return self
 
-    def _adopt(self, handle: Handle) -> None:
+    def _attach(self, handle: Handle) -> None:
         self.name = handle.name
 
     def close(self) -> None:
@@ -60,7 +60,7 @@ class Named:
         return type(self).open, (self.name,)
 
 
-class Segment(Named):
+class Segment(NamedObject):
     """Zeroed bytes that other processes of the same user open by `name`, or receive as a multiprocessing argument.
 
     The pages are reserved at once, so too small a /dev/shm raises IpcError here.
@@ -71,10 +71,10 @@ class Segment(Named):
     def __init__(self, size_bytes: int) -> None:
         if not isinstance(size_bytes, int) or not 1 <= size_bytes <= 1 << 62:
             raise BadValue(f"size_bytes is {size_bytes!r}, but must be a whole number from 1 to 2**62")
-        self._adopt(Handle.create(self._kind, size_bytes))
+        self._attach(Handle.create(self._kind, size_bytes))
 
-    def _adopt(self, handle: Handle) -> None:
-        super()._adopt(handle)
+    def _attach(self, handle: Handle) -> None:
+        super()._attach(handle)
         self._handle: Handle | None = handle
 
     @property

@@ -25,14 +25,14 @@ class Lock(native.Mutex):
     _handle: Handle
 
     def __new__(cls) -> Self:
-        return cls._over(Handle.create(cls._kind, _BODY_BYTES), create=True)
+        return cls._from_handle(Handle.create(cls._kind, _BODY_BYTES), create=True)
 
     @classmethod
     def open(cls, name: str) -> Self:
-        return cls._over(Handle.open(name, cls._kind, _BODY_BYTES), create=False)
+        return cls._from_handle(Handle.open(name, cls._kind, _BODY_BYTES), create=False)
 
     @classmethod
-    def _over(cls, handle: Handle, *, create: bool) -> Self:
+    def _from_handle(cls, handle: Handle, *, create: bool) -> Self:
         self = super().__new__(cls, handle.mapping, native.HEADER_BYTES, create=create)
         self._handle = handle
         return self
@@ -56,8 +56,8 @@ class Condition(Lock):
     _futex: native.Futex
 
     @classmethod
-    def _over(cls, handle: Handle, *, create: bool) -> Self:
-        self = super()._over(handle, create=create)
+    def _from_handle(cls, handle: Handle, *, create: bool) -> Self:
+        self = super()._from_handle(handle, create=create)
         self._futex = native.Futex(handle.mapping, _FUTEX_OFFSET)
         return self
 

@@ -11,23 +11,24 @@ def _sizes(arena: Arena) -> tuple[int, int]:
 
 
 def whole(arena: Arena) -> memoryview:
-    """A view, which the next `put` overwrites."""
+    """All the bytes that hold the value, as a view that the next `put` overwrites."""
     end = sum(_sizes(arena))
     return arena._mapped(end)[:end]
 
 
 def fill(arena: Arena, image: Image) -> None:
-    """From `whole`. Nobody may be reading the arena."""
+    """Gives the arena the value that `whole` was taken from. Nobody may be reading the arena."""
     arena._grown(len(image))[: len(image)] = image
 
 
 def outline(arena: Arena) -> tuple[bytes, int, bytes]:
-    """All of `whole` but the values of the arrays and tensors."""
+    """The value without the contents of its arrays and tensors: the header, the message's offset, and the message."""
     image, (message_at, _) = whole(arena), _sizes(arena)
     return bytes(image[:_BLOCKS_AT]), message_at, bytes(image[message_at:])
 
 
 def draw(arena: Arena, outline: tuple[bytes, int, bytes]) -> None:
+    """Gives the arena the value of an `outline`, with its arrays and tensors left to be filled in."""
     header, message_at, message = outline
     memory = arena._grown(message_at + len(message))
     memory[:_BLOCKS_AT] = header

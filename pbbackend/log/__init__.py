@@ -6,9 +6,10 @@ from pbbackend.log._levels import parse as parse_level
 from pbbackend.log._logger import Logger, get_logger
 from pbbackend.log._logging_sink import LoggingSink
 from pbbackend.log._process import attach
-from pbbackend.log._record import Record
+from pbbackend.log._record import Record, Sink
 from pbbackend.log._results import Flushed, Stats
-from pbbackend.log._sinks import ConsoleSink, FileSink, JsonSink, Sink, Style
+from pbbackend.log._sinks import ConsoleSink, FileSink, JsonSink
+from pbbackend.log._styles import Style
 from pbbackend.log.fields import context
 
 __all__ = [

@@ -8,20 +8,39 @@ from typing import Self
 import msgpack
 
 from pbbackend._core import native
-from pbbackend.errors import HubError, IpcError
+from pbbackend.errors import IpcError
 from pbbackend.ipc import shm
+from pbbackend.log._levels import LevelStore
 
 KIND = "hub"
 ENVIRONMENT_VARIABLE = "PBBACKEND_HUB"
 
+# Sets of the kinds of record, a bit for each.
+LOG_RECORDS = 1 << native.KIND_LOG | 1 << native.KIND_NOTICE
+POINTS = 1 << native.KIND_POINT
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Which records a sink gets."""
+
+    kinds: int = LOG_RECORDS
+    min_level: int = 0
+
+    def takes(self, kind: int) -> bool:
+        return bool(self.kinds >> kind & 1)
+
 
 @dataclass(frozen=True, kw_only=True)
 class FileSettings:
+    """A sink that is a regular file: all that the hub, or recovery in its place, needs to write it."""
+
+    filter: Filter
+    line_format: bytes
     path: str
-    style: int
-    level: int
-    max_bytes: int | None
-    keep: int | None
+    max_bytes: int | None = None
+    keep: int | None = None
+    points_folder: str | None = None  # Where the files that points carry are saved.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,9 +50,9 @@ class Manifest:
     pid: int
     exported: bool
     ring_bytes: int
-    drops: bool
+    drops_when_full: bool
     files: list[FileSettings]
-    takes_points: bool = False
+    takes_points: bool
 
 
 class Control:
@@ -42,6 +61,7 @@ class Control:
         self.native = memory
         self.claim = claim
         self.manifest = manifest
+        self.levels = LevelStore(memory)
 
     @classmethod
     def create(cls, manifest: Manifest) -> Self:
@@ -57,7 +77,8 @@ class Control:
         mapping = shm.open_existing(name, KIND, native.CONTROL_BYTES)
         try:
             values = msgpack.unpackb(shm.body(mapping)[native.CONTROL_BYTES :], unicode_errors="surrogatepass")
-            manifest = Manifest(**values | {"files": [FileSettings(**file) for file in values["files"]]})
+            files = [FileSettings(**file | {"filter": Filter(**file["filter"])}) for file in values["files"]]
+            manifest = Manifest(**values | {"files": files})
         except (ValueError, TypeError, KeyError, msgpack.UnpackException):
             raise IpcError(f"{name} is damaged, or was never finished") from None
         return cls(name, native.Control(mapping, create=False), shm.claim(name), manifest)
@@ -66,21 +87,8 @@ class Control:
         """Whether a process holds the hub, not counting this object's own claim."""
         return self.claim.is_held(shm.OWNER_BYTE)
 
-    def levels(self) -> dict[str, int]:
-        try:
-            levels = msgpack.unpackb(self.native.read_levels(), unicode_errors="surrogatepass")
-            return {name: int(level) for name, level in levels.items()}
-        except (OSError, ValueError, TypeError, AttributeError, msgpack.UnpackException):
-            return {}  # A log call must not raise because of this, and the default level is a safe answer.
-
-    def set_levels(self, levels: dict[str, int]) -> None:
-        try:
-            self.native.write_levels(msgpack.packb(levels, unicode_errors="surrogatepass"))
-        except OSError as error:
-            raise HubError(f"cannot set levels for {len(levels):,} logger names: {error.strerror}") from None
-
     def remove(self) -> None:
-        """For the owner: removes every segment of the hub, and gives it up."""
+        """For the owner: removes every segment of the hub, and releases its claim."""
         try:
             remove_segments(self.name)
         finally:
@@ -112,5 +120,5 @@ def readable_hubs() -> Iterator[Control]:
             continue
 
 
-def is_mine(control: Control) -> bool:
+def runs_here(control: Control) -> bool:
     return control.manifest.pid == os.getpid()

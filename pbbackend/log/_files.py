@@ -1,4 +1,4 @@
-"""A log file that one hub holds: opening it, rotating it, and taking back half a batch."""
+"""A log file that one hub holds: opening it, rotating it, and undoing half a batch."""
 
 import contextlib
 import itertools
@@ -9,14 +9,14 @@ from pbbackend._core import native
 from pbbackend.errors import HubError
 from pbbackend.log._control import FileSettings
 
-_CLAIMED_BYTE = 1 << 62  # Far from any byte that another program would lock.
+CLAIMED_BYTE = 1 << 62  # Far from any byte that another program would lock.
 
 
 class InUse(HubError):
     """Another hub holds the file."""
 
 
-class _Held:
+class _ClaimedFile:
     """A file that is open to append, and claimed."""
 
     def __init__(self, path: Path) -> None:
@@ -26,7 +26,7 @@ class _Held:
                 undo.callback(os.close, self.fd)
                 self._claim = native.Claim(path)
                 undo.callback(self._claim.close)
-                if not self._claim.take(_CLAIMED_BYTE):
+                if not self._claim.take(CLAIMED_BYTE):
                     raise InUse(
                         f"{path} is already in use by a hub: give each sink its own file, "
                         "or join the running hub with pb.attach(name)"
@@ -47,15 +47,15 @@ class LogFile:
         self.path = Path(settings.path)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._held = _Held(self.path)
+            self._file = _ClaimedFile(self.path)
         except OSError as error:
             raise HubError(f"cannot write the log {self.path}: {error.strerror}") from None
 
     @property
     def fd(self) -> int:
-        return self._held.fd
+        return self._file.fd
 
-    def take_back(self, inode: int, start: int, end: int, head: bytes) -> None:
+    def undo_write(self, inode: int, start: int, end: int, head: bytes) -> None:
         """Removes a batch that a dead hub did not commit, unless someone else has changed the file since."""
         status = os.fstat(self.fd)
         if status.st_ino == inode and start < status.st_size <= end:
@@ -76,7 +76,7 @@ class LogFile:
     def rotate(self) -> None:
         """The path always names a claimed file, and a hub killed at any step loses and repeats nothing."""
         fresh_path = self.path.with_name(f".{self.path.name}.next")
-        fresh = _Held(fresh_path)
+        fresh = _ClaimedFile(fresh_path)
         try:
             with contextlib.suppress(FileNotFoundError):
                 os.fchmod(fresh.fd, self.path.stat().st_mode & 0o777)
@@ -86,7 +86,7 @@ class LogFile:
             fresh.close()
             fresh_path.unlink(missing_ok=True)
             raise
-        self._held, previous = fresh, self._held
+        self._file, previous = fresh, self._file
         previous.close()
 
     def _keep_current(self) -> None:
@@ -103,4 +103,4 @@ class LogFile:
             self.path.replace(first)
 
     def close(self) -> None:
-        self._held.close()
+        self._file.close()

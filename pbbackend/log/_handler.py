@@ -5,8 +5,9 @@ import os
 
 from pbbackend._core import native
 from pbbackend._util.text import format_exception, format_message
-from pbbackend.log import _levels, _process, _wire
+from pbbackend.log import _process
 from pbbackend.log._logging_sink import FROM_HUB, PLAIN_ATTRIBUTES, RESERVED
+from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._record import Record
 from pbbackend.log.fields import current_fields, pack_fields, plain_fields
 
@@ -57,10 +58,10 @@ class Handler(logging.Handler):
         if FROM_HUB in vars(record):
             return
         try:
-            link = _process.route.link()
-            if link is not None and record.levelno < _levels.effective(str(record.name), link.control.levels()):
+            connection = _process.route.connection()
+            if connection is not None and record.levelno < connection.threshold(str(record.name)):
                 return
-            if link is None or not _process.route.send(_entry(record)):
+            if connection is None or not _process.route.send(_raw_record(record)):
                 self._last_resort(record)
         except Exception:
             self.handleError(record)
@@ -81,7 +82,7 @@ def _message(record: logging.LogRecord) -> str:
     return record.getMessage()
 
 
-def _entry(record: logging.LogRecord) -> _wire.Entry:
+def _raw_record(record: logging.LogRecord) -> RawRecord:
     exception = (record.exc_info and format_exception(record.exc_info)) or record.exc_text
     is_foreign = record.process not in (None, os.getpid())  # As from a QueueListener.
     converted = Record(
@@ -97,4 +98,4 @@ def _entry(record: logging.LogRecord) -> _wire.Entry:
         fields=current_fields() | _extra(vars(record)),
         exception="\n".join(filter(None, [exception, record.stack_info])),
     )
-    return _wire.Entry.of(converted, flags=native.RECORD_VIA_LOGGING)
+    return RawRecord.of(converted, flags=native.RECORD_VIA_LOGGING)

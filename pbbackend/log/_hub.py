@@ -13,19 +13,19 @@ from pbbackend._util.deadline import Deadline
 from pbbackend.errors import BadType, BadValue, HubError, IpcError
 from pbbackend.ipc.shm import check_capacity
 from pbbackend.log import _levels, _process, recovery
-from pbbackend.log._control import Control, Manifest, is_mine
+from pbbackend.log._connection import HubConnection
+from pbbackend.log._control import Control, Manifest, runs_here
+from pbbackend.log._drain_thread import DrainThread
 from pbbackend.log._files import LogFile
-from pbbackend.log._link import Link
 from pbbackend.log._logger import Logger, make_logger
-from pbbackend.log._outlets import Forward, outlet_for
-from pbbackend.log._pump import Pump
+from pbbackend.log._outputs import BuiltinSink, FileFollowers, Outputs
+from pbbackend.log._record import Sink
 from pbbackend.log._results import Flushed, Stats
 from pbbackend.log._route import Route
-from pbbackend.log._sinks import Companion, ConsoleSink, FileSink, Sink
-from pbbackend.log.points import Relay
+from pbbackend.log._sinks import checked_sink
 
 _open_hubs: dict[str, "LogHub"] = {}
-_CLOSING = Flushed(timed_out=True)  # What a signal handler that closes again is told.
+_CLOSING = Flushed(timed_out=True)  # The result for a signal handler that calls close during a close.
 _INTERRUPTED_CLOSE_S = 1.0
 
 
@@ -39,7 +39,7 @@ class LogHub:
 
     def __init__(
         self,
-        sinks: Iterable[Sink | FileSink | ConsoleSink],
+        sinks: Iterable[Sink | BuiltinSink],
         *,
         level: int | str = "INFO",
         levels: Mapping[str, int | str] | None = None,
@@ -55,19 +55,17 @@ class LogHub:
         if isinstance(sinks, str) or not isinstance(sinks, Iterable):
             raise BadType(f"sinks must be a list, such as [pb.FileSink(path)], not {type(sinks).__name__}")
         check_capacity("ring_bytes", ring_bytes, 4096)
-        self._sinks = list(sinks)
-        for sink in self._sinks:
-            outlet_for(sink)
+        self._sinks = [checked_sink(sink) for sink in sinks]
         self._levels = {_levels.ROOT: _levels.parse(level)}
         self._levels |= {_levels.key(name): _levels.parse(each) for name, each in (levels or {}).items()}
-        self._drops = when_full == "drop"
+        self._drops_when_full = when_full == "drop"
         self._ring_bytes = ring_bytes
         self._sink_timeout_s = sink_timeout_s
         self._export = export
         self._lock = threading.RLock()
-        self._running: tuple[Control, Pump] | None = None
+        self._running: tuple[Control, DrainThread] | None = None
         self._closed: Flushed | None = None
-        self._companions: list[Companion] = []
+        self._followers: list[FileFollowers] = []
         self._names: list[str] = []
         self.route = Route(self._names.copy)
 
@@ -85,8 +83,11 @@ class LogHub:
         with self._lock:
             if self._running is not None and self._closed is None:
                 return self
+            outputs = Outputs()
+            for sink in self._sinks:
+                sink._add_to(outputs)
             try:
-                self._running, self._closed = self._open(), None
+                self._running, self._closed = self._open(outputs), None
             except IpcError as error:
                 raise HubError(str(error)) from None
             self._names[:] = [self.name]
@@ -94,7 +95,7 @@ class LogHub:
             _open_hubs[self.name] = self
             atexit.register(self.__exit__)
             try:
-                self._start_companions(self._running[1])
+                self._start_followers(outputs, self._running[1])
                 if attach:
                     _process.attach(self.name)
                 if self._export:
@@ -104,68 +105,65 @@ class LogHub:
                 raise
             return self
 
-    def _start_companions(self, pump: Pump) -> None:
-        self._companions = []
-        for sink in self._sinks:
-            if isinstance(sink, FileSink) and (companion := sink._start_companion(pump.notice)) is not None:
-                self._companions.append(companion)
+    def _start_followers(self, outputs: Outputs, drain_thread: DrainThread) -> None:
+        self._followers = []
+        for start in outputs.follower_starts:
+            if (followers := start(drain_thread.notice)) is not None:
+                self._followers.append(followers)
 
-    def _open(self) -> tuple[Control, Pump]:
-        regular = [sink for sink in self._sinks if isinstance(sink, FileSink) and not sink._is_stream()]
-        outlets = [outlet_for(sink) for sink in self._sinks if not any(sink is file for file in regular)]
-        settings = [sink._settings() for sink in regular]
-        outlets += [Relay(sink) for sink in self._sinks if isinstance(sink, Forward)]
-        styles = {outlet.style for outlet in outlets} | {each.style for each in settings}
-        recovery.recover_files({each.path for each in settings})
+    def _open(self, outputs: Outputs) -> tuple[Control, DrainThread]:
+        recovery.recover_files({each.path for each in outputs.files})
         with contextlib.ExitStack() as undo:
-            files = [undo.enter_context(contextlib.closing(LogFile(each))) for each in settings]
+            files = [undo.enter_context(contextlib.closing(LogFile(each))) for each in outputs.files]
             manifest = Manifest(
                 pid=os.getpid(),
                 exported=self._export,
                 ring_bytes=self._ring_bytes,
-                drops=self._drops,
-                files=settings,
-                takes_points=bool(styles & {native.STYLE_RELAY, native.STYLE_METRICS}),
+                drops_when_full=self._drops_when_full,
+                files=outputs.files,
+                takes_points=outputs.take(native.KIND_POINT),
             )
             control = Control.create(manifest)
             undo.callback(control.remove)
-            control.set_levels(self._levels)
-            pump = Pump(control, files, outlets, stall_s=self._sink_timeout_s)
+            control.levels.write(self._levels)
+            drain_thread = DrainThread(control, files, outputs.adapters, stall_s=self._sink_timeout_s)
             undo.pop_all()
-        return control, pump
+        return control, drain_thread
 
-    def _started(self) -> tuple[Control, Pump]:
+    def _started(self) -> tuple[Control, DrainThread]:
         if self._running is None:
             raise HubError("the hub has not been started: use `with`, or call start()")
         return self._running
 
-    def _own(self) -> tuple[Control, Pump]:
-        control, pump = self._started()
-        if not is_mine(control):
+    def _started_here(self) -> tuple[Control, DrainThread]:
+        control, drain_thread = self._started()
+        if not runs_here(control):
             raise HubError(f"the hub runs in process {control.manifest.pid}, and a forked child can only log to it")
-        return control, pump
+        return control, drain_thread
 
-    def _waitable(self) -> Pump:
-        _, pump = self._own()
-        if pump.is_own_thread():
+    def _drain_thread_to_wait_for(self) -> DrainThread:
+        _, drain_thread = self._started_here()
+        if drain_thread.is_own_thread():
             raise HubError("a sink cannot flush or close its own hub: it would wait for itself")
-        return pump
+        return drain_thread
 
     def flush(self, *, timeout_s: float | None = 30.0) -> Flushed:
         """Waits until all that any process logged before this call is written. The result says what is not."""
-        pump = self._waitable()
+        drain_thread = self._drain_thread_to_wait_for()
         closed = self._closed
         if closed is not None and closed is not _CLOSING:
             return closed
-        flushed = pump.flush(deadline := Deadline(timeout_s))
-        for companion in self._companions:
-            companion.flush(deadline, closing=False)
+        flushed = drain_thread.flush(deadline := Deadline(timeout_s))
+        for followers in self._followers:
+            followers.flush(deadline, closing=False)
         return flushed
 
     def stats(self) -> Stats:
-        _, pump = self._own()
-        delivered, dropped, cut = pump.drain.counts()
-        return Stats(delivered, dropped, cut, pump.damaged, pump.unwritten(with_waiting=self._closed is not None))
+        _, drain_thread = self._started_here()
+        delivered, dropped, cut = drain_thread.drain.counts()
+        return Stats(
+            delivered, dropped, cut, drain_thread.damaged, drain_thread.unwritten(with_waiting=self._closed is not None)
+        )
 
     def set_level(self, level: int | str | None, name: str = "") -> None:
         """Sets the level of a logger name and those below it, in every process, from their next call on.
@@ -175,13 +173,13 @@ class LogHub:
         name = _levels.key(name)
         if level is None and name == _levels.ROOT:
             raise BadValue("the default level cannot be None")
-        control = None if self._running is None else self._own()[0]
+        control = None if self._running is None else self._started_here()[0]
         with self._lock:
             levels = {other: each for other, each in self._levels.items() if other != name}
             if level is not None:
                 levels[name] = _levels.parse(level)
             if control is not None:
-                control.set_levels(levels)
+                control.levels.write(levels)
             self._levels = levels
 
     def close(self, *, timeout_s: float | None = 30.0) -> Flushed:
@@ -190,44 +188,44 @@ class LogHub:
         It may be called again, and does nothing in a forked child. An exception that interrupts it, such as a second
         Ctrl-C, leaves the sinks one more second.
         """
-        if self._running is None or not is_mine(self._running[0]):
+        if self._running is None or not runs_here(self._running[0]):
             return Flushed()
-        pump = self._waitable()
+        drain_thread = self._drain_thread_to_wait_for()
         deadline = Deadline(timeout_s)
         with self._lock:
             if self._closed is not None:
                 return self._closed
             try:
                 self._closed = _CLOSING
-                self._catch_up(pump, deadline)
-                self._closed = self._finish(pump, deadline)
+                self._flush_before_closing(drain_thread, deadline)
+                self._closed = self._finish(drain_thread, deadline)
             except BaseException:
                 deadline = Deadline(min(deadline.left_s, _INTERRUPTED_CLOSE_S))
-                self._closed = self._finish(pump, deadline)
+                self._closed = self._finish(drain_thread, deadline)
                 raise
             finally:
-                self._let_go(deadline)
+                self._detach(deadline)
             return self._closed
 
-    def _catch_up(self, pump: Pump, deadline: Deadline) -> None:
-        """With the rings still open, so that what the sinks log or suffer on the way is in the log too."""
-        pump.flush(Deadline(deadline.left_s / 2))
-        for_companions = Deadline(deadline.left_s * 0.8)
-        for companion in self._companions:
-            companion.flush(for_companions, closing=True)
+    def _flush_before_closing(self, drain_thread: DrainThread, deadline: Deadline) -> None:
+        """Flushes while the rings are open, so that what the sinks log meanwhile, and their failures, are logged."""
+        drain_thread.flush(Deadline(deadline.left_s / 2))
+        for_followers = Deadline(deadline.left_s * 0.8)
+        for followers in self._followers:
+            followers.flush(for_followers, closing=True)
 
-    def _finish(self, pump: Pump, deadline: Deadline) -> Flushed:
-        _process.withdraw(self.name)
-        return pump.finish(deadline)
+    def _finish(self, drain_thread: DrainThread, deadline: Deadline) -> Flushed:
+        _process.unexport(self.name)
+        return drain_thread.finish(deadline)
 
-    def _let_go(self, deadline: Deadline) -> None:
+    def _detach(self, deadline: Deadline) -> None:
         atexit.unregister(self.__exit__)
         del _open_hubs[self.name]
         _process.detach(self.name)
         self._names.clear()
         self.route.redirect()
-        for companion in self._companions:
-            companion.close(deadline)
+        for followers in self._followers:
+            followers.close(deadline)
 
     def __enter__(self) -> Self:
         return self.start()
@@ -237,7 +235,7 @@ class LogHub:
         try:
             self.close()
         finally:
-            if was_open and self._closed is not None and self._closed.timed_out:  # Nobody sees the result here.
+            if was_open and self._closed is not None and self._closed.timed_out:  # `with` has no result to return.
                 warn(f"the hub closed before its sinks had everything: {self.stats().unwritten}")
 
     # For pools and federations.
@@ -248,21 +246,21 @@ class LogHub:
 
     def recent_lines(self, pid: int, *, timeout_s: float) -> str:
         """The last few records of a process, as text."""
-        _, pump = self._own()
-        if self._closed is None and not pump.is_own_thread():
-            pump.flush(Deadline(timeout_s), sinks=False)
-        return pump.drain.recent(pid)
+        _, drain_thread = self._started_here()
+        if self._closed is None and not drain_thread.is_own_thread():
+            drain_thread.flush(Deadline(timeout_s), sinks=False)
+        return drain_thread.drain.recent(pid)
 
     @property
     def is_open(self) -> bool:
         return self._running is not None and self._closed is None
 
 
-def own_hub(link: Link | None) -> LogHub | None:
-    """The hub that a link leads to, if this process runs it."""
-    return _open_hubs.get(link.control.name) if link is not None and is_mine(link.control) else None
+def own_hub(connection: HubConnection | None) -> LogHub | None:
+    """The hub that a connection leads to, if this process runs it."""
+    return _open_hubs.get(connection.control.name) if connection is not None and runs_here(connection.control) else None
 
 
 def current_hub() -> LogHub | None:
     """The hub that this process logs to, if it also runs it."""
-    return own_hub(_process.route.link())
+    return own_hub(_process.route.connection())

@@ -9,6 +9,7 @@ from pbbackend._core import native
 from pbbackend._util.text import format_exception, format_stack, to_utf8
 from pbbackend.errors import BadType
 from pbbackend.log import _levels, _process
+from pbbackend.log._connection import HubConnection
 from pbbackend.log._logging_sink import as_extra
 from pbbackend.log._route import Route
 from pbbackend.log.fields import current_fields, pack_fields, plain_fields
@@ -43,20 +44,14 @@ class Logger(native.Logger):
         return self._make(self._route, sys.intern(name), self._bound)
 
     def setLevel(self, level: int | str) -> None:
-        """Overrides the hub's level for this name and those below it, in this process. NOTSET takes that back."""
-        number = _levels.parse(level)
-        if number == logging.NOTSET:
-            _levels.local.pop(_levels.key(self.name), None)
-        else:
-            _levels.local[_levels.key(self.name)] = number
-        self._fallback_logger().setLevel(number)
-        native.levels_changed()
+        """Overrides the hub's level for this name and those below it, in this process. NOTSET undoes that."""
+        _levels.override(self.name, _levels.parse(level))
 
     def getEffectiveLevel(self) -> int:
-        link = self._route.link()
-        if link is None:
+        connection: HubConnection | None = self._route.connection()
+        if connection is None:
             return self._fallback_logger().getEffectiveLevel()
-        return _levels.effective(self.name, link.control.levels())
+        return connection.threshold(self.name)
 
     def __repr__(self) -> str:
         return f"<pbbackend.Logger {self.name}>"

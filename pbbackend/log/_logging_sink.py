@@ -1,14 +1,18 @@
 """From the hub into this process's `logging`."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 
+from pbbackend._core import native
 from pbbackend.log import _levels
+from pbbackend.log._adapters import RecordAdapter
+from pbbackend.log._outputs import BuiltinSink, Outputs
 from pbbackend.log._record import Record
 
 PLAIN_ATTRIBUTES = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None)))
 RESERVED = PLAIN_ATTRIBUTES | {"message", "asctime", "getMessage"}
-FROM_HUB = "_from_pbbackend_hub"  # Handler leaves such a LogRecord alone, or it would go round for ever.
+FROM_HUB = "_from_pbbackend_hub"  # Handler ignores such a LogRecord, or it would loop for ever.
 
 
 def as_extra(fields: Mapping[str, object]) -> dict[str, object]:
@@ -16,7 +20,7 @@ def as_extra(fields: Mapping[str, object]) -> dict[str, object]:
     return {f"{name}_" if name in RESERVED else name: value for name, value in fields.items()}
 
 
-class LoggingSink:
+class LoggingSink(BuiltinSink):
     """Hands each record to the `logging` logger of its name, whose level, filters and handlers then apply.
 
     The LogRecord has the writer's file, line, function, time, `process` and `processName`, the traceback as
@@ -34,6 +38,13 @@ class LoggingSink:
             logger = logging.getLogger(record.logger)
             if logger.isEnabledFor(record.level):
                 logger.handle(_convert(logger, record))
+
+    def _add_to(self, outputs: Outputs) -> None:
+        outputs.adapters.append(RecordAdapter(repr(self), self, skips=_came_through_our_logging))
+
+
+def _came_through_our_logging(flags: int, record: Record) -> bool:
+    return bool(flags & native.RECORD_VIA_LOGGING) and record.pid == os.getpid()
 
 
 def _convert(logger: logging.Logger, record: Record) -> logging.LogRecord:

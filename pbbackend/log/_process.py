@@ -37,11 +37,11 @@ def attach(name: str, *, worker: str | None = None) -> None:
     if worker is not None:
         _route.name_this_worker(worker)
     try:
-        link = _route.open_link(name)
+        connection = _route.open_connection(name)
     except IpcError as error:
         raise HubError(str(error)) from None
     _chosen[:] = [*(other for other in _chosen if other != name), name]
-    route.redirect(link)
+    route.redirect(connection)
 
 
 def detach(name: str) -> None:
@@ -60,7 +60,7 @@ def export(name: str) -> None:
     os.environ[_control.ENVIRONMENT_VARIABLE] = name
 
 
-def withdraw(name: str) -> None:
+def unexport(name: str) -> None:
     """Undoes `export`, in whichever order hubs close."""
     if name not in _exported:
         return

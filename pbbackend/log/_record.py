@@ -1,8 +1,9 @@
-"""A log record, as Python sinks get it."""
+"""A log record as users' sinks get it, and what such a sink must provide."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import msgpack
 
@@ -64,6 +65,16 @@ class Record:
             raise BadValue(f"the Record has format {version!r}, but this pbbackend reads format {_FORMAT}")
         _check(values)
         return cls(**values)
+
+
+@runtime_checkable
+class Sink(Protocol):
+    """A sink of your own. The hub calls it on a thread that serves no other sink.
+
+    It may also have `flush()` and `close()`, which the hub's own call, and a `level` below which it gets nothing.
+    """
+
+    def emit(self, records: Sequence[Record], /) -> None: ...
 
 
 def _check(values: dict[str, object]) -> None:

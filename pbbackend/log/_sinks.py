@@ -1,55 +1,23 @@
-"""The sinks whose lines the hub renders natively. Each is only settings: a hub opens it, and closes it again."""
+"""The sinks that users give a hub. Each is only settings: a hub opens it, and closes it again."""
 
 import logging
 import os
 import stat
 import sys
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal, Protocol, TextIO, runtime_checkable
+from typing import TextIO
 
-from pbbackend._core import native
 from pbbackend._util.console import wants_color
-from pbbackend._util.deadline import Deadline
-from pbbackend.errors import BadValue
+from pbbackend.errors import BadType, BadValue
 from pbbackend.log import _levels
-from pbbackend.log._control import FileSettings
-from pbbackend.log._record import Record
-
-Style = Literal["text", "json", "triton", "triton-iso8601"]
-
-_STYLES = {
-    "text": native.STYLE_TEXT,
-    "json": native.STYLE_JSON,
-    "triton": native.STYLE_TRITON,
-    "triton-iso8601": native.STYLE_TRITON_ISO8601,
-}
+from pbbackend.log._adapters import ConsoleAdapter, DeviceAdapter, RecordAdapter
+from pbbackend.log._control import FileSettings, Filter
+from pbbackend.log._outputs import BuiltinSink, Outputs
+from pbbackend.log._record import Sink
+from pbbackend.log._styles import Style, style_named
 
 
-@runtime_checkable
-class Sink(Protocol):
-    """A sink of your own. The hub calls it on a thread that serves no other sink.
-
-    It may also have `flush()` and `close()`, which the hub's own call, and a `level` below which it gets nothing.
-    """
-
-    def emit(self, records: Sequence[Record], /) -> None: ...
-
-
-class Companion(Protocol):
-    """Threads that read a hub's file for as long as the hub is open. Each call comes once the file is written."""
-
-    def flush(self, deadline: Deadline, *, closing: bool) -> None: ...
-    def close(self, deadline: Deadline) -> None: ...
-
-
-def _check_style(style: Style) -> Style:
-    if style not in _STYLES:
-        raise BadValue(f"{style!r} is not a style: use {', '.join(_STYLES)}")
-    return style
-
-
-class FileSink:
+class FileSink(BuiltinSink):
     """Appends a line a record to a file, which one hub at a time may use. Missing folders are made.
 
     With `max_bytes`, the file becomes `path.1` before it would pass that size, `path.1` becomes `path.2`, and so on.
@@ -72,7 +40,7 @@ class FileSink:
             raise BadValue("keep counts rotated files, so it needs max_bytes too")
         self.path = Path(path).absolute()
         self.level = _levels.parse(level)
-        self._style = _STYLES[_check_style(style)]
+        self._line_format = style_named(style).plain
         self._max_bytes = max_bytes
         self._keep = keep
 
@@ -87,12 +55,17 @@ class FileSink:
             return False
         return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
 
-    def _start_companion(self, report: Callable[[str], None]) -> Companion | None:
-        return None
-
-    def _settings(self) -> FileSettings:
+    def _add_to(self, outputs: Outputs) -> None:
+        filter = Filter(min_level=self.level)
+        if self._is_stream():
+            outputs.adapters.append(DeviceAdapter(repr(self), filter, self._line_format, self.path))
+            return
         path = os.path.realpath(self.path)
-        return FileSettings(path=path, style=self._style, level=self.level, max_bytes=self._max_bytes, keep=self._keep)
+        outputs.files.append(
+            FileSettings(
+                filter=filter, line_format=self._line_format, path=path, max_bytes=self._max_bytes, keep=self._keep
+            )
+        )
 
 
 class JsonSink(FileSink):
@@ -109,7 +82,7 @@ class JsonSink(FileSink):
         super().__init__(path, level=level, style="json", max_bytes=max_bytes, keep=keep)
 
 
-class ConsoleSink:
+class ConsoleSink(BuiltinSink):
     """Writes lines to `stream`, by default whatever `sys.stderr` is at the time.
 
     Unless `color` says otherwise, text is coloured if the stream is a terminal and NO_COLOR is not set.
@@ -125,17 +98,39 @@ class ConsoleSink:
     ) -> None:
         self.level = _levels.parse(level)
         self._given_stream = stream
-        self._style_name = _check_style(style)
+        self._style = style_named(style)
         self._color = color
 
     def __repr__(self) -> str:
         return "ConsoleSink()"
 
-    @property
     def _stream(self) -> TextIO:
         return sys.stderr if self._given_stream is None else self._given_stream
 
-    @property
-    def _style(self) -> int:
-        color = wants_color(self._stream) if self._color is None else self._color
-        return native.STYLE_COLOR if color and self._style_name == "text" else _STYLES[self._style_name]
+    def _add_to(self, outputs: Outputs) -> None:
+        style, filter = self._style, Filter(min_level=self.level)
+        color = wants_color(self._stream()) if self._color is None else self._color
+        line_format = style.colored if color and style.colored else style.plain
+        outputs.adapters.append(
+            ConsoleAdapter(repr(self), filter, line_format, self._stream, has_json_strings=style.has_json_strings)
+        )
+
+
+class _UserSink(BuiltinSink):
+    def __init__(self, sink: Sink) -> None:
+        _levels.parse(getattr(sink, "level", logging.NOTSET))  # A bad level is refused before the hub opens.
+        self._sink = sink
+
+    def _add_to(self, outputs: Outputs) -> None:
+        outputs.adapters.append(RecordAdapter(type(self._sink).__name__, self._sink))
+
+
+def checked_sink(sink: object) -> BuiltinSink:
+    """Raises BadType for what is not a sink."""
+    if isinstance(sink, BuiltinSink):
+        return sink
+    if isinstance(sink, logging.Handler):
+        raise BadType(f"{sink!r} is a logging handler, not a sink: add it to a logger, and use pb.LoggingSink()")
+    if isinstance(sink, type) or not isinstance(sink, Sink):
+        raise BadType(f"{sink!r} is not a sink: use pb.FileSink(path), or an object with emit(records)")
+    return _UserSink(sink)

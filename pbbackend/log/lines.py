@@ -1,4 +1,4 @@
-"""A JSON line read back, and shown as the text line that _core/log/style.c writes for the same record."""
+"""A JSON line read back, and shown as the text line that a hub writes for the same record."""
 
 import json
 import logging
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from pbbackend._util.text import indented, one_line
+from pbbackend.log._styles import LEVEL_COLORS
 
 _LEVELS = logging.getLevelNamesMapping()
 _NEEDS_QUOTES = re.compile(r'[\x00- "=\[\]]|\A\Z')
 _NEEDS_ESCAPE = re.compile('["\\\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]')
 _SHORT_ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
-_LEVEL_COLORS = (logging.ERROR, "1;31"), (logging.WARNING, "33"), (logging.INFO, "32"), (logging.NOTSET, "34")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class Line:
         if not color:
             return f"{time} {level} {worker} {place} {rest}\n"
         rank = logging.INFO if self.level is None else self.level
-        tint = next(code for least, code in _LEVEL_COLORS if rank >= least)
+        tint = LEVEL_COLORS[max(least for least in LEVEL_COLORS if rank >= least)]
         return f"\x1b[2m{time}\x1b[0;{tint}m {level}\x1b[0;36m {worker}\x1b[0;2m {place}\x1b[0m {rest}\n"
 
 

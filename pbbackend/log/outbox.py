@@ -1,29 +1,29 @@
-"""A node's records and points: kept as its hub packed them until a reply takes them, then given to the run's hub."""
+"""Carrying a hub's records and points to another machine's hub, as bytes from `Outbox.take` to `deliver`."""
 
 import math
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
-
-import msgpack
 
 from pbbackend._core import native
 from pbbackend._util.text import from_utf8
-from pbbackend.log import LogHub, _wire
-from pbbackend.log._outlets import Outlet, Piece
+from pbbackend.log._control import LOG_RECORDS, POINTS, Filter
+from pbbackend.log._hub import LogHub
+from pbbackend.log._outputs import BuiltinSink, Chunk, Outputs, SinkAdapter
+from pbbackend.log._raw_record import PACKED, unpack_raw_records
 from pbbackend.log._route import Route
 
 _FULL_BYTES = 1 << 20
-_KEPT_FLAGS = native.RECORD_POINT | native.RECORD_CUT
 
 
 class Outbox:
-    """When it is full it calls `on_full`. The hub then waits for `take`, and so in the end do the writers."""
+    """Keeps all that its `hub`, which the caller starts and closes, is sent.
+
+    When it is full it calls `on_full`. The hub then waits for `take`, and so in the end do the writers.
+    """
 
     def __init__(self, level: str, *, on_full: Callable[[], None]) -> None:
-        outlets: list[Any] = [_Into(self, native.STYLE_MSGPACK), _Into(self, native.STYLE_RELAY)]
-        self.hub = LogHub(outlets, level=level, sink_timeout_s=math.inf, export=False)
+        self.hub = LogHub([_OutboxSink(self._add)], level=level, sink_timeout_s=math.inf, export=False)
         self._on_full = on_full
         self._changed = threading.Condition()
         self._batches: list[bytes] = []
@@ -53,37 +53,33 @@ class Outbox:
         return b"".join(batches)
 
 
-class _Into(Outlet):
-    name = "the way to the parent"
-    level = 0
+class _OutboxSink(BuiltinSink, SinkAdapter):
+    def __init__(self, add: Callable[[bytes], None]) -> None:
+        super().__init__("the outbox", Filter(LOG_RECORDS | POINTS), PACKED)
+        self._add = add
 
-    def __init__(self, outbox: Outbox, style: int) -> None:
-        self.style = style
-        self._outbox = outbox
+    def _add_to(self, outputs: Outputs) -> None:
+        outputs.adapters.append(self)
 
-    def pieces(self, batch: bytes, count: int) -> Iterator[Piece]:
-        yield count, partial(self._outbox._add, batch)
+    def chunks(self, batch: bytes, count: int) -> Iterator[Chunk]:
+        yield count, partial(self._add, batch)
 
 
 def deliver(records: bytes, route: Route, *, node: str, root: bytes) -> None:
-    """Each worker's name gets the node's before it, and paths of copies under `root` become the user's own."""
-    unpacker = msgpack.Unpacker(raw=True, max_buffer_size=0, read_size=1024, use_list=False)
-    unpacker.feed(records)
-    for file, line, level, pid, worker, logger, function, time_ns, flags, message, fields, exception in unpacker:
-        if not flags & native.RECORD_POINT:
-            file, message, exception = (text.replace(root, b"") for text in (file, message, exception))
-        entry = _wire.Entry(
-            time_ns=time_ns,
-            level=level,
-            logger=from_utf8(logger),
-            file=from_utf8(file),
-            line=line,
-            function=from_utf8(function),
-            message=message,
-            fields=fields,
-            exception=exception,
-            flags=flags & _KEPT_FLAGS,
-            pid=pid,
-            worker=f"{node}/{from_utf8(worker)}",
+    """Sends what `Outbox.take` gave along the route, waiting for room.
+
+    Each worker is renamed `node/worker`. `root`, the folder that holds the other machine's copies of the user's
+    files, is removed from paths, messages and tracebacks, so that they name the user's own files.
+    """
+    root_text = from_utf8(root)
+    for record in unpack_raw_records(records):
+        is_point = record.kind == native.KIND_POINT
+        renamed = record._replace(
+            worker=f"{node}/{record.worker}",
+            kind=record.kind if is_point else native.KIND_LOG,  # A notice is not this hub's own, so it counts.
+            flags=record.flags & native.RECORD_CUT,
+            file=record.file.replace(root_text, ""),
+            message=record.message if is_point else record.message.replace(root, b""),
+            exception=record.exception.replace(root, b""),
         )
-        route.send(entry, may_drop=False)
+        route.send(renamed, may_drop=False)

@@ -1,27 +1,26 @@
-"""Tracking points on their way through the rings, in the layout of _core/log/point.h."""
+"""Tracking points: sending them to a hub, and the sink that writes them to a file."""
 
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import msgpack
-
 from pbbackend._core import native
-from pbbackend._util.text import from_utf8
 from pbbackend.errors import BadValue
-from pbbackend.log import _wire
+from pbbackend.log._control import POINTS, FileSettings, Filter
+from pbbackend.log._line_format import Has, json_string, line_format, literal, only_with, value
 from pbbackend.log._logger import make_logger
-from pbbackend.log._outlets import Forward, Outlet, Piece
+from pbbackend.log._outputs import FileFollowers, Outputs, Warn
+from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._route import MAX_RECORD_BYTES, Route
-from pbbackend.log._sinks import Companion, FileSink
+from pbbackend.log._sinks import FileSink
+from pbbackend.log._styles import TIMESTAMP
 
 __all__ = [
     "MAX_RECORD_BYTES",
-    "SUFFIXES",
     "Companion",
+    "FileFollowers",
     "PointFileSink",
     "are_taken",
     "attachment",
@@ -29,9 +28,21 @@ __all__ = [
     "send",
 ]
 
-SUFFIXES = ".png", ".npy", ".safetensors"
+Companion = FileFollowers
 
-_has_told: set[str] = set()
+_warned_hubs: set[str] = set()
+
+
+def metrics_format(folder_name: str) -> bytes:
+    """A point's fields are its line's own keys. One whose fields cannot be read keeps only its time and worker."""
+    file = ',"file":"', literal(os.fsencode(folder_name), "json"), "/", value("point_file"), '"'
+    return line_format(
+        *('{"format":1,"time":"', *TIMESTAMP, '"'),
+        *(',"worker":', json_string("worker")),
+        value("fields_members"),
+        only_with(Has.FILE, *file),
+        "}\n",
+    )
 
 
 class PointFileSink(FileSink):
@@ -41,19 +52,28 @@ class PointFileSink(FileSink):
         super().__init__(path)
         if self._is_stream():
             raise BadValue(f"{self.path} is a pipe or a device, but metrics need a regular file")
-        self._style = native.STYLE_METRICS
 
-    def start_readers(self, path: Path, report: Callable[[str], None]) -> Companion | None:
+    def start_readers(self, path: Path, report: Warn) -> FileFollowers | None:
         """The hub calls it once the file is open. `path` has no links in it, and `report` logs a warning."""
         return None
 
-    def _start_companion(self, report: Callable[[str], None]) -> Companion | None:
-        return self.start_readers(Path(self._settings().path), report)
+    def _add_to(self, outputs: Outputs) -> None:
+        path = Path(os.path.realpath(self.path))
+        folder = files_folder(path)
+        outputs.files.append(
+            FileSettings(
+                filter=Filter(POINTS),
+                line_format=metrics_format(folder.name),
+                path=str(path),
+                points_folder=str(folder),
+            )
+        )
+        outputs.follower_starts.append(partial(self.start_readers, path))
 
 
 def are_taken(route: Route) -> bool:
     """Whether the route leads to a hub that keeps points."""
-    return (link := route.link()) is not None and link.control.manifest.takes_points
+    return (connection := route.connection()) is not None and connection.control.manifest.takes_points
 
 
 def files_folder(metrics: Path) -> Path:
@@ -61,58 +81,30 @@ def files_folder(metrics: Path) -> Path:
 
 
 def attachment(suffix: str, content: bytes) -> bytes:
-    return bytes([SUFFIXES.index(suffix)]) + hashlib.blake2b(content, digest_size=16).digest() + content
+    """A .png, .npy or .safetensors file for a point to carry. The hub saves it under its content's digest."""
+    return native.encode_point_file(suffix, hashlib.blake2b(content, digest_size=native.DIGEST_BYTES).digest(), content)
 
 
 def send(route: Route, fields: bytes, file: bytes = b"") -> None:
     """Takes msgpack and an `attachment`. Waits while the ring is full, whatever the hub's `when_full`."""
-    link = route.link()
-    if link is not None and not file:
-        if link.point_site:
-            if route.put_point(link, link.point_site, fields):
-                return
-        elif link.control.manifest.takes_points:  # A writer's first point wakes the hub, which frees older rings.
-            link.point_site = _wire.describe(
-                pid=link.pid, worker=link.worker, level=0, logger="", file="", line=0, function=""
-            )
-    _send_any(route, _entry(time.time_ns(), fields, file))
+    connection = route.connection()
+    is_common = connection is not None and not file and connection.control.manifest.takes_points
+    if not (is_common and route.emit_point(connection, fields)):
+        send_raw(route, RawRecord(kind=native.KIND_POINT, time_ns=time.time_ns(), message=file, fields=fields))
 
 
-def _entry(time_ns: int, fields: bytes, file: bytes, flags: int = native.RECORD_POINT, worker: str = "") -> _wire.Entry:
-    return _wire.Entry(
-        time_ns=time_ns, level=0, logger="", file="", line=0, function="", message=file, fields=fields, flags=flags,
-        worker=worker,
-    )  # fmt: skip
+def send_raw(route: Route, point: RawRecord) -> None:
+    """Sends a point of any size. Warns once if there is no hub, or one that keeps no points."""
+    connection = route.connection()
+    if connection is not None and not connection.control.manifest.takes_points:
+        _warn_once(
+            route, connection.control.name, "the hub has no MetricsSink, so metrics are discarded: add one to its sinks"
+        )
+    elif not route.send(point, may_drop=False):
+        _warn_once(route, "", "there is no hub, so metrics are discarded: open pb.LogHub([MetricsSink(path)]) first")
 
 
-def _send_any(route: Route, entry: _wire.Entry) -> None:
-    link = route.link()
-    if link is not None and not link.control.manifest.takes_points:
-        _tell(route, link.control.name, "the hub has no MetricsSink, so metrics are discarded: add one to its sinks")
-    elif not route.send(entry, may_drop=False):
-        _tell(route, "", "there is no hub, so metrics are discarded: open pb.LogHub([MetricsSink(path)]) first")
-
-
-def _tell(route: Route, hub: str, message: str) -> None:
-    if hub not in _has_told:
-        _has_told.add(hub)
+def _warn_once(route: Route, hub: str, message: str) -> None:
+    if hub not in _warned_hubs:
+        _warned_hubs.add(hub)
         make_logger(route, "pbbackend").warning(message)
-
-
-class Relay(Outlet):
-    """Passes points on along the route of a Forward, which itself passes on the log."""
-
-    style = native.STYLE_RELAY
-    level = 0
-    name = "the host's metrics"
-    may_wait = True
-
-    def __init__(self, forward: Forward) -> None:
-        self._route = forward._route
-
-    def pieces(self, batch: bytes, count: int) -> Iterator[Piece]:
-        unpacker = msgpack.Unpacker(raw=True, max_buffer_size=0, read_size=1024, use_list=False)
-        unpacker.feed(batch)
-        for *_, worker, _, _, time_ns, flags, file, fields, _ in unpacker:
-            entry = _entry(time_ns, fields, file, flags, from_utf8(worker))
-            yield 1, partial(_send_any, self._route, entry)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from pbbackend.log._files import _CLAIMED_BYTE
+from pbbackend.log._files import CLAIMED_BYTE
 
 _CHUNK_BYTES = 1 << 16
 _POLL_S = 0.05
@@ -21,7 +21,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 def _is_claimed(file: BinaryIO) -> bool:
     """Whether a hub holds the file. Unlike a Claim, this needs no permission to write."""
     try:
-        answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, _CLAIMED_BYTE, 1, 0))
+        answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, CLAIMED_BYTE, 1, 0))
     except OSError:  # A file system without locks, on which no hub could have started.
         return False
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
@@ -41,7 +41,7 @@ class LogReader:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.was_overtaken = False  # A file was removed or shortened before the reader was done with it.
+        self.missed_part = False  # A file was removed or shortened before the reader was done with it.
 
     def batches(self, *, follow: bool) -> Iterator[list[bytes]]:
         """Lines without their ends, oldest first. With `follow`, goes on for as long as a hub holds the log.
@@ -52,7 +52,7 @@ class LogReader:
         unfinished = bytearray()
         try:
             while True:
-                # Both before the reading, so that nothing can be written between its end and the decision to move on.
+                # Both are checked before reading, so no line is written between the last read and leaving the file.
                 is_live = _is_claimed(file)
                 newer = self._after(os.fstat(file.fileno()), number)
                 try:
@@ -74,7 +74,7 @@ class LogReader:
     def _read(self, file: BinaryIO, unfinished: bytearray) -> Iterator[list[bytes]]:
         status = os.fstat(file.fileno())
         if stat.S_ISREG(status.st_mode) and status.st_size < file.tell():
-            self.was_overtaken = True
+            self.missed_part = True
             file.seek(status.st_size)
             unfinished.clear()
         while chunk := file.read(_CHUNK_BYTES):
@@ -129,11 +129,11 @@ class LogReader:
             if status is not None and os.path.samestat(status, os.fstat(file.fileno())):
                 file.close()  # Halfway through a rotation, the newest file has two names.
                 return None
-            # Upwards, the way that files move, so that none can slip past. If one did move, start again.
+            # Checked from low numbers to high, the way that files move, so none is missed. If one moved, start again.
             if all(self._status(each) is None for each in reversed(skipped)) and (
                 self._is_at(status, number) if status and is_there else self._number_of(None, 0)[0] <= number
             ):
-                self.was_overtaken |= status is not None and not is_there
+                self.missed_part |= status is not None and not is_there
                 return below, file
             file.close()
 

@@ -11,13 +11,12 @@ from pathlib import Path
 
 from pbbackend._util import console
 from pbbackend._util.deadline import Deadline
-from pbbackend.errors import HubError, IpcError
+from pbbackend.errors import BadValue, HubError, IpcError
 from pbbackend.ipc import shm
-from pbbackend.log import _control
+from pbbackend.log import _control, _styles
 from pbbackend.log._control import is_hub_name, remove_segments
+from pbbackend.log._drain_thread import DrainThread
 from pbbackend.log._files import LogFile
-from pbbackend.log._pump import Pump
-from pbbackend.log._sinks import FileSink
 
 __all__ = ["Outcome", "is_hub_name", "recover_all", "recover_files", "remove_segments"]
 
@@ -61,7 +60,7 @@ def _owners() -> list[str]:
 
 
 def recover_all() -> Iterator[Outcome]:
-    """Deals with everything of this user's that has no living owner."""
+    """Recovers or removes each of this user's segments that has no living owner."""
     for name in _owners():
         try:
             outcome = _recover(name)
@@ -110,23 +109,26 @@ def _replay_into(control: _control.Control, kept: list[_control.FileSettings]) -
             for number in range(len(control.manifest.files)):
                 if (write := control.native.unfinished_write(number)) is not None:
                     for file in files:
-                        file.take_back(*write)
-            pump = Pump(control, files, [], stall_s=math.inf, must_write=True)
+                        file.undo_write(*write)
+            drain_thread = DrainThread(control, files, [], stall_s=math.inf, must_write=True)
             undo.pop_all()
-    except (HubError, OSError) as error:
+    except (BadValue, HubError, OSError) as error:
         return Outcome(control.name, problem=str(error))
-    pump.finish(Deadline(None))
-    return Outcome(control.name, pump.drain.counts()[0], tuple(settings.path for settings in kept), pump.failure)
+    drain_thread.finish(Deadline(None))
+    return Outcome(
+        control.name, drain_thread.drain.counts()[0], tuple(settings.path for settings in kept), drain_thread.failure
+    )
 
 
 def _replay_to_stdout(control: _control.Control) -> Outcome:
-    """By way of a file, which stays if the output breaks, as it does under `| head`."""
+    """Writes the records to a temporary file first, which stays if the output breaks, as under `| head`."""
     try:
         with tempfile.NamedTemporaryFile(prefix=f"{control.name}-", suffix=".log", delete=False) as made:
             path = Path(made.name)
     except OSError as error:
         return Outcome(control.name, problem=f"cannot make a temporary file: {error}")
-    outcome = _replay_into(control, [FileSink(path)._settings()])
+    settings = _control.FileSettings(filter=_control.Filter(), line_format=_styles.TEXT, path=str(path))
+    outcome = _replay_into(control, [settings])
     try:
         with path.open(encoding="utf-8") as lines:
             while text := lines.read(1 << 16):

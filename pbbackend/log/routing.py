@@ -3,14 +3,15 @@
 import logging
 import time
 import weakref
+from collections.abc import Mapping
 
 from pbbackend._util.deadline import Deadline
-from pbbackend.log import _process
+from pbbackend.log import _levels, _process
+from pbbackend.log._connection import HubConnection
+from pbbackend.log._forward import Forward
 from pbbackend.log._hub import LogHub, current_hub, own_hub
-from pbbackend.log._link import Link
 from pbbackend.log._logger import make_logger
-from pbbackend.log._outlets import Forward
-from pbbackend.log._route import Route, name_this_worker, open_link
+from pbbackend.log._route import Route, name_this_worker, open_connection
 from pbbackend.log._sinks import ConsoleSink
 
 __all__ = [
@@ -36,7 +37,7 @@ _named_routes: weakref.WeakValueDictionary[str, Route] = weakref.WeakValueDictio
 
 def has_hub() -> bool:
     """Whether this process's records reach a hub."""
-    return process_route.link() is not None
+    return process_route.connection() is not None
 
 
 def join_hub(name: str, *, worker: str) -> None:
@@ -54,18 +55,18 @@ def rename_worker(name: str) -> None:
 def route_to(hub: str) -> Route:
     """Callers that name the same hub share one ring. Raises HubError or IpcError if the hub is not open."""
     route = _named_routes.get(hub)
-    if route is None or (link := route.link()) is None or link.control.native.is_closed():
+    if route is None or (connection := route.connection()) is None or connection.control.native.is_closed():
         route = Route(lambda: [hub])
-        route.redirect(open_link(hub))
+        route.redirect(open_connection(hub))
         _named_routes[hub] = route
     return route
 
 
 def start_private_hub() -> LogHub:
     """A hub for child processes. It passes their records on to where this process's own go, or else shows them."""
-    link = process_route.link()
-    if link is not None:
-        hub = LogHub([Forward(process_route)], levels=link.control.levels(), export=False)
+    connection = process_route.connection()
+    if connection is not None:
+        hub = LogHub([Forward(process_route)], levels=connection.control.levels.read(), export=False)
     else:
         sink = Forward(process_route) if logging.root.handlers else ConsoleSink()
         hub = LogHub([sink], level=min(logging.root.level, logging.INFO), export=False)
@@ -74,15 +75,15 @@ def start_private_hub() -> LogHub:
 
 def wait_until_written(route: Route, *, timeout_s: float | None) -> bool:
     """Blocks until the hub's files hold all that this process has sent by the route. False if time ran out."""
-    link: Link | None = route.link()
-    if link is None:
+    connection: HubConnection | None = route.connection()
+    if connection is None:
         return True
-    if (hub := own_hub(link)) is not None:
+    if (hub := own_hub(connection)) is not None:
         return not hub.flush(timeout_s=timeout_s).timed_out
-    deadline, (_, published) = Deadline(timeout_s), link.positions()
-    while link.positions()[0] < published:
-        if deadline.passed or not link.control.has_owner():
-            return link.positions()[0] >= published
+    deadline, (_, published) = Deadline(timeout_s), connection.positions()
+    while connection.positions()[0] < published:
+        if deadline.passed or not connection.control.has_owner():
+            return connection.positions()[0] >= published
         time.sleep(_POLL_S)
     return True
 
@@ -91,15 +92,10 @@ class LevelMirror:
     """Gives `logging`'s loggers the hub's levels, because `logging` filters a record before any handler sees it."""
 
     def __init__(self) -> None:
-        self._packed_levels = b""
-        self._levels: dict[str, int] = {}
+        self._copied: Mapping[str, int] = {}
 
     def update(self) -> None:
-        link = process_route.link()
-        if link is None or (packed := link.control.native.read_levels()) == self._packed_levels:
-            return
-        levels = link.control.levels()
-        for name in levels.keys() | self._levels.keys():
-            if levels.get(name) != self._levels.get(name):
-                logging.getLogger(name).setLevel(levels.get(name, logging.NOTSET))
-        self._packed_levels, self._levels = packed, levels
+        connection = process_route.connection()
+        if connection is not None and (levels := connection.control.levels.read()) is not self._copied:
+            _levels.copy_to_logging(levels, previous=self._copied)
+            self._copied = levels

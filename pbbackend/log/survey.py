@@ -1,6 +1,8 @@
 """What this user has in /dev/shm, and whether its owners live. Claims are tested, and never taken."""
 
 import contextlib
+import math
+import mmap
 import time
 from dataclasses import dataclass
 
@@ -8,13 +10,29 @@ from pbbackend._core import native
 from pbbackend.errors import IpcError
 from pbbackend.ipc import shm
 from pbbackend.log import _control
-from pbbackend.log._link import _FIRST_SLOT_BYTE
+from pbbackend.log._connection import FIRST_SLOT_BYTE
 
-_SECOND_LOOK_S = 0.1
+_RESCAN_DELAY_S = 0.1
+
+MAX_WRITERS = native.MAX_SLOTS  # Of one hub.
+
+
+def hub_bytes() -> int:
+    """What a hub takes of /dev/shm before any writer joins, apart from the few bytes of its manifest."""
+    return _in_whole_pages(native.CONTROL_BYTES)
+
+
+def writer_bytes(ring_bytes: int) -> int:
+    """What each writer takes of /dev/shm."""
+    return _in_whole_pages(native.WRITER_OVERHEAD + ring_bytes)
+
+
+def _in_whole_pages(body_bytes: int) -> int:
+    return math.ceil((native.HEADER_BYTES + body_bytes) / mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
+class SegmentGroup:
     """A segment, together with those that are named after it, such as a hub's rings."""
 
     name: str
@@ -26,25 +44,25 @@ class Family:
     error: IpcError | None = None  # Why it cannot be read.
 
 
-def survey() -> list[Family]:
+def segment_groups() -> list[SegmentGroup]:
     """Raises OSError if /dev/shm cannot be listed."""
-    first = _look()
-    if all(family.is_live for family in first):
+    first = _scan()
+    if all(group.is_live for group in first):
         return first
     # A segment that is just being made or removed has no owner for a moment.
-    time.sleep(_SECOND_LOOK_S)
-    abandoned = {family.name for family in first if not family.is_live}
-    return [family for family in _look() if family.is_live or family.name in abandoned]
+    time.sleep(_RESCAN_DELAY_S)
+    abandoned = {group.name for group in first if not group.is_live}
+    return [group for group in _scan() if group.is_live or group.name in abandoned]
 
 
-def _look() -> list[Family]:
+def _scan() -> list[SegmentGroup]:
     members: dict[str, list[str]] = {}
     for name in shm.names():
         members.setdefault(name.partition(".")[0], []).append(name)
     return [_examine(name, names) for name, names in members.items()]
 
 
-def _examine(name: str, members: list[str]) -> Family:
+def _examine(name: str, members: list[str]) -> SegmentGroup:
     size_bytes = 0
     for member in members:
         with contextlib.suppress(FileNotFoundError):
@@ -57,12 +75,12 @@ def _examine(name: str, members: list[str]) -> Family:
                 control = _control.Control.open(name)
                 control.claim.close()
                 manifest = control.manifest
-                writers = sum(claim.is_held(_FIRST_SLOT_BYTE + slot) for slot in range(native.MAX_SLOTS))
+                writers = sum(claim.is_held(FIRST_SLOT_BYTE + slot) for slot in range(MAX_WRITERS))
     except shm.NoSuchSegment:
         pass
     except IpcError as problem:
         error = problem
-    return Family(
+    return SegmentGroup(
         name=name,
         size_bytes=size_bytes,
         is_live=is_live,

@@ -111,14 +111,14 @@ def test_a_live_hub_of_another_layout_is_no_problem(shell):
 
 FILL = """
 import pbbackend as pb
-from pbbackend.log._route import open_link
+from pbbackend.log._route import open_connection
 with pb.LogHub([]) as hub:
-    links = []
+    connections = []
     try:
         while True:
-            links.append(open_link(hub.name))
+            connections.append(open_connection(hub.name))
     except pb.Error:
-        print("fitted", len(links) + 1)
+        print("fitted", len(connections) + 1)
 """
 
 

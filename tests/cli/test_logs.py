@@ -177,7 +177,7 @@ def test_ctrl_c_ends_follow_quietly(tmp_path):
         assert (follower.wait(), follower.stderr.read()) == (0, "")
 
 
-def test_a_reader_that_retention_overtakes_knows_it_and_repeats_nothing(tmp_path):
+def test_a_reader_whose_files_are_rotated_away_knows_it_and_repeats_nothing(tmp_path):
     reader = LogReader(tmp_path / "log.jsonl")
     batches = reader.batches(follow=True)
     with pb.LogHub([pb.JsonSink(reader.path, max_bytes=2000, keep=2)]) as hub:
@@ -189,7 +189,7 @@ def test_a_reader_that_retention_overtakes_knows_it_and_repeats_nothing(tmp_path
     numbers = [int(json.loads(each)["message"]) for batch in (lines, *batches) for each in batch]
     kept = [int(each) for each in messages(logs(tmp_path).stdout)]
     assert numbers == [*range(len(numbers) - len(kept)), *kept]
-    assert reader.was_overtaken
+    assert reader.missed_part
 
 
 def test_damaged_lines_are_counted_and_skipped(tmp_path):

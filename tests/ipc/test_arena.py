@@ -1,4 +1,3 @@
-import contextlib
 import os
 import random
 from multiprocessing import resource_sharer
@@ -115,8 +114,8 @@ def test_every_block_is_aligned_to_64_bytes(copy):
 
     with Arena() as arena:
         arena.put([(torch.ones(size, dtype=torch.uint8)[1:], np.ones(size, np.uint8)[1:]) for size in range(2, 70)])
-        for tensor, array in arena._read(copy=copy):
-            assert (tensor.data_ptr() % 64, array.ctypes.data % 64) == (0, 0)
+        pairs = arena.get() if copy else arena.view()
+        assert [(tensor.data_ptr() % 64, array.ctypes.data % 64) for tensor, array in pairs] == [(0, 0)] * 68
 
 
 def test_values_are_kept_after_reuse_growth_and_close():
@@ -165,14 +164,31 @@ def test_it_can_be_opened_while_another_process_puts(fork):
             Arena.from_fd(arena.fileno()).close()
 
 
-def test_killed_writer_leaves_a_whole_value_or_none(fork):
+def is_whole_or_why_not(arena):
+    try:
+        value = arena.get()
+    except IpcError as error:
+        return str(error).partition(":")[0]
+    return value in ipc.LARGE_VALUES
+
+
+def test_writer_killed_at_random_leaves_a_whole_value_or_none(fork):
     for _ in range(5):
         with Arena() as arena:
             writer = fork(ipc.put_forever, arena)
             writer.receive()
             writer.kill()
-            with contextlib.suppress(IpcError):
-                assert len(set(b"".join(arena.get()))) == 1
+            assert is_whole_or_why_not(arena) in (True, "the arena is empty")
+
+
+def test_writer_killed_after_copying_its_arrays_leaves_no_value(fork):
+    with Arena() as arena:
+        arena.put([np.zeros(9), "old"])
+        writer = fork(ipc.put_and_pause_after_blocks, arena, [np.ones(9), "new"])
+        writer.receive()
+        writer.kill()
+        with pytest.raises(IpcError, match="the last put did not finish"):
+            arena.get()
 
 
 def test_overwritten_bytes_give_a_value_or_an_ipc_error():
@@ -182,11 +198,15 @@ def test_overwritten_bytes_give_a_value_or_an_ipc_error():
     with Arena() as arena:
         arena.put({"t": torch.ones(2, 2), "a": np.zeros(2, "i2,f4"), "rest": ({1}, 1 << 70, 1j, np.int8(1))})
         whole = os.pread(arena.fileno(), 512, 0).rstrip(b"\0")
+        refused = 0
         for _ in range(3000):
             os.pwrite(arena.fileno(), whole, 0)
             os.pwrite(arena.fileno(), chance.randbytes(1), chance.randrange(16, len(whole)))
-            with contextlib.suppress(IpcError):
+            try:
                 arena.get()
+            except IpcError:
+                refused += 1
+    assert 0 < refused < 3000
 
 
 def test_empty_and_closed_arenas_say_so():

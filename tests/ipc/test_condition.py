@@ -102,7 +102,7 @@ def test_signal_interrupts_the_wait_and_the_lock_is_released(fork):
 
 def test_signal_while_taking_the_lock_back_keeps_its_own_exception(fork):
     condition = Condition()
-    waiter = fork(ipc.interrupted_on_the_way_back, condition)
+    waiter = fork(ipc.interrupted_while_reacquiring, condition)
     waiter.receive()
     # The first signal may end the wait itself, which then goes on to wait for the lock.
     until(lambda: waiter.signal(signal.SIGUSR1) or waiter.has_spoken(0.2))

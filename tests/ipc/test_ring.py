@@ -114,7 +114,7 @@ def test_killed_writer_leaves_whole_messages_and_every_one_that_returned(fork, t
 
 def test_waiting_reader_learns_that_the_writer_died_although_its_child_lives(fork):
     with Ring() as ring, ThreadPoolExecutor() as threads:
-        writer = fork(ipc.put_one_fork_and_stay, ring)
+        writer = fork(ipc.put_one_fork_and_wait, ring)
         writer.receive()
         try:
             assert ring.get() == b"only"
@@ -128,7 +128,7 @@ def test_waiting_reader_learns_that_the_writer_died_although_its_child_lives(for
 def test_writer_learns_that_the_reader_died_and_a_new_reader_carries_on(start):
     with Ring(64) as ring:
         ring.put(b"first")
-        reader = start(ipc.get_one_and_stay, ring)
+        reader = start(ipc.get_one_and_wait, ring)
         assert reader.receive() == b"first"
         for number in range(4):
             ring.put(b"%d" % number)

@@ -34,7 +34,7 @@ def test_view_outlives_the_segment():
 
 
 @KINDS
-def test_name_is_private_and_goes_with_its_maker(make):
+def test_name_is_private_and_is_removed_when_its_creator_closes(make):
     shared = make()
     path, kind = ipc.path_of(shared), type(shared)
     assert stat.S_IMODE(path.stat().st_mode) == 0o600

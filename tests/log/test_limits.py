@@ -15,6 +15,7 @@ from support.logs import counts_in_order, messages, records, until
 
 RING_START = native.HEADER_BYTES + native.WRITER_OVERHEAD
 SITES_START = native.HEADER_BYTES + native.RING_HEADER_BYTES
+IDLE_CONDITION_AT = native.HEADER_BYTES + 128
 VERSION_OFFSET = 12
 
 
@@ -47,7 +48,7 @@ def test_a_hub_that_stalls_for_ten_seconds_costs_no_memory_and_every_drop_is_cou
         writers.append(box.start(source, slot, env=env))
     until(lambda: box.counters[0] > 1000 and box.counters[1] > 5000)
     before = [resident_bytes(writer.pid) for writer in writers]
-    time.sleep(10)
+    time.sleep(10)  # The stall.
     assert all(resident_bytes(writer.pid) - size < 1 << 20 for writer, size in zip(writers, before, strict=True))
     assert box.counters[0] < (64 << 10) // 24  # It is waiting: no more fit into the ring.
     box.counters[2] = 1
@@ -77,20 +78,26 @@ def test_an_idle_hub_hardly_wakes(box):
     def cpu_ticks():
         return sum(map(int, Path(f"/proc/{parent.pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
 
-    time.sleep(0.5)
     start, woken, ticks = time.monotonic(), wake_ups(), cpu_ticks()
-    time.sleep(3)
+    time.sleep(3)  # The period that is measured.
     woken, ticks, elapsed_s = wake_ups() - woken, cpu_ticks() - ticks, time.monotonic() - start
     assert woken < 10 * elapsed_s
     assert ticks <= elapsed_s  # A tick is a hundredth of a second.
     close(parent)
 
 
-def test_a_record_wakes_a_sleeping_hub_with_no_flush(tmp_path, log):
-    with pb.LogHub([pb.FileSink(tmp_path / "run.log")]):
-        time.sleep(0.05)
+def test_a_record_wakes_a_sleeping_hub_with_no_flush(box, log):
+    with pb.LogHub([pb.FileSink(box / "run.log")]) as hub:
+
+        def condition():
+            """How often the idle hub has been woken, and whether it is waiting."""
+            return divmod(struct.unpack_from("<I", (box.shm / hub.name).read_bytes(), IDLE_CONDITION_AT)[0], 2)
+
+        until(lambda: condition()[1])
+        wake_ups, _ = condition()
         log.info("one")
-        until(lambda: (tmp_path / "run.log").stat().st_size)
+        assert condition()[0] == wake_ups + 1  # It would find the record by itself too, but late.
+        until(lambda: (box / "run.log").stat().st_size)
 
 
 NO_ROOM = r"/dev/shm is too small: ([\d,]+) bytes are needed and ([\d,]+) are free\. Enlarge it \(docker run --shm-size"

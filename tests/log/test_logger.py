@@ -192,7 +192,7 @@ def test_a_level_change_reaches_a_running_worker_at_its_next_call(box, hub, logg
     assert [record.message for record in logged()] == ["ours 1", "theirs 1", "ours 3", "theirs 3"]
 
 
-def test_set_level_overrides_the_hub_until_it_is_taken_back(logged):
+def test_set_level_overrides_the_hub_until_it_is_unset(logged):
     parent, child = pb.get_logger("local"), pb.get_logger("local.child")
     for level in "DEBUG", logging.NOTSET:
         parent.setLevel(level)

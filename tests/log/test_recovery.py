@@ -13,13 +13,13 @@ from support.logs import counts_in_order, generations, messages, until
 ONE_FILE = '[pb.FileSink("run.log")]'
 TWO_ROTATING = '[pb.FileSink("run.log", max_bytes=200_000), pb.JsonSink("run.jsonl", max_bytes=700_000)]'
 
-# Each writer floods until a record falls back on `logging`, so the hub owes exactly the records before that one.
+# Each writer floods until a record falls back on `logging`, so the file must hold exactly the records before that one.
 UNDER_LOAD = """
     import itertools
-    owed = counters()
+    expected = counters()
     class Leave(logging.Handler):
         def emit(self, record):
-            owed[int(record.args[0])] = record.args[1]
+            expected[int(record.args[0])] = record.args[1]
             os._exit(0)
     logging.basicConfig(handlers=[Leave()], level="INFO")
 
@@ -61,9 +61,9 @@ def leave_backlog(box, sinks, count, writer="for i in range(int(sys.argv[1])): l
 
 
 @pytest.mark.parametrize("sinks", [ONE_FILE, TWO_ROTATING], ids=["one file", "two rotating files"])
-@pytest.mark.parametrize("rescuer", ["command", "next hub"])
-def test_parent_killed_under_load_leaves_each_record_once(isolated, sinks, rescuer):
-    box, chance = isolated, random.Random(sinks + rescuer)
+@pytest.mark.parametrize("recoverer", ["command", "next hub"])
+def test_parent_killed_under_load_leaves_each_record_once(isolated, sinks, recoverer):
+    box, chance = isolated, random.Random(sinks + recoverer)
     for _ in range(6):
         parent = box.start(UNDER_LOAD, sinks)
         hub, _, _ = parent.hear(), parent.hear(), parent.hear()
@@ -72,16 +72,16 @@ def test_parent_killed_under_load_leaves_each_record_once(isolated, sinks, rescu
         parent.wait()
         if chance.random() < 0.5:  # Otherwise recovery races with the writers.
             parent.finish(-signal.SIGKILL)
-        if rescuer == "command":
+        if recoverer == "command":
             assert f"{hub}: recovered" in box.recover().stderr
         else:
             box.run(NEXT_HUB, sinks)
         if not parent.stdout.closed:
             parent.finish(-signal.SIGKILL)
 
-        owed = {"0": box.counters[0], "1": box.counters[1]} | ({} if rescuer == "command" else {"next": 1})
+        expected = {"0": box.counters[0], "1": box.counters[1]} | ({} if recoverer == "command" else {"next": 1})
         for name in logs_of(sinks):
-            assert counts_in_order(messages(box / name)) == owed
+            assert counts_in_order(messages(box / name)) == expected
             for path in generations(box / name):
                 path.unlink()
         assert box.segments(hub) == []
@@ -89,7 +89,7 @@ def test_parent_killed_under_load_leaves_each_record_once(isolated, sinks, rescu
 
 
 @pytest.mark.parametrize("sinks", [ONE_FILE, TWO_ROTATING], ids=["one file", "two rotating files"])
-def test_recovery_that_is_killed_again_and_again_is_carried_on(isolated, sinks):
+def test_recovery_that_is_killed_again_and_again_is_finished_by_the_next(isolated, sinks):
     box, chance = isolated, random.Random(sinks)
     hub = leave_backlog(box, sinks, 100_000)
 
@@ -98,11 +98,11 @@ def test_recovery_that_is_killed_again_and_again_is_carried_on(isolated, sinks):
         return status.st_ino, status.st_mtime_ns
 
     for _ in range(8):
-        before, rescuer = state(), box.start(RECOVER)
-        until(lambda before=before, rescuer=rescuer: state() != before or rescuer.poll() is not None)
+        before, recoverer = state(), box.start(RECOVER)
+        until(lambda before=before, recoverer=recoverer: state() != before or recoverer.poll() is not None)
         time.sleep(chance.uniform(0, 0.001))
-        rescuer.kill()
-        rescuer.wait()
+        recoverer.kill()
+        recoverer.wait()
     box.recover()
     for name in logs_of(sinks):
         assert counts_in_order(messages(box / name)) == {"a": 100_000}
@@ -114,14 +114,14 @@ def test_recovery_that_cannot_write_keeps_the_records(isolated):
     hub = leave_backlog(box, sinks, 500)
     source = """
         import resource
-        from pbbackend.log import _pump
         from pbbackend.log import recovery
+        from pbbackend.log._drain_thread import DrainThread
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # The text fits and the JSON does not.
         # Fixes the worst order: the rings are sealed, and the write fails before recovery asks for the end.
-        finish = _pump.Pump.finish
-        _pump.Pump.finish = lambda pump, deadline: (pump._thread.join(), finish(pump, deadline))
-        start = _pump.Pump._run
-        _pump.Pump._run = lambda pump: (sys.argv[1] == "seal" and pump.drain.request(True), start(pump))
+        finish = DrainThread.finish
+        DrainThread.finish = lambda thread, deadline: (thread._thread.join(), finish(thread, deadline))
+        start = DrainThread._run
+        DrainThread._run = lambda thread: (sys.argv[1] == "seal" and thread.drain.request(True), start(thread))
         say([outcome.problem for outcome in recovery.recover_all()])
     """
     for attempt in "seal", "again":
@@ -184,8 +184,8 @@ def test_a_new_hub_waits_for_a_recovery_that_is_under_way(isolated):
         recovery.LogFile = lambda settings: (say("has the hub, not the file"), input(), open_file(settings))[-1]
         list(recovery.recover_all())
     """
-    rescuer = box.start(halting)
-    rescuer.hear()
+    recoverer = box.start(halting)
+    recoverer.hear()
     waiting = """
         sleep = time.sleep
         time.sleep = lambda seconds: (say("waiting"), sleep(seconds))
@@ -194,15 +194,15 @@ def test_a_new_hub_waits_for_a_recovery_that_is_under_way(isolated):
     """
     successor = box.start(waiting)
     successor.hear()
-    rescuer.tell()
-    rescuer.finish()
+    recoverer.tell()
+    recoverer.finish()
     successor.finish()
     assert messages(box / "run.log") == [*(f"a {i}" for i in range(10)), "next 0"]
     assert box.segments(hub) == []
 
 
-@pytest.mark.parametrize("rescuer", ["command", "next hub"])
-def test_a_hub_killed_while_removing_its_segments_has_lost_nothing(isolated, rescuer):
+@pytest.mark.parametrize("recoverer", ["command", "next hub"])
+def test_a_hub_killed_while_removing_its_segments_has_lost_nothing(isolated, recoverer):
     box = isolated
     parent = box.start("""
         from pbbackend.ipc import shm
@@ -214,7 +214,7 @@ def test_a_hub_killed_while_removing_its_segments_has_lost_nothing(isolated, res
     """)
     hub = parent.hear()
     parent.finish(-signal.SIGKILL)
-    box.recover() if rescuer == "command" else box.run(NEXT_HUB, ONE_FILE)
+    box.recover() if recoverer == "command" else box.run(NEXT_HUB, ONE_FILE)
     assert [text for text in messages(box / "run.log") if text != "next 0"] == ["a 0"]
     assert box.segments(hub) == []
 
@@ -240,6 +240,27 @@ def test_a_hub_killed_at_each_step_of_a_rotation_loses_and_repeats_nothing(isola
     isolated.start(source, step).finish(-signal.SIGKILL)
     isolated.recover()
     assert counts_in_order(messages(isolated / "run.log"))["a"] - isolated.counters[0] in (0, 1)
+
+
+def test_recovery_writes_a_line_format_that_only_the_dead_hub_knew(isolated):
+    parent = isolated.start("""
+        from pbbackend.log import _styles
+        from pbbackend.log._line_format import line_format, value
+        brief = line_format(value("level_name", "one_line"), ": ", value("message", "lines"), "\\n")
+        _styles.STYLES["brief"] = _styles.LineStyle(brief)
+        with pb.LogHub([pb.FileSink("run.log", style="brief", level="WARNING")]) as hub:
+            log.warning("written")
+            hub.flush()
+            say(hub.name)
+            input()
+    """)
+    env = {"PBBACKEND_HUB": parent.hear()}
+    parent.freeze()
+    isolated.run("log.info('filtered'); log.error('recovered %d', 1)", env=env)
+    parent.kill()
+    parent.wait()
+    isolated.recover()
+    assert (isolated / "run.log").read_text() == "WARNING: written\nERROR: recovered 1\n"
 
 
 def test_large_records_are_recovered(isolated):
@@ -274,7 +295,7 @@ def test_what_others_added_to_the_file_meanwhile_stays(isolated):
     assert second.endswith(" a 0")
 
 
-def test_a_writer_at_a_trickle_falls_back_on_logging_when_the_hub_dies(isolated):
+def test_a_writer_that_rarely_logs_falls_back_on_logging_when_the_hub_dies(isolated):
     parent, env = isolated.start_hub(ONE_FILE)
     source = """
         log.warning("before")

@@ -13,6 +13,12 @@ from datetime import UTC, datetime
 import pytest
 
 import pbbackend as pb
+from pbbackend._core import native
+from pbbackend.log import points
+from pbbackend.log._control import LOG_RECORDS, POINTS, Filter
+from pbbackend.log._line_format import line_format, value
+from pbbackend.log._outputs import BuiltinSink, SinkAdapter
+from pbbackend.log.fields import pack_fields
 from support.logs import WAIT_S, Collector, Hanging, counts_in_order, generations, lines, messages, records
 
 CHRISTMAS = datetime(2026, 12, 25, 5, 40, 1, 123, UTC).timestamp()
@@ -161,6 +167,23 @@ def test_no_colour_in_a_pipe_or_in_json(box):
 
 def test_a_file_sink_may_be_a_pipe(box):
     assert box.ask("with pb.LogHub([pb.JsonSink('/dev/stdout')]): log.info('hi')")["message"] == "hi"
+
+
+def test_a_new_sink_is_a_filter_a_line_format_and_a_destination(log):
+    class Everything(BuiltinSink, SinkAdapter):
+        def _add_to(self, outputs):
+            outputs.adapters.append(self)
+
+        def chunks(self, batch, count):
+            yield count, lambda: written.extend(batch.decode().splitlines())
+
+    written = []
+    described = line_format(value("kind"), " ", value("message", "one_line"), value("fields_members"), "\n")
+    with pb.LogHub([Everything("everything", Filter(LOG_RECORDS | POINTS), described)]) as hub:
+        log.info("one")
+        points.send(hub.route, pack_fields({"step": 2}))
+    assert written == [f"{native.KIND_LOG} one", f'{native.KIND_POINT} ,"step":2']
+    assert hub.stats().delivered == 1
 
 
 def test_a_sink_is_flushed_and_closed_by_its_hub(log):

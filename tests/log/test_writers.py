@@ -71,7 +71,7 @@ def test_last_lines_of_a_dead_writer_outlast_the_reuse_of_its_ring(box, hub):
         assert [line[-4:] for line in last] == [f"{name} {i}" for i in range(12, 20)]
 
 
-def test_last_lines_of_a_dead_writer_are_at_hand(box, hub):
+def test_last_lines_of_a_dead_writer_are_kept(box, hub):
     writer = box.start("for i in range(100): log.info('step %d', i)\nos._exit(0)")
     writer.finish()
     last = hub.recent_lines(writer.pid, timeout_s=WAIT_S).splitlines()
@@ -80,6 +80,7 @@ def test_last_lines_of_a_dead_writer_are_at_hand(box, hub):
 
 def test_forking_while_threads_flood_a_full_ring_harms_nobody(box):
     source = """
+        sys.setswitchinterval(1e-4)  # Or the forking thread spends most of its time waiting for the GIL.
         stop, sent = threading.Event(), {}
         def flood(name):
             i = 0
@@ -118,7 +119,7 @@ def assert_own_origin(found, function, count):
 
 
 ORIGIN = """
-    def speak(serial):
+    def log_origin(serial):
         log.info("%d %d %s", os.getpid(), sys._getframe().f_lineno, serial)
 """
 
@@ -131,7 +132,7 @@ def test_multiprocessing_children_find_each_hub_of_their_parent(box, method):
         import multiprocessing, origin
         def work():
             for i in range(100):
-                origin.speak(i)
+                origin.log_origin(i)
 
         if __name__ == "__main__":
             context = multiprocessing.get_context(sys.argv[1])
@@ -150,7 +151,7 @@ def test_multiprocessing_children_find_each_hub_of_their_parent(box, method):
     )
     for name in "first.jsonl", "second.jsonl":
         found = records(box / name)
-        assert_own_origin(found, "speak", 300)
+        assert_own_origin(found, "log_origin", 300)
         assert collections.Counter(record["worker"] for record in found) == {"main": 100, "w0": 100, "w1": 100}
 
 
@@ -159,11 +160,11 @@ def test_subprocesses_of_subprocesses_find_the_hub(box):
     with pb.LogHub([pb.JsonSink(box / "run.jsonl")]):
         box.run("""
             import origin, subprocess
-            origin.speak("child")
-            subprocess.run([sys.executable, "-c", "import origin; origin.speak('grandchild')"], check=True)
+            origin.log_origin("child")
+            subprocess.run([sys.executable, "-c", "import origin; origin.log_origin('grandchild')"], check=True)
         """)
     found = records(box / "run.jsonl")
-    assert_own_origin(found, "speak", 2)
+    assert_own_origin(found, "log_origin", 2)
     assert [record["worker"] for record in found] == [f"pid-{record['pid']}" for record in found]
 
 
@@ -175,7 +176,7 @@ def test_dataloader_workers_log_each_sample_once(box):
             def __len__(self):
                 return 64
             def __getitem__(self, index):
-                origin.speak(index)
+                origin.log_origin(index)
                 return index
 
         with pb.LogHub([pb.JsonSink("run.jsonl")]):
@@ -183,7 +184,7 @@ def test_dataloader_workers_log_each_sample_once(box):
                 list(torch.utils.data.DataLoader(Samples(), batch_size=4, num_workers=2))
     """)
     found = records(box / "run.jsonl")
-    assert_own_origin(found, "speak", 128)
+    assert_own_origin(found, "log_origin", 128)
     assert len({record["pid"] for record in found}) == 4
 
 
@@ -192,7 +193,7 @@ def test_gunicorn_workers_log_to_a_hub_in_their_master(box):
     application = """
         import origin
         def app(environ, start_response):
-            origin.speak(environ["PATH_INFO"])
+            origin.log_origin(environ["PATH_INFO"])
             start_response("200 OK", [("Content-Length", "0")])
             return []
     """
@@ -216,7 +217,7 @@ def test_gunicorn_workers_log_to_a_hub_in_their_master(box):
     server.terminate()
     server.finish()
     found = records(box / "run.jsonl")
-    assert_own_origin(found, "speak", 40)
+    assert_own_origin(found, "log_origin", 40)
     assert len({record["pid"] for record in found}) >= 5
 
 
@@ -229,7 +230,7 @@ def test_two_thousand_short_lived_writers_share_a_few_rings(box):
             for wave in range(500):
                 for serial in range(4 * wave, 4 * wave + 4):
                     if os.fork() == 0:
-                        origin.speak(serial)
+                        origin.log_origin(serial)
                         os._exit(0)
                 for _ in range(4):
                     assert os.wait()[1] == 0
@@ -239,7 +240,7 @@ def test_two_thousand_short_lived_writers_share_a_few_rings(box):
         """,
         env={"PYTHONWARNINGS": "ignore::DeprecationWarning"},
     )
-    assert_own_origin(records(box / "run.jsonl"), "speak", 2000)
+    assert_own_origin(records(box / "run.jsonl"), "log_origin", 2000)
     assert rings <= 17
 
 

@@ -1,7 +1,7 @@
 /* Feeds the drain sound, damaged and forged rings. Usage: fuzz SEED ROUNDS
  *
  * Damage is caught by checksums. Forgeries are mutated before their checksums are made, and so reach the parsers.
- * What each style wrote goes to the file style-<number>, for the caller to check. */
+ * What each line format wrote goes to the file <name>.out, for the caller to check. */
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -11,11 +11,19 @@
 #define SITE_STRIDE 128u /* In ids. */
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-typedef enum { SOUND, FRAMES, SITE_TABLE, POSITIONS, BETWEEN_LOOKS, FORGED, MODE_COUNT } mode;
+typedef enum { SOUND, FRAMES, SITE_TABLE, POSITIONS, BETWEEN_SCANS, FORGED, MODE_COUNT } mode;
 
-static uint64_t state, delivered[MODE_COUNT], damaged[MODE_COUNT];
+static uint64_t state, delivered[MODE_COUNT], damaged[MODE_COUNT], forged_formats_used;
 static mode current;
-static FILE *dumps[PB_STYLE_COUNT];
+
+static const struct {
+    const char *name;
+    unsigned kinds;
+} formats[] = {
+    {"metrics", POINTS},     {"packed-points", POINTS}, {"packed", LOG_RECORDS}, {"text", LOG_RECORDS},
+    {"color", LOG_RECORDS},  {"json", LOG_RECORDS},     {"triton", LOG_RECORDS}, {"triton-iso8601", LOG_RECORDS},
+};
+static FILE *dumps[COUNT(formats)];
 
 static uint64_t any(void) {
     state ^= state << 13, state ^= state >> 7, state ^= state << 17;
@@ -25,11 +33,11 @@ static uint64_t any(void) {
 static size_t below(size_t limit) { return (size_t)(any() >> 16) % limit; }
 
 static void mutate_bytes(uint8_t *data, size_t size) {
-    static const uint8_t telling[] = {0,    1,    '%',  '.',  '9',  '\n', '"',  0x7F, 0x81, 0x91, 0xC1,
+    static const uint8_t significant[] = {0,    1,    '%',  '.',  '9',  '\n', '"',  0x7F, 0x81, 0x91, 0xC1,
                                       0xCB, 0xD3, 0xDB, 0xDD, 0xDF, 0xED, 0xF0, 0xF4, 0xFF, 's',  'f'};
     for (size_t left = 1 + below(3); size && left; left--) {
         size_t at = below(size), run = below(8) ? 1 : 1 + below(size - at);
-        uint8_t byte = below(2) ? telling[below(sizeof telling)] : (uint8_t)(data[at] ^ 1u << below(8));
+        uint8_t byte = below(2) ? significant[below(sizeof significant)] : (uint8_t)(data[at] ^ 1u << below(8));
         memset(data + at, byte, run);
     }
 }
@@ -106,8 +114,9 @@ static uint32_t put_any_site(pb_buffer *out) {
 static void put_any_record(pb_buffer *out, const uint32_t *site_tags, bool carries_site) {
     size_t site = below(SITES);
     pb_buffer description = {0};
-    pb_record_head head = {(int64_t)any(), (uint16_t)(site * SITE_STRIDE), (uint16_t)below(8), site_tags[site]};
-    if (current == FORGED && !below(8)) head.flags |= PB_RECORD_POINT;
+    pb_record_head head = {(int64_t)any(), (uint16_t)(site * SITE_STRIDE), (uint8_t)below(8), PB_KIND_LOG,
+                           site_tags[site]};
+    if (current == FORGED && !below(8)) head.kind = PB_KIND_POINT;
     if (carries_site) head.site = PB_SITE_INLINE, head.tags = put_any_site(&description);
     pb_put(out, &head, sizeof head);
     if (carries_site) put_sized(out, pb_contents(&description));
@@ -138,22 +147,22 @@ static void damage_position(pb_ring_header *header) {
     *position = below(3) ? *position + below(4096) / 8 * 8 - 2048 : any() >> below(64);
 }
 
-/* The linker puts this in the drain's way, so damage can land between the two looks of one pass. */
-void __real_pb_source_look(pb_source *source, const pb_slot *slot, bool seal);
-void __wrap_pb_source_look(pb_source *source, const pb_slot *slot, bool seal) {
-    if (current == BETWEEN_LOOKS && !below(3)) {
+/* The linker calls this in place of pb_source_scan, so damage can land between the two scans of one pass. */
+void __real_pb_source_scan(pb_source *source, const pb_slot *slot, bool seal);
+void __wrap_pb_source_scan(pb_source *source, const pb_slot *slot, bool seal) {
+    if (current == BETWEEN_SCANS && !below(3)) {
         damage_position(source->ring.header);
         mutate_bytes(source->ring.data, source->ring.capacity);
     }
-    __real_pb_source_look(source, slot, seal);
+    __real_pb_source_scan(source, slot, seal);
 }
 
 static void take_outputs(void) {
-    for (int style = 0; style < PB_STYLE_COUNT; style++) {
-        pb_buffer *pending = &rig.drain->outputs[style].pending;
-        if (current == FORGED) fwrite(pb_contents(pending).data, 1, pending->size, dumps[style]);
-        pb_buffer_clear(pending);
+    for (size_t i = 0; i < COUNT(formats); i++) {
+        pb_buffer *pending = &rig.drain->outputs[i].pending;
+        if (current == FORGED) fwrite(pb_contents(pending).data, 1, pending->size, dumps[i]);
     }
+    for (int i = 0; i < rig.drain->output_count; i++) pb_buffer_clear(&rig.drain->outputs[i].pending);
 }
 
 /* From a block of exactly its size, so that reading one byte too many is caught. */
@@ -180,11 +189,22 @@ static uint64_t fill(pb_ring_writer *writer, const uint32_t *site_tags) {
     return published;
 }
 
+/* Recovery compiles what it finds in the manifest, which is shared memory too. */
+static void add_forged_format(void) {
+    pb_buffer description = read_format(formats[below(COUNT(formats))].name);
+    maybe_forge(&description, 1);
+    int error = pb_drain_add_output(rig.drain, (pb_filter){LOG_RECORDS | POINTS, 0}, pb_contents(&description), -1);
+    CHECK(error == 0 || error == EINVAL);
+    forged_formats_used += !error;
+    pb_buffer_free(&description);
+}
+
 static void play_round(void) {
     uint32_t ring_count = 1 + (uint32_t)below(RIG_RINGS), site_tags[RIG_RINGS][SITES];
     rig_open(ring_count, 1024u << below(3));
-    for (int style = 0; style < PB_STYLE_COUNT; style++) pb_drain_add_output(rig.drain, (pb_style)style, 0, -1);
-    pb_put_text(&rig.drain->outputs[PB_STYLE_METRICS].styler.folder, "points");
+    for (size_t i = 0; i < COUNT(formats); i++) add_output(formats[i].name, formats[i].kinds, -1);
+    pb_put_text(&rig.drain->outputs[0].folder, "points");
+    if (current == FORGED) add_forged_format();
     for (uint32_t slot = 0; slot < ring_count; slot++) {
         for (uint32_t site = 0; site < SITES; site++) {
             pb_buffer description = {0};
@@ -215,8 +235,8 @@ static void refuse_a_write(void) {
     current = SOUND;
     rig_open(1, 1024);
     rig.drain->must_write = true;
-    int read_only = open("style-0", O_RDONLY);
-    pb_output_set_file(pb_drain_add_output(rig.drain, PB_STYLE_TEXT, 0, 0), read_only, 0);
+    int read_only = open("text.out", O_RDONLY);
+    pb_output_set_file(add_output("text", LOG_RECORDS, 0), read_only, 0);
     pb_buffer site = {0};
     describe(&site, span_of("kept"));
     publish_site(&rig.writers[0], 0, pb_contents(&site));
@@ -236,16 +256,17 @@ static void refuse_a_write(void) {
 int main(int count, char **arguments) {
     CHECK(count == 3 && pb_number_init());
     state = strtoull(arguments[1], NULL, 10) * UINT64_C(0x9E3779B97F4A7C15) | 1;
-    for (int style = 0; style < PB_STYLE_COUNT; style++) {
+    for (size_t i = 0; i < COUNT(formats); i++) {
         char name[32];
-        snprintf(name, sizeof name, "style-%d", style);
-        CHECK(dumps[style] = fopen(name, "wb"));
+        snprintf(name, sizeof name, "%s.out", formats[i].name);
+        CHECK(dumps[i] = fopen(name, "wb"));
     }
     for (int left = atoi(arguments[2]); left; left--) {
         current = below(3) ? (mode)below(MODE_COUNT) : FORGED;
         play_round();
     }
     for (mode each = SOUND; each < MODE_COUNT; each++) CHECK(delivered[each] && (each == SOUND || damaged[each]));
+    CHECK(forged_formats_used);
     refuse_a_write();
-    for (int style = 0; style < PB_STYLE_COUNT; style++) CHECK(fclose(dumps[style]) == 0);
+    for (size_t i = 0; i < COUNT(formats); i++) CHECK(fclose(dumps[i]) == 0);
 }

@@ -6,13 +6,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "log/drain.h"
+#include "log/batch.h"
+#include "log/loop.h"
 #include "log/number.h"
 
 #define CHECK(condition) \
     ((condition) ? (void)0 : (fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition), abort()))
 
 #define RIG_RINGS 3
+#define LOG_RECORDS (1u << PB_KIND_LOG | 1u << PB_KIND_NOTICE)
+#define POINTS (1u << PB_KIND_POINT)
 
 static struct {
     pb_control *control;
@@ -34,6 +37,26 @@ static inline void *zeroed(size_t size) {
     return memset(memory, 0, size);
 }
 
+/* The description of a line format, which the test has put in the file <name>.format. */
+static inline pb_buffer read_format(const char *name) {
+    char path[64];
+    snprintf(path, sizeof path, "%s.format", name);
+    FILE *file = fopen(path, "rb");
+    CHECK(file);
+    pb_buffer description = {0};
+    uint8_t chunk[1024];
+    for (size_t size; (size = fread(chunk, 1, sizeof chunk, file));) pb_put(&description, chunk, size);
+    fclose(file);
+    return description;
+}
+
+static inline pb_output *add_output(const char *format, unsigned kinds, int file) {
+    pb_buffer description = read_format(format);
+    CHECK(pb_drain_add_output(rig.drain, (pb_filter){kinds, 0}, pb_contents(&description), file) == 0);
+    pb_buffer_free(&description);
+    return &rig.drain->outputs[rig.drain->output_count - 1];
+}
+
 static inline void rig_open(uint32_t ring_count, size_t capacity) {
     memset(&rig, 0, sizeof rig);
     rig.control = zeroed(sizeof *rig.control);
@@ -45,7 +68,9 @@ static inline void rig_open(uint32_t ring_count, size_t capacity) {
         CHECK(pb_writer_ring(rig.rings[slot].body, size, &ring) && pb_ring_writer_open(&rig.writers[slot], ring));
         rig.control->slots[slot].in_use = 1;
     }
-    CHECK(rig.drain = pb_drain_new(rig.control, "pbbackend-rig"));
+    pb_buffer text = read_format("text");
+    CHECK(rig.drain = pb_drain_new(rig.control, "pbbackend-rig", pb_contents(&text)));
+    pb_buffer_free(&text);
 }
 
 static inline void rig_close(void) {

@@ -15,7 +15,7 @@ def test_no_entry_point_leaks_or_steals_a_reference(tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)])}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == {scene.__name__: {} for scene in ipc_workload.SCENES}
+    assert json.loads(done.stdout) == {scenario.__name__: {} for scenario in ipc_workload.SCENARIOS}
 
 
 def stubtest(folder, stub):

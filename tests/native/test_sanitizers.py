@@ -14,6 +14,9 @@ import msgpack
 import pytest
 
 from pbbackend._core import native
+from pbbackend.log import points
+from pbbackend.log._raw_record import PACKED, RawRecord
+from pbbackend.log._styles import STYLES
 
 HERE = Path(__file__).parent
 PACKAGE = HERE.parents[1] / "pbbackend"
@@ -21,11 +24,11 @@ NATIVE = PACKAGE / "_core"
 BINDINGS = sorted(NATIVE.rglob("py_*.c"))
 CORE = sorted(set(NATIVE.rglob("*.c")) - {*BINDINGS, NATIVE / "ipc" / "segment.c"})  # rig.h stands in for segment.c.
 
-FLAGS = ["-std=gnu11", "-D_GNU_SOURCE=1", "-g1", "-O1", "-fPIC", "-pthread", f"-I{NATIVE}"]
-FLAGS += ["-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-isystem", sysconfig.get_path("include")]
+FLAGS = ["-std=gnu11", "-D_GNU_SOURCE=1", "-g1", "-O0", "-fPIC", "-pthread", f"-I{NATIVE}"]
+FLAGS += ["-isystem", sysconfig.get_path("include")]
 ADDRESS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 THREAD = ["-fsanitize=thread", "-fno-builtin"]  # ThreadSanitizer does not see a memcpy that gcc has inlined.
-SCENES = pytest.mark.parametrize("scene", ["polled-ring", "ring", "lock", "hub"])
+SCENARIOS = pytest.mark.parametrize("scenario", ["polled-ring", "ring", "lock", "hub"])
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -65,47 +68,57 @@ def launcher():
     return command if works else []
 
 
-@SCENES
-def test_threads_do_not_race(build, launcher, scene):
+@pytest.fixture
+def folder(tmp_path):
+    """Holds the line formats that rig.h reads."""
+    formats = {name: style.plain for name, style in STYLES.items()} | {"color": STYLES["text"].colored}
+    formats |= {"metrics": points.metrics_format("points"), "packed": PACKED, "packed-points": PACKED}
+    for name, description in formats.items():
+        (tmp_path / f"{name}.format").write_bytes(description)
+    return tmp_path
+
+
+@SCENARIOS
+def test_threads_do_not_race(build, launcher, folder, scenario):
     program = build([HERE / "threads.c", *CORE], THREAD)
-    run(*launcher, program, scene, env=os.environ | {"TSAN_OPTIONS": "halt_on_error=1"})
+    run(*launcher, program, scenario, cwd=folder, env=os.environ | {"TSAN_OPTIONS": "halt_on_error=1"})
 
 
-@SCENES
-def test_threads_stay_in_bounds(build, launcher, scene):
-    run(*launcher, build([HERE / "threads.c", *CORE], ADDRESS), scene)
+@SCENARIOS
+def test_threads_stay_in_bounds(build, launcher, folder, scenario):
+    run(*launcher, build([HERE / "threads.c", *CORE], ADDRESS), scenario, cwd=folder)
 
 
-def test_drain_survives_damaged_and_forged_rings_and_writes_only_well_formed_lines(build, launcher, tmp_path):
-    program = build([HERE / "fuzz.c", *CORE], ADDRESS, "-Wl,--wrap=pb_source_look")
+def test_drain_survives_damaged_and_forged_rings_and_writes_only_well_formed_lines(build, launcher, folder):
+    program = build([HERE / "fuzz.c", *CORE], ADDRESS, "-Wl,--wrap=pb_source_scan")
     capped = {"ASAN_OPTIONS": "max_allocation_size_mb=32"}  # A loop that never ends must not fill the machine's memory.
-    run(*launcher, program, "1", "1500", cwd=tmp_path, env=os.environ | capped)
+    run(*launcher, program, "1", "1500", cwd=folder, env=os.environ | capped)
 
-    with (tmp_path / f"style-{native.STYLE_MSGPACK}").open("rb") as file:
+    with (folder / "packed.out").open("rb") as file:
         lengths = [len(record) for record in msgpack.Unpacker(file, raw=True)]
     assert len(lengths) > 5000
-    assert set(lengths) == {12}
+    assert set(lengths) == {len(RawRecord._fields)}
 
     def lines(style):
-        text = (tmp_path / f"style-{style}").read_bytes().decode()
-        if style == native.STYLE_COLOR:
+        text = (folder / f"{style}.out").read_bytes().decode()
+        if style == "color":
             text = re.sub("\x1b\\[[0-9;]+m", "", text)
         assert not re.search("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]", text)
         found = [line for line in text.splitlines() if not line.startswith("    ")]
         assert len(found) == len(lengths)
         return found
 
-    assert all("message" in json.loads(line) for line in lines(native.STYLE_JSON))
-    points = (tmp_path / f"style-{native.STYLE_METRICS}").read_bytes().splitlines()
-    assert len([json.loads(line) for line in points]) > 500
-    assert lines(native.STYLE_TEXT) == lines(native.STYLE_COLOR)
-    for style in native.STYLE_TRITON, native.STYLE_TRITON_ISO8601:
+    assert all("message" in json.loads(line) for line in lines("json"))
+    metrics = (folder / "metrics.out").read_bytes().splitlines()
+    assert len([json.loads(line) for line in metrics]) > 500
+    assert lines("text") == lines("color")
+    for style in "triton", "triton-iso8601":
         assert all(line.endswith('"') for line in lines(style))
 
 
 def test_bindings_stay_in_bounds(build, launcher, tmp_path):
     extension = tmp_path / "pbbackend" / "_core" / Path(native.__file__).name
-    shutil.copytree(PACKAGE, tmp_path / "pbbackend", ignore=shutil.ignore_patterns("*.so", "native", "__pycache__"))
+    shutil.copytree(PACKAGE, tmp_path / "pbbackend", ignore=shutil.ignore_patterns("*.so", "*.[ch]", "__pycache__"))
     shutil.copy(build([*BINDINGS, NATIVE / "ipc" / "segment.c", *CORE], ADDRESS, "-shared"), extension)
     settings = {
         "LD_PRELOAD": run("cc", "-print-file-name=libasan.so").strip(),

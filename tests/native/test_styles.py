@@ -12,9 +12,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import pbbackend as pb
-from pbbackend._core import native
+from pbbackend.log._styles import STYLES
 from support.ipc_rig import payload, render
 
+TEXT, JSON, TRITON, TRITON_ISO8601 = (STYLES[name].plain for name in ("text", "json", "triton", "triton-iso8601"))
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 TEXT_HEAD = "1970-01-01T00:00:00.000000Z INFO main main:12 "
@@ -48,23 +49,23 @@ def strict_json(line):
 
 def check_escapes(texts):
     payloads = [payload(encode(text)) for text in texts]
-    assert render(native.STYLE_TEXT, payloads) == [f"{TEXT_HEAD}{as_text(text)}\n" for text in texts]
-    assert [strict_json(line)["message"] for line in render(native.STYLE_JSON, payloads)] == texts
-    for style in native.STYLE_TRITON, native.STYLE_TRITON_ISO8601:
+    assert render(TEXT, payloads) == [f"{TEXT_HEAD}{as_text(text)}\n" for text in texts]
+    assert [strict_json(line)["message"] for line in render(JSON, payloads)] == texts
+    for style in TRITON, TRITON_ISO8601:
         assert [strict_json(line.partition("] ")[2]) for line in render(style, payloads)] == texts
 
 
 @pytest.mark.parametrize(
     ("style", "pattern"),
     [
-        (native.STYLE_TEXT, "%Y-%m-%dT%H:%M:%S.%fZ "),
-        (native.STYLE_JSON, '{"time":"%Y-%m-%dT%H:%M:%S.%fZ",'),
-        (native.STYLE_TRITON, "I%m%d %H:%M:%S.%f 7 "),
-        (native.STYLE_TRITON_ISO8601, "%Y-%m-%dT%H:%M:%SZ I 7 "),
+        (TEXT, "%Y-%m-%dT%H:%M:%S.%fZ "),
+        (JSON, '{"time":"%Y-%m-%dT%H:%M:%S.%fZ",'),
+        (TRITON, "I%m%d %H:%M:%S.%f 7 "),
+        (TRITON_ISO8601, "%Y-%m-%dT%H:%M:%SZ I 7 "),
     ],
     ids=["text", "json", "triton", "triton-iso8601"],
 )
-def test_dates_equal_datetimes_until_the_clock_runs_out(style, pattern):
+def test_dates_equal_datetimes_up_to_the_largest_time(style, pattern):
     chance = random.Random(1)
     months = [datetime(year, month, 1, tzinfo=UTC) for year in range(1971, 2262) for month in range(1, 13)]
     times_ns = [int(month.timestamp()) * 10**9 + step for month in months for step in (-1, 0, 999_999_999)]
@@ -74,7 +75,7 @@ def test_dates_equal_datetimes_until_the_clock_runs_out(style, pattern):
 
 
 def test_time_before_1970_is_shown_as_its_start():
-    assert render(native.STYLE_TEXT, [payload(time_ns=-(1 << 63))]) == [f"{TEXT_HEAD}\n"]
+    assert render(TEXT, [payload(time_ns=-(1 << 63))]) == [f"{TEXT_HEAD}\n"]
 
 
 def test_every_character_is_kept_or_escaped():
@@ -92,19 +93,19 @@ def test_special_character_is_found_at_every_place_in_plain_text():
 def test_bytes_that_are_not_utf8_become_replacement_characters(data):
     data = data.replace(b"\xed", b"")  # The lead byte of surrogates, which are kept.
     expected = re.sub("[\udc80-\udcff]", "\ufffd", data.decode("utf-8", "surrogateescape"))
-    assert render(native.STYLE_TEXT, [payload(data)]) == [f"{TEXT_HEAD}{as_text(expected)}\n"]
+    assert render(TEXT, [payload(data)]) == [f"{TEXT_HEAD}{as_text(expected)}\n"]
 
 
 def test_no_part_of_a_record_can_start_a_line_of_its_own():
     forged = f'x"\n{TEXT_HEAD}\x1b[2J\r\u2028'
     fields = msgpack.packb({forged: forged, "in": [{forged: forged}]})
-    record = payload(encode(forged), name=encode(forged), fields=fields, exception=encode(forged))
-    (text,) = render(native.STYLE_TEXT, [record])
+    record = payload(encode(forged), name=forged, fields=fields, exception=encode(forged))
+    (text,) = render(TEXT, [record])
     assert all(line.startswith("    ") for line in text.splitlines()[1:])
     assert not UNSAFE.search(text.replace("\n", ""))
-    parsed = strict_json(*render(native.STYLE_JSON, [record]))
+    parsed = strict_json(*render(JSON, [record]))
     assert {parsed[key] for key in ("logger", "function", "worker", "message", "exception")} == {forged}
-    assert len(render(native.STYLE_TRITON, [record])[0].splitlines()) == 1
+    assert len(render(TRITON, [record])[0].splitlines()) == 1
 
 
 def test_fields_read_back_from_a_hubs_json_with_their_types(tmp_path):
@@ -141,5 +142,5 @@ def test_fields_read_back_from_a_hubs_json_with_their_types(tmp_path):
 )
 def test_fields_as_pairs_and_as_json(fields, pairs, in_json):
     record = payload(b"hi", fields=msgpack.packb(fields))
-    assert render(native.STYLE_TEXT, [record]) == [f"{TEXT_HEAD}[{pairs}] hi\n"]
-    assert strict_json(*render(native.STYLE_JSON, [record]))["fields"] == (in_json or fields)
+    assert render(TEXT, [record]) == [f"{TEXT_HEAD}[{pairs}] hi\n"]
+    assert strict_json(*render(JSON, [record]))["fields"] == (in_json or fields)

@@ -1,11 +1,11 @@
-/* Threads stand in for processes, so that ThreadSanitizer can judge the orderings. Usage: threads SCENE */
+/* Threads stand in for processes, so that ThreadSanitizer can judge the orderings. Usage: threads SCENARIO */
 #include <sched.h>
 
 #include "ipc/clock.h"
 #include "rig.h"
 
 #define THREADS RIG_RINGS
-#define PATIENCE_NS (40 * PB_SECOND)
+#define TIMEOUT_NS (40 * PB_SECOND)
 
 static void run_threads(void *(*each)(void *), int count, void (*meanwhile)(void)) {
     pthread_t threads[THREADS];
@@ -17,8 +17,8 @@ static void run_threads(void *(*each)(void *), int count, void (*meanwhile)(void
 /* The product waits in short slices, which would hide a lost notification. */
 static void wait_on(pb_cond *cond, uint32_t ticket) {
     int64_t began_ns = pb_now_ns(CLOCK_MONOTONIC);
-    pb_cond_wait(cond, ticket, PATIENCE_NS);
-    CHECK(pb_now_ns(CLOCK_MONOTONIC) - began_ns < PATIENCE_NS);
+    pb_cond_wait(cond, ticket, TIMEOUT_NS);
+    CHECK(pb_now_ns(CLOCK_MONOTONIC) - began_ns < TIMEOUT_NS);
 }
 
 #define FRAMES 20000u
@@ -62,7 +62,7 @@ static void *take_turns(void *index) {
     pb_lock *lock = &rig.control->lock;
     pb_cond *cond = &rig.control->work;
     for (int turn = 0; turn < TURNS;) {
-        CHECK(pb_lock_acquire(lock, PATIENCE_NS) == 0);
+        CHECK(pb_lock_acquire(lock, TIMEOUT_NS) == 0);
         bool is_mine = counter % THREADS == (intptr_t)index;
         uint32_t ticket = is_mine ? 0 : pb_cond_ticket(cond);
         sched_yield(); /* So that others find the lock held. */
@@ -117,7 +117,7 @@ static void *flush_then_close(void *unused) {
 static int64_t received[THREADS];
 
 static void drain_records(void) {
-    pb_buffer *lines = &pb_drain_add_output(rig.drain, PB_STYLE_TEXT, 0, -1)->pending;
+    pb_buffer *lines = &add_output("text", LOG_RECORDS, -1)->pending;
     pthread_t closer;
     CHECK(pthread_create(&closer, NULL, flush_then_close, NULL) == 0);
     while (!atomic_load(&last_request) || rig.drain->served < atomic_load(&last_request)) {
@@ -134,14 +134,14 @@ static void drain_records(void) {
 
 int main(int count, char **arguments) {
     CHECK(count == 2 && pb_number_init());
-    const char *scene = arguments[1];
+    const char *scenario = arguments[1];
     rig_open(THREADS, 512);
-    sleeps = strcmp(scene, "polled-ring") != 0;
-    if (strcmp(scene, "lock") == 0) {
+    sleeps = strcmp(scenario, "polled-ring") != 0;
+    if (strcmp(scenario, "lock") == 0) {
         CHECK(pb_lock_init(&rig.control->lock) == 0);
         run_threads(take_turns, THREADS, NULL);
         CHECK(counter == THREADS * TURNS);
-    } else if (strcmp(scene, "hub") == 0) {
+    } else if (strcmp(scenario, "hub") == 0) {
         run_threads(log_records, THREADS, drain_records);
         CHECK(memcmp(logged, received, sizeof logged) == 0); /* Each record fell wholly before the seal or after. */
     } else {

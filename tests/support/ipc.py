@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 
 from pbbackend import Record
-from pbbackend.ipc import Arena, IpcError, Lock
+from pbbackend.ipc import Arena, IpcError, Lock, codec
 from support.logs import WAIT_S, until
 
 
@@ -165,7 +165,7 @@ def interrupted(pipe, kind, target, method, *args):
         return type(error)
 
 
-def interrupted_on_the_way_back(pipe, condition):
+def interrupted_while_reacquiring(pipe, condition):
     """Waits while another thread takes the lock and keeps it."""
 
     def keep():
@@ -199,12 +199,12 @@ def put_numbered(pipe, ring, count, progress=None):
             ctypes.c_int64.from_buffer(progress.buffer).value = number + 1
 
 
-def get_one_and_stay(pipe, ring):
+def get_one_and_wait(pipe, ring):
     pipe.send(ring.get())
     pipe.recv()
 
 
-def put_one_fork_and_stay(pipe, ring):
+def put_one_fork_and_wait(pipe, ring):
     ring.put(b"only")
     if os.fork() == 0:
         pipe.send("forked")
@@ -228,12 +228,24 @@ def echo_arena(pipe, request, reply):
         pipe.send("echoed")
 
 
+LARGE_VALUES = [[bytes([fill]) * 100_000] * 8 for fill in (1, 2)]
+
+
 def put_forever(pipe, arena):
-    values = [[bytes([fill]) * 100_000] * 8 for fill in (1, 2)]
-    arena.put(values[0])
+    arena.put(LARGE_VALUES[0])
     pipe.send("putting")
-    for value in itertools.cycle(values):
+    for value in itertools.cycle(LARGE_VALUES):
         arena.put(value)
+
+
+def put_and_pause_after_blocks(pipe, arena, value):
+    class Pausing(codec.Packed):
+        def write_blocks(self, memory):
+            super().write_blocks(memory)
+            pipe.send("blocks written")
+            pipe.recv()
+
+    arena.put_packed(Pausing(value))
 
 
 def put_small_forever(pipe, arena):

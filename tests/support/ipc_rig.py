@@ -1,10 +1,14 @@
 """A hub made of the native objects alone, with no thread, so that a test decides what the C gets and when."""
 
 import os
-import struct
 import tempfile
 
 from pbbackend._core import native
+from pbbackend.log._control import LOG_RECORDS, POINTS
+from pbbackend.log._raw_record import RawRecord
+from pbbackend.log._styles import TEXT
+
+EVERY_KIND = LOG_RECORDS | POINTS
 
 
 def mapping(body_bytes):
@@ -13,18 +17,12 @@ def mapping(body_bytes):
         return native.Mapping(file.fileno(), native.HEADER_BYTES + body_bytes)
 
 
-def sized(*parts):
-    return b"".join(struct.pack("<I", len(part)) + part for part in parts)
+def raw_record(message=b"", *, level=20, name="main", **values):
+    return RawRecord(level, name, f"/src/{name}", 12, name, 7, name, message=message, **values)
 
 
-def site(*, level=20, name=b"main", format=b""):
-    return struct.pack("<Iii", 7, 12, level) + sized(b"INFO", name, name, b"/src/" + name, name, format)
-
-
-def payload(message=b"", *, time_ns=0, fields=b"", exception=b"", **where):
-    flags = native.RECORD_TEXT | native.RECORD_FIELDS | native.RECORD_EXCEPTION
-    head = struct.pack("<qHHI", time_ns, native.SITE_INLINE, flags, 0)
-    return head + sized(site(**where), message, fields, exception)
+def payload(message=b"", **values):
+    return native.encode_record(raw_record(message, **values), "")
 
 
 def new_control():
@@ -32,13 +30,13 @@ def new_control():
 
 
 def new_drain(control):
-    return native.Drain(control, f"pbbackend-rig-{os.getpid()}", must_write=False)
+    return native.Drain(control, f"pbbackend-rig-{os.getpid()}", recent_format=TEXT, must_write=False)
 
 
-def render(style, payloads):
+def render(line_format, payloads):
     """What the hub writes for each."""
     drain = new_drain(new_control())
-    output = drain.add_output(style, 0, -1)
+    output = drain.add_output(EVERY_KIND, 0, line_format, -1)
     lines = []
     for each in payloads:
         assert drain.inject(each)

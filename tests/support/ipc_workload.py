@@ -1,6 +1,6 @@
 """Every native entry point, with its error paths, and no torch. Run as a program, in a process with no other work.
 
-`leaks` prints what each scene leaves behind. `once` runs the scenes briefly and then a real hub, for a sanitizer.
+`leaks` prints what each scenario leaves behind. `once` runs the scenarios briefly and then a real hub, for a sanitizer.
 """
 
 import contextlib
@@ -16,6 +16,8 @@ from pathlib import Path
 
 import pbbackend as pb
 from pbbackend._core import native
+from pbbackend.log import _styles
+from pbbackend.log._raw_record import PACKED as PACKED_FORMAT
 from support import ipc_rig as rig
 
 REPEATS = 400
@@ -27,7 +29,8 @@ NUMBER, HUGE, REAL, THING = int("123456"), int("9" * 30), float("0.25"), object(
 FORMAT, PACKED, NAME, PATH = "".join(["%s ", "%s"]), bytes([0x80, 0x80])[:1] * int("2"), "name" * int("2"), "claimed"
 CONTEXT, RECORD = {"a": 1}, rig.payload(b"hello")
 watched = [TEXT, ACCENTED, SURROGATE, LONG, NUMBER, HUGE, REAL, THING, FORMAT, PACKED, NAME, CONTEXT, RECORD]
-watched += [None, True, False]
+RAW = rig.raw_record(PACKED, level=HUGE, name=SURROGATE, fields=PACKED, exception=PACKED)._replace(worker="")
+watched += [None, True, False, RAW]
 
 
 def refused(kind, function, *args, **keywords):
@@ -43,13 +46,13 @@ def keep(*objects):
     return objects
 
 
-class Answers:
+class Callbacks:
     """Stands in for the Python half of the log. `faults` makes one of its methods raise, or answer wrongly."""
 
     faults: dict = {}  # noqa: RUF012
 
     @classmethod
-    def give(cls, name, value):
+    def answer(cls, name, value):
         value = cls.faults.get(name, value)
         if value is KeyError:
             raise KeyError(name)
@@ -66,35 +69,38 @@ class Answers:
             cls.faults.clear()
 
 
+class Unprintable:
+    __str__ = None
+
+
+class Connection(native.HubConnection):
+    def threshold(self, name):
+        return Callbacks.answer("level", 20)
+
+
 class Route(native.Route):
     def _connect(self):
-        self.settle(Answers.give("connect", None))
-
-    def _level_for(self, link, name):
-        return Answers.give("level", 20)
-
-    def _describe(self, link, level, logger, file, line, function, format):
-        return Answers.give("describe", rig.site(format=(format or "").encode()))
+        self.resolve(Callbacks.answer("connect", None))
 
     def _render(self, message, args):
-        return Answers.give("render", PACKED)
+        return Callbacks.answer("render", PACKED)
 
     def _send_large(self, *_):
-        return Answers.give("large", True)
+        return Callbacks.answer("large", True)
 
 
 class Logger(native.Logger):
     def _pack(self, context):
-        return Answers.give("pack", PACKED)
+        return Callbacks.answer("pack", PACKED)
 
     def _details(self, *_, stacklevel=1, **__):
-        return Answers.give("details", (PACKED, PACKED, stacklevel))
+        return Callbacks.answer("details", (PACKED, PACKED, stacklevel))
 
     def _fall_back_enabled(self, level):
-        return Answers.give("enabled", True)
+        return Callbacks.answer("enabled", True)
 
     def _fall_back(self, *_, **__):
-        return Answers.give("fall back", None)
+        return Callbacks.answer("fall back", None)
 
     _by_keyword = _fall_back
 
@@ -110,19 +116,22 @@ class Writer:
         self.log = Logger(self.route, NAME)
         keep(self.route, self.log)
 
-    def relink(self):
+    def reconnect(self):
         self.mapping.view()[native.HEADER_BYTES :][: native.RING_HEADER_BYTES] = bytes(native.RING_HEADER_BYTES)
-        self.route.settle(native.Link(*self.parts, 0, True))
+        self.route.resolve(Connection(*self.parts, 0, True, NAME))
 
 
 def module_and_mapping():
-    (mapping,) = keep(rig.mapping(4096))
+    (digest,) = keep(bytes(native.DIGEST_BYTES))
     while True:
-        native.checksum(mapping, 4090), native.thread_flags(), native.levels_changed(), native.mark_hub_thread(0)
+        native.encode_record(RAW, NAME), native.levels_changed(), native.mark_hub_thread(0)
+        native.encode_point_file(".png", digest, PACKED)
         rig.mapping(100).view()[0] = 1
-        refused(ValueError, native.checksum, mapping, 4097)
-        refused(ValueError, native.checksum, mapping, -1)
-        refused(TypeError, native.checksum, THING, 0)
+        refused(TypeError, native.encode_record, THING, NAME)
+        refused(TypeError, native.encode_record, RAW._replace(line=THING), NAME)
+        refused(ValueError, native.encode_record, RAW._replace(kind=NUMBER), NAME)
+        refused(ValueError, native.encode_point_file, TEXT, digest, PACKED)
+        refused(ValueError, native.encode_point_file, ".png", PACKED, PACKED)
         refused(TypeError, native.mark_hub_thread, THING)
         refused(TypeError, native.set_record_class, THING, 1, THING)
         refused(OSError, native.Mapping, -1, NUMBER)
@@ -185,7 +194,7 @@ def frames():
         yield
 
 
-def control_and_link():
+def control_and_connection():
     sizes = native.CONTROL_BYTES, native.WRITER_OVERHEAD + RING_BYTES
     mapping, ring, claim, large = keep(*map(rig.mapping, sizes), native.Claim(PATH), bytes(20_000))
     (closed,) = keep(rig.new_control())
@@ -193,14 +202,15 @@ def control_and_link():
         control = native.Control(mapping, create=True)
         control.write_levels(PACKED), control.read_levels(), control.is_closed(), control.has_ring(0), closed.close()
         control.unfinished_write(0), control.unfinished_write(NUMBER), control.has_ring(NUMBER)
-        native.Link(control, claim, ring, 0, False).positions()
+        made = native.HubConnection(control, claim, ring, 0, False, LONG)
+        made.positions(), made.max_record_bytes(), made.worker, control.level_epoch()
         refused(OSError, control.write_levels, large)
         refused(TypeError, control.has_ring, THING)
         refused(OverflowError, control.unfinished_write, HUGE)
         refused(ValueError, native.Control, rig.mapping(8), create=False)
-        refused(BlockingIOError, native.Link, control, claim, ring, NUMBER, False)
-        refused(BlockingIOError, native.Link, control, claim, mapping, 0, False)
-        refused(BrokenPipeError, native.Link, closed, claim, ring, 0, False)
+        refused(BlockingIOError, native.HubConnection, control, claim, ring, NUMBER, False, NAME)
+        refused(BlockingIOError, native.HubConnection, control, claim, mapping, 0, False, NAME)
+        refused(BrokenPipeError, native.HubConnection, closed, claim, ring, 0, False, NAME)
         yield
 
 
@@ -208,41 +218,52 @@ def drain():
     (control,) = keep(rig.new_control())
     while True:
         each = rig.new_drain(control)
-        for style in range(native.STYLE_MSGPACK + 1):
-            each.add_output(style, 0, -1)
+        for line_format in PACKED_FORMAT, *(style.colored or style.plain for style in _styles.STYLES.values()):
+            each.add_output(rig.EVERY_KIND, 0, line_format, -1)
         with open("drained", "wb") as file:
-            each.set_file(each.add_output(native.STYLE_TEXT, 0, 0), file.fileno(), 60)
+            each.set_file(each.add_output(rig.EVERY_KIND, 0, _styles.TEXT, 0), file.fileno(), 60)
             assert [each.inject(RECORD), each.inject(PACKED), each.inject(RECORD)] == [True, True, False]
             each.request(False), each.run()
-        each.take(0), each.status(6), each.losses(True), each.counts(), each.recent(NUMBER)
+        each.take(0), each.status(5), each.losses(True), each.counts(), each.recent(NUMBER)
         each.set_folder(0, PACKED), each.unmap()
         refused(IndexError, each.set_folder, NUMBER, PACKED)
-        refused(ValueError, each.add_output, NUMBER, 0, -1)
-        refused(ValueError, each.add_output, 0, 0, NUMBER)
+        refused(ValueError, each.add_output, 0, 0, _styles.TEXT[:-1], -1)
+        refused(ValueError, each.add_output, 0, 0, _styles.TEXT, NUMBER)
         refused(IndexError, each.set_file, NUMBER, 0, 0)
         refused(IndexError, each.take, NUMBER)
         refused(IndexError, each.status, THING)
         refused(TypeError, each.inject, TEXT)
-        refused(TypeError, native.Drain, THING, NAME, must_write=False)
+        refused(TypeError, native.Drain, THING, NAME, recent_format=b"", must_write=False)
+        refused(ValueError, native.Drain, control, NAME, recent_format=PACKED, must_write=False)
         yield
 
 
 def route():
     writer = Writer()
-    (large,) = keep(rig.payload(bytes(RING_BYTES)))
+    large, segment = keep(rig.raw_record(bytes(RING_BYTES)), rig.mapping(1024))
     while True:
-        writer.relink()
-        link, other = writer.route.link(), Route()
-        assert {writer.route.put(link, RECORD, True) for _ in range(50)} == {native.SENT, native.DROPPED}
-        assert writer.route.put(link, large, True) == native.TOO_LARGE
-        assert other.put(link, RECORD, True) == native.NO_HUB
-        other.is_settled(), other.settle(link), other.reset()
-        with Answers.faulty("connect", KeyError):
-            refused(KeyError, other.link)
-            refused(KeyError, other.put, link, RECORD, True)
-        refused(ValueError, other.put, link, PACKED, True)
-        refused(TypeError, other.settle, THING)
-        del link
+        writer.reconnect()
+        own, connection, other = writer.route, writer.route.connection(), Route()
+        with Callbacks.faulty("level name", KeyError):
+            refused(KeyError, own.emit, connection, RAW, True)
+            refused(KeyError, own.emit_point, connection, PACKED)
+        assert own.emit_point(connection, PACKED)
+        assert own.emit_point(connection, PACKED)
+        assert not own.emit_point(connection, large.message)
+        assert own.emit_spilled(connection, RECORD, segment, NUMBER, True) == native.SENT
+        assert {own.emit(connection, RAW, True) for _ in range(50)} == {native.SENT, native.DROPPED}
+        assert own.emit(connection, large, True) == native.TOO_LARGE
+        assert other.emit(connection, RAW, True) == native.NO_HUB
+        other.is_resolved(), other.resolve(connection), other.reset()
+        with Callbacks.faulty("connect", KeyError):
+            refused(KeyError, other.connection)
+            refused(KeyError, other.emit, connection, RAW, True)
+        refused(TypeError, other.emit, connection, PACKED, True)
+        refused(TypeError, other.emit_point, connection, THING)
+        refused(ValueError, other.emit_spilled, connection, PACKED, segment, NUMBER, True)
+        refused(ValueError, other.emit_spilled, connection, large.message, segment, NUMBER, True)
+        refused(TypeError, other.resolve, THING)
+        del connection
         yield
 
 
@@ -250,7 +271,7 @@ def logger():
     writer = Writer()
     log = writer.log
     while True:
-        writer.relink()
+        writer.reconnect()
         for value in TEXT, ACCENTED, SURROGATE, LONG, NUMBER, HUGE, REAL, THING, None, True:
             log.info(FORMAT, value, TEXT), log.error(value), log.debug(FORMAT, value)
         log.warning(FORMAT, TEXT), log.critical(TEXT, extra=THING, stacklevel=99), log.exception(TEXT)
@@ -267,18 +288,24 @@ def logger():
 
 def logger_errors():
     writer = Writer()
-    wrong = [("level", THING), ("pack", THING), ("describe", THING), ("render", THING), ("details", (THING,) * 3)]
+    wrong = [
+        ("level", THING),
+        ("pack", THING),
+        ("level name", Unprintable()),
+        ("render", THING),
+        ("details", (THING,) * 3),
+    ]
     while True:
         for name, value in [*wrong, *((name, KeyError) for name, _ in wrong)]:
-            writer.relink()
+            writer.reconnect()
             keywords = {"extra": THING} if name == "details" else {}
-            with Answers.faulty(name, value):
+            with Callbacks.faulty(name, value):
                 refused((KeyError, TypeError), Logger(writer.route, NAME).info, FORMAT, THING, TEXT, **keywords)
-        with Answers.faulty("large", KeyError):
+        with Callbacks.faulty("large", KeyError):
             refused(KeyError, writer.log.error, LONG)
         for name in "connect", "enabled", "fall back":
             writer.route.reset()
-            with Answers.faulty(name, KeyError):
+            with Callbacks.faulty(name, KeyError):
                 refused(KeyError, writer.log.info, TEXT)
         refused(TypeError, writer.log.log, THING, TEXT)
         refused(OverflowError, writer.log.log, HUGE, TEXT)
@@ -296,11 +323,11 @@ def forward():
     extra.more, short.other, foreign.process = THING, vars(short).pop("stack_info"), NUMBER << 20
     keep(plain, odd, quiet, extra, short, foreign, vars(plain), vars(short), plain.args)
     while True:
-        native.set_record_class(logging.LogRecord, len(vars(plain)), lambda *_: Answers.give("pack", PACKED))
-        writer.relink()
-        for name, value in ("level", KeyError), ("pack", KeyError), ("pack", THING), ("describe", KeyError):
+        native.set_record_class(logging.LogRecord, len(vars(plain)), lambda *_: Callbacks.answer("pack", PACKED))
+        writer.reconnect()
+        for name, value in ("level", KeyError), ("pack", KeyError), ("pack", THING), ("level name", KeyError):
             token = native.context_var.set(dict(CONTEXT))
-            with Answers.faulty(name, value):
+            with Callbacks.faulty(name, value):
                 refused((KeyError, TypeError), writer.route.forward, plain)
             native.context_var.reset(token)
         taken = [writer.route.forward(each) for each in (plain, odd, quiet, extra, short, foreign, THING)]
@@ -310,8 +337,18 @@ def forward():
         yield
 
 
-SCENES = [module_and_mapping, claim, mutex_and_futex, frames, control_and_link, drain, route, logger, logger_errors]
-SCENES += [forward]
+SCENARIOS = [
+    module_and_mapping,
+    claim,
+    mutex_and_futex,
+    frames,
+    control_and_connection,
+    drain,
+    route,
+    logger,
+    logger_errors,
+]
+SCENARIOS += [forward]
 
 
 class MallocInfo(ctypes.Structure):
@@ -329,9 +366,9 @@ def measure():
     return held | {f"references to {at}: {each!r:.30}": sys.getrefcount(each) for at, each in enumerate(watched)}
 
 
-def growth(scene):
+def growth(scenario):
     """Only what changes by as much as half a unit a repeat: a leak changes it by a whole one or more."""
-    steps, counts = scene(), []
+    steps, counts = scenario(), []
     for _ in range(2):
         for _ in range(REPEATS):
             next(steps)
@@ -374,12 +411,14 @@ def use_a_real_hub():
 
 
 def main(mode):
+    level_name = logging.getLevelName
+    logging.getLevelName = lambda level: Callbacks.answer("level name", level_name(level))
     Path(PATH).touch()
     if mode == "leaks":
-        print(json.dumps({scene.__name__: growth(scene) for scene in SCENES}))
+        print(json.dumps({scenario.__name__: growth(scenario) for scenario in SCENARIOS}))
         return
     use_a_real_hub()
-    for steps in (scene() for scene in SCENES):
+    for steps in (scenario() for scenario in SCENARIOS):
         for _ in range(5):
             next(steps)
     print(native.__file__)

@@ -58,7 +58,7 @@ static inline pb_span pb_contents(const pb_buffer *buffer) {
     return (pb_span){buffer->data ? buffer->data : (const uint8_t *)"", buffer->size};
 }
 
-static inline bool pb_holds(const pb_buffer *buffer, pb_span bytes) {
+static inline bool pb_buffer_equals(const pb_buffer *buffer, pb_span bytes) {
     return buffer->size == bytes.size && memcmp(pb_contents(buffer).data, bytes.data, bytes.size) == 0;
 }
 

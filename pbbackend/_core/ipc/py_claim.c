@@ -4,7 +4,7 @@
  * of the file; unlike flock's, one file has many, and asking about one does not take it. A child would keep them
  * alive through an inherited descriptor or a mapping, so a Claim has a descriptor of its own that is never mapped and
  * is closed by exec and by fork. It is opened and listed under the GIL, so os.fork cannot come between. */
-#include "ipc/py_ipc.h"
+#include "ipc/py_claim.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

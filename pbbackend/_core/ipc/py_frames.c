@@ -1,5 +1,8 @@
 /* Frames: a pb_ring at an offset in a Mapping. It caches no position, so either role can pass to another process. */
-#include "ipc/py_ipc.h"
+#include "ipc/py_frames.h"
+
+#include "ipc/py_mapping.h"
+#include "ipc/ring.h"
 
 typedef struct {
     PyObject_HEAD

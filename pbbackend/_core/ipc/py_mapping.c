@@ -1,6 +1,6 @@
 /* Mapping: shared memory that keeps no descriptor (Python's mmap keeps one), and is unmapped only once nothing
  * refers to it, so no view or held lock can outlive its pages. */
-#include "ipc/py_ipc.h"
+#include "ipc/py_mapping.h"
 
 #include <sys/mman.h>
 

@@ -1,8 +1,12 @@
 /* Mutex and Futex: a pb_lock and a pb_cond at an offset in a Mapping. */
-#include "ipc/py_ipc.h"
+#include "ipc/py_sync.h"
 
 #include <math.h>
 #include <structmember.h>
+
+#include "ipc/cond.h"
+#include "ipc/lock.h"
+#include "ipc/py_mapping.h"
 
 typedef struct {
     PyObject_HEAD

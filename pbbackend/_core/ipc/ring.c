@@ -24,7 +24,7 @@ uint8_t *pb_ring_reserve_slowly(pb_ring_writer *writer, uint64_t size, uint64_t 
 }
 
 void pb_ring_retract(pb_ring_writer *writer, uint64_t found_pos) {
-    /* Spoil the frame, or pb_ring_find_end would deliver what the writer is about to send elsewhere. */
+    /* Invalidate the frame, or pb_ring_find_end would deliver what the writer is about to send elsewhere. */
     pb_ring_at(&writer->ring, writer->frame_pos)[offsetof(pb_frame_head, checksum)] ^= 0xFF;
     /* Only damage puts another position there, and only the writer knows the true one. */
     if ((found_pos & ~PB_RING_SEALED) != writer->write_pos)

@@ -92,7 +92,7 @@ static inline pb_frame_state pb_ring_peek(const pb_ring *ring, uint64_t *pos, ui
 /* The first position after damage at `pos` where a whole frame starts, or `limit`. */
 uint64_t pb_ring_resync(const pb_ring *ring, uint64_t pos, uint64_t limit);
 
-/* The end of the unbroken run of frames from `pos`: what stands in for a damaged write_pos. */
+/* The end of the unbroken run of frames from `pos`: the replacement for a damaged write_pos. */
 uint64_t pb_ring_find_end(const pb_ring *ring, uint64_t pos);
 
 /* Hands the bytes before `pos` back to the writer. Pairs with the load in pb_ring_reserve_slowly. */

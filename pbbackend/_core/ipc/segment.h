@@ -1,9 +1,9 @@
-/* The header of every named segment, and how the hub's thread opens one without the GIL. _shm.py makes them. */
+/* The header of every named segment, and how to open one without the GIL. ipc/shm.py makes them. */
 #pragma once
 
 #include "ipc/buffer.h"
 
-#define PB_LAYOUT_VERSION 1
+#define PB_LAYOUT_VERSION 2
 #define PB_MAGIC "pbbackend"
 
 /* The first two members stay where they are in every layout version. */

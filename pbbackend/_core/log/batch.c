@@ -1,10 +1,10 @@
-/* One batch of the hub's loop: from frames in rings to committed bytes in files. */
+#include "log/batch.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <sys/mman.h>
 
-#include "log/drain.h"
 #include "log/point.h"
 
 #define BATCH_BYTES (256u << 10) /* Rendered bytes stay in the core's own cache until they are written. */
@@ -12,33 +12,34 @@
 
 /* `source` may be NULL for a record that carries its site. */
 static inline bool decode(pb_drain *drain, pb_source *source, pb_span payload, pb_record *record) {
-    if (!pb_take_value(&payload, &record->head, sizeof record->head)) return false;
+    if (!pb_take_value(&payload, &record->head, sizeof record->head) || record->head.kind >= PB_KIND_COUNT)
+        return false;
     if (record->head.site != PB_SITE_INLINE) {
         record->site = source ? pb_source_site(source, record->head.site) : NULL;
     } else {
         pb_span description;
         if (!pb_take_sized(&payload, &description) || !description.size) return false;
         pb_site *site = &drain->inline_site;
-        record->site = pb_holds(&site->description, description) || pb_site_load(site, description) ? site : NULL;
+        bool is_loaded = pb_buffer_equals(&site->description, description) || pb_site_load(site, description);
+        record->site = is_loaded ? site : NULL;
     }
     return record->site && pb_record_read(record, payload, &drain->message);
 }
 
 typedef enum { ADDED, UNREADABLE, MUST_ROTATE, DEFERRED } outcome;
 
-/* A want of descriptors or memory may pass, so the earliest source keeps its frame until then. */
+/* A shortage of descriptors or memory may pass, so the earliest source keeps its frame until then. */
 static bool defers(pb_drain *drain, int error) {
     if (error != EMFILE && error != ENFILE && error != ENOMEM) return false;
-    drain->heap[0]->shortage = error;
+    drain->heap[0]->deferred_error = error;
     return true;
 }
 
-/* Before any output has the point. Saving a file again does nothing, and any other error is met again then. */
+/* Saves the point's file before any output has the point, to learn whether the point must be deferred. The output saves
+ * it again, which does nothing, or meets and counts any other error. */
 static bool file_must_wait(pb_drain *drain, const pb_record *record) {
     for (pb_output *output = drain->outputs; output < drain->outputs + drain->output_count; output++)
-        if (output->styler.style == PB_STYLE_METRICS &&
-            defers(drain, pb_point_save(record, pb_contents(&output->styler.folder))))
-            return true;
+        if (output->folder.size && defers(drain, pb_point_save(record, pb_contents(&output->folder)))) return true;
     return false;
 }
 
@@ -49,12 +50,15 @@ static void count_one(_Atomic uint64_t *counter) {
 static inline outcome add(pb_drain *drain, pb_source *source, pb_span payload) {
     pb_record record;
     if (!decode(drain, source, payload, &record)) return UNREADABLE;
-    bool has_file = record.head.flags & PB_RECORD_POINT && record.message.size;
-    if (has_file && drain->heap_size && file_must_wait(drain, &record)) return DEFERRED;
+    if (record.head.kind == PB_KIND_POINT && record.message.size) {
+        pb_point_file file;
+        record.has_file = pb_point_file_of(&record, &file);
+        if (drain->heap_size && file_must_wait(drain, &record)) return DEFERRED;
+    }
     if (!pb_outputs_add(drain->outputs, drain->output_count, &record)) return MUST_ROTATE;
-    if (record.head.flags & PB_RECORD_POINT) return ADDED;
+    if (record.head.kind == PB_KIND_POINT) return ADDED;
     drain->pass_had_log = true;
-    if (!(record.head.flags & PB_RECORD_NOTICE)) count_one(&drain->delivered);
+    if (record.head.kind == PB_KIND_LOG) count_one(&drain->delivered);
     if (record.head.flags & PB_RECORD_CUT) count_one(&drain->cut);
     return ADDED;
 }
@@ -90,15 +94,12 @@ static outcome add_spilled(pb_drain *drain, pb_span frame) {
             result = add(drain, NULL, payload);
         pb_segment_close(&segment);
     }
-    if (result == ADDED || result == UNREADABLE) pb_put(&drain->spent_spills, &spill.token, sizeof spill.token);
+    if (result == ADDED || result == UNREADABLE) pb_put(&drain->spills_to_remove, &spill.token, sizeof spill.token);
     return result;
 }
 
-static bool has_flag(pb_span frame, unsigned flag) {
-    uint16_t flags;
-    memcpy(&flags, frame.data + offsetof(pb_record_head, flags), sizeof flags);
-    return flags & flag;
-}
+static bool is_spilled(pb_span frame) { return frame.data[offsetof(pb_record_head, flags)] & PB_RECORD_SPILLED; }
+static uint8_t kind_of(pb_span frame) { return frame.data[offsetof(pb_record_head, kind)]; }
 
 static void sift_down(pb_drain *drain, uint32_t at) {
     pb_source **heap = drain->heap, *sinking = heap[at];
@@ -125,7 +126,7 @@ void pb_drain_order(pb_drain *drain) {
 static inline void advance(pb_drain *drain) {
     pb_source *source = drain->heap[0];
     bool was_due = source->pos < source->due_pos;
-    if (!has_flag(source->frame, PB_RECORD_POINT)) source->taken_pos[source->taken_count++ % PB_RECENT] = source->pos;
+    if (kind_of(source->frame) != PB_KIND_POINT) source->taken_pos[source->taken_count++ % PB_RECENT] = source->pos;
     source->pos += pb_frame_bytes(source->frame.size);
     bool has_more = pb_source_peek(source);
     drain->due_count -= was_due && source->pos >= source->due_pos;
@@ -134,7 +135,7 @@ static inline void advance(pb_drain *drain) {
 }
 
 /* Leaves the earliest source out of the rest of this pass. */
-static void pass_over(pb_drain *drain) {
+static void skip_source(pb_drain *drain) {
     drain->due_count -= drain->heap[0]->pos < drain->heap[0]->due_pos;
     drain->heap[0] = drain->heap[--drain->heap_size];
     if (drain->heap_size > 1) sift_down(drain, 0);
@@ -150,10 +151,10 @@ void pb_drain_batch(pb_drain *drain) {
     while (drain->due_count && !batch_is_full(drain)) {
         pb_source *source = drain->heap[0];
         pb_span frame = source->frame;
-        outcome result = has_flag(frame, PB_RECORD_SPILLED) ? add_spilled(drain, frame) : add(drain, source, frame);
+        outcome result = is_spilled(frame) ? add_spilled(drain, frame) : add(drain, source, frame);
         if (result == MUST_ROTATE) break;
         if (result == UNREADABLE) pb_source_damaged(source);
-        if (result == DEFERRED) pass_over(drain);
+        if (result == DEFERRED) skip_source(drain);
         else advance(drain);
     }
     pb_drain_commit(drain);
@@ -164,13 +165,13 @@ static void shorten(pb_span *text) {
 }
 
 /* A dead writer's ring may be taken before anyone has asked what that writer was doing. */
-static void set_recent_aside(pb_drain *drain, pb_source *source) {
+static void archive_recent(pb_drain *drain, pb_source *source) {
     for (uint64_t i = 0; i < PB_RECENT; i++) {
         pb_recent_line *recent = &source->recent[(source->recent_count + i) % PB_RECENT];
         if (!recent->line.size) continue;
-        pb_recent_line *former = &drain->former[drain->former_count++ % PB_FORMER_LINES];
-        pb_buffer_free(&former->line);
-        *former = *recent;
+        pb_recent_line *archived = &drain->archived[drain->archived_count++ % PB_ARCHIVED_LINES];
+        pb_buffer_free(&archived->line);
+        *archived = *recent;
         *recent = (pb_recent_line){0};
     }
     source->recent_generation = source->generation;
@@ -179,7 +180,7 @@ static void set_recent_aside(pb_drain *drain, pb_source *source) {
 /* Reads the batch's last frames again, which costs less than keeping each one in case it is the last. */
 static void keep_recent(pb_drain *drain, pb_source *source) {
     pthread_mutex_lock(&drain->recent_mutex);
-    if (source->recent_generation != source->generation) set_recent_aside(drain, source);
+    if (source->recent_generation != source->generation) archive_recent(drain, source);
     uint64_t count = source->taken_count;
     for (uint64_t i = count > PB_RECENT ? count - PB_RECENT : 0; i < count; i++) {
         pb_span frame;
@@ -193,7 +194,7 @@ static void keep_recent(pb_drain *drain, pb_source *source) {
         pb_recent_line *recent = &source->recent[source->recent_count++ % PB_RECENT];
         recent->pid = record.site->head.pid;
         pb_buffer_clear(&recent->line);
-        pb_style_put(&drain->recent_styler, &record, &recent->line);
+        pb_line_format_put(&drain->recent_format, &record, &recent->line);
     }
     source->taken_count = 0;
     pthread_mutex_unlock(&drain->recent_mutex);
@@ -205,7 +206,7 @@ void pb_drain_commit(pb_drain *drain) {
     for (pb_output *output = drain->outputs; output < drain->outputs + drain->output_count; output++) {
         int error_before = output->error;
         if (output->intent) pb_output_write(output, commit);
-        drain->has_news |= output->pending.size || output->must_rotate || output->error != error_before;
+        drain->needs_python |= output->pending.size || output->must_rotate || output->error != error_before;
         drain->is_stuck |= output->error && drain->must_write;
         if (drain->is_stuck) return;
     }
@@ -214,19 +215,19 @@ void pb_drain_commit(pb_drain *drain) {
         control->positions[commit & 1][slot] =
             source->segment.body ? source->pos : control->positions[~commit & 1][slot];
     }
-    /* A hub killed before this store has committed nothing, and recovery takes its writes back. */
+    /* A hub killed before this store has committed nothing, and recovery undoes its writes. */
     atomic_store(&control->commit, commit);
 
-    pb_span tokens = pb_contents(&drain->spent_spills);
+    pb_span tokens = pb_contents(&drain->spills_to_remove);
     for (uint64_t token; pb_take_value(&tokens, &token, sizeof token);) shm_unlink(name_spill(drain, token).text);
-    pb_buffer_clear(&drain->spent_spills);
+    pb_buffer_clear(&drain->spills_to_remove);
     for (uint32_t slot = 0; slot < drain->source_count; slot++) {
         pb_source *source = drain->sources[slot];
         if (source->pos == source->released_pos) continue;
         keep_recent(drain, source);
         drain->pass_bytes += source->pos - source->released_pos;
         pb_ring_release(&source->ring, source->released_pos = source->pos);
-        /* A writer that is woken for every scrap of room spends its time being woken. */
+        /* A writer that is woken for every few bytes of room spends its time being woken. */
         if (source->limit_pos - source->pos <= source->ring.capacity / 2) pb_cond_notify(&source->ring.header->space);
     }
     pb_buffer_clear(&drain->message);

@@ -5,13 +5,13 @@
 typedef int8_t block __attribute__((vector_size(16)));
 
 /* Bytes are signed here, so everything outside ASCII is below the space too. Serves single bytes and blocks. */
-#define NEEDS_A_LOOK(bytes, quote, backslash) \
+#define MAY_NEED_ESCAPE(bytes, quote, backslash) \
     (((bytes) < ' ') | ((bytes) == 0x7F) | ((bytes) == (quote)) | ((bytes) == (backslash)))
 
 static bool block_is_plain(const uint8_t *at, int8_t quote, int8_t backslash) {
     block bytes;
     memcpy(&bytes, at, sizeof bytes);
-    block hits = NEEDS_A_LOOK(bytes, quote, backslash);
+    block hits = MAY_NEED_ESCAPE(bytes, quote, backslash);
     uint64_t halves[2];
     memcpy(halves, &hits, sizeof halves);
     return !(halves[0] | halves[1]);
@@ -25,7 +25,7 @@ static size_t plain_run(pb_span text, pb_escape mode) {
     if (at > 0 && at + sizeof(block) > text.size &&
         block_is_plain(text.data + text.size - sizeof(block), quote, backslash))
         return text.size;
-    while (at < text.size && !NEEDS_A_LOOK((int8_t)text.data[at], quote, backslash)) at++;
+    while (at < text.size && !MAY_NEED_ESCAPE((int8_t)text.data[at], quote, backslash)) at++;
     return at;
 }
 

@@ -17,13 +17,13 @@
 
 typedef struct {
     _Atomic uint32_t in_use;     /* The writer sets it once the ring exists; the hub clears it when it retires one. */
-    _Atomic uint32_t generation; /* Writer only. Goes up when a new writer takes the ring, and voids its sites. */
+    _Atomic uint32_t generation; /* Writer only. Goes up when a new writer takes the ring, ending the old sites. */
     _Atomic uint32_t pid;        /* Writer only. For messages; never used to judge ownership. */
     _Atomic uint64_t dropped;    /* Writer only. Records that found the ring full. */
     uint64_t dropped_reported;   /* Hub only. */
 } pb_slot;
 
-/* Hub only. The write that is under way to one file, so that recovery can take back half a batch. */
+/* Hub only. The write that is under way to one file, so that recovery can undo half a batch. */
 typedef struct {
     _Atomic uint64_t commit; /* The commit that will cover it. */
     uint64_t inode, start, end;
@@ -37,7 +37,7 @@ typedef struct {
     _Atomic uint32_t level_epoch; /* Hub only. Goes up when `levels` or `closed` change, or a ring is given up. */
     _Atomic uint32_t closed;      /* Hub only. */
     _Atomic uint32_t slot_count;  /* Writers, under the lock. Slots from here on have never been used. */
-    _Alignas(128) pb_cond urgent; /* The busy hub naps here, and a ring that is filling wakes it. */
+    _Alignas(128) pb_cond urgent; /* The busy hub waits here between polls, and a ring that is filling wakes it. */
 
     _Alignas(128) _Atomic uint64_t commit; /* Hub only. positions[commit & 1] is what the files hold. */
     uint64_t positions[2][PB_MAX_SLOTS];

@@ -15,16 +15,14 @@ void pb_output_set_file(pb_output *output, int fd, uint64_t max_bytes) {
 }
 
 static bool wants(const pb_output *output, const pb_record *record) {
-    bool is_point = record->head.flags & PB_RECORD_POINT;
-    if (output->styler.style == PB_STYLE_METRICS || output->styler.style == PB_STYLE_RELAY) return is_point;
-    if (is_point) return false;
-    if (record->head.flags & PB_RECORD_ECHO && !output->intent) return false;
-    return record->site->head.level >= output->min_level;
+    const pb_record_head *head = &record->head;
+    if (head->flags & PB_RECORD_ECHO && head->kind != PB_KIND_POINT && !output->intent) return false;
+    return output->filter.kinds >> head->kind & 1 && record->site->head.level >= output->filter.min_level;
 }
 
 /* A point's file comes before its line, and there is no line without it. */
 static bool save_file(pb_output *output, const pb_record *record) {
-    int error = pb_point_save(record, pb_contents(&output->styler.folder));
+    int error = pb_point_save(record, pb_contents(&output->folder));
     if (error) output->unwritten++, output->point_error = error;
     return !error;
 }
@@ -40,8 +38,8 @@ bool pb_outputs_add(pb_output *outputs, int count, const pb_record *record) {
     for (pb_output *output = outputs; output < outputs + count; output++) {
         output->mark = output->pending.size;
         if (!wants(output, record)) continue;
-        if (output->styler.style == PB_STYLE_METRICS && !save_file(output, record)) continue;
-        pb_style_put(&output->styler, record, &output->pending);
+        if (output->folder.size && record->head.kind == PB_KIND_POINT && !save_file(output, record)) continue;
+        pb_line_format_put(&output->format, record, &output->pending);
         if (overflows(output)) fits = false, output->must_rotate = true;
     }
     for (pb_output *output = outputs; output < outputs + count; output++) {
@@ -50,7 +48,7 @@ bool pb_outputs_add(pb_output *outputs, int count, const pb_record *record) {
             output->pending.size = output->mark;
             output->pending.failed = false;
         }
-        output->pending_records += output->pending.size > output->mark && !(record->head.flags & PB_RECORD_NOTICE);
+        output->pending_records += output->pending.size > output->mark && record->head.kind != PB_KIND_NOTICE;
     }
     return fits;
 }
@@ -85,6 +83,7 @@ void pb_output_write(pb_output *output, uint64_t commit) {
 }
 
 void pb_output_free(pb_output *output) {
-    pb_styler_free(&output->styler);
+    pb_line_format_free(&output->format);
+    pb_buffer_free(&output->folder);
     pb_buffer_free(&output->pending);
 }

@@ -1,12 +1,17 @@
-/* Where the hub puts rendered records: a regular file, or memory that Python takes for a sink. */
+/* One sink as the hub's loop sees it: a filter, a line format, and a regular file or memory that Python takes. */
 #pragma once
 
 #include "log/hub_layout.h"
-#include "log/style.h"
+#include "log/line_format.h"
 
 typedef struct {
-    pb_styler styler;
+    unsigned kinds; /* A bit for each pb_kind that passes. */
     int min_level;
+} pb_filter;
+
+typedef struct {
+    pb_filter filter;
+    pb_line_format format;
     pb_buffer pending;
     uint64_t pending_records;
     uint64_t unwritten; /* Records that were meant for this output and did not get there. */
@@ -18,6 +23,7 @@ typedef struct {
     uint64_t max_bytes; /* 0 for no limit. */
     uint64_t file_bytes;
     bool must_rotate;
+    pb_buffer folder; /* The absolute path where the files of points are saved. Empty if they are not. */
 
     size_t mark; /* Where the record being added starts in `pending`. */
 } pb_output;

@@ -7,15 +7,26 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+static const char *const suffixes[] = {".png", ".npy", ".safetensors"};
+#define SUFFIX_COUNT (sizeof suffixes / sizeof *suffixes)
+
+bool pb_point_file_head(uint8_t head[PB_POINT_FILE_HEAD_BYTES], const char *suffix, pb_span digest) {
+    uint8_t index = 0;
+    while (index < SUFFIX_COUNT && strcmp(suffixes[index], suffix) != 0) index++;
+    if (index == SUFFIX_COUNT || digest.size != PB_DIGEST_BYTES) return false;
+    head[0] = index;
+    memcpy(head + 1, digest.data, digest.size);
+    return true;
+}
+
 bool pb_point_file_of(const pb_record *record, pb_point_file *file) {
-    static const char *const suffixes[] = {".png", ".npy", ".safetensors"};
-    uint8_t kind, digest[PB_DIGEST_BYTES];
+    uint8_t index, digest[PB_DIGEST_BYTES];
     file->content = record->message;
-    if (!pb_take_value(&file->content, &kind, 1) || kind >= sizeof suffixes / sizeof *suffixes ||
+    if (!pb_take_value(&file->content, &index, 1) || index >= SUFFIX_COUNT ||
         !pb_take_value(&file->content, digest, sizeof digest))
         return false;
     for (size_t i = 0; i < sizeof digest; i++) snprintf(file->name + 2 * i, 3, "%02x", digest[i]);
-    strcpy(file->name + 2 * sizeof digest, suffixes[kind]);
+    strcpy(file->name + 2 * sizeof digest, suffixes[index]);
     return true;
 }
 

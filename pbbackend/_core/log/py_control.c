@@ -1,7 +1,8 @@
 /* Control: a hub's pb_control. Each locked section runs whole without the GIL, so no signal handler, finalizer or
  * fork can come inside one. None leaves state that its holder's death would break, so EOWNERDEAD needs no repair. */
-#include "ipc/py_ipc.h"
+#include "log/py_control.h"
 
+#include "ipc/py_mapping.h"
 #include "ipc/segment.h"
 
 #define LOCK_TIMEOUT_NS (2 * PB_SECOND) /* Sections take microseconds: past this, the holder is stopped. */
@@ -100,6 +101,10 @@ static PyObject *control_write_levels(pb_control_object *self, PyObject *args) {
     return run_locked(self, copy_levels_in, &(pb_span){data, (size_t)size}) ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *control_level_epoch(pb_control_object *self, PyObject *Py_UNUSED(ignored)) {
+    return PyLong_FromUnsignedLong(atomic_load(&self->shared->level_epoch));
+}
+
 static PyObject *control_is_closed(pb_control_object *self, PyObject *Py_UNUSED(ignored)) {
     return PyBool_FromLong(atomic_load(&self->shared->closed));
 }
@@ -131,6 +136,7 @@ PyTypeObject pb_control_type = {
             PB_METHOD("close", control_close, METH_NOARGS, NULL),
             PB_METHOD("is_closed", control_is_closed, METH_NOARGS, NULL),
             PB_METHOD("has_ring", control_has_ring, METH_O, NULL),
+            PB_METHOD("level_epoch", control_level_epoch, METH_NOARGS, NULL),
             PB_METHOD("read_levels", control_read_levels, METH_NOARGS, NULL),
             PB_METHOD("write_levels", control_write_levels, METH_VARARGS, NULL),
             PB_METHOD("unfinished_write", control_unfinished_write, METH_O, NULL),

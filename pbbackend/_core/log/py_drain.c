@@ -1,7 +1,10 @@
-/* Drain: a pb_drain for log/_pump.py. Only `request`, `recent` and `counts` may be called while `run` is running. */
-#include "log/py_log.h"
+/* Drain: a pb_drain for log/_drain_thread.py. During `run`, only `request`, `recent` and `counts` may be called. */
+#include "log/py_drain.h"
 
-#include "log/drain.h"
+#include "log/batch.h"
+#include "log/loop.h"
+#include "log/py_control.h"
+#include "log/py_process.h"
 
 typedef struct {
     PyObject_HEAD
@@ -10,21 +13,29 @@ typedef struct {
     uint64_t fork_count;
 } drain_object;
 
+static PyObject *raise_format_error(int error) {
+    return error == ENOMEM ? PyErr_NoMemory() : PyErr_Format(PyExc_ValueError, "not the description of a line format");
+}
+
 static PyObject *drain_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *control;
     const char *name;
+    const uint8_t *format;
+    Py_ssize_t format_size;
     int must_write;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!s$p", (char *[]){"control", "name", "must_write", NULL},
-                                     &pb_control_type, &control, &name, &must_write))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!s$y#p",
+                                     (char *[]){"control", "name", "recent_format", "must_write", NULL},
+                                     &pb_control_type, &control, &name, &format, &format_size, &must_write))
         return NULL;
     drain_object *self = (drain_object *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->control = Py_NewRef(control);
-    self->drain = pb_drain_new(((pb_control_object *)control)->shared, name);
+    self->drain = pb_drain_new(((pb_control_object *)control)->shared, name, (pb_span){format, (size_t)format_size});
     self->fork_count = pb_fork_count;
     if (!self->drain) {
+        int error = errno;
         Py_DECREF(self);
-        return PyErr_NoMemory();
+        return raise_format_error(error);
     }
     self->drain->must_write = must_write;
     return (PyObject *)self;
@@ -39,12 +50,16 @@ static void drain_dealloc(PyObject *object) {
 }
 
 static PyObject *drain_add_output(drain_object *self, PyObject *args) {
-    int style, min_level, file;
-    if (!PyArg_ParseTuple(args, "iii", &style, &min_level, &file)) return NULL;
-    if (style < 0 || style >= PB_STYLE_COUNT || !pb_drain_add_output(self->drain, (pb_style)style, min_level, file))
+    pb_filter filter;
+    const uint8_t *format;
+    Py_ssize_t format_size;
+    int file;
+    if (!PyArg_ParseTuple(args, "Iiy#i", &filter.kinds, &filter.min_level, &format, &format_size, &file)) return NULL;
+    int error = pb_drain_add_output(self->drain, filter, (pb_span){format, (size_t)format_size}, file);
+    if (error == E2BIG)
         return PyErr_Format(PyExc_ValueError, "a hub takes up to %d sinks, %d of them files", PB_MAX_OUTPUTS,
                             PB_MAX_FILES);
-    return PyLong_FromLong(self->drain->output_count - 1);
+    return error ? raise_format_error(error) : PyLong_FromLong(self->drain->output_count - 1);
 }
 
 static pb_output *output_at(drain_object *self, long index) {
@@ -67,9 +82,9 @@ static PyObject *drain_set_folder(drain_object *self, PyObject *args) {
     const char *path;
     pb_output *output = PyArg_ParseTuple(args, "iy", &index, &path) ? output_at(self, index) : NULL;
     if (!output) return NULL;
-    pb_buffer_clear(&output->styler.folder);
-    pb_put_text(&output->styler.folder, path);
-    return output->styler.folder.failed ? PyErr_NoMemory() : Py_NewRef(Py_None);
+    pb_buffer_clear(&output->folder);
+    pb_put_text(&output->folder, path);
+    return output->folder.failed ? PyErr_NoMemory() : Py_NewRef(Py_None);
 }
 
 static PyObject *drain_status(drain_object *self, PyObject *index) {

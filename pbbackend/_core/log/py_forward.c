@@ -1,5 +1,6 @@
-/* Route.forward: the common logging.LogRecord into the ring. log/_handler.py deals with every other. */
-#include "log/py_log.h"
+#include "log/py_forward.h"
+
+#include "log/py_emit.h"
 
 static PyObject *record_class, *pack_fields;
 static Py_ssize_t plain_size; /* The attributes of a record with no `extra`. */
@@ -56,14 +57,14 @@ static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_e
     pb_site_key key = {items[FILE_NAME], items[NAME], route, line, level};
     pb_call_site *site = pb_site_find(&key);
     if (!site && !(site = pb_site_add(&key, items[FILE_NAME], line, items[FUNCTION], items[MSG]))) return PB_FAILED;
-    pb_sent sent = pb_gate_update(&site->gate, route, items[NAME]) ? PB_NO_HUB : PB_FAILED;
-    if (sent != PB_FAILED && site->gate.has_hub && site->function == items[FUNCTION]) {
+    pb_sent sent = pb_level_cache_update(&site->levels, route, items[NAME]) ? PB_NO_HUB : PB_FAILED;
+    if (sent != PB_FAILED && site->levels.has_hub && site->function == items[FUNCTION]) {
         sent = PB_SENT;
-        if (level >= site->gate.threshold) {
+        if (level >= site->levels.threshold) {
             pb_call call = {(int64_t)(created_s * 1e6 + 0.5) * 1000, PB_RECORD_VIA_LOGGING, items[MSG],
                             PySequence_Fast_ITEMS(items[ARGS]), PyTuple_GET_SIZE(items[ARGS]),
                             packed_fields(with_extra), NULL};
-            sent = call.fields ? pb_send_call(site, &call) : PB_FAILED;
+            sent = call.fields ? pb_emit_call(site, &call) : PB_FAILED;
             Py_XDECREF(call.fields);
         }
     }

@@ -1,11 +1,14 @@
 /* Logger: the log call. Its subclass in log/_logger.py handles keywords, fields and the case of no hub. */
-#include "log/py_log.h"
+#include "log/py_logger.h"
 
 #include <structmember.h>
 
+#include "log/py_emit.h"
+#include "log/py_route_type.h"
+
 typedef struct {
     PyObject_HEAD
-    pb_gate gate;
+    pb_level_cache levels;
     pb_route *route;
     PyObject *name;
     PyObject *context, *fields; /* The last task context seen, and the fields packed with it. */
@@ -87,7 +90,7 @@ static inline pb_call_site *site_of_caller(logger *self, int level, int stack_le
 
 static PyObject *log_enabled(logger *self, int level, bool with_exception, const arguments *given) {
     if (!given->count) return call_python(self, pb_names._by_keyword, level, with_exception, given, 0);
-    if (!self->gate.has_hub) return call_python(self, pb_names._fall_back, level, with_exception, given, 0);
+    if (!self->levels.has_hub) return call_python(self, pb_names._fall_back, level, with_exception, given, 0);
 
     pb_call call = {pb_now_ns(CLOCK_REALTIME), 0, given->values[0], given->values + 1, given->count - 1, NULL, NULL};
     int stack_level = 1;
@@ -101,7 +104,7 @@ static PyObject *log_enabled(logger *self, int level, bool with_exception, const
     }
     if (!details) return NULL;
     pb_call_site *site = site_of_caller(self, level, stack_level, call.message);
-    pb_sent sent = site ? pb_send_call(site, &call) : PB_FAILED;
+    pb_sent sent = site ? pb_emit_call(site, &call) : PB_FAILED;
     if (site) pb_site_release(site);
     Py_DECREF(details);
     if (sent == PB_NO_HUB) return call_python(self, pb_names._fall_back, level, with_exception, given, 0);
@@ -110,8 +113,8 @@ static PyObject *log_enabled(logger *self, int level, bool with_exception, const
 
 /* 1 or 0, or -1 with an exception. */
 static inline int is_enabled(logger *self, int level) {
-    if (!pb_gate_update(&self->gate, self->route, self->name)) return -1;
-    if (self->gate.has_hub) return level >= self->gate.threshold;
+    if (!pb_level_cache_update(&self->levels, self->route, self->name)) return -1;
+    if (self->levels.has_hub) return level >= self->levels.threshold;
     PyObject *number = PyLong_FromLong(level);
     PyObject *answer = number ? PyObject_CallMethodOneArg((PyObject *)self, pb_names._fall_back_enabled, number) : NULL;
     int enabled = answer ? PyObject_IsTrue(answer) : -1;

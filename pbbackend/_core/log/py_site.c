@@ -1,7 +1,7 @@
-/* The cache of call sites, and publishing them in a ring's table. */
-#include "log/py_log.h"
+#include "log/py_site.h"
 
-#include "log/format.h"
+#include "log/message_format.h"
+#include "log/py_draft.h"
 
 #define SLOTS 16384u
 #define MAX_SITES (SLOTS / 2) /* Then it starts afresh, so code that is made at run time cannot pile up. */
@@ -39,7 +39,7 @@ void pb_site_destroy(pb_call_site *site) {
     PyMem_Free(site);
 }
 
-static void adopt_message(pb_call_site *site, PyObject *message) {
+static void set_message(pb_call_site *site, PyObject *message) {
     if (!PyUnicode_CheckExact(message) || PyUnicode_GET_LENGTH(message) > PB_MAX_FORMAT_BYTES) return;
     Py_ssize_t size;
     const char *text = PyUnicode_AsUTF8AndSize(message, &size);
@@ -48,8 +48,8 @@ static void adopt_message(pb_call_site *site, PyObject *message) {
         return;
     }
     site->message = Py_NewRef(message);
-    pb_format format;
-    if (!pb_format_parse(&format, (pb_span){(const uint8_t *)text, (size_t)size})) return;
+    pb_message_format format;
+    if (!pb_message_format_parse(&format, (pb_span){(const uint8_t *)text, (size_t)size})) return;
     site->arg_count = 0;
     for (int i = 0; i < format.piece_count; i++)
         if (format.pieces[i].conversion) site->conversions[site->arg_count++] = format.pieces[i].conversion;
@@ -63,13 +63,13 @@ pb_call_site *pb_site_add(const pb_site_key *key, PyObject *file, int line, PyOb
     Py_INCREF(key->where);
     Py_INCREF(key->name);
     Py_INCREF(key->route);
-    adopt_message(site, message);
+    set_message(site, message);
 
     pb_call_site **full = site_count == MAX_SITES ? table : NULL;
     if (full || !table) table = PyMem_Calloc(SLOTS, sizeof *table), site_count = 0;
     pb_call_site **slot = table ? slot_for(key) : NULL;
     if (slot && !*slot) *slot = site, site->references++, site_count++;
-    /* Last, because letting go of a code object can run Python, and that can log. */
+    /* Last, because releasing a code object can run Python, and that can log. */
     for (unsigned at = 0; full && at < SLOTS; at++)
         if (full[at]) pb_site_release(full[at]);
     PyMem_Free(full);
@@ -77,35 +77,33 @@ pb_call_site *pb_site_add(const pb_site_key *key, PyObject *file, int line, PyOb
 }
 
 /* The frame that first uses the site publishes it too, so it needs no ordering of its own. */
-static uint16_t add_to_table(pb_link *link, pb_span description) {
-    uint32_t id = link->sites_used;
+static uint16_t add_to_table(pb_connection *connection, pb_span description) {
+    uint32_t id = connection->sites_used;
     uint64_t entries = (pb_frame_bytes(description.size) + PB_SITE_ALIGN - 1) / PB_SITE_ALIGN;
     if (entries > PB_MAX_SITES - id) return PB_SITE_INLINE;
-    uint8_t *entry = pb_site_entry(&link->writer.ring, id);
+    uint8_t *entry = pb_site_entry(&connection->writer.ring, id);
     pb_span copy = {memcpy(entry + sizeof(pb_frame_head), description.data, description.size), description.size};
-    pb_frame_head head = {(uint32_t)copy.size, pb_site_checksum(link->generation, id, copy)};
+    pb_frame_head head = {(uint32_t)copy.size, pb_site_checksum(connection->generation, id, copy)};
     memcpy(entry, &head, sizeof head);
-    link->sites_used += (uint32_t)entries;
+    connection->sites_used += (uint32_t)entries;
     return (uint16_t)id;
 }
 
 bool pb_site_publish(pb_call_site *site) {
     pb_route *route = site->key.route;
-    pb_link *link = (pb_link *)Py_NewRef(route->link);
-    PyObject *description = PyObject_GetAttr((PyObject *)route, pb_names._describe);
-    if (description)
-        Py_SETREF(description, PyObject_CallFunction(description, "OiOOiOO", link, site->key.level, site->key.name,
-                                                     site->file, site->line, site->function,
-                                                     site->message ? site->message : Py_None));
-    char *data;
-    Py_ssize_t size;
-    bool described = description && PyBytes_AsStringAndSize(description, &data, &size) == 0;
-    if (described && route->link == link && route->fork_count == pb_fork_count && site->link_id != link->id) {
-        site->id = add_to_table(link, (pb_span){(const uint8_t *)data, (size_t)size});
-        site->link_id = link->id;
+    pb_connection *connection = (pb_connection *)Py_NewRef(route->connection);
+    PyObject *description = pb_describe_site(&(pb_site_values){
+        {(uint32_t)pb_pid, site->line, site->key.level},
+        connection->worker, site->key.name, site->file, site->function, site->message,
+    });
+    bool described = description != NULL;
+    if (described && route->connection == connection && route->fork_count == pb_fork_count &&
+        site->connection_id != connection->id) {
+        site->id = add_to_table(connection, pb_bytes_span(description));
+        site->connection_id = connection->id;
         Py_XSETREF(site->description, site->id == PB_SITE_INLINE ? Py_NewRef(description) : NULL);
     }
     Py_XDECREF(description);
-    Py_DECREF(link);
+    Py_DECREF(connection);
     return described;
 }

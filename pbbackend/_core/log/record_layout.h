@@ -1,4 +1,4 @@
-/* A log record as a frame's payload. log/_wire.py writes the same layout.
+/* A record as a frame's payload. py_draft.h writes it, and record.h reads it.
  *
  *   pb_record_head
  *   the site's description   if site is PB_SITE_INLINE
@@ -13,6 +13,7 @@
 
 #define PB_SITE_INLINE UINT16_MAX
 #define PB_MAX_ARGS 16
+#define PB_MAX_NAME_CHARACTERS 64 /* Of a worker or a level. */
 
 enum {
     PB_RECORD_TEXT = 1 << 0,
@@ -20,12 +21,20 @@ enum {
     PB_RECORD_EXCEPTION = 1 << 2,
     PB_RECORD_SPILLED = 1 << 3,     /* Only a pb_spill follows the head. */
     PB_RECORD_CUT = 1 << 4,         /* Shortened to fit. */
-    PB_RECORD_NOTICE = 1 << 5,      /* The hub's own word, which is not counted as delivered. */
-    PB_RECORD_VIA_LOGGING = 1 << 6, /* Has already been through its process's `logging`. */
-    PB_RECORD_FROM_SINK = 1 << 7,   /* Logged by a sink. */
-    PB_RECORD_ECHO = 1 << 8,        /* Logged by a sink about such a record. Only files get it: no loop. */
-    PB_RECORD_POINT = 1 << 9,       /* For tracking, not for the log: see point.h. */
+    PB_RECORD_VIA_LOGGING = 1 << 5, /* Has already been through its process's `logging`. */
+    PB_RECORD_FROM_SINK = 1 << 6,   /* Logged by a sink. */
+    PB_RECORD_ECHO = 1 << 7,        /* Logged by a sink about such a record. Only files get it, so it cannot loop. */
 };
+
+/* The flags that say what a record has been through. The others say how it is laid out. */
+#define PB_HISTORY_FLAGS (PB_RECORD_CUT | PB_RECORD_VIA_LOGGING | PB_RECORD_FROM_SINK | PB_RECORD_ECHO)
+
+typedef enum {
+    PB_KIND_LOG,
+    PB_KIND_NOTICE, /* A message from the hub itself, which is not counted as delivered. */
+    PB_KIND_POINT,  /* For tracking: see point.h. */
+    PB_KIND_COUNT,
+} pb_kind;
 
 /* Those of `logging`. */
 enum { PB_LEVEL_DEBUG = 10, PB_LEVEL_INFO = 20, PB_LEVEL_WARNING = 30, PB_LEVEL_ERROR = 40, PB_LEVEL_CRITICAL = 50 };
@@ -34,7 +43,8 @@ enum { PB_ARG_END, PB_ARG_INT, PB_ARG_FLOAT, PB_ARG_TEXT };
 
 typedef struct {
     int64_t time_ns;
-    uint16_t site, flags;
+    uint16_t site;
+    uint8_t flags, kind;
     uint32_t tags; /* Two bits an argument, the first lowest. */
 } pb_record_head;
 _Static_assert(sizeof(pb_record_head) == 16, "the layout changed: raise PB_LAYOUT_VERSION");

@@ -45,7 +45,7 @@ void pb_source_damaged(pb_source *source) {
     pb_ring_seal(&source->ring);
 }
 
-void pb_source_look(pb_source *source, const pb_slot *slot, bool seal) {
+void pb_source_scan(pb_source *source, const pb_slot *slot, bool seal) {
     if (source->sealed) return;
     const pb_ring *ring = &source->ring;
     if (atomic_load(&ring->header->read_pos) != source->released_pos) pb_source_damaged(source);
@@ -58,7 +58,7 @@ void pb_source_look(pb_source *source, const pb_slot *slot, bool seal) {
         end_pos = pb_ring_find_end(ring, source->pos);
     }
     source->limit_pos = end_pos;
-    if (source->due_pos > end_pos) source->due_pos = end_pos; /* Damage took frames that an earlier look saw. */
+    if (source->due_pos > end_pos) source->due_pos = end_pos; /* Damage took frames that an earlier scan saw. */
 
     /* A new writer takes only an empty ring, and raises the generation before it publishes. So the generation that
      * is read after write_pos is that of every unread frame. */

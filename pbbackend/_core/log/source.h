@@ -1,9 +1,9 @@
 /* One writer's ring as the hub reads it: positions, sites, and what to do about damage. */
 #pragma once
 
+#include "ipc/segment.h"
 #include "log/hub_layout.h"
 #include "log/record.h"
-#include "ipc/segment.h"
 
 #define PB_RECENT 8
 
@@ -22,7 +22,7 @@ typedef struct {
     bool sealed;        /* Then limit_pos is the end for good. */
     uint64_t damage;    /* Damaged stretches, not yet reported. */
     int open_error;     /* Why the ring cannot be mapped or its next frame cannot be taken, or 0. */
-    int shortage;       /* Why this pass has left that frame for the next, or 0. */
+    int deferred_error; /* Why this pass has left that frame for the next, or 0. */
 
     pb_span frame; /* At `pos`, after pb_source_peek. */
     int64_t frame_time_ns;
@@ -47,7 +47,7 @@ void pb_source_free(pb_source *source);
 void pb_source_damaged(pb_source *source);
 
 /* Moves limit_pos up to what is published now. With `seal`, that is all there will ever be. */
-void pb_source_look(pb_source *source, const pb_slot *slot, bool seal);
+void pb_source_scan(pb_source *source, const pb_slot *slot, bool seal);
 
 /* Finds the next whole frame before limit_pos, skipping damage. */
 static inline bool pb_source_peek(pb_source *source) {

@@ -14,15 +14,16 @@ from pbbackend._util.console import warn
 from pbbackend._util.deadline import Deadline
 from pbbackend._util.text import format_exception
 from pbbackend.errors import BadValue
-from pbbackend.log import _wire, points
-from pbbackend.log._control import Control
-from pbbackend.log._feeder import Feeder
+from pbbackend.log import _styles
+from pbbackend.log._control import Control, Filter
 from pbbackend.log._files import InUse, LogFile
-from pbbackend.log._outlets import Outlet
+from pbbackend.log._outputs import SinkAdapter
+from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._record import Record
 from pbbackend.log._results import Flushed
+from pbbackend.log._sink_thread import SinkThread
 
-_DROP_REPORT_S = 0.9  # Just under the period at which the drain brings news of drops.
+_DROP_REPORT_S = 0.9  # Just under the period at which the drain returns to report drops.
 
 
 @dataclass(eq=False)
@@ -37,6 +38,10 @@ class _File:
     def name(self) -> str:
         return str(self.log.path)
 
+    @property
+    def filter(self) -> Filter:
+        return self.log.settings.filter
+
 
 @dataclass(eq=False)
 class _Flush:
@@ -48,22 +53,22 @@ class _Flush:
 
 
 def _encode_notice(record: Record) -> bytes:
-    return _wire.Entry.of(record, flags=native.RECORD_NOTICE).encode(os.getpid(), "hub")
+    return native.encode_record(RawRecord.of(record, kind=native.KIND_NOTICE), "hub")
 
 
-class Pump:
+class DrainThread:
     """Owns the files and the control from here on. With `must_write`, it stops at the first write that fails."""
 
     def __init__(
         self,
         control: Control,
         files: Sequence[LogFile],
-        outlets: Sequence[Outlet],
+        adapters: Sequence[SinkAdapter],
         *,
         stall_s: float,
         must_write: bool = False,
     ) -> None:
-        self.drain = native.Drain(control.native, control.name, must_write=must_write)
+        self.drain = native.Drain(control.native, control.name, recent_format=_styles.TEXT, must_write=must_write)
         self.damaged = 0
         self.failure: str | None = None  # Why the rings were left in shared memory for recovery.
         self._control = control
@@ -77,49 +82,59 @@ class Pump:
         self._stopped = False
         try:
             self._files = [self._add_file(number, log) for number, log in enumerate(files)]
-            outputs = [self.drain.add_output(outlet.style, outlet.level, -1) for outlet in outlets]
+            outputs = [self._add_output(adapter.filter, adapter.line_format) for adapter in adapters]
         except ValueError as error:
             raise BadValue(str(error)) from None
-        self._feeders = {
-            output: Feeder(outlet, stall_s=stall_s, report=self._report)
-            for output, outlet in zip(outputs, outlets, strict=True)
+        self._sink_threads = {
+            output: SinkThread(adapter, stall_s=stall_s, report=self._report)
+            for output, adapter in zip(outputs, adapters, strict=True)
         }
         self._thread = threading.Thread(target=self._run, name="pbbackend-hub", daemon=True)
         self._thread.start()
 
+    def _add_output(self, filter: Filter, line_format: bytes, file_number: int = -1) -> int:
+        return self.drain.add_output(filter.kinds, filter.min_level, line_format, file_number)
+
     def _add_file(self, number: int, log: LogFile) -> _File:
-        output = self.drain.add_output(log.settings.style, log.settings.level, number)
+        output = self._add_output(log.settings.filter, log.settings.line_format, number)
         log.end_line()
         self.drain.set_file(output, log.fd, log.settings.max_bytes or 0)
-        self.drain.set_folder(output, os.fsencode(points.files_folder(log.path)))
+        if log.settings.points_folder is not None:
+            self.drain.set_folder(output, os.fsencode(log.settings.points_folder))
         return _File(log, output)
 
     # On any thread.
 
     def is_own_thread(self) -> bool:
-        return threading.current_thread() in [self._thread, *(feeder.thread for feeder in self._feeders.values())]
+        return threading.current_thread() in [
+            self._thread,
+            *(sink_thread.thread for sink_thread in self._sink_threads.values()),
+        ]
 
     def flush(self, deadline: Deadline, *, sinks: bool = True) -> Flushed:
         """Without `sinks`, waits only until the files are written."""
         return self._await(self._request(closing=False), deadline, sinks=sinks)
 
     def finish(self, deadline: Deadline) -> Flushed:
-        """Seals the rings, writes what they hold, and removes them. If the time runs out, that goes on unwatched."""
+        """Seals the rings, writes what they hold, and removes them. If time runs out, the thread goes on alone."""
         self._control.native.close()
-        for feeder in self._feeders.values():
-            feeder.hurry(deadline.left_s / 2)
+        for sink_thread in self._sink_threads.values():
+            sink_thread.limit_wait(deadline.left_s / 2)
         result = self._await(self._request(closing=True), deadline, sinks=True)
-        for feeder in self._feeders.values():
-            feeder.abandon()
+        for sink_thread in self._sink_threads.values():
+            sink_thread.abandon()
         self._thread.join(max(deadline.left_s, 0.2))  # A hub held up only by a sink now gets through at once.
         if not result.timed_out:
-            for feeder in self._feeders.values():
-                feeder.thread.join()
+            for sink_thread in self._sink_threads.values():
+                sink_thread.thread.join()
         return Flushed(self.unwritten(with_waiting=True), result.timed_out)
 
     def unwritten(self, *, with_waiting: bool) -> dict[str, int]:
         counts = [(file.name, file.unwritten) for file in self._files]
-        counts += [(feeder.name, feeder.unwritten(with_waiting=with_waiting)) for feeder in self._feeders.values()]
+        counts += [
+            (sink_thread.name, sink_thread.unwritten(with_waiting=with_waiting))
+            for sink_thread in self._sink_threads.values()
+        ]
         totals: dict[str, int] = {}
         for name, count in counts:
             if count:
@@ -127,7 +142,7 @@ class Pump:
         return totals
 
     def _request(self, *, closing: bool) -> _Flush:
-        # Listed before the hub is woken, which it must be again once the number of the request is known.
+        # The hub may serve the request before it is in the list, so a second request wakes the hub again.
         flush = _Flush(self.drain.request(closing), closing)
         self._new_flushes.append(flush)
         self.drain.request(False)
@@ -138,26 +153,26 @@ class Pump:
             flush.served.wait(deadline.left_s)
         done = (flush.served.is_set() or self._stopped) and self.failure is None and not self._has_unreadable
         if sinks:
-            events = flush.sinks_done or self._sinks_closed  # The latter for a flush that the close overtook.
-            for feeder, event in zip(self._feeders.values(), events, strict=False):
-                done &= feeder.wait(event, deadline)
+            events = flush.sinks_done or self._sinks_closed  # The latter if the hub closed before it served the flush.
+            for sink_thread, event in zip(self._sink_threads.values(), events, strict=False):
+                done &= sink_thread.wait(event, deadline)
         return Flushed(self.unwritten(with_waiting=not done), timed_out=not done)
 
     def notice(self, message: str) -> None:
         self._report(None, message)
 
-    def _report(self, culprit: object, message: str, cause: BaseException | None = None) -> None:
-        """Says it in the log, or on standard error if no other sink would show it."""
-        sinks: list[_File | Feeder] = [file for file in self._files if file.log.settings.style != native.STYLE_METRICS]
-        sinks += [feeder for feeder in self._feeders.values() if feeder.name != points.Relay.name]
-        if not any(sink is not culprit and not sink.is_failing for sink in sinks):
+    def _report(self, failed_sink: object, message: str, cause: BaseException | None = None) -> None:
+        """Logs the message as a notice, or writes it to standard error if no other sink would show it."""
+        sinks: list[_File | SinkThread] = [*self._files, *self._sink_threads.values()]
+        working = [sink for sink in sinks if sink is not failed_sink and not sink.is_failing]
+        if not any(sink.filter.takes(native.KIND_NOTICE) for sink in working):
             warn(message)
             return
         frame = sys._getframe(1)
         record = Record(
             frame.f_code.co_filename,
             frame.f_lineno,
-            logging.WARNING if culprit is None else logging.ERROR,
+            logging.WARNING if failed_sink is None else logging.ERROR,
             message,
             logger="pbbackend",
             function=frame.f_code.co_name,
@@ -169,7 +184,7 @@ class Pump:
             self._warn_of_notices()
 
     def _warn_of_notices(self) -> None:
-        """For those that came too late for the log."""
+        """Writes the notices that came too late for the log to standard error."""
         with contextlib.suppress(IndexError):
             while True:
                 warn(self._notices.popleft().message)
@@ -186,7 +201,7 @@ class Pump:
         try:
             self._release()
         finally:
-            self._sinks_closed = [feeder.request_close() for feeder in self._feeders.values()]
+            self._sinks_closed = [sink_thread.request_close() for sink_thread in self._sink_threads.values()]
             self._stopped = True
             self._take_new_flushes()
             for flush in self._flushes:
@@ -197,7 +212,7 @@ class Pump:
         for file in self._files:
             try:
                 file.log.close()
-            except OSError as error:  # A network file system may keep a failed write to itself until now.
+            except OSError as error:  # A network file system may report a failed write only at close.
                 warn(f"{file.name} may miss its last records: {error.strerror}")
         self.drain.unmap()
         if self.failure is None:
@@ -216,13 +231,13 @@ class Pump:
         """Returns whether the close has been served."""
         served = self.drain.run()
         for file in self._files:
-            self._tend(file)
+            self._check_file(file)
         if self.failure is not None:
             return False
-        for output, feeder in self._feeders.items():
+        for output, sink_thread in self._sink_threads.items():
             batch, count = self.drain.take(output)
             if batch:
-                feeder.offer(batch, count)
+                sink_thread.offer(batch, count)
         self._take_new_flushes()
         due = [flush for flush in self._flushes if flush.request <= served]
         self._report_losses(at_flush=any(not flush.was_extended for flush in due), closing=any(f.closing for f in due))
@@ -237,15 +252,15 @@ class Pump:
                 is_closed = True
             else:
                 self._flushes.remove(flush)
-                flush.sinks_done = [feeder.request_flush() for feeder in self._feeders.values()]
+                flush.sinks_done = [sink_thread.request_flush() for sink_thread in self._sink_threads.values()]
                 flush.served.set()
         if self._notices:
             for file in self._files:
-                self._tend(file)
+                self._check_file(file)
             self.drain.request(False)
         return is_closed
 
-    def _tend(self, file: _File) -> None:
+    def _check_file(self, file: _File) -> None:
         error, file.unwritten, must_rotate = self.drain.status(file.output)
         file.is_failing = bool(error)
         if error and self._must_write:

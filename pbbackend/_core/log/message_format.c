@@ -1,4 +1,4 @@
-#include "log/format.h"
+#include "log/message_format.h"
 
 #include <math.h>
 
@@ -6,7 +6,7 @@
 
 static int peek(pb_span text, size_t at) { return at < text.size ? text.data[at] : 0; }
 
-/* Reads digits, and gives up on growing past any limit that a caller has. */
+/* Reads digits. The number stops growing once it is above every limit that a caller checks. */
 static int parse_count(pb_span text, size_t *at) {
     int count = 0;
     for (; peek(text, *at) >= '0' && peek(text, *at) <= '9'; ++*at)
@@ -14,7 +14,7 @@ static int parse_count(pb_span text, size_t *at) {
     return count;
 }
 
-static bool parse_conversion(pb_piece *piece, pb_span text, size_t *at) {
+static bool parse_conversion(pb_message_piece *piece, pb_span text, size_t *at) {
     for (int flag; (flag = peek(text, *at)) && strchr("-0+ ", flag); ++*at) {
         piece->left |= flag == '-';
         piece->zeros |= flag == '0';
@@ -36,15 +36,15 @@ static bool parse_conversion(pb_piece *piece, pb_span text, size_t *at) {
     return true;
 }
 
-bool pb_format_parse(pb_format *format, pb_span text) {
+bool pb_message_format_parse(pb_message_format *format, pb_span text) {
     format->piece_count = format->arg_count = 0;
     if (text.size > PB_MAX_FORMAT_BYTES) return false;
     for (size_t at = 0; at < text.size;) {
-        if (format->piece_count == PB_MAX_PIECES) return false;
+        if (format->piece_count == PB_MAX_MESSAGE_PIECES) return false;
         const uint8_t *percent = memchr(text.data + at, '%', text.size - at);
         size_t end = percent ? (size_t)(percent - text.data) : text.size;
-        pb_piece *piece = &format->pieces[format->piece_count++];
-        *piece = (pb_piece){.literal_at = (uint16_t)at, .literal_size = (uint16_t)(end - at)};
+        pb_message_piece *piece = &format->pieces[format->piece_count++];
+        *piece = (pb_message_piece){.literal_at = (uint16_t)at, .literal_size = (uint16_t)(end - at)};
         at = end + 1;
         if (!percent) break;
         if (peek(text, at) == '%') {
@@ -59,7 +59,7 @@ bool pb_format_parse(pb_format *format, pb_span text) {
 static bool starts_character(uint8_t byte) { return (byte & 0xC0) != 0x80; }
 
 /* Python counts widths and precisions in characters. */
-static void cut_and_pad(const pb_piece *piece, pb_buffer *out, size_t start, bool is_text) {
+static void cut_and_pad(const pb_message_piece *piece, pb_buffer *out, size_t start, bool is_text) {
     size_t characters = 0, end = start, most = is_text && piece->precision >= 0 ? (size_t)piece->precision : SIZE_MAX;
     for (; end < out->size; end++) {
         if (!starts_character(out->data[end])) continue;
@@ -82,7 +82,7 @@ static void put_sign(pb_buffer *out, bool negative, char positive) {
     if (negative || positive) pb_put_byte(out, negative ? '-' : (uint8_t)positive);
 }
 
-static inline void put_float(pb_buffer *out, double value, const pb_piece *piece) {
+static inline void put_float(pb_buffer *out, double value, const pb_message_piece *piece) {
     put_sign(out, signbit(value) && !isnan(value), piece->sign);
     if (!isfinite(value))
         pb_put_text(out, isnan(value) ? "nan" : "inf");
@@ -92,9 +92,9 @@ static inline void put_float(pb_buffer *out, double value, const pb_piece *piece
         pb_put_rounded(out, fabs(value), piece->conversion, piece->precision < 0 ? 6 : piece->precision);
 }
 
-void pb_put_double(pb_buffer *out, double value) { put_float(out, value, &(pb_piece){.conversion = 'r'}); }
+void pb_put_double(pb_buffer *out, double value) { put_float(out, value, &(pb_message_piece){.conversion = 'r'}); }
 
-static bool put_argument(const pb_piece *piece, unsigned tag, pb_span *args, pb_buffer *out) {
+static bool put_argument(const pb_message_piece *piece, unsigned tag, pb_span *args, pb_buffer *out) {
     if (tag == PB_ARG_INT) {
         int64_t value;
         if (!pb_take_value(args, &value, sizeof value)) return false;
@@ -116,9 +116,10 @@ static bool put_argument(const pb_piece *piece, unsigned tag, pb_span *args, pb_
     return true;
 }
 
-size_t pb_format_render(const pb_format *format, const uint8_t *text, uint32_t tags, pb_span args, pb_buffer *out) {
+size_t pb_message_format_render(const pb_message_format *format, const uint8_t *text, uint32_t tags, pb_span args,
+                                pb_buffer *out) {
     size_t available = args.size;
-    for (const pb_piece *piece = format->pieces; piece < format->pieces + format->piece_count; piece++) {
+    for (const pb_message_piece *piece = format->pieces; piece < format->pieces + format->piece_count; piece++) {
         pb_put_buffered(out, text + piece->literal_at, piece->literal_size);
         if (!piece->conversion) continue;
         size_t start = out->size;

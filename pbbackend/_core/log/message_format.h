@@ -1,11 +1,11 @@
-/* The common part of Python's % operator. The caller renders whatever pb_format_parse refuses. */
+/* The common part of Python's % operator. The caller renders whatever pb_message_format_parse refuses. */
 #pragma once
 
 #include "ipc/buffer.h"
 #include "log/record_layout.h"
 
 #define PB_MAX_FORMAT_BYTES 2048
-#define PB_MAX_PIECES (PB_MAX_ARGS + 8)
+#define PB_MAX_MESSAGE_PIECES (PB_MAX_ARGS + 8)
 
 /* Literal text, then at most one conversion. */
 typedef struct {
@@ -15,18 +15,19 @@ typedef struct {
     bool left, zeros;
     uint8_t width;
     int8_t precision; /* -1 if not given. */
-} pb_piece;
+} pb_message_piece;
 
 typedef struct {
     int piece_count, arg_count;
-    pb_piece pieces[PB_MAX_PIECES];
-} pb_format;
+    pb_message_piece pieces[PB_MAX_MESSAGE_PIECES];
+} pb_message_format;
 
-bool pb_format_parse(pb_format *format, pb_span text);
+bool pb_message_format_parse(pb_message_format *format, pb_span text);
 
 /* Returns how many bytes of `args` the arguments that `tags` announces took, or 0 if they do not fit the format.
  * `text` is what was parsed, and lies in a pb_buffer. */
-size_t pb_format_render(const pb_format *format, const uint8_t *text, uint32_t tags, pb_span args, pb_buffer *out);
+size_t pb_message_format_render(const pb_message_format *format, const uint8_t *text, uint32_t tags, pb_span args,
+                                pb_buffer *out);
 
 /* repr() of any double. */
 void pb_put_double(pb_buffer *out, double value);

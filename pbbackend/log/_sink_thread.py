@@ -8,19 +8,20 @@ from collections.abc import Callable
 from pbbackend._core import native
 from pbbackend._util.deadline import Deadline
 from pbbackend._util.text import safely
-from pbbackend.log._outlets import Outlet
+from pbbackend.log._outputs import SinkAdapter
 
 _QUEUE_BYTES = 4 << 20
 _POLL_S = 0.05
 
-Report = Callable[[object, str, BaseException | None], None]  # The sink in trouble, what to say, and the cause.
+Report = Callable[[object, str, BaseException | None], None]  # The sink that failed, the message, and the cause.
 
 
-class Feeder:
-    def __init__(self, outlet: Outlet, *, stall_s: float, report: Report) -> None:
-        self.name = outlet.name
+class SinkThread:
+    def __init__(self, adapter: SinkAdapter, *, stall_s: float, report: Report) -> None:
+        self.name = adapter.name
+        self.filter = adapter.filter
         self.is_failing = False
-        self._outlet = outlet
+        self._adapter = adapter
         self._stall_s = stall_s
         self._report = report
         self._reported: set[object] = set()
@@ -30,7 +31,7 @@ class Feeder:
         # One thread writes each count, so a signal handler can read them, or close the hub, with no lock in its way.
         self._offered = self._skipped = 0  # The hub's thread.
         self._written = self._failed = 0  # The sink's thread.
-        self._patience_s = stall_s
+        self._full_queue_wait_s = stall_s
         self._busy_since: float | None = None
         self._abandoned = False
         self._finished = threading.Event()
@@ -42,7 +43,9 @@ class Feeder:
         self._offered += count
         with self._changed:
             while (
-                self._queued_bytes >= _QUEUE_BYTES and not self._abandoned and not self._check_stalled(self._patience_s)
+                self._queued_bytes >= _QUEUE_BYTES
+                and not self._abandoned
+                and not self._check_stalled(self._full_queue_wait_s)
             ):
                 self._changed.wait(_POLL_S)
             if self._queued_bytes >= _QUEUE_BYTES:
@@ -52,9 +55,9 @@ class Feeder:
             self._put((batch, count))
         self._check_stalled(self._stall_s)
 
-    def hurry(self, patience_s: float) -> None:
-        """From now on, a full queue holds the other sinks up only until this one has been silent for so long."""
-        self._patience_s = min(self._patience_s, patience_s)
+    def limit_wait(self, wait_s: float) -> None:
+        """Shortens how long a full queue may hold up the other sinks while this one does not answer."""
+        self._full_queue_wait_s = min(self._full_queue_wait_s, wait_s)
 
     def request_flush(self) -> threading.Event:
         """The event is set once all that was offered has been through the sink."""
@@ -100,16 +103,16 @@ class Feeder:
             self._report(self, f"{self.name} {what}", cause)
 
     def _run(self) -> None:
-        if not self._outlet.may_wait:
+        if not self._adapter.may_wait:
             native.mark_hub_thread(native.RECORD_FROM_SINK)
         while (item := self._next()) is not None:
             if isinstance(item, threading.Event):
                 if not self._abandoned:
-                    self._attempt(self._outlet.flush)
+                    self._attempt(self._adapter.flush)
                 item.set()
             else:
-                self._feed(*item)
-        self._attempt(self._outlet.close)
+                self._write_batch(*item)
+        self._attempt(self._adapter.close)
         self._finished.set()
 
     def _next(self) -> tuple[bytes, int] | threading.Event | None:
@@ -117,22 +120,22 @@ class Feeder:
             self._changed.wait_for(lambda: self._queue)
             return self._queue.popleft()
 
-    def _feed(self, batch: bytes, count: int) -> None:
+    def _write_batch(self, batch: bytes, count: int) -> None:
         try:
-            for records, write in self._outlet.pieces(batch, count):
+            for records, write in self._adapter.chunks(batch, count):
                 if self._abandoned:
                     break
                 self.is_failing = not self._attempt(write)
-                self._settle(records, lost=self.is_failing)
+                self._count(records, lost=self.is_failing)
                 count -= records
         except Exception as error:
             self._fail("unreadable", "was sent records that cannot be read", error)
-        self._settle(count, lost=True)
+        self._count(count, lost=True)
         with self._changed:
             self._queued_bytes -= len(batch)
             self._changed.notify_all()
 
-    def _settle(self, records: int, *, lost: bool) -> None:
+    def _count(self, records: int, *, lost: bool) -> None:
         if lost:
             self._failed += records
         else:

@@ -1,0 +1,175 @@
+#include "log/line_format.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "ipc/clock.h"
+#include "log/number.h"
+#include "log/piece.h"
+
+#define NO_SECOND (UINT64_C(1) << 63) /* More than a second away from every time that is shown. */
+#define MICROSECOND_DIGITS 6
+
+typedef enum {
+    END,
+    PER_SECOND, /* Kept until the second changes. The microseconds are written over the copy. */
+    PER_SITE,   /* Kept in the site. */
+    PER_FIELDS, /* Kept until the fields change: bound fields repeat from record to record. */
+    MESSAGE,    /* The message as text, and the literals after it. */
+    PER_RECORD, /* Not kept. */
+} step_kind;
+
+struct pb_step {
+    step_kind kind;
+    const pb_piece *first, *end; /* Without those that need more than `has`. */
+    unsigned has;
+    pb_buffer kept;
+    uint64_t second_ns;
+    bool has_microseconds;
+    size_t microseconds_at;
+    uint32_t site_slot;
+    pb_buffer fields;
+};
+
+static step_kind kind_for(const pb_piece *piece) {
+    if (piece->value == PB_VALUE_message && piece->encoding < PB_ENCODING_RAW) return MESSAGE;
+    switch (piece->scope) {
+    case PB_SCOPE_SECOND: return PER_SECOND;
+    case PB_SCOPE_FIELDS: return PER_FIELDS;
+    case PB_SCOPE_RECORD: return PER_RECORD;
+    default: return PER_SITE;
+    }
+}
+
+/* Adds the piece to the step, unless it has to start a new one. `is_constant`: the step holds only literals. */
+static bool join(pb_step *step, const pb_piece *piece, bool is_constant) {
+    step_kind kind = kind_for(piece);
+    bool is_microseconds = piece->value == PB_VALUE_microseconds;
+    if (step->kind == END) {
+        step->kind = kind, step->first = piece;
+    } else if (piece->scope != PB_SCOPE_CONSTANT) {
+        if (kind == MESSAGE || (kind != step->kind && !is_constant)) return false;
+        if (is_microseconds && step->has_microseconds) return false;
+        step->kind = kind;
+    } else if (step->kind == MESSAGE) {
+        pb_piece_put(piece, &(pb_record){0}, &step->kept);
+    }
+    step->has_microseconds |= is_microseconds;
+    step->end = piece + 1;
+    return true;
+}
+
+static bool compile_steps(pb_line_format *format, unsigned has, uint32_t *site_slots) {
+    const pb_piece *pieces = (const pb_piece *)format->pieces.data;
+    size_t count = format->pieces.size / sizeof *pieces;
+    pb_step *step = format->steps[has] = calloc(count + 1, sizeof *step);
+    if (!step) return false;
+    bool is_constant = true;
+    for (size_t i = 0; i < count; i++) {
+        if (pieces[i].needs & ~has) continue;
+        if (!join(step, &pieces[i], is_constant)) join(++step, &pieces[i], true);
+        is_constant &= pieces[i].scope == PB_SCOPE_CONSTANT;
+    }
+    for (step = format->steps[has]; step->kind != END; step++) {
+        step->has = has;
+        step->second_ns = NO_SECOND;
+        if (step->kind == PER_SITE) step->site_slot = (*site_slots)++;
+        if (step->kept.failed) return false;
+    }
+    return true;
+}
+
+int pb_line_format_compile(pb_line_format *format, pb_span description, uint32_t *site_slots) {
+    pb_put_span(&format->description, description);
+    for (pb_span rest = pb_contents(&format->description); rest.size;) {
+        pb_piece piece;
+        if (!pb_piece_parse(&piece, &rest)) return EINVAL;
+        pb_put(&format->pieces, &piece, sizeof piece);
+        format->needs |= piece.needs;
+    }
+    if (format->description.failed || format->pieces.failed) return ENOMEM;
+    for (unsigned has = 0; has <= PB_HAS_ALL; has++)
+        if (!(has & ~format->needs) && !compile_steps(format, has, site_slots)) return ENOMEM;
+    return 0;
+}
+
+void pb_line_format_free(pb_line_format *format) {
+    for (unsigned has = 0; has <= PB_HAS_ALL; has++) {
+        for (pb_step *step = format->steps[has]; step && step->kind != END; step++) {
+            pb_buffer_free(&step->kept);
+            pb_buffer_free(&step->fields);
+        }
+        free(format->steps[has]);
+    }
+    pb_buffer_free(&format->pieces);
+    pb_buffer_free(&format->description);
+    *format = (pb_line_format){0};
+}
+
+static void put_pieces(pb_step *step, const pb_record *record, pb_buffer *out) {
+    for (const pb_piece *piece = step->first; piece < step->end; piece++) {
+        if (piece->needs & ~step->has) continue;
+        if (piece->value == PB_VALUE_microseconds) step->microseconds_at = out->size;
+        pb_piece_put(piece, record, out);
+    }
+}
+
+/* Renders the step into `kept`. If memory runs out, so that the next record tries again, leaves it empty. */
+__attribute__((noinline)) static bool keep(pb_step *step, const pb_record *record, pb_buffer *kept, pb_buffer *out) {
+    if (kept) {
+        pb_buffer_clear(kept);
+        put_pieces(step, record, kept);
+        if (!kept->failed) return true;
+        pb_buffer_clear(kept);
+    }
+    out->failed = true;
+    return false;
+}
+
+static inline void put_per_second(pb_step *step, const pb_record *record, pb_buffer *out) {
+    uint64_t time_ns = pb_shown_time_ns(record);
+    if (time_ns - step->second_ns >= PB_SECOND) {
+        step->second_ns = NO_SECOND;
+        if (!keep(step, record, &step->kept, out)) return;
+        step->second_ns = time_ns - time_ns % PB_SECOND;
+    }
+    size_t start = out->size;
+    pb_put_buffered(out, step->kept.data, step->kept.size);
+    if (!step->has_microseconds || out->failed) return;
+    uint64_t digits = (pb_digits_of((uint32_t)(time_ns - step->second_ns) / 1000) | PB_ZEROS) >> 16;
+    memcpy(out->data + start + step->microseconds_at, &digits, MICROSECOND_DIGITS);
+}
+
+static inline void put_per_site(pb_step *step, const pb_record *record, pb_buffer *out) {
+    pb_site *site = record->site;
+    uint32_t slot = step->site_slot;
+    if ((slot < site->rendered_count && site->rendered[slot].size) || keep(step, record, pb_site_slot(site, slot), out))
+        pb_put_buffered(out, site->rendered[slot].data, site->rendered[slot].size);
+}
+
+static inline void put_per_fields(pb_step *step, const pb_record *record, pb_buffer *out) {
+    if (!step->kept.size || step->fields.failed || !pb_buffer_equals(&step->fields, record->fields)) {
+        pb_buffer_clear(&step->fields);
+        pb_put_span(&step->fields, record->fields);
+        keep(step, record, &step->kept, out);
+    }
+    pb_put_buffered(out, step->kept.data, step->kept.size);
+}
+
+static inline void put_message(const pb_step *step, const pb_record *record, pb_buffer *out) {
+    if (record->is_plain)
+        pb_put_buffered(out, record->message.data, record->message.size);
+    else
+        pb_put_escaped(out, record->message, (pb_escape)step->first->encoding);
+    pb_put_buffered(out, step->kept.data, step->kept.size);
+}
+
+void pb_line_format_put(pb_line_format *format, const pb_record *record, pb_buffer *out) {
+    for (pb_step *step = format->steps[pb_record_has(record) & format->needs]; step->kind != END; step++) {
+        if (step->kind == PER_SITE) put_per_site(step, record, out);
+        else if (step->kind == PER_SECOND) put_per_second(step, record, out);
+        else if (step->kind == MESSAGE) put_message(step, record, out);
+        else if (step->kind == PER_FIELDS) put_per_fields(step, record, out);
+        else put_pieces(step, record, out);
+    }
+}

@@ -1,0 +1,29 @@
+/* The part of msgpack that the hub reads and writes. */
+#pragma once
+
+#include "ipc/buffer.h"
+
+typedef enum {
+    PB_ITEM_CONSTANT, /* Null, false or true. */
+    PB_ITEM_UINT,
+    PB_ITEM_INT,
+    PB_ITEM_FLOAT,
+    PB_ITEM_TEXT,
+    PB_ITEM_ARRAY,
+    PB_ITEM_MAP,
+} pb_item_kind;
+
+/* An array's or a map's members follow it. */
+typedef struct {
+    pb_item_kind kind;
+    uint64_t number; /* The value's bits, or the number of members. */
+    pb_span text;
+} pb_item;
+
+/* False if the bytes end early, or hold a type that is not listed above. */
+bool pb_take_item(pb_span *from, pb_item *it);
+
+enum { PB_MSGPACK_BYTES = 0xC6, PB_MSGPACK_TEXT = 0xDB };
+
+void pb_pack_int(pb_buffer *out, int64_t value);
+void pb_pack_span(pb_buffer *out, uint8_t tag, pb_span bytes);

@@ -1,0 +1,6 @@
+/* The type Drain. */
+#pragma once
+
+#include "ipc/py_common.h"
+
+extern PyTypeObject pb_drain_type;

@@ -1,0 +1,24 @@
+/* Every way into a ring. Each makes a draft, and one function, `emit`, publishes it. */
+#pragma once
+
+#include "log/py_site.h"
+
+/* Borrowed from the caller for the whole call. */
+typedef struct {
+    int64_t time_ns;
+    unsigned flags;
+    PyObject *message;
+    PyObject *const *args;
+    Py_ssize_t arg_count;
+    PyObject *fields, *exception; /* bytes, or NULL. */
+} pb_call;
+
+typedef enum { PB_FAILED = -1, PB_SENT, PB_DROPPED, PB_NO_HUB, PB_TOO_LARGE } pb_sent;
+
+/* Never PB_TOO_LARGE: such a record is handed to the route's Python. */
+pb_sent pb_emit_call(pb_call_site *site, const pb_call *call);
+
+/* Methods of Route. */
+PyObject *pb_route_emit(pb_route *route, PyObject *args);
+PyObject *pb_route_emit_point(pb_route *route, PyObject *const *args, Py_ssize_t count);
+PyObject *pb_route_emit_spilled(pb_route *route, PyObject *args);

@@ -1,0 +1,34 @@
+#include "log/py_process.h"
+
+struct pb_names pb_names;
+PyObject *pb_context_var, *pb_logging;
+uint64_t pb_fork_count, pb_local_epoch = 1;
+pid_t pb_pid;
+_Thread_local pb_thread_state pb_thread;
+
+bool pb_process_init(void) {
+    pb_pid = getpid();
+#define INTERN(name) if (!(pb_names.name = PyUnicode_InternFromString(#name))) return false;
+    PB_NAMES(INTERN)
+    return (pb_context_var = PyContextVar_New("pbbackend.context", Py_None)) &&
+           (pb_logging = PyImport_ImportModule("logging"));
+}
+
+void pb_process_reset_in_child(void) {
+    pb_fork_count++;
+    pb_local_epoch++;
+    pb_pid = getpid();
+    pb_thread = (pb_thread_state){0};
+}
+
+PyObject *pb_mark_hub_thread(PyObject *Py_UNUSED(module), PyObject *args) {
+    if (!PyArg_ParseTuple(args, "I", &pb_thread.record_flags)) return NULL;
+    pb_thread.record_flags &= UINT8_MAX;
+    pb_thread.never_waits = true;
+    Py_RETURN_NONE;
+}
+
+PyObject *pb_levels_changed(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    pb_local_epoch++;
+    Py_RETURN_NONE;
+}

@@ -1,0 +1,102 @@
+"""The destinations that are not regular files: a text stream, a pipe or device, and an object with `emit`."""
+
+import itertools
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TextIO
+
+from pbbackend._core import native
+from pbbackend._util import console
+from pbbackend.log import _levels
+from pbbackend.log._control import Filter
+from pbbackend.log._outputs import Chunk, SinkAdapter
+from pbbackend.log._raw_record import PACKED, unpack_records
+from pbbackend.log._record import Record, Sink
+
+_CHUNK_RECORDS = 64
+_CHUNK_BYTES = 16 << 10
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
+
+
+class _LineAdapter(SinkAdapter):
+    def chunks(self, batch: bytes, count: int) -> Iterator[Chunk]:
+        start = 0
+        while start < len(batch):
+            end = batch.find(b"\n", start + _CHUNK_BYTES) + 1 or len(batch)
+            chunk = batch[start:end]
+            records = count if end == len(batch) else min(count, chunk.count(b"\n") - chunk.count(b"\n    "))
+            yield records, partial(self._write, chunk)
+            start, count = end, count - records
+
+    def _write(self, lines: bytes) -> None:
+        raise NotImplementedError
+
+
+class ConsoleAdapter(_LineAdapter):
+    def __init__(
+        self, name: str, filter: Filter, line_format: bytes, stream: Callable[[], TextIO], *, has_json_strings: bool
+    ) -> None:
+        super().__init__(name, filter, line_format)
+        self._stream = stream
+        self._has_json_strings = has_json_strings
+
+    def _write(self, lines: bytes) -> None:
+        native.mark_hub_thread(native.RECORD_FROM_SINK | native.RECORD_ECHO)  # The stream may log what it is given.
+        stream, text = self._stream(), lines.decode()
+        if self._has_json_strings and not text.isascii() and not console.takes_unicode(stream):
+            text = _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], text)  # Python's escapes are not JSON.
+        console.write(stream, text)
+
+
+class DeviceAdapter(_LineAdapter):
+    def __init__(self, name: str, filter: Filter, line_format: bytes, path: Path) -> None:
+        super().__init__(name, filter, line_format)
+        self._path = path
+        self._fd: int | None = None
+
+    def _write(self, lines: bytes) -> None:
+        if self._fd is None:  # Not earlier: opening a named pipe waits for its reader.
+            self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC)
+        console.write_all(self._fd, lines)
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+
+
+class RecordAdapter(SinkAdapter):
+    """Gives Records to an object with `emit`, except those that `skips(flags, record)`."""
+
+    def __init__(
+        self, name: str, sink: Sink, *, may_wait: bool = False, skips: Callable[[int, Record], bool] | None = None
+    ) -> None:
+        super().__init__(name, Filter(min_level=_levels.parse(getattr(sink, "level", logging.NOTSET))), PACKED)
+        self.may_wait = may_wait
+        self._sink = sink
+        self._skips = skips
+
+    def chunks(self, batch: bytes, count: int) -> Iterator[Chunk]:
+        for from_sink, run in itertools.groupby(unpack_records(batch), lambda item: item[1] & native.RECORD_FROM_SINK):
+            while items := list(itertools.islice(run, _CHUNK_RECORDS)):
+                counted = sum(kind != native.KIND_NOTICE for kind, _, _ in items)
+                yield counted, partial(self._emit, items, bool(from_sink))
+
+    def _emit(self, items: list[tuple[int, int, Record]], from_sink: bool) -> None:
+        skips = self._skips
+        records = [record for _, flags, record in items if skips is None or not skips(flags, record)]
+        if not records:
+            return
+        if not self.may_wait:
+            native.mark_hub_thread(native.RECORD_FROM_SINK | (native.RECORD_ECHO if from_sink else 0))
+        self._sink.emit(records)
+
+    def flush(self) -> None:
+        getattr(self._sink, "flush", super().flush)()
+
+    def close(self) -> None:
+        getattr(self._sink, "close", super().close)()

@@ -1,0 +1,64 @@
+"""What a hub makes of its sinks. Each becomes outputs: a filter, a line format and a destination.
+
+The destination is a regular file, which the hub writes itself, or a SinkAdapter.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from pbbackend._util.deadline import Deadline
+from pbbackend.log._control import FileSettings, Filter
+
+Chunk = tuple[int, Callable[[], object]]  # How many records it counts for, and the call that writes them.
+
+
+class SinkAdapter:
+    """Takes batches of rendered records to a destination that may block or fail. It runs on a thread of its own."""
+
+    may_wait = False  # For room in a ring. A sink that waited for its own hub would be waiting for itself.
+
+    def __init__(self, name: str, filter: Filter, line_format: bytes) -> None:
+        self.name = name
+        self.filter = filter
+        self.line_format = line_format
+
+    def chunks(self, batch: bytes, count: int) -> Iterator[Chunk]:
+        """Splits a batch of `count` records. Small chunks show that a slow sink is not a hung one."""
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class FileFollowers(Protocol):
+    """Threads that read a hub's file for as long as the hub is open. Each call comes once the file is written."""
+
+    def flush(self, deadline: Deadline, *, closing: bool) -> None: ...
+    def close(self, deadline: Deadline) -> None: ...
+
+
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    files: list[FileSettings] = field(default_factory=list)
+    adapters: list[SinkAdapter] = field(default_factory=list)
+    follower_starts: list[Callable[[Warn], FileFollowers | None]] = field(default_factory=list)  # Once files are open.
+
+    def take(self, kind: int) -> bool:
+        """Whether any output gets records of this kind."""
+        filters = [file.filter for file in self.files] + [adapter.filter for adapter in self.adapters]
+        return any(each.takes(kind) for each in filters)
+
+
+class BuiltinSink:
+    """A sink that says itself what its outputs are."""
+
+    def _add_to(self, outputs: Outputs) -> None:
+        """Called each time that a hub opens."""
+        raise NotImplementedError

@@ -1,0 +1,117 @@
+"""Records in Python's hands: those that it sends to a hub, and those that a hub hands to a sink."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import msgpack
+
+from pbbackend._core import native
+from pbbackend._util.text import from_utf8, to_utf8
+from pbbackend.log._line_format import Value, line_format, literal, value
+from pbbackend.log._record import Record
+from pbbackend.log.fields import pack_fields, plain_fields, unpack_fields
+
+_CUT_OVERHEAD_BYTES = 768  # Enough for the layout's own bytes, the worker's and the level's name, and the cut marks.
+
+
+class RawRecord(NamedTuple):
+    """A record of any kind, as the native `emit` takes it. With no `pid` or `worker`, it gets the sender's."""
+
+    level: int = 0
+    logger: str = ""
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    pid: int = 0
+    worker: str = ""
+    time_ns: int = 0
+    kind: int = native.KIND_LOG
+    flags: int = 0
+    message: bytes = b""
+    fields: bytes = b""
+    exception: bytes = b""
+
+    @classmethod
+    def of(cls, record: Record, *, kind: int = native.KIND_LOG, flags: int = 0) -> Self:
+        return cls(
+            time_ns=round(record.time * 1e6) * 1000 if 0 < record.time < 9e9 else time.time_ns(),
+            level=record.level,
+            logger=record.logger,
+            file=record.file,
+            line=record.line,
+            function=record.function,
+            message=to_utf8(record.message),
+            fields=pack_fields(plain_fields(record.fields)),
+            exception=to_utf8(record.exception or ""),
+            kind=kind,
+            flags=flags,
+            pid=record.pid,
+            worker=record.worker,
+        )
+
+    def cut(self, max_bytes: int) -> Self:
+        """A marked copy that encodes to at most `max_bytes`."""
+        room = max_bytes - _CUT_OVERHEAD_BYTES
+        site = {name: getattr(self, name)[-(room // 32) :] for name in ("logger", "file", "function", "worker")}
+        room -= sum(len(to_utf8(text)) for text in site.values())
+        fields = self.fields if len(self.fields) <= room // 4 else pack_fields({"cut_bytes": len(self.fields)})
+        exception = _shorten(self.exception, max(room // 4, room - len(fields) - len(self.message)))
+        message = _shorten(self.message, room - len(fields) - len(exception))
+        flags = self.flags | native.RECORD_CUT
+        return self._replace(message=message, fields=fields, exception=exception, flags=flags, **site)
+
+
+def _shorten(text: bytes, size: int) -> bytes:
+    size = max(size, 0)
+    if len(text) <= size:
+        return text
+    while size and text[size] & 0xC0 == 0x80:
+        size -= 1
+    return text[:size] + f" [cut: {len(text) - size:,} more bytes]".encode()
+
+
+# The line format in which a hub hands records to Python: a msgpack array each, in the order of RawRecord.
+_PACKED_VALUES: tuple[Value, ...] = (
+    *("level", "logger", "file", "line", "function", "pid", "worker"),
+    *("time_ns", "kind", "flags", "message", "fields_packed", "exception"),
+)
+PACKED = line_format(
+    literal(msgpack.Packer(buf_size=8).pack_array_header(len(_PACKED_VALUES))),
+    *(value(name, "msgpack") for name in _PACKED_VALUES),
+)
+
+
+def _unpacker(batch: bytes, *, raw: bool) -> Any:
+    unpacker = msgpack.Unpacker(
+        raw=raw, unicode_errors="surrogatepass", max_buffer_size=0, read_size=1024, use_list=False
+    )
+    unpacker.feed(batch)
+    return unpacker
+
+
+def unpack_raw_records(batch: bytes) -> Iterator[RawRecord]:
+    """From the line format PACKED."""
+    for level, logger, file, line, function, pid, worker, *rest in _unpacker(batch, raw=True):
+        logger, file, function, worker = map(from_utf8, (logger, file, function, worker))
+        yield RawRecord(level, logger, file, line, function, pid, worker, *rest)
+
+
+def unpack_records(batch: bytes) -> Iterator[tuple[int, int, Record]]:
+    """Kind, flags and record, from the line format PACKED. Not for points, whose message is not text."""
+    for values in _unpacker(batch, raw=False):
+        level, logger, file, line, function, pid, worker, time_ns, kind, flags, message, fields, exception = values
+        record = Record(
+            file,
+            line,
+            level,
+            message,
+            time=time_ns / 1e9,
+            pid=pid,
+            worker=worker,
+            logger=logger,
+            function=function,
+            fields=unpack_fields(fields),
+            exception=exception or None,
+        )
+        yield kind, flags, record
