@@ -86,9 +86,9 @@ class ModelServer:
 
     def close(self, *, timeout_s: float | None = 30.0) -> None:
         """Finishes the requests that the models have, and lets them finalize. What runs after `timeout_s` is killed."""
-        with self._lock, contextlib.ExitStack() as stack:
+        deadline = Deadline(timeout_s)
+        with self._lock, contextlib.ExitStack() as stack:  # Closes every part, even if one is interrupted.
             parts, self._parts, self._app = self._parts, (), _NOT_RUNNING
-            deadline = Deadline(timeout_s)
             for part in reversed(parts):
                 stack.callback(lambda part: part.close(timeout_s=deadline.left_s), part)
 
