@@ -1,5 +1,6 @@
 """Reading back what each tracker was sent, with the tracker's own library."""
 
+import contextlib
 import io
 import json
 import struct
@@ -53,6 +54,16 @@ def tensorboard_tensor(read: Any, tag: str) -> np.ndarray:
     from tensorboard.util.tensor_util import make_ndarray
 
     return make_ndarray(read.Tensors(tag)[-1].tensor_proto)
+
+
+def client_processes(parent_pid: int) -> list[int]:
+    """The ids of the live processes that run MLflow's client for this parent."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "cmdline").read_bytes().endswith(f"_mlflow_client.py\0{parent_pid}\0".encode()):
+                found.append(int(process.name))
+    return found
 
 
 class MLflowRuns:

@@ -1,4 +1,3 @@
-import contextlib
 import functools
 import json
 import logging
@@ -8,7 +7,6 @@ import random
 import signal
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -17,7 +15,7 @@ from pbbackend._util.deadline import Deadline
 from pbbackend.tracking import MetricsSink, MLflowReceiver, MLflowWriter, TBWriter, read_metrics
 from pbbackend.tracking.runs import scope
 from support.logs import until
-from support.tracking import MLflowRuns, pixels
+from support.tracking import MLflowRuns, client_processes, pixels
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -52,16 +50,6 @@ class WaitableSink(MetricsSink):
         assert hub.flush(timeout_s=None)
         self.threads.flush(Deadline(None), closing=True)
         assert hub.flush(timeout_s=None)  # For the warning, if there was one.
-
-
-def client_processes(parent_pid):
-    """The ids of the live processes that run MLflow's client for this parent."""
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if (process / "cmdline").read_bytes().endswith(f"_mlflow_client.py\0{parent_pid}\0".encode()):
-                found.append(int(process.name))
-    return found
 
 
 def catch_up(path, receiver):

@@ -22,7 +22,15 @@ from pbbackend.tracking import (
 )
 from pbbackend.tracking.runs import scope
 from support.logs import until
-from support.tracking import MLflowRuns, WandBRun, events, pixels, tensorboard_scalars, tensorboard_tensor
+from support.tracking import (
+    MLflowRuns,
+    WandBRun,
+    client_processes,
+    events,
+    pixels,
+    tensorboard_scalars,
+    tensorboard_tensor,
+)
 
 
 @contextlib.contextmanager
@@ -175,33 +183,54 @@ def test_every_kind_of_image_has_the_expected_pixels_in_every_tracker(path, all_
             np.testing.assert_array_equal(pixels(png), expected, tag)
 
 
-@pytest.mark.timeout(600)
-def test_a_thousand_clients_need_few_descriptors_and_no_more_threads(box, store, name):
-    program = box.start(f"""
+def start_many_clients(box, count, *, tensorboard=False, mlflow=None, wandb=None, name="run"):
+    """It may open 256 descriptors. After 10 clients and after all, it says its number of threads and waits."""
+    return box.start(f"""
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         from pathlib import Path
-        from pbbackend.tracking import MetricsSink, TBWriter
-        from pbbackend.tracking import runs
-        receivers = runs.receivers_for(Path.cwd(), tensorboard=True, mlflow={store!r}, wandb="tests", name={name!r})
-        hub, threads = pb.LogHub([MetricsSink("metrics.jsonl", receivers)]).start(), []
-        for clients in range(10), range(10, 1000):
+        from pbbackend.tracking import MetricsSink, TBWriter, runs
+        receivers = runs.receivers_for(
+            Path.cwd(), tensorboard={tensorboard}, mlflow={mlflow!r}, wandb={wandb!r}, name={name!r}
+        )
+        hub = pb.LogHub([MetricsSink("metrics.jsonl", receivers)]).start()
+        def delivered():
+            return [json.loads(cursor.read_text())["delivered"] for cursor in Path().glob("*/*.json")]
+        for clients in range(10), range(10, {count}):
             for client in clients:
                 with runs.scope(round=1, client=client):
                     TBWriter().add_scalar("loss", client, 1)
-            while [json.loads(each.read_text())["delivered"] for each in Path().glob("*/*.json")] != [client + 1] * 3:
+            while delivered() != [client + 1] * len(receivers):
                 time.sleep(0.05)
-            threads.append(threading.active_count())
+            say(threading.active_count()), input()
         hub.close(timeout_s=None)
-        say(threads)
     """)
-    few, many = program.hear()
+
+
+def test_a_thousand_clients_need_few_descriptors_and_no_more_threads(box):
+    program, threads = start_many_clients(box, 1000, tensorboard=True, wandb="tests"), []
+    for _ in range(2):
+        threads.append(program.hear())
+        program.tell()
     assert program.finish().stderr == ""
-    assert many <= few
+    assert threads[1] <= threads[0]
     expected = {(f"client-{client}", "loss"): [(1, client)] for client in range(1000)}
     assert tensorboard_scalars(box / "tensorboard") == WandBRun(box.folder).series() == expected
+
+
+@pytest.mark.timeout(600)
+def test_mlflow_needs_no_more_descriptors_or_threads_for_more_clients(box, store, name):
+    """A client costs MLflow three slow requests, so there are just more of them than descriptors."""
+    program, counts = start_many_clients(box, 300, mlflow=store, name=name), []
+    for _ in range(2):
+        host_threads = program.hear()
+        [child] = client_processes(program.pid)
+        counts.append([host_threads, *(len(os.listdir(f"/proc/{child}/{what}")) for what in ("task", "fd"))])
+        program.tell()
+    assert program.finish().stderr == ""
+    assert all(many <= few for few, many in zip(*counts, strict=True)), counts
     latest = {site: run.data.metrics for site, run in MLflowRuns(store, name).runs.items()}
-    assert latest == {"server": {}} | {f"client-{client}": {"loss": client} for client in range(1000)}
+    assert latest == {"server": {}} | {f"client-{client}": {"loss": client} for client in range(300)}
 
 
 def test_tensorboard_follows_a_live_run_and_a_flush_waits_for_it(path, tmp_path):
