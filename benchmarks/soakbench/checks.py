@@ -25,9 +25,7 @@ ALLOWED_GROWTH = {
 }
 _WARNING_OR_WORSE = re.compile(r"\S+ (?:WARNING|ERROR|CRITICAL) ")
 _STUB_KILLED = re.compile(r"stub-\d+ \(pid (\d+)\) was killed by SIGKILL")
-_FORK_SERVER_KILLED = re.compile(
-    r"stub-\d+ (?:\(pid \d+\) )?ended with its template process, which was killed by SIGKILL"
-)
+_FORK_SERVER_KILLED = re.compile(r"stub-\d+ (?:\(pid \d+\) )?ended with its [a-z ]+, which was killed by SIGKILL")
 
 
 @dataclass(frozen=True)

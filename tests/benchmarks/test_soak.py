@@ -94,12 +94,17 @@ def test_a_wrong_answer_or_an_error_without_its_kill_is_found(replies, fault):
     [
         "the ring of process 77 is damaged",
         "stub-0 (pid 77) was killed by SIGSEGV",
-        "stub-0 ended with its template process, which was killed by SIGKILL",
+        "stub-0 ended with its fork server, which was killed by SIGKILL",
     ],
 )
 def test_a_warning_that_no_kill_explains_is_found(message):
     lines = [f"now ERROR main a.py:1 {DEATH}", f"now WARNING main a.py:1 {message}"]
     assert checks.kills_explain_every_warning(lines, KILLS).faults == [f"no kill explains: {lines[1]}"]
+
+
+def test_a_killed_fork_server_explains_the_end_of_its_stubs():
+    line = "now ERROR main a.py:1 stub-0 (pid 77) ended with its fork server, which was killed by SIGKILL"
+    assert not checks.kills_explain_every_warning([line], [Kill(10.0, "training fork server", (76, 77))]).faults
 
 
 @pytest.mark.parametrize("gauge", checks.ALLOWED_GROWTH)
