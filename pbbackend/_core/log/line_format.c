@@ -106,7 +106,7 @@ void pb_line_format_free(pb_line_format *format) {
     *format = (pb_line_format){0};
 }
 
-static void put_pieces(pb_step *step, const pb_record *record, pb_buffer *out) {
+__attribute__((noinline)) static void put_pieces(pb_step *step, const pb_record *record, pb_buffer *out) {
     for (const pb_piece *piece = step->first; piece < step->end; piece++) {
         if (piece->needs & ~step->has) continue;
         if (piece->value == PB_VALUE_microseconds) step->microseconds_at = out->size;
@@ -165,11 +165,12 @@ static inline void put_message(const pb_step *step, const pb_record *record, pb_
 }
 
 void pb_line_format_put(pb_line_format *format, const pb_record *record, pb_buffer *out) {
-    for (pb_step *step = format->steps[pb_record_has(record) & format->needs]; step->kind != END; step++) {
-        if (step->kind == PER_SITE) put_per_site(step, record, out);
-        else if (step->kind == PER_SECOND) put_per_second(step, record, out);
-        else if (step->kind == MESSAGE) put_message(step, record, out);
-        else if (step->kind == PER_FIELDS) put_per_fields(step, record, out);
-        else put_pieces(step, record, out);
+    /* Not a switch: most formats have their steps in this order, and then one round of the loop writes the line. */
+    for (pb_step *step = format->steps[pb_record_has(record) & format->needs]; step->kind != END;) {
+        if (step->kind == PER_SECOND) put_per_second(step++, record, out);
+        if (step->kind == PER_SITE) put_per_site(step++, record, out);
+        if (step->kind == PER_FIELDS) put_per_fields(step++, record, out);
+        if (step->kind == MESSAGE) put_message(step++, record, out);
+        if (step->kind == PER_RECORD) put_pieces(step++, record, out);
     }
 }

@@ -33,6 +33,7 @@ typedef struct {
 enum { PB_HAS_FIELDS = 1, PB_HAS_EXCEPTION = 2, PB_HAS_FILE = 4, PB_HAS_ALL = 7 };
 
 static inline unsigned pb_record_has(const pb_record *record) {
+    if (!(record->fields.size | record->exception.size | record->has_file)) return 0;
     return (record->fields.size ? PB_HAS_FIELDS : 0u) | (record->exception.size ? PB_HAS_EXCEPTION : 0u) |
            (record->has_file ? PB_HAS_FILE : 0u);
 }
