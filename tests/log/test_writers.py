@@ -94,19 +94,20 @@ def test_forking_while_threads_flood_a_full_ring_harms_nobody(box):
             for thread in threads:
                 thread.start()
             for i in range(500):
-                if (child := os.fork()) == 0:
-                    log.info("child %d", i)
+                if os.fork() == 0:
+                    log.info("child%d 0", i)
                     if i % 10 == 0:
                         sys.exit()  # Through the hub's `with`, and the exit handlers.
                     os._exit(0)
-                assert os.waitpid(child, 0)[1] == 0
+                if i % 20 == 19:
+                    assert [os.wait()[1] for _ in range(20)] == [0] * 20
             stop.set()
             for thread in threads:
                 thread.join()
         say(sent)
     """
     sent = box.ask(source, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"})
-    assert counts_in_order(messages(box / "run.log")) == sent | {"child": 500}
+    assert counts_in_order(messages(box / "run.log")) == sent | {f"child{i}": 1 for i in range(500)}
 
 
 def assert_own_origin(found, function, count):
