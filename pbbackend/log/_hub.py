@@ -18,11 +18,11 @@ from pbbackend.log._control import Control, Manifest, runs_here
 from pbbackend.log._drain_thread import DrainThread
 from pbbackend.log._files import LogFile
 from pbbackend.log._logger import Logger, make_logger
-from pbbackend.log._outputs import BuiltinSink, FileFollowers, Outputs
+from pbbackend.log._outputs import FileFollowers, Outputs
 from pbbackend.log._record import Sink
 from pbbackend.log._results import Flushed, Stats
 from pbbackend.log._route import Route
-from pbbackend.log._sinks import checked_sink
+from pbbackend.log._sinks import ConsoleSink, FileSink, checked_sink
 
 _open_hubs: dict[str, "LogHub"] = {}
 _CLOSING = Flushed(timed_out=True)  # The result for a signal handler that calls close during a close.
@@ -39,7 +39,7 @@ class LogHub:
 
     def __init__(
         self,
-        sinks: Iterable[Sink | BuiltinSink],
+        sinks: Iterable[Sink | FileSink | ConsoleSink],
         *,
         level: int | str = "INFO",
         levels: Mapping[str, int | str] | None = None,

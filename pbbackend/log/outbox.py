@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from pbbackend._core import native
 from pbbackend._util.text import from_utf8
@@ -23,7 +24,8 @@ class Outbox:
     """
 
     def __init__(self, level: str, *, on_full: Callable[[], None]) -> None:
-        self.hub = LogHub([_OutboxSink(self._add)], level=level, sink_timeout_s=math.inf, export=False)
+        sink: Any = _OutboxSink(self._add)  # LogHub's signature lists only the sinks that users have.
+        self.hub = LogHub([sink], level=level, sink_timeout_s=math.inf, export=False)
         self._on_full = on_full
         self._changed = threading.Condition()
         self._batches: list[bytes] = []
