@@ -1,4 +1,4 @@
-"""Run by its path. Imports the very pbbackend that the parent uses, whatever else is installed or lies about."""
+"""Starts the fork server. It is run by its path, and imports the parent's own pbbackend whatever is on `sys.path`."""
 
 import importlib.util
 import json
@@ -16,11 +16,12 @@ def _import_package(name: str, folder: Path) -> None:
 
 def _main() -> None:
     launch = json.loads(sys.argv.pop())
-    sys.path[:] = launch["path"]
-    _import_package("pbbackend", Path(launch["package"]))
+    sys.path[:] = launch["sys_path"]
+    _import_package("pbbackend", Path(launch["package_folder"]))
     _import_package("pbbackend.stub", Path(__file__).parent)
-    template = importlib.import_module("pbbackend.stub._template")
-    template.main(parent=launch["parent"], socket_fd=launch["socket"], hub=launch["hub"], preload=launch["preload"])
+    from pbbackend.pool.messages import Launch
+
+    importlib.import_module("pbbackend.stub._fork_server").main(Launch(**launch))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,12 @@
-"""A stub's life: set up, make the worker, answer calls, finalize."""
+"""A stub's main function: it sets up, makes the worker, answers calls and finalizes."""
 
-import atexit
 import contextlib
 import contextvars
 import faulthandler
 import gc
-import logging
 import os
 import random
 import signal
-import socket
 import sys
 import types
 from collections.abc import Mapping, Sequence
@@ -20,13 +17,12 @@ import pbbackend as pb
 from pbbackend._util import user_code
 from pbbackend._util.raised import Raised
 from pbbackend.errors import BadType, BadValue
-from pbbackend.ipc import Arena, codec
 from pbbackend.log.fields import replace_fields
 from pbbackend.log.routing import join_hub
-from pbbackend.pool import _channel
-from pbbackend.pool._stub import STACK_SIGNAL, map_receipt
-from pbbackend.pool._template import THREAD_VARIABLES
+from pbbackend.pool import messages
+from pbbackend.pool.channel import Channel, Closed, Encoded, Frame, Outgoing
 
+from . import _exit_functions
 from ._capture import Capture
 
 _OURS = (f"{Path(__file__).parent}/",)
@@ -35,60 +31,48 @@ log = pb.get_logger("pbbackend.stub")
 
 
 def main(name: str, fds: Sequence[int], *, hub: str) -> int:
-    socket_fd, stdout, stderr, receipt_fd, requests, replies = fds
-    os.dup2(stdout, 1)
-    os.dup2(stderr, 2)
-    channel = _channel.Channel(
-        socket.socket(fileno=socket_fd), incoming=Arena.from_fd(requests), outgoing=Arena.from_fd(replies)
-    )
-    channel.socket.setblocking(True)  # Whatever default timeout a preloaded module has set.
-    receipt = map_receipt(receipt_fd)
-    for fd in stdout, stderr, receipt_fd, requests, replies:
+    stdout, stderr, *channel_fds = fds
+    for fd, standard_fd in (stdout, 1), (stderr, 2):
+        os.dup2(fd, standard_fd)
         os.close(fd)
+    channel = Channel.attach(channel_fds)
     os.environ["PBBACKEND_STUB"] = name
     faulthandler.enable(2)
-    signal.signal(STACK_SIGNAL, signal.SIG_DFL)
-    faulthandler.register(STACK_SIGNAL, 2, chain=True)
-    _renew_exit_functions()
+    signal.signal(messages.STACK_SIGNAL, signal.SIG_DFL)
+    faulthandler.register(messages.STACK_SIGNAL, 2, chain=True)
+    _exit_functions.drop_inherited()
 
     try:
-        setup = channel.receive()
+        setup = channel.decode(channel.receive())
+        assert isinstance(setup, messages.Setup)
         join_hub(hub, worker=name)
         capture = Capture()
-        _set_up_libraries(setup["threads"])
-        worker = _Worker(setup["target"])
-        worker.call_if_defined("initialize", setup["args"])
+        _set_up_libraries(setup.threads)
+        worker = _Worker(setup.target)
+        worker.call_if_defined("initialize", setup.args)
     except BaseException as error:
         log.error("cannot start the worker", exc_info=error)
-        channel.send(_failure(error))
+        channel.send(channel.encode(_failure(error)))
         return 1
     del setup
     capture.flush()
-    with contextlib.suppress(_channel.Closed):
-        channel.send(codec.Packed([True, None]))
-        _serve(channel, receipt, worker, capture)
+    with contextlib.suppress(Closed):
+        channel.send(channel.encode(Outgoing(messages.Ready)))
+        _serve(channel, worker, capture)
     try:
         worker.call_if_defined("finalize")
     except Exception:
         log.exception("finalize() raised")
     del worker
     gc.collect()  # Closes the files that it held, which `os._exit` would leave unwritten.
-    atexit._run_exitfuncs()
+    _exit_functions.run()
     capture.flush()
     return 0
 
 
-def _renew_exit_functions() -> None:
-    """Those of the preloaded modules belong to the template, but these two clear up after whichever process ends."""
-    atexit._clear()
-    atexit.register(logging.shutdown)
-    if "multiprocessing.util" in sys.modules:
-        atexit.register(sys.modules["multiprocessing.util"]._exit_function)
-
-
 def _set_up_libraries(threads: int) -> None:
-    """A fork copies the template's random state into every stub."""
-    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
+    """Sets their threads, and seeds them: a fork gives every stub the fork server's random state."""
+    os.environ.update(dict.fromkeys(messages.THREAD_VARIABLES, str(threads)))
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:
@@ -104,7 +88,7 @@ class _Worker:
     def call(self, method: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         function = getattr(self._instance, method, None)
         if not callable(function):
-            raise AttributeError(self._lacks(method))
+            raise AttributeError(self._describe_missing(method))
         result = function(*args, **kwargs)
         if type(result) is not types.CoroutineType:
             return result
@@ -113,7 +97,7 @@ class _Worker:
         self._runner = self._runner or asyncio.Runner()
         return self._runner.run(result, context=contextvars.copy_context())
 
-    def _lacks(self, method: str) -> str:
+    def _describe_missing(self, method: str) -> str:
         kind = type(self._instance)
         names = [name for name in dir(kind) if not name.startswith("_") and name not in ("initialize", "finalize")]
         methods = ", ".join(name for name in names if callable(getattr(kind, name, None)))
@@ -124,30 +108,32 @@ class _Worker:
             self.call(method, args, {})
 
 
-def _failure(error: BaseException) -> codec.Packed:
-    """What is raised in this file is a fault of the call, such as a wrong name or argument, and gets no place."""
+def _failure(error: BaseException) -> Outgoing:
+    """What is raised in this file is a fault of the call, such as a wrong name or argument, so it names no line."""
     raised = Raised.of(error, ours=_OURS)
-    return codec.Packed([False, raised._replace(traceback="", file="", line=0) if raised.file == __file__ else raised])
+    if raised.file == __file__:
+        raised = Raised(raised.type_name, raised.text, traceback="", file="", line=0)
+    return Outgoing(messages.Failure, raised)
 
 
-def _serve(channel: _channel.Channel, receipt: memoryview, worker: _Worker, capture: Capture) -> None:
-    """Until told to stop. A signal handler that raises between calls ends the stub: there is no call to answer."""
-    pid, stop = os.getpid(), channel.encode(codec.Packed(None))[0]
-    while (message := _channel.receive_message(channel.socket))[0] != stop:
-        receipt[0] = 1
+def _serve(channel: Channel, worker: _Worker, capture: Capture) -> None:
+    """Acts on each kind of message from the parent, until Stop.
+
+    A signal handler that raises between calls ends the stub: there is no call to answer.
+    """
+    pid = os.getpid()
+    while (frame := channel.receive()).kind is not messages.Stop:
         try:
-            data, fds, reply = _answer(channel, message, worker, capture, pid)
+            reply = _answer(channel, frame, worker, capture, pid)
         except BaseException as error:
-            data, fds = channel.encode(reply := _failure(error))
-        _channel.send_message(channel.socket, data, fds)
-        del reply  # Not before, because it keeps its arenas' descriptors open.
+            reply = channel.encode(_failure(error), frame.call_id)
+        channel.send(reply)
+        del reply  # Or an idle stub would keep its arenas open.
         replace_fields(None)
 
 
-def _answer(
-    channel: _channel.Channel, message: _channel.Message, worker: _Worker, capture: Capture, pid: int
-) -> tuple[bytes, Sequence[int], codec.Packed]:
-    method, args, kwargs, fields = channel.decode(message)
+def _answer(channel: Channel, frame: Frame, worker: _Worker, capture: Capture, pid: int) -> Encoded:
+    method, args, kwargs, fields = channel.decode(frame)
     if fields:
         replace_fields(fields)
     capture.follow_levels()
@@ -158,7 +144,6 @@ def _answer(
         if os.getpid() != pid:  # A child that the worker forked must not answer in its place.
             os._exit(0)
     try:
-        reply = codec.Packed([True, result])
-        return *channel.encode(reply), reply
+        return channel.encode(Outgoing(messages.Result, result), frame.call_id)
     except (BadType, BadValue) as error:
         raise type(error)(f"its result: {error}") from None

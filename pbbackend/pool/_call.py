@@ -1,37 +1,97 @@
 """One call, from when it is made until its stub is free again."""
 
 import math
+import queue
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from pbbackend.errors import BadValue, Error, StubTimeout
-from pbbackend.ipc import codec
+from pbbackend.errors import BadValue, StubTimeout
 from pbbackend.log.fields import current_fields
+from pbbackend.pool import messages
 from pbbackend.pool._stub import Stub
+from pbbackend.pool.channel import Outgoing
+
+_NUMBERS = int, float
+IO_LOOP, COPY_THREAD = 0, -1  # What `PendingCall.owner` can be, besides the id of a caller's thread.
 
 
-class Call:
-    """While it waits, the roster ends the wait: it sets `stub` or `refusal`, then calls `wake` with its lock held."""
-
-    wake: Callable[[], None]
-    stub: Stub | None = None
-    refusal: Error | None = None
-    thread = 0  # That is blocked in the call, if one is.
-    ends_at = math.inf  # When its caller stops waiting.
-    kill_at = math.inf  # When its stub has had the whole of `timeout_s`.
-    is_unanswered = False  # The stub may be at work on it.
+class PendingCall:
+    """A subclass says how its caller waits. `start` and `finish` are called with the StubTable's lock held."""
 
     def __init__(
         self, method: str, args: Sequence[object], kwargs: Mapping[str, object], timeout_s: float | None
     ) -> None:
+        self.ends_at = math.inf  # When its caller stops waiting.
         if timeout_s is not None:
-            if not isinstance(timeout_s, int | float) or math.isnan(timeout_s):
+            if not isinstance(timeout_s, _NUMBERS) or math.isnan(timeout_s):
                 raise BadValue(f"timeout_s is {timeout_s!r}, but must be a number of seconds or None")
             self.ends_at = time.monotonic() + timeout_s
         self.method = method
         self.timeout_s = timeout_s
         self.fields = current_fields()
-        self.request = codec.Packed([method, list(args), kwargs, self.fields])
+        self.request = Outgoing(messages.Call, method, list(args), kwargs, self.fields)
+        self.stub: Stub | None = None
+        self.id = 0  # Given with the stub.
+        self.owner = IO_LOOP  # The one thread that may use the stub's channel. The loop leaves others' calls alone.
+        self.blocked_thread = 0  # The id of the thread that is blocked in the call, if one is.
+        self.started_at = 0.0  # When it got its stub.
+        self.kill_at = math.inf  # When its stub has had the whole of `timeout_s`.
+        self.is_unanswered = False  # It has been sent, and the stub may be at work on it.
+        self.is_overdue = False  # Its stub is being killed for passing `kill_at`.
+        self.is_abandoned = False  # It was interrupted while unanswered, so its stub must be replaced.
+        self.is_finished = False  # Its caller has the outcome. The stub may still be at work.
+
+    def start(self) -> None:
+        """It has left the queue with a stub, and must now be sent."""
+        raise NotImplementedError
+
+    def finish(self, result: object = None, error: BaseException | None = None) -> None:
+        """Gives the caller its outcome and lets go of the arguments, unless it is finished already."""
+        raise NotImplementedError
+
+    @property
+    def due_at(self) -> float:
+        """The next deadline of a call that has been sent.
+
+        That is the caller's own if the call waited long: killing a stub for time that was spent in the queue would
+        answer overload with restarts.
+        """
+        if self.timeout_s is None or self.is_finished:
+            return self.kill_at
+        return self.ends_at if self.kill_at - self.ends_at > min(self.timeout_s / 10, 0.1) else self.kill_at
+
+    def missed_deadline(self) -> str:
+        return f"{self.method}() passed its deadline of {self.timeout_s:g} s"
 
     def never_started(self) -> StubTimeout:
-        return StubTimeout(f"{self.method}() passed its deadline of {self.timeout_s:g} s before a stub could start it")
+        return StubTimeout(f"{self.missed_deadline()} before a stub could start it")
+
+
+NO_REQUEST = Outgoing(messages.Call, "", [], {}, {})
+
+
+class BlockingCall(PendingCall):
+    """Its caller's thread sends it and reads the reply, which saves waking the I/O loop and being woken by it."""
+
+    result: Any = None
+    error: BaseException | None = None
+    _wakeups: queue.SimpleQueue[None] | None = None
+
+    def start(self) -> None:
+        if self._wakeups is not None:
+            self._wakeups.put(None)
+
+    def finish(self, result: object = None, error: BaseException | None = None) -> None:
+        if not self.is_finished:
+            self.request, self.result, self.error = NO_REQUEST, result, error
+            self.is_finished = True  # Last, because the caller reads it without the lock.
+            if self._wakeups is not None:
+                self._wakeups.put(None)
+
+    def wait(self) -> None:
+        """Blocks until it is started or finished. The first time, it only gets ready to: check, and call it again."""
+        if self._wakeups is None:
+            self._wakeups = queue.SimpleQueue()
+        else:
+            self._wakeups.get()

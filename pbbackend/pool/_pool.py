@@ -1,4 +1,4 @@
-"""StubPool."""
+"""StubPool: the public class, which checks its options and leaves the work to a Dispatcher."""
 
 import os
 import sys
@@ -11,14 +11,16 @@ from pbbackend._util import user_code
 from pbbackend._util.deadline import Deadline
 from pbbackend._util.machine import usable_cpus
 from pbbackend.errors import BadType, BadValue, HubError, PoolClosed
-from pbbackend.ipc import codec
 from pbbackend.log import LogHub
 from pbbackend.log.routing import current_hub, start_private_hub
-from pbbackend.pool._call import Call
+from pbbackend.pool import messages
+from pbbackend.pool._call import BlockingCall
 from pbbackend.pool._dispatcher import Dispatcher
+from pbbackend.pool._future import FutureCall
 from pbbackend.pool._health import Health, StubHealth
-from pbbackend.pool._roster import Roster, stub_names
-from pbbackend.pool._supervisor import Recipe
+from pbbackend.pool._slot import Slot, stub_names
+from pbbackend.pool._supervisor import StubSettings
+from pbbackend.pool.channel import Outgoing
 
 
 class StubPool:
@@ -51,17 +53,17 @@ class StubPool:
         self._max_queue = None if max_queue is None else _count("max_queue", max_queue, least=0)
         if preload is None:
             preload = [name for name in ("numpy", "torch") if name in sys.modules]
-        setup = {
-            "target": user_code.resolve(worker),
-            "threads": _count("threads", threads, least=1),
-            "args": {} if args is None else args,
-        }
-        self._recipe = Recipe(
-            setup=codec.Packed(setup),
+        setup = messages.Setup(
+            target=user_code.resolve(worker),
+            threads=_count("threads", threads, least=1),
+            args={} if args is None else args,
+        )
+        self._settings = StubSettings(
+            setup=Outgoing(messages.Setup, *setup),
             preload=[preload] if isinstance(preload, str) else list(preload),
             env=dict(env or {}),
         )
-        for text in *self._recipe.preload, *self._recipe.env, *self._recipe.env.values():
+        for text in *self._settings.preload, *self._settings.env, *self._settings.env.values():
             if not isinstance(text, str):
                 raise BadType(f"preload and env take only strings, not {text!r}")
         if hub is not None and not isinstance(hub, LogHub):
@@ -79,15 +81,15 @@ class StubPool:
         """The half of `start` that does not wait."""
         with self._lock:
             dispatcher = self._dispatcher
-            if dispatcher is not None and dispatcher.roster.is_open and dispatcher.pid == os.getpid():
+            if dispatcher is not None and dispatcher.table.is_open and dispatcher.pid == os.getpid():
                 return dispatcher
             if self._hub is not None and not self._hub.is_open:
                 raise HubError("the pool's hub is not open: start it first")
             shared = self._hub or current_hub()
             hub = shared or start_private_hub()
             try:
-                roster = Roster(self._stubs, max_restarts=self._max_restarts)
-                self._dispatcher = Dispatcher(roster, self._recipe, hub, owns_hub=shared is None)
+                slots = [Slot(name, self._max_restarts) for name in stub_names(self._stubs)]
+                self._dispatcher = Dispatcher(slots, self._settings, hub, owns_hub=shared is None)
             except BaseException:
                 if shared is None:
                     hub.close()
@@ -96,12 +98,12 @@ class StubPool:
 
     def _wait_until_started(self, dispatcher: Dispatcher) -> None:
         try:
-            dispatcher.roster.wait_until_started()
+            dispatcher.table.wait_until_started()
         except BaseException:
             dispatcher.close_at_once()
             raise
 
-    def _started(self) -> Dispatcher:
+    def _running_dispatcher(self) -> Dispatcher:
         dispatcher = self._dispatcher
         if dispatcher is None:
             raise PoolClosed("the pool has not been started: use `with`, or call start()")
@@ -115,14 +117,14 @@ class StubPool:
         Raises StubError if the method raised, and StubDied if the stub did not survive it. After `timeout_s`, which
         includes the wait for a stub, raises StubTimeout. A stub that spends all of `timeout_s` on the call is replaced.
         """
-        return self._started().call(Call(method, args, kwargs, timeout_s), max_queue=self._max_queue)
+        return self._running_dispatcher().call(BlockingCall(method, args, kwargs, timeout_s), max_queue=self._max_queue)
 
     def submit(self, method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Future[Any]:
         """Like `call`, but returns at once. Arrays and tensors are read when the call starts: leave them unchanged.
 
         PoolFull and PoolClosed are raised here. The future can be cancelled until a stub takes the call.
         """
-        return self._started().submit(Call(method, args, kwargs, timeout_s), max_queue=self._max_queue)
+        return self._running_dispatcher().submit(FutureCall(method, args, kwargs, timeout_s), max_queue=self._max_queue)
 
     async def acall(self, method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Any:
         """Like `submit`, and awaits the result.
@@ -132,14 +134,15 @@ class StubPool:
         """
         import asyncio
 
-        call = Call(method, args, kwargs, timeout_s)
-        return await asyncio.wrap_future(self._started().submit(call, max_queue=self._max_queue, for_users=False))
+        call = FutureCall(method, args, kwargs, timeout_s)
+        future = self._running_dispatcher().submit(call, max_queue=self._max_queue, has_user_callbacks=False)
+        return await asyncio.wrap_future(future)
 
     def health(self) -> Health:
         """What the pool knows now. It asks no stub, so it returns at once."""
         dispatcher = self._dispatcher
         if dispatcher is not None and dispatcher.pid == os.getpid():
-            return dispatcher.roster.health()
+            return dispatcher.table.health()
         stubs = tuple(StubHealth(name, "stopped", None, 0.0, 0, None) for name in stub_names(self._stubs))
         return Health(stubs, queued=0, is_open=False)
 
@@ -174,16 +177,16 @@ class StubPool:
             else:
                 dispatcher.close_at_once()
 
-        def give_up() -> None:
+        def cancel_start() -> None:
             nonlocal is_wanted
             is_wanted = False
             self._close_at_once()
 
-        await _off_the_loop(start, hurry=give_up)
+        await _await_on_a_thread(start, interrupt=cancel_start)
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await _off_the_loop(lambda: self.__exit__(kind), hurry=self._close_at_once)
+        await _await_on_a_thread(lambda: self.__exit__(kind), interrupt=self._close_at_once)
 
 
 def _count(name: str, value: object, *, least: int) -> int:
@@ -192,16 +195,16 @@ def _count(name: str, value: object, *, least: int) -> int:
     return value
 
 
-async def _off_the_loop(work: Callable[[], None], *, hurry: Callable[[], None]) -> None:
-    """If the task is cancelled, `hurry` makes the work end, and the cancellation goes on once it has."""
+async def _await_on_a_thread(work: Callable[[], None], *, interrupt: Callable[[], None]) -> None:
+    """If the task is cancelled, `interrupt` makes the work end, and the cancellation goes on once it has."""
     import asyncio
 
     working = on_a_thread(work)
     try:
         await asyncio.wrap_future(working)
     except asyncio.CancelledError:
-        hurrying = on_a_thread(hurry)
-        await asyncio.gather(*map(asyncio.wrap_future, (hurrying, working)), return_exceptions=True)
+        interrupting = on_a_thread(interrupt)
+        await asyncio.gather(*map(asyncio.wrap_future, (interrupting, working)), return_exceptions=True)
         raise
 
 

@@ -1,266 +1,346 @@
-"""The pool's one thread: it starts stubs, reads their pipes, and tells of their deaths. Calls do not go through it."""
+"""The I/O loop's thread. It moves each stub through its phases: it starts them, keeps deadlines, kills and replaces.
+
+It never waits for the hub, for a large copy or for a user's code.
+"""
 
 import contextlib
+import math
 import os
-import selectors
 import signal
-import socket
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from pbbackend._util.deadline import Deadline
 from pbbackend._util.raised import Raised
-from pbbackend.errors import Error, StubDied, StubError
-from pbbackend.ipc import codec
+from pbbackend.errors import Error, StubDied, StubTimeout
 from pbbackend.log import LogHub
-from pbbackend.log.fields import context
-from pbbackend.log.routing import Forward
-from pbbackend.pool import _channel
-from pbbackend.pool._obituary import describe_exit, describe_restart, last_words
+from pbbackend.pool import messages
+from pbbackend.pool._call import IO_LOOP, PendingCall
+from pbbackend.pool._event_loop import EventLoop
+from pbbackend.pool._exchange import Exchange
+from pbbackend.pool._exit_report import Death, describe_death, describe_exit
+from pbbackend.pool._fork_server import ForkServer
+from pbbackend.pool._job_threads import JobThreads
+from pbbackend.pool._log_thread import LogThread
 from pbbackend.pool._output import Output
-from pbbackend.pool._roster import Place, Roster
-from pbbackend.pool._stub import STACK_SIGNAL, Stub
-from pbbackend.pool._template import Template
+from pbbackend.pool._slot import Slot
+from pbbackend.pool._stub import Phase, Stub
+from pbbackend.pool._stub_table import StubTable
+from pbbackend.pool.channel import Closed, Outgoing
 
+_EXIT_WAIT_S = 1.0  # For a stub whose socket has closed.
 _STACK_WAIT_S = 0.5
+_REPORT_WAIT_S = 3.0  # The log thread may be waiting for a stalled hub, and a call cannot wait with it.
+_STOP_POLL_S = 0.02
+_POOL_CLOSED = "the pool closed"
+_START_ERRORS = (OSError, ValueError, Error)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
-    setup: codec.Packed  # The worker's target, its args and its threads.
+class StubSettings:
+    setup: Outgoing
     preload: Sequence[str]
     env: Mapping[str, str]
 
 
 class Supervisor:
-    def __init__(self, roster: Roster, recipe: Recipe, hub: LogHub) -> None:
-        self._roster = roster
-        self._recipe = recipe
+    def __init__(
+        self, table: StubTable, loop: EventLoop, exchange: Exchange, settings: StubSettings, hub: LogHub
+    ) -> None:
+        """It takes the loop over, unless it raises."""
+        self._table = table
+        self._loop = loop
+        self._exchange = exchange
+        self._settings = settings
         self._hub = hub
-        self._log = hub.get_logger("pbbackend.pool")
-        self._sink = Forward(hub.route)
-        self._template: Template | None = None
+        self._fork_server: ForkServer | None = None
+        self._setup_thread = JobThreads("pbbackend-setup", max_threads=1)
         self._stop_deadline: Deadline | None = None
         self._has_stopped = False
-        self._selector = selectors.PollSelector()
-        self._woken, self._waker = _channel.socket_pair()
-        self._watch(self._woken, partial(self._woken.recv, 1))
+        self._logs = LogThread(hub)
         self._thread = threading.Thread(target=self._run, name="pbbackend-pool", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._logs.close()
+            raise
 
     # On any thread.
 
-    def kill(self, stub: Stub, reason: str) -> None:
-        """Ends the stub with its stack in the log, and replaces it. `stub.dead` is set once that is done."""
-        with self._roster.lock:
-            if not stub.is_leaving:
-                stub.kill_reason, stub.is_leaving = reason, True
-                self._wake()
-                self.escalate(stub)  # Not left to the supervisor, which may be waiting for a stalled hub.
+    def mute_deaths(self) -> None:
+        self._logs.is_muted = True
 
-    def escalate(self, stub: Stub) -> float:
-        """Sends a stub that is being killed the signal that is due, if any. Returns the seconds until the next."""
-        with self._roster.lock:
-            if stub.kill_at is not None and time.monotonic() < stub.kill_at:
-                return stub.kill_at - time.monotonic()
-            if self._template is not None and not stub.dead.is_set():  # Or its name may be its replacement's.
-                wants_stack = stub.kill_at is None and not self._roster.is_quiet
-                self._template.send("signal", stub.name, STACK_SIGNAL if wants_stack else signal.SIGKILL)
-            stub.kill_at = time.monotonic() + _STACK_WAIT_S
-            return _STACK_WAIT_S
+    def kill_for_close(self, stubs: Sequence[Stub]) -> None:
+        with self._table.lock:
+            for stub in stubs:
+                self._loop.post(partial(self._kill, stub, _POOL_CLOSED))
 
     def stop(self, deadline: Deadline) -> None:
         """Lets stubs finalize until the deadline, kills the rest, and returns when every process is gone."""
-        with self._roster.lock:
-            self._roster.close()
+        with self._table.lock:
+            self._table.close()
             if self._stop_deadline is None or deadline.left_s < self._stop_deadline.left_s:
                 self._stop_deadline = deadline
-            self._wake()
+            self._loop.check_at(0)
             # Unlike a join, this lets go of the lock even if a signal handler came here from under it.
-            self._roster.changed.wait_for(lambda: self._has_stopped)
+            self._table.changed.wait_for(lambda: self._has_stopped)
         self._thread.join()
 
-    def _wake(self) -> None:
-        with contextlib.suppress(OSError):
-            self._waker.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-
-    # On the supervisor's thread.
-
-    def _watch(self, source: socket.socket | int, on_readable: Callable[[], object]) -> None:
-        self._selector.register(source, selectors.EVENT_READ, on_readable)
-
-    def _unwatch(self, source: socket.socket | int) -> None:
-        with contextlib.suppress(KeyError):
-            self._selector.unregister(source)
+    # The rest is on the I/O loop. First, what is due at a time.
 
     def _run(self) -> None:
         try:
-            while (wait_s := self._act()) is not None:
-                for key, _ in self._selector.select(wait_s):
-                    if self._selector.get_map().get(key.fd) is key:  # An earlier event may have closed it.
-                        key.data()
+            self._loop.run(self._check)
         except BaseException:
-            self._log.exception("the pool's supervisor failed, and the pool closes")
+            self._logs.log.exception("the pool's supervisor failed, and the pool closes")
         finally:
             try:
-                self._clear_up()
+                self._table.close()
+                self._kill_all()
+                self._setup_thread.close(Deadline(None))
+                self._loop.run_jobs()
+                self._logs.close()
+                self._loop.run_jobs()
             finally:
-                with self._roster.lock:
+                with self._table.lock:
+                    self._loop.close()
                     self._has_stopped = True
-                    self._roster.changed.notify_all()
+                    self._table.changed.notify_all()
 
-    def _clear_up(self) -> None:
-        with self._roster.lock:
-            self._roster.close()
-            self._waker.close()
-            for place in self._roster.places:
-                if place.stub is not None:
-                    place.stub.kill_reason = place.stub.kill_reason or "the pool closed"
-        self._woken.close()
-        self._end_template(has_died=False)
-        self._selector.close()
+    def _check(self, now: float) -> None:
+        with self._table.lock:
+            self._table.expire_queued_calls(now)
+            for stub in self._table.stubs:
+                if stub.call is not None and stub.call.owner == IO_LOOP:
+                    self._check_call(stub, stub.call, now)
+        for slot in self._table.slots.values():
+            if slot.stub is not None and self._is_due(slot.stub.signal_at, now):
+                self._send_next_signal(slot.stub)
+            if not self._table.is_closing and self._is_due(slot.start_at, now):
+                self._start(slot)
+        if self._stop_deadline is not None:
+            self._check_stop(self._stop_deadline)
 
-    def _act(self) -> float | None:
-        """Does what is due. Returns how long to wait for events, or None when the pool has stopped."""
-        stopping = self._stop_deadline
-        waits = [3600.0 if stopping is None else min(stopping.left_s, 0.02)]
-        if stopping is not None:
-            for stub in self._roster.take_idle():
-                stub.told_to_stop = stub.is_leaving = True
-                stub.tell(codec.Packed(None))
-            stubs = [place.stub for place in self._roster.places if place.stub is not None]
-            if stopping.passed or all(stub.ready_at is None for stub in stubs):
-                return None
-        for place in self._roster.places:
-            if place.start_at is not None and not self._roster.is_closing:
-                if place.start_at <= time.monotonic():
-                    self._start(place)
-                if place.start_at is not None and (self._template is None or self._template.is_ready):
-                    waits.append(place.start_at - time.monotonic())
-            if place.stub is not None and place.stub.kill_reason is not None:
-                waits.append(self.escalate(place.stub))
-        return max(min(waits), 0)
+    def _is_due(self, when: float, now: float) -> bool:
+        """If it is not, asks for a check when it is."""
+        if when > now:
+            self._loop.check_at(when)
+        return when <= now
 
-    def _start(self, place: Place) -> None:
+    def _check_call(self, stub: Stub, call: PendingCall, now: float) -> None:
+        if call.is_abandoned:
+            self._kill(stub, f"its caller stopped waiting for {call.method}()")
+        elif stub.phase is Phase.SERVING and self._is_due(call.due_at, now):
+            if call.due_at < call.kill_at:
+                message = f"{call.missed_deadline()}, part of which it spent waiting for {stub.name}"
+                call.finish(error=StubTimeout(message, stub=stub.name))
+                self._loop.check_at(call.kill_at)
+            else:
+                # The caller's error waits for the death, after which the stub writes to no arena that it was given.
+                call.is_overdue = True
+                self._kill(stub, call.missed_deadline())
+        if self._is_due(stub.fail_call_at, now):
+            self._table.end_call_of_dead(stub)
+
+    def _check_stop(self, deadline: Deadline) -> None:
+        with self._table.lock:
+            idle = [stub for stub in self._table.stubs if stub.phase is Phase.SERVING and stub.call is None]
+            for stub in idle:
+                stub.phase = Phase.STOPPING
+        for stub in idle:
+            with contextlib.suppress(Closed):  # The fork server reports its death.
+                stub.channel.send(stub.channel.encode(Outgoing(messages.Stop)))
+        stubs = [slot.stub for slot in self._table.slots.values() if slot.stub is not None]
+        if deadline.passed or all(stub.phase in (Phase.STARTING, Phase.EXITED) for stub in stubs):
+            self._kill_all()
+        if not stubs:
+            self._loop.stop()
+        self._loop.check_at(time.monotonic() + min(deadline.left_s or _STOP_POLL_S, _STOP_POLL_S))
+
+    # Starting.
+
+    def _start(self, slot: Slot) -> None:
+        if self._fork_server is None:
+            preload, env = self._settings.preload, self._settings.env
+            try:
+                self._fork_server = ForkServer(hub=self._hub.name, preload=preload, env=env, sink=self._logs.sink)
+            except _START_ERRORS as error:
+                self._on_death(slot, f"could not be started: {error}")
+                return
+            self._loop.watch(self._fork_server.socket.fileno(), self._read_fork_server)
+            self._logs.follow(self._fork_server.output)
+        elif self._fork_server.is_ready:
+            slot.start_at = math.inf
+            if self._settings.setup.is_slow_to_copy:
+                self._setup_thread.run(partial(self._prepare, slot))
+            else:
+                self._prepare(slot)
+
+    def _prepare(self, slot: Slot) -> None:
+        """Makes a stub's channel and puts Setup in it. It shares nothing until it posts, so any thread can run it."""
+        stub = None
         try:
-            if self._template is None:
-                self._template = Template(
-                    hub=self._hub.name, preload=self._recipe.preload, env=self._recipe.env, sink=self._sink
-                )
-                self._watch(self._template.socket, self._hear_template)
-                self._watch_output(self._template.output)
-            if self._template.is_ready:
-                self._fork(place, self._template)
-        except (OSError, ValueError, Error) as error:
-            self._bury(place, f"could not be started: {error}")
+            stub = Stub(slot.name, self._logs.sink)
+            stub.channel.send(stub.channel.encode(self._settings.setup))
+        except Exception as error:
+            if stub is not None:
+                stub.discard()
+            self._loop.post(partial(self._on_death, slot, f"could not be started: {error}"))
+        else:
+            self._loop.post(partial(self._fork, slot, stub))
 
-    def _fork(self, place: Place, template: Template) -> None:
-        stub = Stub(place.name, self._sink)
-        with self._roster.lock:
-            place.stub, place.start_at = stub, None
-            place.restarts += place.has_been_ready
+    def _fork(self, slot: Slot, stub: Stub) -> None:
+        if self._fork_server is None or not self._fork_server.is_ready or self._table.is_closing:
+            stub.discard()
+            slot.start_at = 0
+            self._loop.check_at(0)
+            return
+        with self._table.lock:
+            slot.stub = stub
+            slot.restarts += slot.has_been_ready
+            self._table.stubs.append(stub)
         try:
-            stub.tell(self._recipe.setup)
-            template.send("fork", stub.name, fds=stub.child_fds())
+            self._fork_server.send(messages.Fork(stub.name), stub.child_fds)
+        except OSError as error:
+            self._on_death(slot, f"could not be started: {error}")
         finally:
             stub.close_child_fds()
 
-    def _watch_output(self, output: Output) -> None:
-        self._watch(output.fd, partial(self._hear_output, output))
+    # Messages.
 
-    def _hear_output(self, output: Output) -> None:
-        if not output.read():
-            self._unwatch(output.fd)
-
-    def _hear_template(self) -> None:
-        assert self._template is not None
+    def _read_fork_server(self) -> None:
+        assert self._fork_server is not None
         try:
-            event, *details = self._template.receive()
-        except _channel.Closed:
-            self._end_template(has_died=True)
+            message = self._fork_server.receive()
+        except Closed:
+            self._end_fork_server(has_died=True)
             return
-        if event == "ready":
-            self._template.is_ready = True
+        match message:
+            case messages.Preloaded():
+                self._fork_server.is_ready = True
+                self._loop.check_at(0)
+            case messages.Forked(name, pid):
+                stub = self._table.slots[name].stub
+                assert stub is not None
+                stub.pid = pid
+                self._loop.watch(stub.channel.socket.fileno(), partial(self._read_stub, stub), once=True)
+                for output in stub.outputs:
+                    output.pid = pid
+                    self._logs.follow(output)
+            case messages.ForkFailed(name, reason):
+                self._on_death(self._table.slots[name], f"could not be forked: {reason}")
+            case messages.Exited(name, code):
+                slot = self._table.slots[name]
+                if slot.stub is not None and code not in (-messages.STACK_SIGNAL, -signal.SIGKILL):
+                    slot.stub.kill_reason = None  # It died by itself first.
+                self._on_death(slot, describe_exit(code))
+
+    def _read_stub(self, stub: Stub) -> None:
+        try:
+            if stub.ready_at < math.inf:
+                self._exchange.receive_on_loop(stub)
+            elif (frame := stub.channel.receive_now()) is not None:
+                self._on_started(stub, stub.channel.decode(frame))
+        except Closed:
+            with self._table.lock:
+                if stub.phase is Phase.SERVING:
+                    stub.phase, stub.signal_at = Phase.DISCONNECTED, time.monotonic() + _EXIT_WAIT_S
+                    self._loop.check_at(stub.signal_at)
+
+    def _on_started(self, stub: Stub, message: messages.Message) -> None:
+        if isinstance(message, messages.Failure):
+            stub.start_error = Raised(*message.raised)
             return
-        name, value = details
-        place = next(place for place in self._roster.places if place.name == name)
-        assert place.stub is not None
-        if event == "forked":
-            place.stub.forked(value)
-            self._watch(place.stub.channel.socket, partial(self._hear_start, place.stub))
-            for output in place.stub.outputs:
-                self._watch_output(output)
-        elif event == "exited":
-            with self._roster.lock:
-                self._roster.withdraw(place.stub)
-                if value not in (-STACK_SIGNAL, -signal.SIGKILL):  # It died by itself first.
-                    place.stub.kill_reason = None
-            self._bury(place, describe_exit(value))
-        else:
-            self._bury(place, f"could not be forked: {value}")
+        with self._table.lock:
+            stub.ready_at = time.monotonic()
+            self._table.slots[stub.name].has_been_ready = True
+            if stub.phase is Phase.STARTING:
+                stub.phase = Phase.SERVING
+            self._table.serve_queue()
+            self._table.changed.notify_all()
 
-    def _hear_start(self, stub: Stub) -> None:
-        self._unwatch(stub.channel.socket)
-        with contextlib.suppress(_channel.Closed):
-            succeeded, raised = stub.channel.receive(socket.MSG_DONTWAIT)
-            if succeeded:
-                self._roster.ready(stub)
-            else:
-                stub.start_error = Raised(*raised)
+    # Killing, and deaths.
 
-    def _end_template(self, *, has_died: bool) -> None:
-        with self._roster.lock:
-            template, self._template = self._template, None
-        if template is None:
-            return
-        self._unwatch(template.socket)
-        self._unwatch(template.output.fd)
-        code = template.close()
-        cause = f"ended with its template process, which {describe_exit(code)}"
-        if code and template.output.tail:
-            cause += f" after printing: {template.output.tail[-1]}"
-        for place in self._roster.places:
-            # The code alone does not tell: it is 0 in a host that reaps every child itself.
-            if (has_died or code) and place.stub is not None and place.stub.pid is not None:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(place.stub.pid, signal.SIGKILL)  # The template had no chance to.
-            if place.stub is not None or (place.start_at is not None and not self._roster.is_closing):
-                self._bury(place, cause)
-
-    def _bury(self, place: Place, cause: str) -> None:
-        """Logs the death after all that the stub logged or printed, then lets its caller know."""
-        stub, raised = place.stub, None
-        if stub is not None:
-            self._roster.withdraw(stub)
-            if stub.channel.socket in self._selector.get_map():
-                self._hear_start(stub)
-            for output in stub.outputs:
-                self._unwatch(output.fd)
-                output.close()
-            raised = stub.start_error
-            if stub.told_to_stop and cause == describe_exit(0):
-                self._roster.vacate(place, None, None)
+    def _kill(self, stub: Stub, reason: str) -> None:
+        """Ends the stub with its stack in the log."""
+        with self._table.lock:
+            if stub.phase not in (Phase.SERVING, Phase.DISCONNECTED):
                 return
-            if stub.kill_reason is not None:
-                cause = f"was killed because {stub.kill_reason}"
-            elif raised is not None:
-                cause = f"could not start: {raised}"
-        summary = f"{place.name} {cause}" if stub is None or not stub.pid else f"{place.name} (pid {stub.pid}) {cause}"
-        evidence = "" if stub is None else last_words(stub, self._hub)
-        restart_in_s = self._roster.plan_restart(place, stub)
-        fields = None if stub is None else stub.fields
-        if not self._roster.is_quiet:
-            with context(**{**(fields or {}), "stub": place.name}):
-                if not self._roster.is_closing:
-                    self._log.error("%s; %s", summary, describe_restart(place, restart_in_s))
-                elif stub is not None and (stub.told_to_stop or fields is not None):
-                    self._log.warning("%s", summary)
-        if stub is None:
-            death: StubError = StubDied(summary, stub=place.name)
-        else:
-            stub.obituary = summary + evidence
-            death = stub.error(StubDied, stub.obituary, raised)
-        self._roster.vacate(place, death, restart_in_s)
+            now = time.monotonic()
+            stub.phase, stub.kill_reason = Phase.KILLED, reason
+            stub.signal_at, stub.fail_call_at = now + _STACK_WAIT_S, now + _REPORT_WAIT_S
+        self._loop.check_at(stub.signal_at)
+        self._signal(stub, signal.SIGKILL if self._logs.is_muted else messages.STACK_SIGNAL)
+
+    def _send_next_signal(self, stub: Stub) -> None:
+        stub.signal_at = math.inf
+        if stub.phase is Phase.DISCONNECTED:
+            self._kill(stub, "it closed its connection to the pool")
+        elif stub.phase is Phase.KILLED:
+            self._signal(stub, signal.SIGKILL)
+
+    def _signal(self, stub: Stub, number: signal.Signals) -> None:
+        if self._fork_server is not None:
+            self._fork_server.send(messages.SendSignal(stub.name, number))
+
+    def _kill_all(self) -> None:
+        for stub in self._table.stubs:
+            stub.kill_reason = stub.kill_reason or _POOL_CLOSED
+        self._end_fork_server(has_died=False)
+
+    def _end_fork_server(self, *, has_died: bool) -> None:
+        server, self._fork_server = self._fork_server, None
+        if server is None:
+            return
+        self._loop.unwatch(server.socket.fileno())
+        code = server.close()
+        self._logs.close_output(server.output)
+        for slot in self._table.slots.values():
+            if (stub := slot.stub) is None:
+                if slot.start_at == math.inf or self._table.is_closing:
+                    continue
+            elif stub.phase is Phase.EXITED:
+                continue
+            elif (has_died or code) and stub.pid is not None:  # The code is 0 in a host that reaps every child itself.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(stub.pid, signal.SIGKILL)  # The fork server had no chance to.
+            self._on_death(
+                slot, f"ended with its fork server, which {describe_exit(code)}", server.output if code else None
+            )
+
+    def _on_death(self, slot: Slot, cause: str, last_line_of: Output | None = None) -> None:
+        """Has the death logged. Only then does its caller learn of it, and its slot become free."""
+        with self._table.lock:
+            slot.start_at, was_stopping = math.inf, False
+            if (stub := slot.stub) is not None:
+                was_stopping, stub.phase = stub.phase is Phase.STOPPING, Phase.EXITED
+                stub.fail_call_at = min(stub.fail_call_at, time.monotonic() + _REPORT_WAIT_S)
+                self._loop.check_at(stub.fail_call_at)
+        if stub is not None:
+            self._read_stub(stub)  # It may have answered just before it died.
+        death = describe_death(slot, cause, last_line_of, was_stopping=was_stopping, is_closing=self._table.is_closing)
+        self._logs.report(death, lambda report: self._loop.post(partial(self._on_death_logged, slot, death, report)))
+
+    def _on_death_logged(self, slot: Slot, death: Death, report: str) -> None:
+        with self._table.lock:
+            stub, slot.stub = slot.stub, None
+            slot.empty_since, slot.has_failed = time.monotonic(), death.restart_in_s is None
+            if death.restart_in_s is not None:
+                slot.start_at = slot.empty_since + death.restart_in_s
+            if not death.is_clean:
+                raised = None if stub is None else stub.start_error
+                slot.last_death = (
+                    StubDied(report, stub=slot.name)
+                    if raised is None
+                    else raised.as_error(StubDied, report, stub=slot.name)
+                )
+            if stub is not None:
+                stub.exit_report = report
+                self._loop.unwatch(stub.channel.socket.fileno())
+                self._table.remove(stub)
+            self._table.serve_queue()
+            self._table.changed.notify_all()
+        self._loop.check_at(0)

@@ -3,14 +3,17 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from pbbackend.pool._call import Call
+from pbbackend.pool._call import BlockingCall, PendingCall
+from pbbackend.pool._future import FutureCall
 from pbbackend.pool._pool import StubPool, on_a_thread
+
+_Call = TypeVar("_Call", bound=PendingCall)
 
 
 class ManagedPool(StubPool):
-    """It is launched now and waited for later.
+    """A pool whose start is in two steps: `launch` returns at once, and `started` gives a future to wait on.
 
     For `run` and `begin` the queue has no limit, and `timeout_s` counts from when a stub takes the call.
     """
@@ -22,27 +25,28 @@ class ManagedPool(StubPool):
 
     def started(self) -> Future[None]:
         """Done once every stub has initialized, or one cannot."""
-        return on_a_thread(self._started().roster.wait_until_started)
+        return on_a_thread(self._running_dispatcher().table.wait_until_started)
 
     def run(self, method: str, args: Sequence[object], *, timeout_s: float | None = None) -> Any:
-        return self._started().call(_untimed_while_queued(method, args, timeout_s), max_queue=None)
+        call = _untimed_while_queued(BlockingCall(method, args, {}, timeout_s))
+        return self._running_dispatcher().call(call, max_queue=None)
 
     def begin(self, method: str, args: Sequence[object] = (), *, timeout_s: float | None = None) -> Future[Any]:
-        return self._started().submit(_untimed_while_queued(method, args, timeout_s), max_queue=None)
+        call = _untimed_while_queued(FutureCall(method, args, {}, timeout_s))
+        return self._running_dispatcher().submit(call, max_queue=None)
 
     def has_stubs(self) -> bool:
         return any(stub.state not in ("failed", "stopped") for stub in self.health().stubs)
 
     def mute_deaths(self) -> None:
-        """Stubs that end from now on leave no stack and no record: the cause is told elsewhere."""
-        self._started().roster.is_quiet = True
+        """Stubs that end from now on leave no stack and no record: the caller reports the cause itself."""
+        self._running_dispatcher().mute_deaths()
 
     def abort(self) -> None:
         self.mute_deaths()
         self._close_at_once()
 
 
-def _untimed_while_queued(method: str, args: Sequence[object], timeout_s: float | None) -> Call:
-    call = Call(method, args, {}, timeout_s)
+def _untimed_while_queued(call: _Call) -> _Call:
     call.ends_at = math.inf
     return call

@@ -3,11 +3,12 @@
 import asyncio
 import os
 
+import numpy as np
 import pytest
 
 import pbbackend as pb
 from support.logs import WAIT_S
-from support.pools import descendants
+from support.pools import cpu_s, descendants
 
 
 async def until(condition):
@@ -21,8 +22,8 @@ def test_loop_runs_during_the_start_a_call_and_the_close(rig):
     rig.create("hold-finalize")
 
     async def release():
-        for sign, name in ("starting", "starting"), ("held", "held"), ("finalized.stub-0", "finalize"):
-            await until(lambda sign=sign: rig.has(sign))
+        for marker_file, name in ("starting", "starting"), ("held", "held"), ("finalized.stub-0", "finalize"):
+            await until(lambda marker_file=marker_file: rig.has(marker_file))
             rig.release(name)
 
     async def main():
@@ -33,6 +34,21 @@ def test_loop_runs_during_the_start_a_call_and_the_close(rig):
 
     asyncio.run(main())
     assert rig.messages() == []
+
+
+@pytest.mark.parametrize("source", ["len(array)", "sys.modules['numpy'].ones(1 << 23)"], ids=["argument", "result"])
+def test_large_arrays_are_copied_by_neither_the_event_loop_nor_the_pools_io_loop(rig, source):
+    pool = rig.start(preload=["numpy"])
+    array = np.ones(1 << 23) if "array" in source else None
+    loops = "MainThread", "pbbackend-pool"
+
+    async def main():
+        before_s = sum(map(cpu_s, loops))
+        for _ in range(3):
+            await pool.acall("evaluate", source, array=array)
+        assert sum(map(cpu_s, loops)) - before_s < cpu_s("pbbackend-copy") / 2
+
+    asyncio.run(main())
 
 
 def test_errors_arrive_as_themselves(rig):
@@ -102,7 +118,7 @@ def test_cancelled_block_leaves_no_process(rig, moment):
             await until(lambda: rig.has("held") and not pool.health().is_open)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
-            await asyncio.wait_for(task, 10)
+            await asyncio.wait_for(task, WAIT_S)
         assert set(descendants(os.getpid())) <= before
 
     asyncio.run(main())

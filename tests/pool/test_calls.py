@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import socket
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,7 +22,7 @@ def shared(tmp_path_factory):
         yield rig.start(preload=["numpy"])
 
 
-@pytest.mark.parametrize("size", [0, (32 << 10) - 15, (32 << 10) - 14, (32 << 10) - 5, (32 << 10) - 4, 3 << 20])
+@pytest.mark.parametrize("size", [0, (32 << 10) - 12, (32 << 10) - 11, (32 << 10) - 4, (32 << 10) - 3, 3 << 20])
 def test_values_of_any_size_come_back(shared, size):
     value = os.urandom(size)
     assert shared.call("echo", value) == value
@@ -76,7 +77,7 @@ def test_failed_call_leaves_the_next_answer_its_own(shared, call, words):
     ],
     ids=["name", "attribute", "arguments", "result"],
 )
-def test_wrong_call_is_told_in_one_line_with_no_file_of_ours(shared, call, words):
+def test_wrong_call_is_reported_in_one_line_with_no_file_of_ours(shared, call, words):
     with pytest.raises(pb.StubError, match=words) as caught:
         shared.call(*call)
     error = caught.value
@@ -99,7 +100,7 @@ def test_child_forked_by_the_worker_does_not_answer(shared):
 
 def test_arrays_are_kept_on_both_sides_after_reuse_growth_and_close(rig):
     pool = rig.start()
-    sizes = [100, 100, 1 << 20, 100]
+    sizes = [100, 10_000, 10_000, 1 << 20, 10_000]
     kept = [pool.call("note", np.full(size, index))[-1] for index, size in enumerate(sizes)]
     kept[0] += 0
     kept_in_the_stub = pool.call("evaluate", "self.notes")
@@ -168,6 +169,7 @@ def test_closed_arena_fails_only_its_own_call(shared):
         pass
     with pytest.raises(pb.IpcError, match="closed"):
         shared.call("echo", arena)
+    assert isinstance(shared.submit("echo", arena).exception(), pb.IpcError)
     assert shared.call("echo", 1) == 1
 
 
@@ -187,6 +189,17 @@ def test_threads_each_get_their_own_answers(rig):
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(ask, range(8)))
+
+
+def test_small_calls_start_no_thread_however_many_stubs_are_busy(rig):
+    pool = rig.start(stubs=3)
+    before = set(threading.enumerate())
+    futures = [rig.occupy(pool, f"held{index}") for index in range(3)]
+    futures.append(pool.submit("echo", "queued", timeout_s=600))
+    for index in range(3):
+        rig.release(f"held{index}")
+    assert [future.result() for future in futures] == ["held0", "held1", "held2", "queued"]
+    assert set(threading.enumerate()) <= before
 
 
 def test_signal_handler_that_raises_between_calls_cannot_shift_the_answers(pool):

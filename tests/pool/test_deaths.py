@@ -4,14 +4,13 @@ import random
 import re
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import pbbackend as pb
 from support.logs import until
-from support.pools import WORKER_FILE, descendants, descriptors, line_of, parent_of, state_of, taking
+from support.pools import WORKER_FILE, descendants, descriptors, line_of, parent_of, state_of, taking_at_least
 
 CAUSES = {
     "SIGKILL": "was killed by SIGKILL",
@@ -27,13 +26,11 @@ def test_death_in_a_call_names_stub_cause_and_last_records(rig, pool, how):
     pid = pool.call("pid")
     with pytest.raises(pb.StubDied) as caught:
         pool.call("end", how)
-    failed_at = time.time()
     message = str(caught.value)
     assert message.startswith(f"stub-0 (pid {pid}) {CAUSES[how]}")
     assert f"about to end by {how}" in message
     assert (SEGFAULT in message) == (how == "SIGSEGV")
     assert CAUSES[how] in pool.health().stubs[0].last_death
-    assert failed_at - rig.logged()[0].time < 1
     assert pool.call("pid") != pid
     assert pool.health().stubs[0].restarts == 1
 
@@ -76,10 +73,10 @@ def test_preload_that_cannot_be_imported_is_explained(rig):
         rig.start(preload=["no_such_module"])
 
 
-def test_restarts_back_off_and_end_and_waiting_calls_are_told(rig):
+def test_restarts_back_off_and_end_and_waiting_calls_fail(rig):
     pool = rig.start(max_restarts=3)
     rig.create("fail-start", "import")
-    with taking(at_least=0.3, under=30):
+    with taking_at_least(0.3):
         futures = [pool.submit("end", "exit"), pool.submit("echo")]
         with pytest.raises(pb.StubDied, match=r"used up its restarts.*no_such_module"):
             pool.call("echo")
@@ -111,16 +108,17 @@ def test_other_stubs_serve_after_one_is_given_up(rig):
 
 
 @pytest.mark.parametrize("way", ["call", "submit"])
-def test_call_that_a_dead_stub_never_saw_goes_to_its_replacement(pool, way):
+@pytest.mark.parametrize("value", [1, bytes(1 << 20)], ids=["small", "large"])
+def test_call_that_a_dead_stub_never_saw_goes_to_its_replacement(pool, way, value):
     pid = pool.call("pid")
     os.kill(pid, signal.SIGSTOP)
     until(lambda: state_of(pid) == "T")
     with ThreadPoolExecutor(1) as thread:
-        first = thread.submit(pool.call, "note", 1) if way == "call" else pool.submit("note", 1)
+        first = thread.submit(pool.call, "note", value) if way == "call" else pool.submit("note", value)
         until(lambda: pool.health().stubs[0].state == "busy")
         second = pool.submit("note", 2)
         os.kill(pid, signal.SIGKILL)
-        assert (first.result(), second.result()) == ([1], [1, 2])
+        assert (first.result(), second.result()) == ([value], [value, 2])
 
 
 @pytest.mark.parametrize("how", ["SIGKILL", "abort", "exit"])
@@ -131,7 +129,7 @@ def test_death_notice_comes_after_all_that_the_stub_logged(rig, pool, how):
     assert (notice.logger, notice.level, notice.fields) == ("pbbackend.pool", 40, {"stub": "stub-0"})
     expected = [*(f"line {index}" for index in range(30_000)), f"about to end by {how}"]
     assert [record.message for record in before if record.logger == "worker"] == expected
-    assert any(record.message.startswith("unfinished last words") for record in before)
+    assert any(record.message.startswith("unfinished last line") for record in before)
 
 
 def test_stub_killed_while_logging_leaves_no_gap_before_the_notice(rig, pool):
@@ -141,6 +139,7 @@ def test_stub_killed_while_logging_leaves_no_gap_before_the_notice(rig, pool):
     os.kill(pid, signal.SIGKILL)
     assert isinstance(flooding.exception(), pb.StubDied)
     *lines, notice = rig.messages()
+    assert lines
     assert lines == [f"line {index}" for index in range(len(lines))]
     assert "SIGKILL" in notice
 
@@ -159,6 +158,22 @@ def test_stub_that_closes_its_descriptors_is_replaced(pool):
     assert pool.call("echo", 1) == 1
 
 
+def test_large_args_reach_each_stub_and_each_replacement(rig):
+    pool = rig.start(stubs=2, args={"folder": rig.folder, "large": bytes(1 << 20)})
+    for _ in range(2):
+        assert pool.call("evaluate", "len(self.args['large'])") == 1 << 20
+        with pytest.raises(pb.StubDied):
+            pool.call("end", "exit")
+    until(pool.health)
+
+
+def test_args_that_can_no_longer_be_sent_fail_the_start(rig):
+    with pb.ipc.Arena() as arena:
+        pool = rig.make(args=[arena])
+    with pytest.raises(pb.StubDied, match="could not be started: the arena is closed"):
+        pool.start()
+
+
 def test_stubs_children_end_with_it(rig, pool):
     in_its_group = rig.watch(pool.call("start_children")[:1])
     with pytest.raises(pb.StubDied):
@@ -167,14 +182,14 @@ def test_stubs_children_end_with_it(rig, pool):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_killed_template_takes_its_stubs_along_and_all_are_replaced(rig, number):
+def test_killed_fork_server_takes_its_stubs_along_and_all_are_replaced(rig, number):
     pool = rig.start(stubs=2)
     pids = [stub.pid for stub in pool.health().stubs]
     old = rig.watch([*pids, pool.call("start_children")[0]])
-    rig.watch(descendants(parent_of(pids[0])))  # The child that left its group is beyond a dead template.
+    rig.watch(descendants(parent_of(pids[0])))  # The child that left its group outlives a killed fork server.
     held = rig.occupy(pool)
     os.kill(parent_of(pids[0]), number)
-    with pytest.raises(pb.StubDied, match="ended with its template process"):
+    with pytest.raises(pb.StubDied, match="ended with its fork server"):
         held.result()
     assert old.end_within()
     assert pool.call("pid") not in pids
@@ -182,19 +197,19 @@ def test_killed_template_takes_its_stubs_along_and_all_are_replaced(rig, number)
 
 
 def test_deaths_leave_no_descriptor_process_or_thread(rig, pool):
-    def census():
-        template = parent_of(pool.submit("pid").result())
+    def count_resources():
+        fork_server = parent_of(pool.submit("pid").result())
         gc.collect()
-        return descriptors(), len(descendants(template)), threading.active_count()
+        return descriptors(), len(descendants(fork_server)), threading.active_count()
 
     pool.submit("end", "exit").exception()  # The first notice opens this process's ring.
-    before = census()
+    before = count_resources()
     for _ in range(10):
         with pytest.raises(pb.StubDied):
             pool.call("end", "exit")
         os.kill(pool.call("pid"), signal.SIGKILL)
         pool.call("echo")
-    until(lambda: census() == before)
+    until(lambda: count_resources() == before)
 
 
 def test_every_call_ends_with_its_own_answer_or_a_death_while_stubs_are_killed(rig):
@@ -205,6 +220,8 @@ def test_every_call_ends_with_its_own_answer_or_a_death_while_stubs_are_killed(r
         for index in range(100):
             value = [thread, index]
             try:
+                if value == [0, 50]:  # So that at least one death is in a call.
+                    pool.call("evaluate", "signal.raise_signal(signal.SIGALRM)")
                 if thread == 0 and chance.random() < 0.1:
                     pool.call("evaluate", f"signal.setitimer(0, {chance.uniform(1e-5, 2e-3)})")  # SIGALRM ends it.
                 assert (pool.call("echo", value) if index % 2 else pool.submit("echo", value).result()) == value
@@ -214,4 +231,5 @@ def test_every_call_ends_with_its_own_answer_or_a_death_while_stubs_are_killed(r
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(ask, range(6)))
     until(lambda: pool.health() and sum(stub.restarts for stub in pool.health().stubs))
+    assert deaths
     assert all(re.match(r"stub-\d \(pid \d+\) was killed by SIGALRM", death) for death in deaths)

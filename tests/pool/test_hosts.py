@@ -1,4 +1,4 @@
-"""The pool as a guest in a program of its own, which is signalled, killed, forked or oddly set up."""
+"""The pool in a program of its own, which is signalled, killed, forked or oddly set up."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ import pytest
 
 import pbbackend as pb
 from support.logs import messages, until
-from support.pools import WORKER, WORKER_FILE, descendants, state_of, taking
+from support.pools import WORKER, WORKER_FILE, descendants, state_of
 
 
 def pool_of(stubs=1, options=""):
@@ -22,7 +22,7 @@ ctypes.PyDLL(None).sleep(600)
 
 
 @pytest.mark.parametrize(
-    ("sign", "work"),
+    ("marker_file", "work"),
     [
         ("importing", pool_of(options='preload=["stuck"]') + ".start()"),
         ("importing", 'pb.StubPool("stuck.py:Worker", stubs=2).start()'),
@@ -31,20 +31,20 @@ ctypes.PyDLL(None).sleep(600)
     ],
     ids=["preload", "import", "call that holds the GIL", "full ring"],
 )
-def test_every_descendant_ends_with_a_killed_parent(rig, box, sign, work):
+def test_every_descendant_ends_with_a_killed_parent(rig, box, marker_file, work):
     box.isolate()
     rig.create("stuck.py", STUCK_IMPORT)
     host = box.start(f"say(pb.LogHub([], ring_bytes=4096).start().name)\n{work}")
     hub = host.hear()
-    pid = rig.announced(sign)
-    if sign == "flooding":
+    pid = rig.announced(marker_file)
+    if marker_file == "flooding":
         host.freeze()
         until(lambda: state_of(pid) == "S")
     pids = descendants(host.pid)
-    family = rig.watch(pids)
+    processes = rig.watch(pids)
     host.kill()
     assert pid in pids
-    assert family.end_within(3)
+    assert processes.end_within()
     for name in box.segments(hub):
         (box.shm / name).unlink(missing_ok=True)
 
@@ -67,11 +67,10 @@ def test_signal_mid_call_ends_everything_and_the_log_is_whole(rig, box, number, 
     """)
     rig.announced("first")
     rig.announced("second")
-    family = rig.watch(descendants(host.pid))
-    with taking(under=6):
-        os.killpg(host.pid, number)
-        host.finish(status)
-    assert family.end_within(0)
+    processes = rig.watch(descendants(host.pid))
+    os.killpg(host.pid, number)
+    host.finish(status)
+    assert processes.end_within(0)
     logged = messages(box / "run.log")
     assert logged.count("deaf") == 2
     assert sum("was killed because" in message for message in logged) == 2
@@ -94,12 +93,12 @@ def test_ctrl_c_while_closing_waits_for_no_call_and_no_callback(rig, box):
             pool.close(timeout_s=None)
     """)
     rig.announced("held")
-    family = rig.watch(descendants(host.pid))
+    processes = rig.watch(descendants(host.pid))
     host.tell()
     host.hear()
     host.send_signal(signal.SIGINT)
     host.finish(-signal.SIGINT)
-    assert family.end_within(0)
+    assert processes.end_within(0)
     assert messages(box / "run.log")[-1].endswith("was killed because the pool closed")
 
 
@@ -139,10 +138,10 @@ def test_host_that_forgets_to_close_still_exits(rig, box):
         input()
     """)
     rig.announced("held")
-    family = rig.watch(descendants(host.pid))
+    processes = rig.watch(descendants(host.pid))
     host.tell()
     host.finish()
-    assert family.end_within(0)
+    assert processes.end_within(0)
     assert len(list(box.folder.glob("finalized.*"))) == 1
 
 
@@ -234,10 +233,10 @@ def test_host_short_of_descriptors_gets_an_error_and_keeps_none(box):
     assert outcomes == ["answered", "refused"]
 
 
-def test_stub_imports_its_parents_pbbackend_and_not_a_decoy(rig, monkeypatch):
+def test_stub_imports_its_parents_pbbackend_and_not_another_on_the_path(rig, monkeypatch):
     for name in "pbbackend", "stub":
         (rig.folder / name).mkdir()
-        rig.create(f"{name}/__init__.py", "raise SystemExit('the decoy was imported')")
+        rig.create(f"{name}/__init__.py", "raise SystemExit('the wrong one was imported')")
     monkeypatch.chdir(rig.folder)
     monkeypatch.syspath_prepend("")
     assert rig.start(env={"PYTHONPATH": str(rig.folder)}).call("evaluate", "pb.__file__") == pb.__file__

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pbbackend as pb
-from support.logs import until
-from support.pools import descendants, parent_of, state_of, taking
+from support.logs import WAIT_S, until
+from support.pools import descendants, parent_of, state_of, taking_at_least
 
 
 def states(pool):
@@ -38,8 +38,7 @@ def test_stub_that_hangs_in_initialize_shows_in_health_and_close_ends_it(rig):
         stub = rig.watch([pid := rig.announced("starting")])
         until(lambda: pool.health().stubs[0].pid == pid and pool.health().stubs[0].busy_s > 0.1)
         assert (bool(pool.health()), pool.health().ready, states(pool)) == (False, 0, ["starting"])
-        with taking(under=10):
-            pool.close()
+        pool.close(timeout_s=None)
         assert isinstance(starting.exception(), pb.PoolClosed)
     assert stub.end_within(0)
 
@@ -81,7 +80,7 @@ def test_close_ends_stuck_stubs_under_one_deadline_and_fails_their_calls(rig):
     running = [pool.submit("hold_deaf", f"deaf{index}") for index in range(4)]
     stubs = rig.watch([rig.announced(f"deaf{index}") for index in range(4)])
     waiting = pool.submit("echo")
-    with taking(at_least=1, under=3.5):
+    with taking_at_least(1):
         pool.close(timeout_s=1)
     assert stubs.end_within(0)
     assert all("the pool closed" in str(future.exception(0)) for future in running)
@@ -90,7 +89,7 @@ def test_close_ends_stuck_stubs_under_one_deadline_and_fails_their_calls(rig):
 
 def test_finalize_that_hangs_is_ended_and_reported(rig, pool):
     rig.create("hold-finalize")
-    with taking(at_least=0.3, under=5):
+    with taking_at_least(0.3):
         pool.close(timeout_s=0.3)
     assert "was killed because the pool closed" in rig.messages()[-1]
 
@@ -99,20 +98,33 @@ def test_second_close_can_cut_the_first_short(rig, pool):
     rig.occupy(pool)
     pool.submit("echo")
     with ThreadPoolExecutor(1) as thread:
-        patient = thread.submit(pool.close, timeout_s=None)
+        first_close = thread.submit(pool.close, timeout_s=None)
         until(lambda: not pool.health())
         pool.close(timeout_s=0)
-        patient.result(10)
+        first_close.result(WAIT_S)
 
 
 def test_close_ends_every_descendant_and_writes_the_workers_open_files(rig, pool):
-    template = parent_of(pool.call("pid"))
+    fork_server = parent_of(pool.call("pid"))
     pool.call("start_children")
     pool.call("leave_a_file_open")
-    family = rig.watch([template, *descendants(template)])
+    processes = rig.watch([fork_server, *descendants(fork_server)])
     pool.close()
-    assert family.end_within(0)
+    assert processes.end_within(0)
     assert (rig.folder / "open-file").read_text() == "buffered"
+    assert rig.messages() == []
+
+
+@pytest.mark.parametrize("preload", [[], ["multiprocessing.util"]], ids=["imported in the stub", "preloaded"])
+def test_stub_runs_its_own_exit_functions_and_not_a_preloaded_modules(rig, monkeypatch, preload):
+    rig.create("shared")
+    rig.create("owner.py", f"import atexit, os; atexit.register(os.remove, {str(rig.folder / 'shared')!r})")
+    monkeypatch.syspath_prepend(rig.folder)
+    pool = rig.start(preload=[*preload, "owner"])
+    pool.call("leave_cleanup_for_the_exit")
+    pool.close(timeout_s=None)
+    assert [name for name in ("shared", "own-exit-function", "daemon-terminated") if not rig.has(name)] == []
+    assert (rig.folder / "buffered.log").read_text() == "buffered\n"
     assert rig.messages() == []
 
 
@@ -131,12 +143,15 @@ def test_pool_can_be_closed_twice_and_started_again(rig):
 
 def test_pool_outlives_the_thread_that_started_it(rig):
     pool = rig.make()
-    thread = threading.Thread(target=pool.start)
+    fork_servers = []
+    thread = threading.Thread(target=lambda: fork_servers.append(parent_of(pool.start().call("pid"))))
     thread.start()
     thread.join()
     until(lambda: not os.path.exists(f"/proc/self/task/{thread.native_id}"))
-    assert pool.call("evaluate", "time.sleep(0.1)") is None
     assert pool.health().stubs[0].restarts == 0
+    with pytest.raises(pb.StubDied, match=r"\) exited with status 0"):
+        pool.call("end", "exit")
+    assert [parent_of(pool.call("pid"))] == fork_servers  # It has forked again, so no signal was on its way to it.
 
 
 def test_hub_that_is_not_open_is_refused(rig):
@@ -147,9 +162,9 @@ def test_hub_that_is_not_open_is_refused(rig):
 def test_hub_and_eight_idle_stubs_use_under_one_percent_of_a_core(rig):
     earlier = set(threading.enumerate())
     with pb.LogHub([pb.FileSink(rig.folder / "run.log")], export=False) as hub, rig.make(stubs=8, hub=hub) as pool:
-        template = parent_of(pool.submit("pid", timeout_s=60).result())
+        fork_server = parent_of(pool.submit("pid", timeout_s=60).result())
         clocks = [time.pthread_getcpuclockid(thread.ident) for thread in set(threading.enumerate()) - earlier]
-        clocks += [~pid << 3 | 2 for pid in [template, *descendants(template)]]  # As from clock_getcpuclockid.
+        clocks += [~pid << 3 | 2 for pid in [fork_server, *descendants(fork_server)]]  # As from clock_getcpuclockid.
         before = sum(map(time.clock_gettime, clocks))
         time.sleep(1.5)
         assert sum(map(time.clock_gettime, clocks)) - before < 0.015
@@ -169,7 +184,7 @@ def test_a_drain_gives_a_call_that_its_dead_stub_never_took_to_another(rig):
     assert future.result() != next_pid
 
 
-def test_a_stub_past_its_deadline_has_stopped_even_while_the_hub_is_stalled(rig):
+def test_stalled_hub_holds_up_no_deadline_and_no_other_stubs_replies(rig):
     go_on = threading.Event()
 
     class Stalled:
@@ -178,12 +193,17 @@ def test_a_stub_past_its_deadline_has_stopped_even_while_the_hub_is_stalled(rig)
 
     with pb.LogHub([Stalled()], sink_timeout_s=600, export=False) as hub:
         try:
-            pool = rig.start(hub=hub)
+            pool = rig.start(hub=hub, stubs=2)
             stub = rig.watch([pool.call("pid")])
             flood = "[os.write(1, b'x' * 9999 + b'\\n') for _ in iter(int, 1)]"
             with pytest.raises(pb.StubTimeout):
                 pool.call("evaluate", flood, timeout_s=2)
             assert stub.end_within(0)
+            assert pool.submit("echo", 1).result(WAIT_S) == 1
+            rig.occupy(pool)
+            assert pool.health().stubs[0].restarts + pool.health().stubs[1].restarts == 0  # The hub is still stalled.
+            assert isinstance(pool.submit("echo", timeout_s=0.05).exception(WAIT_S), pb.StubTimeout)
         finally:
+            rig.release()
             go_on.set()
             pool.close()

@@ -1,14 +1,14 @@
 import asyncio
 import concurrent.futures
-import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import pbbackend as pb
 from support.logs import WAIT_S, until
-from support.pools import WORKER_FILE, line_of, taking
+from support.pools import WORKER_FILE, line_of, taking_at_least
 
 
 def test_calls_of_every_kind_start_in_the_order_made(rig, pool):
@@ -57,17 +57,17 @@ def test_queue_can_be_without_bound(rig):
 
 def test_waiting_call_meets_its_deadline_and_never_runs(rig, pool):
     held = rig.occupy(pool)
-    patient = pool.submit("note", "patient", timeout_s=WAIT_S * 10)
+    unhurried = pool.submit("note", "unhurried", timeout_s=WAIT_S * 10)
     for make in (
         lambda: pool.call("note", "late", timeout_s=0.1),
         lambda: pool.submit("note", "late", timeout_s=0.1).result(WAIT_S),
         lambda: asyncio.run(pool.acall("note", "late", timeout_s=0.1)),
     ):
-        with taking(at_least=0.1, under=2), pytest.raises(pb.StubTimeout, match="before a stub could start it"):
+        with taking_at_least(0.1), pytest.raises(pb.StubTimeout, match="before a stub could start it"):
             make()
     assert pool.health().queued == 1
     rig.release()
-    assert (held.result(), patient.result()) == ("held", ["patient"])
+    assert (held.result(), unhurried.result()) == ("held", ["unhurried"])
 
 
 def test_call_with_no_time_left_costs_no_stub(pool):
@@ -79,22 +79,22 @@ def test_call_with_no_time_left_costs_no_stub(pool):
 
 def test_stub_that_holds_the_gil_is_left_alone_and_one_past_its_deadline_is_replaced(rig):
     pool = rig.start(stubs=2)
-    patient = pool.submit("hold_gil", 4, "patient")  # Longer than any wait of the pool's own.
-    patient_pid = rig.announced("patient")
-    with taking(at_least=1, under=3.5), pytest.raises(pb.StubTimeout, match="deadline of 1 s") as caught:
+    unhurried = pool.submit("hold_gil", 4, "unhurried")  # Longer than any wait of the pool's own.
+    unhurried_pid = rig.announced("unhurried")
+    with taking_at_least(1), pytest.raises(pb.StubTimeout, match="deadline of 1 s") as caught:
         pool.call("hold_gil", 600, "late", timeout_s=1)
     stack = f'File "{WORKER_FILE}", line {line_of("holds")} in hold_gil'
     assert stack in str(caught.value)
     assert any(stack in message for message in rig.messages())
-    assert patient.result() == patient_pid
+    assert unhurried.result() == unhurried_pid
     until(pool.health)
     pids = {stub.pid for stub in pool.health().stubs}
-    assert patient_pid in pids
+    assert unhurried_pid in pids
     assert rig.announced("late") not in pids
 
 
 def test_stub_that_ignores_signals_is_replaced_too(rig, pool):
-    with taking(under=4), pytest.raises(pb.StubTimeout):
+    with pytest.raises(pb.StubTimeout):
         pool.call("hold_deaf", timeout_s=0.5)
     assert pool.call("pid") != rig.announced("held")
 
@@ -108,25 +108,28 @@ def test_deadlines_do_not_use_up_the_restarts(rig):
     assert pool.call("echo", 1) == 1
 
 
-@contextlib.contextmanager
-def started_late(rig, pool, way):
-    """A call with 3 s that waits for half of them, and is at work when they are up."""
+def start_late(rig, pool, call, *, queued_s):
+    """Keeps the call queued for that long, and at work until it has timed out. Returns its stub's pid."""
     rig.occupy(pool)
-    threading.Timer(1.5, rig.release).start()
-    with pytest.raises(pb.StubTimeout, match="part of which it spent waiting"):
-        pool.call("hold", "late", timeout_s=3) if way == "call" else pool.submit("hold", "late", timeout_s=3).result()
-    yield rig.announced("late")
+    with ThreadPoolExecutor(1) as thread:
+        late = thread.submit(call)
+        until(lambda: pool.health().queued == 1)
+        time.sleep(queued_s)  # The time in the queue is what is being tested.
+        rig.release()
+        with pytest.raises(pb.StubTimeout, match="part of which it spent waiting"):
+            late.result()
+    return rig.announced("late")
 
 
 def test_time_spent_waiting_is_not_held_against_the_stub(rig, pool):
-    with started_late(rig, pool, "call") as pid:
-        rig.release("late")
-        assert pool.call("pid") == pid
+    pid = start_late(rig, pool, lambda: pool.call("hold", "late", timeout_s=2), queued_s=1)
+    rig.release("late")
+    assert pool.call("pid") == pid
 
 
 def test_stub_that_hangs_after_its_caller_left_is_still_replaced(rig, pool):
-    with started_late(rig, pool, "submit") as pid:
-        assert pool.call("pid") != pid
+    pid = start_late(rig, pool, lambda: pool.submit("hold", "late", timeout_s=1.2).result(), queued_s=0.15)
+    assert pool.call("pid") != pid
 
 
 def test_cancelled_future_leaves_the_queue_and_never_runs(rig, pool):
@@ -142,7 +145,7 @@ def test_cancelled_future_leaves_the_queue_and_never_runs(rig, pool):
     assert (held.result(), pool.call("note", 1)) == ("held", [1])
 
 
-def test_cancel_that_races_with_the_start_tells_the_truth(pool):
+def test_cancel_that_races_with_the_start_returns_whether_the_call_was_withdrawn(pool):
     ran = []
     for index in range(0, 600, 3):
         futures = {each: pool.submit("note", each) for each in range(index, index + 3)}

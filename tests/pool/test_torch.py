@@ -1,4 +1,4 @@
-"""One pool for all of these, because its template takes seconds to import torch."""
+"""One pool for all of these, because its fork server takes seconds to import torch."""
 
 import contextlib
 import os
@@ -44,7 +44,8 @@ def test_stubs_train_with_threads_of_their_own(pool):
     assert threads == 2
 
 
-def test_awkward_tensors_come_back_bit_exact(pool):
+@pytest.mark.parametrize("padding", [0, 1 << 16], ids=["in the frame", "in the arena"])
+def test_awkward_tensors_come_back_bit_exact(pool, padding):
     tied = torch.randn(3, 4)
     sent = {
         "0-d": torch.tensor(-(1 << 62) + 1),
@@ -53,6 +54,7 @@ def test_awkward_tensors_come_back_bit_exact(pool):
         "fp16": torch.tensor([float("nan"), -0.0, 6e-8], dtype=torch.float16),
         "empty": torch.empty(0, 3),
         "non-contiguous": torch.randn(4, 6).t()[::2],
+        "padding": torch.ones(padding),
         "encoder": tied,
         "decoder": tied.detach(),
     }
@@ -84,7 +86,7 @@ def test_dataloader_workers_log_as_themselves_and_end_with_their_stub(rig, pool)
     assert {record.pid for record in samples} == set(descendants(pid))
     loaders = rig.watch(descendants(pid))
     os.kill(pid, signal.SIGKILL)
-    assert loaders.end_within(3)
+    assert loaders.end_within()
 
 
 def test_replacement_draws_other_random_numbers(pool):

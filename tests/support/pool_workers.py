@@ -1,13 +1,16 @@
 """What the pool's tests run in stubs. It imports neither torch nor numpy, nor pytest."""
 
 import asyncio
+import atexit
 import ctypes
 import itertools
 import logging
+import logging.handlers
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -15,6 +18,7 @@ from pathlib import Path
 import pbbackend as pb
 
 log = pb.get_logger("worker")
+_kept = []  # Outlives the worker, so that only an exit function can clean up what it holds.
 
 
 def announce(folder, name):
@@ -47,7 +51,7 @@ def end(how):
 
 
 class Worker:
-    """Files in `args["folder"]` steer it: `fail-start` holds a way to end, and `hold-start` makes it wait."""
+    """Files in `args["folder"]` control it: `fail-start` holds a way to end, and `hold-start` makes it wait."""
 
     def initialize(self, args):
         self.args = args
@@ -92,6 +96,7 @@ class Worker:
         return os.getpid()
 
     def hold_deaf(self, name="held"):
+        """Holds the GIL and ignores every signal that could end it, but for SIGKILL."""
         for number in signal.SIGTERM, signal.SIGINT, signal.SIGUSR2:
             signal.signal(number, signal.SIG_IGN)
         log.info("deaf")
@@ -116,7 +121,7 @@ class Worker:
         for index in itertools.islice(itertools.count(), count):
             log.info("line %d", index)
         if then is not None:
-            os.write(2, b"unfinished last words")
+            os.write(2, b"unfinished last line")
             end(then)
 
     def speak(self):
@@ -156,6 +161,21 @@ class Worker:
         self.file = (self.folder / "open-file").open("w")
         self.file.write("buffered")
 
+    def leave_cleanup_for_the_exit(self):
+        """Also leaves a thread that never ends and is not a daemon."""
+        import multiprocessing
+
+        context = multiprocessing.get_context("fork")
+        daemon = context.Process(target=_announce_termination, args=[self.folder], daemon=True)
+        daemon.start()
+        wait_for(self.folder, "daemon")
+        _kept.append(context.Manager())
+        atexit.register(announce, self.folder, "own-exit-function")
+        target = logging.FileHandler(self.folder / "buffered.log")
+        _kept.append(buffer := logging.handlers.MemoryHandler(100, target=target))
+        buffer.handle(logging.makeLogRecord({"msg": "buffered", "levelno": logging.INFO}))
+        threading.Thread(target=threading.Event().wait, daemon=False).start()
+
     def train(self):
         import torch
 
@@ -174,6 +194,12 @@ class Worker:
 
         self.loader = DataLoader(_Numbers(), batch_size=2, num_workers=2, persistent_workers=True)
         return [batch.tolist() for batch in self.loader]
+
+
+def _announce_termination(folder):
+    signal.signal(signal.SIGTERM, lambda *_: (announce(folder, "daemon-terminated"), os._exit(0)))
+    announce(folder, "daemon")
+    wait_for(folder, "never")
 
 
 class _Numbers:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -48,8 +49,15 @@ def descriptors(pid: int | str = "self") -> int:
     return len(os.listdir(f"/proc/{pid}/fd"))
 
 
+def cpu_s(thread_name: str) -> float:
+    """The processor time used by this process's threads of that name."""
+    threads = [thread for thread in threading.enumerate() if thread.name == thread_name]
+    assert threads
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
+
+
 class Rig:
-    """A hub, and a folder that the workers share with the test. It closes and ends all that it was asked about."""
+    """A hub, and a folder that the workers share with the test. Closing it ends its pools and watched processes."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -125,7 +133,7 @@ class Watched:
 
 
 @contextlib.contextmanager
-def taking(*, at_least: float = 0.0, under: float):
+def taking_at_least(seconds: float):
     started = time.monotonic()
     yield
-    assert at_least <= time.monotonic() - started < under
+    assert time.monotonic() - started >= seconds

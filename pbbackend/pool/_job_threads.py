@@ -1,8 +1,9 @@
-"""Threads that run jobs in the order given.
+"""Threads that are started when needed, and begin jobs in the order given.
 
 Not a ThreadPoolExecutor: at exit that waits for every job, however stuck, before the pool can be closed.
 """
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from pbbackend._util.deadline import Deadline
 
 
-class Crew:
+class JobThreads:
     def __init__(self, name: str, *, max_threads: int) -> None:
         self._name = name
         self._max_threads = max_threads
@@ -19,8 +20,8 @@ class Crew:
         self._lock = threading.RLock()
         self._is_closed = False
 
-    def hire(self) -> None:
-        """Call it before each job, while failing to start a thread still does no harm."""
+    def add_thread(self) -> None:
+        """Unless there are `max_threads` already. Raises RuntimeError if the system refuses."""
         with self._lock:
             if len(self._threads) < self._max_threads and not self._is_closed:
                 thread = threading.Thread(target=self._work, name=self._name, daemon=True)
@@ -28,9 +29,12 @@ class Crew:
                 self._threads.append(thread)
 
     def run(self, job: Callable[[], object]) -> None:
-        """The job must not raise. Once the crew is closed, it runs on the calling thread."""
+        """The job must not raise. After `close`, or if no thread can be started, it runs on the calling thread."""
+        if len(self._threads) < self._max_threads:
+            with contextlib.suppress(RuntimeError):
+                self.add_thread()
         with self._lock:
-            if not self._is_closed:
+            if self._threads and not self._is_closed:
                 self._jobs.put(job)
                 return
         job()

@@ -1,4 +1,4 @@
-"""The template: imports what is slow to import, once, then forks stubs and reaps them. It runs no user code."""
+"""The fork server: imports what is slow to import, once, then forks stubs and reaps them. It runs no user code."""
 
 import contextlib
 import gc
@@ -11,35 +11,33 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-import msgpack
-
-from pbbackend.pool import _channel
+from pbbackend.pool import channel, messages
 
 from . import _kernel, _worker
 
 
-def main(*, parent: int, socket_fd: int, hub: str, preload: Sequence[str]) -> NoReturn:
+def main(launch: messages.Launch) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    _kernel.signal_on_death_of(parent, signal.SIGKILL)  # An import may never get round to a handler.
-    os.set_inheritable(socket_fd, False)
+    _kernel.signal_on_death_of(launch.parent_pid, signal.SIGKILL)  # A handler might never run during an import.
+    os.set_inheritable(launch.socket_fd, False)
     gc.disable()
-    for name in preload:
+    for name in launch.preload:
         importlib.import_module(name)
     gc.freeze()  # The collector would otherwise write to, and so copy, every page of these modules in each stub.
     gc.enable()
 
-    template = _Template(socket.socket(fileno=socket_fd), hub)
+    server = _ForkServer(socket.socket(fileno=launch.socket_fd), launch.hub)
     _kernel.adopt_orphans()
-    _kernel.signal_on_death_of(parent, signal.SIGTERM)
+    _kernel.signal_on_death_of(launch.parent_pid, signal.SIGTERM)
     try:
-        with contextlib.suppress(_channel.Closed):
-            template.serve()
+        with contextlib.suppress(channel.Closed):
+            server.serve()
     finally:
-        template.end_descendants()
+        server.end_descendants()
     os._exit(0)
 
 
-class _Template:
+class _ForkServer:
     def __init__(self, parent: socket.socket, hub: str) -> None:
         parent.setblocking(True)  # Whatever default timeout a preloaded module has set.
         self._hub = hub
@@ -54,48 +52,48 @@ class _Template:
         selector = selectors.PollSelector()
         selector.register(self._signals, selectors.EVENT_READ)
         selector.register(self._parent, selectors.EVENT_READ)
-        self._tell("ready")
+        self._send(messages.Preloaded())
         while True:
             for key, _ in selector.select():
                 if key.fileobj is self._parent:
-                    self._obey()
+                    self._handle_request()
                 elif signal.SIGTERM in os.read(self._signals, 4096):
                     return
                 else:
                     self._reap()
 
-    def _tell(self, *message: object) -> None:
-        _channel.send_message(self._parent, msgpack.packb(message))
+    def _send(self, message: messages.Message) -> None:
+        channel.send_small(self._parent, message)
 
-    def _obey(self) -> None:
-        message = _channel.receive_message(self._parent)
-        command, name, *details = msgpack.unpackb(message[0])
-        if command == "fork":
-            self._fork(name, _channel.descriptors(message))
-            return
-        for pid, stub in self._stubs.items():  # Not yet reaped, so the pid is still theirs.
-            if stub == name:
-                os.kill(pid, details[0])
+    def _handle_request(self) -> None:
+        message, fds = channel.receive_small(self._parent)
+        match message:
+            case messages.Fork(name):
+                self._fork(name, fds)
+            case messages.SendSignal(name, number):
+                for pid, stub in self._stubs.items():  # Not yet reaped, so the pid is still theirs.
+                    if stub == name:
+                        os.kill(pid, number)
 
     def _fork(self, name: str, fds: Sequence[int]) -> None:
-        template = os.getpid()
+        server_pid = os.getpid()
         try:
             pid = os.fork()
         except OSError as error:
-            self._tell("refused", name, str(error))
+            self._send(messages.ForkFailed(name, str(error)))
         else:
             if pid == 0:
-                self._become_stub(template, name, fds)
+                self._become_stub(server_pid, name, fds)
             self._stubs[pid] = name
-            self._tell("forked", name, pid)
+            self._send(messages.Forked(name, pid))
         for fd in fds:
             os.close(fd)
 
-    def _become_stub(self, template: int, name: str, fds: Sequence[int]) -> NoReturn:
+    def _become_stub(self, server_pid: int, name: str, fds: Sequence[int]) -> NoReturn:
         status = 1
         try:
             os.setpgid(0, 0)
-            _kernel.signal_on_death_of(template, signal.SIGKILL)
+            _kernel.signal_on_death_of(server_pid, signal.SIGKILL)
             signal.set_wakeup_fd(-1)
             for number in signal.SIGCHLD, signal.SIGTERM:
                 signal.signal(number, signal.SIG_DFL)
@@ -117,7 +115,7 @@ class _Template:
                     _kill(-ended.si_pid)
                 _, status = os.waitpid(ended.si_pid, 0)
                 if name is not None:
-                    self._tell("exited", name, os.waitstatus_to_exitcode(status))
+                    self._send(messages.Exited(name, os.waitstatus_to_exitcode(status)))
 
     def end_descendants(self) -> None:
         for pid in self._stubs:

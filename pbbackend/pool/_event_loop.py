@@ -1,0 +1,88 @@
+"""A loop for one thread: it waits for descriptors, for jobs from other threads, and for the time of its next check."""
+
+import contextlib
+import math
+import os
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+Job = Callable[[], object]
+
+_ONCE = select.EPOLLIN | select.EPOLLONESHOT
+
+
+class EventLoop:
+    """Any thread may use `post`, `check_at` and `watch_again`, though not during `close`. They take no lock."""
+
+    def __init__(self) -> None:
+        with contextlib.ExitStack() as undo:
+            self._epoll = undo.enter_context(select.epoll())
+            self._wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            undo.pop_all()
+        self._on_readable: dict[int, Job] = {}
+        self._jobs: deque[Job] = deque()
+        self._check_at = 0.0
+        self._thread = 0
+        self._is_stopped = False
+        self.watch(self._wake_fd, partial(os.eventfd_read, self._wake_fd))
+
+    def watch(self, fd: int, on_readable: Job, *, once: bool = False) -> None:
+        """With `once`, each call of `on_readable` after the first takes a `watch_again`."""
+        self._epoll.register(fd, _ONCE if once else select.EPOLLIN)
+        self._on_readable[fd] = on_readable
+
+    def watch_again(self, fd: int) -> None:
+        self._epoll.modify(fd, _ONCE)
+
+    def unwatch(self, fd: int) -> None:
+        """Does nothing if it is not watched."""
+        if self._on_readable.pop(fd, None) is not None:
+            self._epoll.unregister(fd)
+
+    def post(self, job: Job) -> None:
+        """Jobs run in order. One that is posted after `close` is dropped."""
+        if not self._epoll.closed:
+            self._jobs.append(job)
+            if threading.get_ident() != self._thread:
+                os.eventfd_write(self._wake_fd, 1)
+
+    def check_at(self, when: float) -> None:
+        """Asks for a check at this `time.monotonic()` or sooner. A check must ask again for what is not yet due."""
+        if when < self._check_at:
+            if threading.get_ident() == self._thread:
+                self._check_at = when
+            else:
+                self.post(partial(self.check_at, when))
+
+    def run(self, check: Callable[[float], object] = lambda _: None) -> None:
+        """Until `stop`. `check` gets a time from before the last poll, so a reply that came in time is never late."""
+        self._thread = threading.get_ident()
+        watched = self._on_readable
+        while not self._is_stopped:
+            now = time.monotonic()
+            wait_s = self._check_at - now
+            for fd, _ in self._epoll.poll(-1 if wait_s == math.inf else min(max(wait_s, 0), 3600), 64):
+                if fd in watched:  # An earlier event may have closed it.
+                    watched[fd]()
+            if self._check_at <= now:
+                self._check_at = math.inf
+                check(now)
+            if self._jobs:
+                self.run_jobs()
+
+    def run_jobs(self) -> None:
+        while self._jobs:
+            self._jobs.popleft()()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+
+    def close(self) -> None:
+        self._epoll.close()
+        os.close(self._wake_fd)
+        self._on_readable.clear()
+        self._jobs.clear()

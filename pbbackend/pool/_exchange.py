@@ -1,0 +1,113 @@
+"""Sends a call to its stub, and acts on what comes back.
+
+The I/O loop does both, unless another thread would only be waiting for it, or a large copy would hold it up. That
+thread then owns the call, and hands it over to the loop at anything but a reply in time.
+"""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from pbbackend._util.raised import Raised
+from pbbackend.errors import IpcError, StubError
+from pbbackend.pool import messages
+from pbbackend.pool._call import COPY_THREAD, IO_LOOP, PendingCall
+from pbbackend.pool._event_loop import EventLoop
+from pbbackend.pool._job_threads import JobThreads
+from pbbackend.pool._stub import Stub
+from pbbackend.pool._stub_table import StubTable
+from pbbackend.pool.channel import Closed, Frame
+
+
+class Exchange:
+    def __init__(self, table: StubTable, loop: EventLoop, copy_threads: JobThreads) -> None:
+        self._table = table
+        self._loop = loop
+        self._copy_threads = copy_threads
+
+    # For the thread that owns the call. After an exception, it must abandon the call.
+
+    def send_and_receive(self, call: PendingCall) -> None:
+        """Blocks until the call is finished or handed over."""
+        stub = call.stub
+        assert stub is not None
+        try:
+            if not self._send(call, stub):
+                return
+            if call.timeout_s is None or stub.channel.wait(until=call.due_at):
+                self._handle(call, stub, stub.channel.receive())
+                return
+        except Closed:
+            pass
+        self._table.hand_over(call)
+
+    def send_and_hand_over(self, call: PendingCall) -> None:
+        assert call.stub is not None
+        try:
+            if not self._send(call, call.stub):
+                return
+        except Closed:
+            pass
+        self._table.hand_over(call)
+
+    def _send(self, call: PendingCall, stub: Stub) -> bool:
+        """False if the call's time was up, which finishes it."""
+        encoded = stub.channel.encode(call.request, call.id)
+        if call.timeout_s is not None:
+            if (now := time.monotonic()) >= call.ends_at:
+                self._table.finish(call, error=call.never_started())
+                return False
+            call.kill_at = now + call.timeout_s
+        call.is_unanswered = True
+        stub.channel.send(encoded)
+        return True
+
+    def _handle(self, call: PendingCall, stub: Stub, frame: Frame) -> None:
+        """Acts on each kind of message that a stub can send about a call."""
+        if frame.call_id != call.id:
+            raise IpcError(f"{stub.name} answered call {frame.call_id} while it had call {call.id}")
+        stub.has_answered, call.is_unanswered = True, False
+        message = stub.channel.decode(frame)
+        if isinstance(message, messages.Result):
+            self._table.finish(call, message.value)
+        elif isinstance(message, messages.Failure):
+            raised = Raised(*message.raised)
+            error = raised.as_error(StubError, f"{call.method}() on {stub.name} raised {raised}", stub=stub.name)
+            if error.traceback:
+                error.add_note(f"\nIn {stub.name}:\n{error.traceback}")
+            self._table.finish(call, error=error)
+        else:
+            raise IpcError(f"{stub.name} answered {call.method}() with {frame.kind.__name__}")
+
+    # For calls that the I/O loop owns.
+
+    def send_soon(self, call: PendingCall) -> None:
+        """Returns at once, on any thread. Needs the table's lock."""
+        if call.request.is_slow_to_copy:
+            call.owner = COPY_THREAD
+            self._copy_threads.run(partial(self._or_abandon, self.send_and_receive, call))
+        else:
+            self._loop.post(partial(self._send_on_loop, call, call.id))
+
+    def _send_on_loop(self, call: PendingCall, call_id: int) -> None:
+        if call.stub is not None and call.id == call_id:  # Or its stub has died since, and it is in the queue again.
+            self._or_abandon(self.send_and_hand_over, call)
+
+    def receive_on_loop(self, stub: Stub) -> None:
+        """Handles the reply, if there is one for the loop to read. Raises Closed if none can come."""
+        call = stub.call
+        if call is None or call.owner != IO_LOOP or not call.is_unanswered or call.is_overdue or call.is_abandoned:
+            return
+        if (frame := stub.channel.receive_now()) is None:
+            self._loop.watch_again(stub.channel.socket.fileno())
+        elif frame.is_slow_to_copy:
+            call.owner = COPY_THREAD
+            self._copy_threads.run(partial(self._or_abandon, self._handle, call, stub, frame))
+        else:
+            self._or_abandon(self._handle, call, stub, frame)
+
+    def _or_abandon(self, step: Callable[..., None], call: PendingCall, *args: object) -> None:
+        try:
+            step(call, *args)
+        except BaseException as error:
+            self._table.abandon(call, error)

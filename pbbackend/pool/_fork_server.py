@@ -1,0 +1,75 @@
+"""The parent's handle on the fork server: the clean process that forks the stubs and reports how they end."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pbbackend.log import Sink
+from pbbackend.pool import channel
+from pbbackend.pool._output import Output
+from pbbackend.pool.messages import THREAD_VARIABLES, Launch, Message
+
+_EXIT_WAIT_S = 2.0
+
+
+def _program() -> Path:
+    spec = importlib.util.find_spec("pbbackend.stub")
+    folder = Path(spec.origin).parent if spec and spec.origin else Path(__file__).parents[2] / "stub"
+    return folder / "__main__.py"
+
+
+class ForkServer:
+    """The kernel ends the process when the thread that made this object ends."""
+
+    def __init__(self, *, hub: str, preload: Sequence[str], env: Mapping[str, str], sink: Sink) -> None:
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as child_ends:
+            self.socket, theirs = channel.socket_pair()
+            undo.enter_context(self.socket)
+            child_ends.enter_context(theirs)
+            self.output = Output("stderr", "fork-server", sink)
+            undo.callback(os.close, self.output.fd)
+            child_ends.callback(os.close, self.output.child_fd)
+            launch = Launch(
+                package_folder=str(Path(__file__).parents[1]),
+                sys_path=[os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
+                parent_pid=os.getpid(),
+                socket_fd=theirs.fileno(),
+                hub=hub,
+                preload=list(preload),
+            )
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", _program(), json.dumps(dataclasses.asdict(launch))],
+                stdin=subprocess.DEVNULL,
+                stdout=self.output.child_fd,
+                stderr=self.output.child_fd,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **env, **dict.fromkeys(THREAD_VARIABLES, "1")},
+                start_new_session=True,  # Ctrl-C is for the host to act on.
+            )
+            self.output.pid = self._process.pid
+            undo.pop_all()
+        self.is_ready = False
+
+    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+        with contextlib.suppress(channel.Closed):  # `receive` reports its death.
+            channel.send_small(self.socket, message, fds)
+
+    def receive(self) -> Message:
+        """Raises Closed if it has died."""
+        return channel.receive_small(self.socket)[0]
+
+    def close(self) -> int:
+        """Ends the process, which ends every descendant that is left. Returns its exit code. `output` stays open."""
+        if self.is_ready:
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_WAIT_S)
+        self._process.kill()
+        self.socket.close()
+        return self._process.wait()

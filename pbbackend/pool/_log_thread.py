@@ -1,0 +1,72 @@
+"""The thread that does all of a pool's logging, so that a stalled hub holds up no reply and no deadline."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from pbbackend.log import LogHub
+from pbbackend.log.fields import context
+from pbbackend.log.routing import Forward
+from pbbackend.pool._event_loop import EventLoop
+from pbbackend.pool._exit_report import Death
+from pbbackend.pool._output import Output
+
+
+class LogThread:
+    """Its methods return at once, but for `close`, and take effect in the order called."""
+
+    def __init__(self, hub: LogHub) -> None:
+        self.is_muted = False  # Deaths leave no record.
+        self.sink = Forward(hub.route)
+        self.log = hub.get_logger("pbbackend.pool")
+        self._hub = hub
+        self._loop = EventLoop()
+        self._thread = threading.Thread(target=self._run, name="pbbackend-output", daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._loop.close()
+            raise
+
+    def follow(self, output: Output) -> None:
+        self._loop.post(partial(self._loop.watch, output.fd, partial(self._read, output)))
+
+    def close_output(self, output: Output) -> None:
+        """Logs all that is left in it."""
+        self._loop.post(partial(self._loop.unwatch, output.fd))
+        self._loop.post(output.close)
+
+    def report(self, death: Death, on_logged: Callable[[str], None]) -> None:
+        """Logs the death after all that the stub logged or printed. Then `on_logged` gets the message for its error."""
+        for output in death.outputs:
+            self.close_output(output)
+        self._loop.post(partial(self._report, death, on_logged))
+
+    def close(self) -> None:
+        """Blocks until all is logged."""
+        self._loop.post(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._loop.run()
+                return
+            except Exception:  # It must go on, because restarts and `close` wait for its reports.
+                self.log.exception("the pool could not log a stub's output or death")
+                self._loop.check_at(0)
+
+    def _read(self, output: Output) -> None:
+        if not output.read():
+            self._loop.unwatch(output.fd)
+
+    def _report(self, death: Death, on_logged: Callable[[str], None]) -> None:
+        summary, last_output = death.summary(), ""
+        try:
+            last_output = death.last_output(self._hub)
+            if death.level is not None and not self.is_muted:
+                with context(**{**death.fields, "stub": death.name}):
+                    self.log.log(death.level, "%s", f"{summary}; {death.plan}" if death.plan else summary)
+        finally:
+            on_logged(summary + last_output)

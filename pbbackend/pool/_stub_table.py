@@ -1,0 +1,248 @@
+"""A pool's stubs, the queue of calls, and which call has which stub. One lock guards all of it."""
+
+import itertools
+import math
+import threading
+import time
+from collections import OrderedDict
+
+from pbbackend._util.deadline import Deadline
+from pbbackend.errors import PoolClosed, PoolFull, StubDied, StubTimeout
+from pbbackend.pool._call import IO_LOOP, PendingCall
+from pbbackend.pool._event_loop import EventLoop
+from pbbackend.pool._health import Health
+from pbbackend.pool._slot import Slot
+from pbbackend.pool._stub import Phase, Stub
+
+_POLL_S = 0.01
+_SWEEP_GAP_S = 0.01  # A sweep reads the whole queue, so deadlines that are close together share one.
+_CLOSED_FIRST = "the pool was closed before the call could start"
+_SERVING, _REMOVED = Phase.SERVING, Phase.REMOVED  # Looking up an enum's member is slow.
+
+
+class StubTable:
+    """A stub is idle only while no call waits, so nothing overtakes the queue.
+
+    A stub is busy exactly while its `call` is set. No list of idle stubs has to agree with that, so a caller's thread
+    takes a stub in one step and frees it in one, and `abandon` can clear up wherever that thread was interrupted.
+    """
+
+    def __init__(self, slots: list[Slot], loop: EventLoop) -> None:
+        self.slots = {slot.name: slot for slot in slots}
+        self.stubs: list[Stub] = []  # Those in slots, and removed ones that still have a call.
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
+        self.is_open = True  # To new calls.
+        self.is_closing = False  # No call starts any more, and no stub.
+        self._loop = loop
+        self._queue: OrderedDict[PendingCall, None] = OrderedDict()
+        self._call_ids = itertools.count(1)
+        self._last_used: Stub | None = None
+        self._sweep_at = math.inf
+        self._closing_threads: set[int] = set()
+
+    # For calls.
+
+    def enter(self, call: PendingCall, max_queue: int | None) -> bool:
+        """True if the call has a stub at once. Otherwise it is started or finished later, or already has been."""
+        with self.lock:
+            if not self.is_open:
+                raise PoolClosed("the pool is closed")
+            if not self._queue and (stub := self._idle_stub()) is not None:
+                self._assign(call, stub)
+                return True
+            if max_queue is not None and len(self._queue) >= max_queue and not self._has_failed():
+                raise PoolFull(
+                    f"no stub is free and {len(self._queue):,} calls are waiting, with max_queue={max_queue}: "
+                    "try again later, or give the pool more stubs"
+                )
+            self._enqueue(call, is_next=False)
+            return False
+
+    def finish(self, call: PendingCall, result: object = None, error: BaseException | None = None) -> None:
+        """Frees the stub first, so that the caller finds it free."""
+        with self.lock:
+            self.release(call)
+            call.finish(result, error)
+
+    def release(self, call: PendingCall) -> None:
+        """Takes the call off its stub or out of the queue, if it is in either. Needs the lock."""
+        if (stub := call.stub) is None:
+            self._queue.pop(call, None)
+        else:
+            if stub.call is call:
+                stub.call = None
+            call.stub, call.owner, self._last_used = None, IO_LOOP, stub
+            if stub.phase is _REMOVED:
+                self._close_stub(stub)
+        if self._queue:
+            self.serve_queue()
+        if not self.is_open:
+            self.changed.notify_all()
+
+    def hand_over(self, call: PendingCall) -> None:
+        """The call's owner leaves the rest to the I/O loop: the reply, the deadline or the stub's death."""
+        with self.lock:
+            call.owner = IO_LOOP
+            if (stub := call.stub) is None:
+                return
+            if stub.phase is _REMOVED:
+                self.end_call_of_dead(stub)
+                return
+            self._loop.watch_again(stub.channel.socket.fileno())
+            if call.is_abandoned or stub.phase is not _SERVING:
+                self._loop.check_at(0)
+            elif call.timeout_s is not None:
+                self._loop.check_at(call.due_at)
+
+    def abandon(self, call: PendingCall, error: BaseException) -> None:
+        """Ends a call that met an exception at any step. If its stub may be at work on it, that stub is replaced."""
+        with self.lock:
+            if call.is_unanswered and call.stub is not None:
+                call.is_abandoned = True
+                call.finish(error=error)
+                self.hand_over(call)
+            else:
+                self.finish(call, error=error)
+
+    def end_call_of_dead(self, stub: Stub) -> None:
+        """Fails the call of a stub that is dead or being killed, or retries it if it never ran. Needs the lock."""
+        call, report = stub.call, stub.exit_report
+        if call is None or call.owner != IO_LOOP:
+            return
+        has_exited = stub.phase in (Phase.EXITED, Phase.REMOVED)
+        if call.is_overdue:
+            report = report or f"{stub.name} is being killed because {call.missed_deadline()}"
+            self.finish(call, error=StubTimeout(report, stub=stub.name))
+        elif call.is_finished or not has_exited or stub.channel.was_taken(call.id):
+            self.finish(call, error=StubDied(report or f"{stub.name} died", stub=stub.name))
+        elif call.blocked_thread in self._closing_threads:
+            self.finish(call, error=PoolClosed(_CLOSED_FIRST))
+        else:
+            self.release(call)
+            call.is_unanswered, call.kill_at = False, math.inf
+            self._enqueue(call, is_next=True)
+
+    def serve_queue(self) -> None:
+        """Starts the calls that can start, and refuses those that never will. Needs the lock."""
+        while self._queue and not self.is_closing and (stub := self._idle_stub()) is not None:
+            call, _ = self._queue.popitem(last=False)
+            self._assign(call, stub)
+            call.start()
+        if self._queue and (self.is_closing or self._has_failed()):
+            *_, last = self.slots.values()
+            reason = f"every stub has used up its restarts. The last: {last.last_death}"
+            for call in list(self._queue):
+                self._refuse(call, PoolClosed(_CLOSED_FIRST) if self.is_closing else StubDied(reason, stub=last.name))
+
+    def _idle_stub(self) -> Stub | None:
+        stub = self._last_used  # It has the warmest caches.
+        if stub is not None and stub.call is None and stub.phase is _SERVING:
+            return stub
+        for stub in self.stubs:
+            if stub.call is None and stub.phase is _SERVING:
+                return stub
+        return None
+
+    def _assign(self, call: PendingCall, stub: Stub) -> None:
+        call.id, call.started_at, call.stub = next(self._call_ids), time.monotonic(), stub
+        stub.call = call
+        call.owner = call.blocked_thread or IO_LOOP  # Last, because a blocked caller reads it without the lock.
+
+    def _enqueue(self, call: PendingCall, *, is_next: bool) -> None:
+        self._queue[call] = None
+        if is_next:
+            self._queue.move_to_end(call, last=False)
+        if call.ends_at < self._sweep_at:
+            self._sweep_at = call.ends_at
+            self._loop.check_at(call.ends_at)
+        self.serve_queue()
+
+    def _refuse(self, call: PendingCall, error: Exception) -> None:
+        self._queue.pop(call, None)
+        call.finish(error=error)
+        self.changed.notify_all()
+
+    def _has_failed(self) -> bool:
+        for slot in self.slots.values():  # noqa: SIM110  Every queued call comes here, and `all` is slower.
+            if not slot.has_failed:
+                return False
+        return True
+
+    # For the I/O loop, which holds the lock.
+
+    def expire_queued_calls(self, now: float) -> None:
+        if self._sweep_at <= now:
+            for call in [call for call in self._queue if call.ends_at <= now]:
+                self._refuse(call, call.never_started())
+            self._sweep_at = max(min((call.ends_at for call in self._queue), default=math.inf), now + _SWEEP_GAP_S)
+        self._loop.check_at(self._sweep_at)
+
+    def remove(self, stub: Stub) -> None:
+        """For a stub whose death has been logged."""
+        stub.phase = Phase.REMOVED
+        stub.channel.shut_down()
+        if stub.call is None:
+            self._close_stub(stub)
+        else:
+            self.end_call_of_dead(stub)
+
+    def _close_stub(self, stub: Stub) -> None:
+        stub.channel.close()
+        self.stubs = [other for other in self.stubs if other is not stub]
+        self._last_used = None
+
+    # For whoever starts, watches or closes the pool.
+
+    def wait_until_started(self) -> None:
+        """Raises the first failure to start."""
+        with self.lock:
+            while not all(slot.has_been_ready for slot in self.slots.values()):
+                if self.is_closing:
+                    raise PoolClosed("the pool was closed while it was starting")
+                for slot in self.slots.values():
+                    if slot.has_failed and slot.last_death is not None:
+                        raise slot.last_death
+                self.changed.wait()
+
+    def health(self) -> Health:
+        with self.lock:
+            stubs = tuple(slot.health(is_closing=self.is_closing) for slot in self.slots.values())
+            return Health(stubs, queued=len(self._queue), is_open=self.is_open)
+
+    def stop_admitting(self) -> list[Stub]:
+        """Refuses new calls. Returns the stubs that are busy with calls of this very thread.
+
+        There are such calls if a signal handler has interrupted them. They cannot go on until it returns, so closing
+        must not wait for them.
+        """
+        thread = threading.get_ident()
+        with self.lock:
+            self.is_open = False
+            self._closing_threads.add(thread)
+            for call in [call for call in self._queue if call.blocked_thread == thread]:
+                self._refuse(call, PoolClosed(_CLOSED_FIRST))
+            return [stub for stub in self.stubs if stub.call is not None and _needs(stub.call, thread)]
+
+    def wait_until_all_taken(self, deadline: Deadline) -> None:
+        """Until a stub has begun every call. One that is only sent may yet need another stub, if its own dies."""
+        thread = threading.get_ident()
+
+        def has_untaken_call(stub: Stub) -> bool:
+            return stub.call is not None and not _needs(stub.call, thread) and not stub.channel.was_taken(stub.call.id)
+
+        with self.lock:
+            while (self._queue or any(map(has_untaken_call, self.stubs))) and not deadline.passed:
+                self.changed.wait(min(deadline.left_s, _POLL_S))  # A stub takes a call without notifying us, so poll.
+
+    def close(self) -> None:
+        """Refuses the calls that still wait."""
+        with self.lock:
+            self.is_open, self.is_closing = False, True
+            self.serve_queue()
+            self.changed.notify_all()
+
+
+def _needs(call: PendingCall, thread: int) -> bool:
+    """Whether the call cannot end without that thread."""
+    return not call.is_finished and thread in (call.blocked_thread, call.owner)

@@ -1,0 +1,288 @@
+"""Carries messages both ways between two processes, each in a frame that names its kind and its call.
+
+A small message is in its frame. A larger one is in the sender's arena, or in a spare one while that is still unread.
+"""
+
+import array
+import contextlib
+import mmap
+import os
+import select
+import socket
+import struct
+import sys
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn, ParamSpec, Self
+
+import msgpack
+
+from pbbackend._core import native
+from pbbackend.errors import BadValue, IpcError
+from pbbackend.ipc import Arena, codec
+from pbbackend.pool.messages import KINDS, NUMBERS, Message
+
+MAX_ARENAS = 200  # In one message.
+_INLINE_BYTES = 32 << 10
+_LARGE_BYTES = 128 << 10  # Copying less takes less time than waking another thread to do it.
+# The kind, where the message is, whether it is slow to copy, the bytes of arrays in the frame, and the call id.
+_HEADER = struct.Struct("<BB?xIQ")
+_IN_FRAME, _IN_ARENA, _IN_SPARE_ARENA = range(3)
+_FRAME_BYTES = _HEADER.size + _INLINE_BYTES
+_CONTROL_BYTES = socket.CMSG_SPACE(4 * (MAX_ARENAS + 1))
+# Plain numbers, because an operation on the socket module's enums costs as much as a system call.
+_NO_SIGNAL, _CLOSE_ON_EXEC, _TRUNCATED = map(int, (socket.MSG_NOSIGNAL, socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC))
+_DO_NOT_WAIT = int(socket.MSG_DONTWAIT)
+_new = tuple.__new__  # Makes a named tuple without running Python code.
+_NO_ROOM = "this process has too many open files to receive more: raise `ulimit -n`"
+
+# The words of the page that the two ends share.
+_LAST_TAKEN = 0  # The id of the last call that the stub has received. Only the stub writes it.
+_PARENTS_UNREAD, _STUBS_UNREAD = 1, 2  # Set by the end that has filled its arena, and cleared by the one that reads it.
+
+_Fields = ParamSpec("_Fields")
+Encoded = tuple[bytes, Sequence[codec.Attachable], Sequence[int]]  # A frame, its arenas and their descriptors.
+
+
+class Closed(Exception):
+    """The other end has gone."""
+
+
+class Outgoing(codec.Packed):
+    """A message that is known to be sendable. Its arrays are not read until a channel encodes it."""
+
+    def __init__(self, kind: Callable[_Fields, Message], /, *values: _Fields.args, **_: _Fields.kwargs) -> None:
+        """Takes all of the kind's fields, in order. Not an instance of it, which every call would pay to make."""
+        codec.Packed.__init__(self, [*values])
+        self.number = NUMBERS[kind]
+        self.size_bytes = self.block_bytes + len(self.message)
+        self.is_slow_to_copy = self.size_bytes > _LARGE_BYTES or (self.block_bytes > 0 and _uses_cuda())
+
+
+def _uses_cuda() -> bool:
+    """Copying a tensor from a GPU waits for the work that is queued there, however small the tensor is."""
+    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
+    return is_initialized is not None and is_initialized()
+
+
+class Frame(NamedTuple):
+    """A message that has arrived and is not yet decoded."""
+
+    kind: type[Message]
+    call_id: int
+    is_slow_to_copy: bool
+    location: int
+    block_bytes: int
+    data: bytes
+    fds: Sequence[int] | None  # None if this process had no room for them.
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    for end in pair:
+        end.setblocking(True)  # Whatever default timeout the host has set.
+    return pair
+
+
+def send_small(sock: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
+    """Plain data, for a socket that has no arenas beside it, such as the fork server's."""
+    try:
+        sock.sendmsg([codec.Packed([NUMBERS[type(message)], *message]).message], _control(fds), _NO_SIGNAL)
+    except ConnectionError:
+        raise Closed from None
+
+
+def receive_small(sock: socket.socket) -> tuple[Message, Sequence[int]]:
+    """Blocks for what `send_small` sent. The descriptors are the caller's to close."""
+    try:
+        data, control, flags, _ = sock.recvmsg(_FRAME_BYTES, _CONTROL_BYTES, _CLOSE_ON_EXEC)
+    except ConnectionError:
+        raise Closed from None
+    if not data:
+        raise Closed
+    if (fds := _descriptors(control, flags)) is None:
+        raise IpcError(_NO_ROOM)
+    number, *values = codec.unpack(data)
+    return _new(KINDS[number], values), fds
+
+
+def _control(fds: Sequence[int]) -> list[tuple[int, int, bytes]]:
+    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds).tobytes())] if fds else []
+
+
+def _descriptors(control: list[tuple[int, int, bytes]], flags: int) -> Sequence[int] | None:
+    fds = array.array("i", control[0][2]) if control else ()
+    if not flags & _TRUNCATED:
+        return fds
+    for fd in fds:
+        os.close(fd)
+    return None
+
+
+class _NotPlain(Exception):
+    """The message holds something that only the codec can rebuild."""
+
+
+def _not_plain(*_: object) -> NoReturn:
+    raise _NotPlain
+
+
+class Channel:
+    """One end. Either end may send at any time, from one thread at a time. Every frame received must be decoded.
+
+    `encode` and `decode` copy the arrays, and a failure in them costs only that message. `send` and `receive` are
+    quick, and raise Closed once the other end has gone.
+    """
+
+    def __init__(self, sock: socket.socket, page_fd: int, outgoing: Arena, incoming: Arena, *, is_stub: bool) -> None:
+        self.socket = sock
+        self._is_stub = is_stub
+        self._outgoing = outgoing
+        self._incoming = incoming
+        self._page = native.Mapping(page_fd, mmap.PAGESIZE).view().cast("Q")
+        self._ours_unread = _STUBS_UNREAD if is_stub else _PARENTS_UNREAD
+        self._theirs_unread = _PARENTS_UNREAD if is_stub else _STUBS_UNREAD
+        self._poll = select.poll()
+        self._poll.register(sock, select.POLLIN)
+        # An arena that the receiver has kept arrives as the same object, with its pages already mapped.
+        self._known: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def create(cls) -> tuple[Self, list[int]]:
+        """The parent's end, and the descriptors that `attach` takes. Those are the caller's to close."""
+        with contextlib.ExitStack() as undo:
+            ours, theirs = map(undo.enter_context, socket_pair())
+            arenas = undo.enter_context(Arena()), undo.enter_context(Arena())
+            fds = [os.memfd_create("pbbackend-channel")]
+            undo.callback(os.close, fds[0])
+            os.ftruncate(fds[0], mmap.PAGESIZE)
+            for arena in arenas:
+                fds.append(os.dup(arena.fileno()))
+                undo.callback(os.close, fds[-1])
+            self = cls(ours, fds[0], *arenas, is_stub=False)
+            undo.pop_all()
+        return self, [theirs.detach(), *fds]
+
+    @classmethod
+    def attach(cls, fds: Sequence[int]) -> Self:
+        """The stub's end. It takes the descriptors over."""
+        socket_fd, page_fd, incoming, outgoing = fds
+        sock = socket.socket(fileno=socket_fd)
+        sock.setblocking(True)  # Whatever default timeout a preloaded module has set.
+        self = cls(sock, page_fd, Arena.from_fd(outgoing), Arena.from_fd(incoming), is_stub=True)
+        for fd in page_fd, incoming, outgoing:
+            os.close(fd)
+        return self
+
+    def encode(self, message: Outgoing, call_id: int = 0) -> Encoded:
+        """Send the result, or drop it, before encoding another. A call id of 0 means no call."""
+        arenas = message.attachments
+        if len(arenas) > MAX_ARENAS:
+            raise BadValue(f"cannot send {len(arenas)} arenas at once: the limit is {MAX_ARENAS}")
+        is_slow = message.is_slow_to_copy
+        if message.size_bytes <= _INLINE_BYTES:
+            data = _HEADER.pack(message.number, _IN_FRAME, is_slow, message.block_bytes, call_id)
+            if message.block_bytes:
+                message.write_blocks(blocks := memoryview(bytearray(message.block_bytes)))
+                data += blocks
+            data += message.message
+        elif not self._page[self._ours_unread]:
+            self._outgoing.put_packed(message)
+            data = _HEADER.pack(message.number, _IN_ARENA, is_slow, 0, call_id)
+        else:
+            arenas = [*arenas, spare := Arena()]
+            spare.put_packed(message)
+            data = _HEADER.pack(message.number, _IN_SPARE_ARENA, is_slow, 0, call_id)
+        return data, arenas, [arena.fileno() for arena in arenas] if arenas else ()
+
+    def send(self, encoded: Encoded) -> None:
+        data, _, fds = encoded
+        if data[1] == _IN_ARENA:
+            self._page[self._ours_unread] = 1
+        try:
+            if fds:
+                self.socket.sendmsg([data], _control(fds), _NO_SIGNAL)
+            else:
+                self.socket.send(data, _NO_SIGNAL)
+        except ConnectionError:
+            raise Closed from None
+
+    def receive(self, flags: int = 0) -> Frame:
+        try:
+            data, control, flags, _ = self.socket.recvmsg(_FRAME_BYTES, _CONTROL_BYTES, flags | _CLOSE_ON_EXEC)
+        except ConnectionError:
+            raise Closed from None
+        if not data:
+            raise Closed
+        number, location, is_slow, block_bytes, call_id = _HEADER.unpack_from(data)
+        if self._is_stub and call_id > self._page[_LAST_TAKEN]:
+            self._page[_LAST_TAKEN] = call_id
+        fds = _descriptors(control, flags) if control or flags & _TRUNCATED else ()
+        return _new(Frame, (KINDS[number], call_id, is_slow, location, block_bytes, data, fds))
+
+    def receive_now(self) -> Frame | None:
+        """None if nothing has arrived."""
+        try:
+            return self.receive(_DO_NOT_WAIT)
+        except BlockingIOError:
+            return None
+
+    def wait(self, *, until: float) -> bool:
+        """Blocks until `receive` would not. False if `time.monotonic()` reaches `until` first."""
+        while not self._poll.poll(min(max(until - time.monotonic(), 0), 3600) * 1000):
+            if time.monotonic() >= until:
+                return False
+        return True
+
+    def decode(self, frame: Frame) -> Message:
+        kind, _, _, location, block_bytes, data, fds = frame
+        try:
+            if fds is None:
+                raise IpcError(_NO_ROOM)
+            arenas = self._open_arenas(fds) if fds else ()
+            if location != _IN_FRAME:
+                return _new(kind, (self._incoming if location == _IN_ARENA else arenas[-1]).get_with(arenas))
+        finally:
+            if location == _IN_ARENA:
+                self._page[self._theirs_unread] = 0
+        packed = data[_HEADER.size + block_bytes :]
+        if not block_bytes:
+            try:  # Most messages are plain data, and setting up the codec takes longer than reading them.
+                return _new(kind, msgpack.unpackb(packed, ext_hook=_not_plain, strict_map_key=False))
+            except (_NotPlain, UnicodeDecodeError):
+                pass
+        blocks = memoryview(bytearray(data))[_HEADER.size :]  # torch warns of memory that cannot be written.
+        return _new(kind, codec.unpack(packed, blocks, attachments=arenas))
+
+    def was_taken(self, call_id: int) -> bool:
+        """If not, and the stub is dead, the call has had no effect. Ids must rise in the order that calls are sent."""
+        return self._page[_LAST_TAKEN] >= call_id
+
+    def _open_arenas(self, fds: Sequence[int]) -> Sequence[Arena]:
+        try:
+            return [self._open_arena(fd) for fd in fds]
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def _open_arena(self, fd: int) -> Arena:
+        inode = os.fstat(fd).st_ino
+        arena = self._known.get(inode)
+        try:
+            if arena is not None and arena.fileno() >= 0:
+                return arena
+        except IpcError:  # Its receiver has closed it.
+            pass
+        arena = self._known[inode] = Arena.from_fd(fd)
+        return arena
+
+    def shut_down(self) -> None:
+        """Wakes a thread that waits on this end. A stub's death does not, while a child of it holds the socket."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.socket.close()
+        self._outgoing.close()
+        self._incoming.close()

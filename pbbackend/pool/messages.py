@@ -1,0 +1,131 @@
+"""Everything that the parent, its fork server and its stubs say to each other.
+
+A kind of message is a named tuple with a number of its own. Its fields can hold whatever the codec can send.
+"""
+
+import signal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+STACK_SIGNAL = signal.SIGUSR2  # A stub answers it by printing every thread's stack and ending, even without the GIL.
+# Importing numpy or torch starts threads unless these are 1, and a process with threads is not safe to fork.
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+Message = tuple[Any, ...]
+KINDS: dict[int, type[Message]] = {}
+NUMBERS: dict[Callable[..., Message], int] = {}
+_Kind = TypeVar("_Kind", bound=type[Message])
+
+
+def kind(number: int) -> Callable[[_Kind], _Kind]:
+    """Registers a named tuple under the number, from 0 to 255, that stands for it in a frame's header."""
+
+    def register(cls: _Kind) -> _Kind:
+        if number in KINDS:
+            raise ValueError(f"message kind {number} is already {KINDS[number].__name__}")
+        KINDS[number], NUMBERS[cls] = cls, number
+        return cls
+
+    return register
+
+
+# From the parent to a stub.
+
+
+@kind(1)
+class Setup(NamedTuple):
+    """The first message. The stub answers with Ready or Failure."""
+
+    target: str
+    threads: int
+    args: object
+
+
+@kind(2)
+class Call(NamedTuple):
+    """The stub answers with Result or Failure, under the same call id."""
+
+    method: str
+    args: list[object]
+    kwargs: Mapping[str, object]
+    fields: dict[str, object]  # The caller's `pb.context`.
+
+
+@kind(3)
+class Stop(NamedTuple):
+    """The stub finalizes its worker and exits."""
+
+
+# From a stub to the parent.
+
+
+@kind(32)
+class Ready(NamedTuple):
+    """The worker has initialized."""
+
+
+@kind(33)
+class Result(NamedTuple):
+    value: Any
+
+
+@kind(34)
+class Failure(NamedTuple):
+    raised: tuple[str, str, str, str, int]  # The fields of a Raised.
+
+
+# From the parent to the fork server.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """Given as JSON on the command line, because the fork server needs it to import pbbackend."""
+
+    package_folder: str
+    sys_path: list[str]
+    parent_pid: int
+    socket_fd: int
+    hub: str
+    preload: list[str]
+
+
+@kind(64)
+class Fork(NamedTuple):
+    """Comes with descriptors: the stub's standard output, its standard error, then those of its channel."""
+
+    stub: str
+
+
+@kind(65)
+class SendSignal(NamedTuple):
+    """Only the fork server, which reaps the stubs, knows that a pid still belongs to one."""
+
+    stub: str
+    signal_number: int
+
+
+# From the fork server to the parent.
+
+
+@kind(96)
+class Preloaded(NamedTuple):
+    """The fork server takes requests from here on."""
+
+
+@kind(97)
+class Forked(NamedTuple):
+    stub: str
+    pid: int
+
+
+@kind(98)
+class ForkFailed(NamedTuple):
+    stub: str
+    reason: str
+
+
+@kind(99)
+class Exited(NamedTuple):
+    stub: str
+    exit_code: int  # Negative for a signal.
