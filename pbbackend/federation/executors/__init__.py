@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from pbbackend.federation.executors._base import Executor, Stopped, Version
-from pbbackend.federation.executors._inline import Inline
-from pbbackend.federation.executors._stubs import Stubs
-from pbbackend.federation.executors.ray.executor import OnRay
+from pbbackend.federation.executors._inline import InlineExecutor
+from pbbackend.federation.executors._stubs import StubExecutor
+from pbbackend.federation.executors.ray.executor import RayExecutor
 
 __all__ = ["EXECUTORS", "Executor", "Stopped", "Version"]
 
-EXECUTORS: dict[str, Callable[..., Executor]] = {"stubs": Stubs, "inline": Inline, "ray": OnRay}
+EXECUTORS: dict[str, Callable[..., Executor]] = {"stubs": StubExecutor, "inline": InlineExecutor, "ray": RayExecutor}

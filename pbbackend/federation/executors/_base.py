@@ -1,4 +1,4 @@
-"""What runs client tasks: a pool of stubs, or this process. Every executor runs the same Runner, for the same bits."""
+"""The interface of an executor, and what the executors with stubs have in common."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ class Executor:
     """Calls the Runner's methods. An exception in one comes back as StubError, and a lost worker as StubDied."""
 
     workers = 1
-    tasks_a_worker = 4  # How many to have under way for each, where memory allows.
+    tasks_a_worker = 4  # How many tasks to keep submitted for each worker, where memory allows.
 
     def __init__(self, should_stop: Callable[[], bool]) -> None:
         self.data = Arena()
@@ -41,6 +41,7 @@ class Executor:
         self.should_stop = should_stop
 
     def start(self) -> None:
+        """Blocks until calls can be run. Raises Stopped if the run is asked to stop meanwhile."""
         raise NotImplementedError
 
     def build(self) -> Wait:
@@ -60,9 +61,11 @@ class Executor:
         raise NotImplementedError
 
     def has_workers(self) -> bool:
+        """False once no worker is left, and none will be restarted."""
         return True
 
     def close(self, *, at_once: bool) -> None:
+        """`at_once` kills the workers instead of letting them finish."""
         self.data.close()
         self.initial_weights.close()
 
@@ -82,8 +85,8 @@ def arenas_of(version: Version | None, slot: Arena | None) -> list[Arena]:
     return [*([version.arena] if version else []), *([slot] if slot else [])]
 
 
-def recipe_of(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
-    """What a Runner in another process sets itself up from."""
+def runner_args(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The config and the objects that the user passed, as `Runner.initialize` takes them in another process."""
     return {"config": config.to_dict(), "given": {name: _describe(name, value) for name, value in given.items()}}
 
 
@@ -97,8 +100,8 @@ def _describe(argument: str, value: object) -> portable.Description:
         ) from None
 
 
-class PoolPlan(NamedTuple):
-    """What a run's pools have in common, on whichever machine."""
+class PoolSettings(NamedTuple):
+    """The settings of every pool of a run, on this machine or on a Ray node."""
 
     threads: int
     preload: list[str]
@@ -115,7 +118,8 @@ class PoolPlan(NamedTuple):
         return cls(config.runtime.threads, preload, max_restarts)
 
     def launch(self, worker: str, *, stubs: int, hub: LogHub, args: object) -> ManagedPool:
-        # A large gradient gets new pages in every step, and huge ones are far quicker to get. The host's setting wins.
+        # A large gradient needs new pages in every step, and huge pages are far quicker to get. The user's own
+        # tunables come last, so they take precedence.
         tunables = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))
-        env = {"GLIBC_TUNABLES": tunables, "PYTHONHASHSEED": "0"}  # A client may go through a set of strings.
+        env = {"GLIBC_TUNABLES": tunables, "PYTHONHASHSEED": "0"}  # A client may iterate over a set of strings.
         return ManagedPool(worker, stubs=stubs, hub=hub, args=args, env=env, **self._asdict()).launch()

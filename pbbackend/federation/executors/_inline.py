@@ -14,7 +14,7 @@ from pbbackend.ipc import Arena
 from pbbackend.log import LogHub
 
 
-class Inline(Executor):
+class InlineExecutor(Executor):
     """Runs each call when its result is asked for, on the asking thread, where a debugger can follow it."""
 
     def __init__(
@@ -25,7 +25,7 @@ class Inline(Executor):
         from pbbackend.training.runner import Runner
 
         super().__init__(should_stop)
-        self._with_gradients = partial(torch.set_grad_enabled, True)  # As in a stub, whatever the host's thread has.
+        self._with_gradients = partial(torch.set_grad_enabled, True)  # As in a stub, even under the caller's no_grad.
         self._runner = Runner()
         self._set_up = partial(self._runner.set_up, config, given, data=self.data, out=out, route=hub.route)
 

@@ -7,22 +7,22 @@ from typing import Any
 
 from pbbackend._util.machine import usable_cpus
 from pbbackend.config import Config
-from pbbackend.federation.executors._base import Executor, PoolPlan, Version, Wait, arenas_of, recipe_of
+from pbbackend.federation.executors._base import Executor, PoolSettings, Version, Wait, arenas_of, runner_args
 from pbbackend.ipc import Arena
 from pbbackend.log import LogHub
 
 
-class Stubs(Executor):
-    """Starts its template at once, so that it imports torch while the parent reads the data."""
+class StubExecutor(Executor):
+    """Starts the fork server at once, so that it imports torch while the parent reads the data."""
 
     def __init__(
         self, config: Config, given: Mapping[str, Any], *, hub: LogHub, out: Path, should_stop: Callable[[], bool]
     ) -> None:
-        recipe = recipe_of(config, given)
+        args = runner_args(config, given)
         super().__init__(should_stop)
         self.workers = config.runtime.stubs or min(usable_cpus(), config.clients.per_round)
-        args = recipe | {"out": out, "data": self.data}
-        self._pool = PoolPlan.of(config, given).launch(
+        args |= {"out": out, "data": self.data}
+        self._pool = PoolSettings.of(config, given).launch(
             "pbbackend.training.runner:Runner", stubs=self.workers, hub=hub, args=args
         )
 
@@ -32,7 +32,7 @@ class Stubs(Executor):
     def build(self) -> Wait:
         layout = super().build()
         for _ in range(self.workers - 1):
-            self._pool.begin("warm_up")  # What fails here fails in "build" too.
+            self._pool.begin("warm_up")  # Not waited for: any error here is raised by "build" too.
         return layout
 
     def _submit(

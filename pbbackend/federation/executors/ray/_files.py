@@ -31,7 +31,8 @@ def collect(code: Iterable[str], listed: Iterable[str]) -> Bundle:
     code = list(code)
     named = [Path(where) for where in code if where.endswith(".py") and not _is_installed(where)]
     finder = _ImportFinder(sorted({str(path.parent) for path in named}))
-    finder.follow([where for where in code if not where.endswith(".py")], [*named, *_walk(listed)])
+    listed_files = list(_walk(listed))
+    finder.follow([where for where in code if not where.endswith(".py")], [*named, *listed_files])
     if (size := sum(path.stat().st_size for path in finder.files)) > MAX_BYTES:
         largest = max(finder.files, key=lambda path: path.stat().st_size)
         raise ConfigError(
@@ -41,13 +42,16 @@ def collect(code: Iterable[str], listed: Iterable[str]) -> Bundle:
     contents = {str(path): path.read_bytes() for path in sorted(finder.files)}
     order = {os.path.abspath(entry): place for place, entry in reversed(list(enumerate(sys.path)))}
     # Also the folders of listed modules, which no import statement may have led to.
-    import_path = finder.import_path | {str(path.parent) for path in finder.files if path.suffix == ".py"} & set(order)
+    import_path = finder.import_path | {str(path.parent) for path in listed_files if path.suffix == ".py"} & set(order)
     return Bundle(contents, sorted(import_path, key=lambda entry: order.get(entry, len(order))), os.getcwd())
 
 
 def install(bundle: Bundle, folder: Path) -> str:
-    """Returns what goes before a path of the parent's to find it here: nothing, if the same files are in place."""
-    if all(_holds(Path(path), content) for path, content in bundle.contents.items()):
+    """Copies the files into the folder, unless this machine has the same files at the same paths.
+
+    Returns the prefix that turns a path of the parent's into the path to use here.
+    """
+    if all(_has_content(Path(path), content) for path, content in bundle.contents.items()):
         return ""
     for path, content in bundle.contents.items():
         copy = Path(f"{folder}{path}")
@@ -57,7 +61,7 @@ def install(bundle: Bundle, folder: Path) -> str:
     return str(folder)
 
 
-def _holds(path: Path, content: bytes) -> bool:
+def _has_content(path: Path, content: bytes) -> bool:
     try:
         return path.stat().st_size == len(content) and path.read_bytes() == content
     except OSError:

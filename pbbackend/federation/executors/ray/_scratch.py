@@ -20,9 +20,9 @@ def scratch_folder(hub: str) -> Iterator[Path]:
             if is_hub_name(its_hub := found.name.removeprefix(_PREFIX)):
                 remove_segments(its_hub)
                 shutil.rmtree(found)
-    unnamed = Path(tempfile.mkdtemp()).resolve()
-    with _locked(unnamed):  # Before it has the name by which others would take it for abandoned.
-        folder = unnamed.rename(unnamed.with_name(_PREFIX + hub))
+    temporary = Path(tempfile.mkdtemp()).resolve()
+    with _locked(temporary):  # Locked before it is renamed, or another actor could remove it as abandoned.
+        folder = temporary.rename(temporary.with_name(_PREFIX + hub))
         try:
             yield folder
         finally:

@@ -11,7 +11,7 @@ from pbbackend.config import Config
 from pbbackend.errors import Error, RunError, StubDied, StubError, StubTimeout
 from pbbackend.ipc import Arena, codec
 
-MOST_TASKS_A_STUB = 8
+MAX_TASKS_PER_STUB = 8
 
 _KINDS: dict[str, type[StubError]] = {kind.__name__: kind for kind in (StubError, StubDied, StubTimeout)}
 
@@ -40,8 +40,8 @@ class Failure(NamedTuple):
         details = {name: getattr(error, name) for name in Raised._fields} if isinstance(error, StubError) else {}
         return cls(type(error).__name__, str(error), details)
 
-    def without(self, root: str) -> Self:
-        """With the paths of a node's copies turned into the user's own."""
+    def with_user_paths(self, root: str) -> Self:
+        """Turns the paths of a node's copies, which are under `root`, back into the user's own."""
         details = {
             name: each.replace(root, "") if isinstance(each, str) else each for name, each in self.details.items()
         }
@@ -51,38 +51,38 @@ class Failure(NamedTuple):
         return _KINDS[self.kind](self.message, **self.details) if self.kind in _KINDS else RunError(self.message)
 
 
-class Order(NamedTuple):
+class Request(NamedTuple):
     """A call to a Runner, on its way to a node."""
 
-    lane: int
+    slot_index: int  # Which of the node's slots it uses. It also matches the response to the request.
     method: str
     packed: bytes
-    version: tuple[int, int] | None  # Which mirror of the parent's arenas holds it, and its number.
-    outline: tuple[bytes, int, bytes] | None  # Of its slot.
+    version: tuple[int, int] | None  # The index of the arena that holds the weights, and their version.
+    outline: tuple[bytes, int, bytes] | None  # The layout of its slot, without the values.
     timeout_s: float | None
 
 
-class Batch(NamedTuple):
-    orders: list[Order]
+class RequestBatch(NamedTuple):
+    requests: list[Request]
     versions: list[tuple[int, int]]  # Those that the node has not been sent before.
 
 
-class Done(NamedTuple):
-    lane: int
+class Response(NamedTuple):
+    slot_index: int
     seconds: float
     result: bytes | None
     files: dict[str, bytes]  # What it wrote for the run's folder.
     failure: Failure | None
 
 
-class Reply(NamedTuple):
-    """With all that the node logged before `until_s` and has not sent yet, which covers all of these results."""
+class ResponseBatch(NamedTuple):
+    """`records` is all that the node logged before `until_s` and has not sent yet, including all from these calls."""
 
-    results: list[Done]
+    responses: list[Response]
     records: bytes
     until_s: float
-    is_spent: bool  # Every stub has used up its restarts.
-    is_last: bool
+    is_out_of_restarts: bool  # Every stub has used up its restarts.
+    is_last: bool  # The node has stopped.
 
 
 class Platform(NamedTuple):
@@ -108,7 +108,7 @@ class Settings(NamedTuple):
     """What the driver needs of the config."""
 
     address: str | None
-    local_folder: str | None  # For a Ray of the run's own.
+    local_folder: str | None  # The home and temporary folder of Ray, if the run starts one itself.
     wait_s: float
     stubs: int | None
     threads: int
@@ -136,7 +136,7 @@ class Settings(NamedTuple):
 Outcome = tuple[bytes | None, Failure | None]  # A Runner's packed result, or why there is none.
 
 
-class Job(NamedTuple):
+class Call(NamedTuple):
     """A call to a Runner, while the driver has it. The arenas are the parent's."""
 
     method: str
@@ -146,7 +146,7 @@ class Job(NamedTuple):
     timeout_s: float | None
     outcome: Future[Outcome]
 
-    def end(self, result: bytes | None, failure: Failure | None) -> None:
-        """The first word stands."""
+    def set_outcome(self, result: bytes | None, failure: Failure | None) -> None:
+        """Does nothing if the outcome is already set."""
         if not self.outcome.done():
             self.outcome.set_result((result, failure))

@@ -11,20 +11,24 @@ from typing import Any
 
 from pbbackend._util.deadline import Deadline
 from pbbackend.errors import RunError
-from pbbackend.federation.executors.ray.wire import Settings
+from pbbackend.federation.executors.ray._messages import Settings
 
 _RETRY_S = 0.25
-# The nodes' records come by way of their hubs.
+# Ray need not forward the nodes' output: their hubs send it.
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 # Ray sends what is over 100 KB by way of its object store, at milliseconds of processor time for each object. These
 # raise that limit in the run's own processes. A Ray that does not know them is only slower.
-IN_MESSAGES = dict.fromkeys(["RAY_max_direct_call_object_size", "RAY_task_rpc_inlined_bytes_limit"], str(20 << 20))
+INLINE_OBJECT_LIMITS = dict.fromkeys(
+    ["RAY_max_direct_call_object_size", "RAY_task_rpc_inlined_bytes_limit"], str(20 << 20)
+)
 
 
 def prepare(settings: Settings) -> None:
-    """Before Ray is imported, which is when it reads some of these."""
-    os.environ.update(IN_MESSAGES, RAY_USAGE_STATS_ENABLED="0", RAY_COLOR_PREFIX="0")
+    """Sets the environment. Call it before importing Ray, which reads some of these variables at import."""
+    os.environ.update(INLINE_OBJECT_LIMITS, RAY_USAGE_STATS_ENABLED="0", RAY_COLOR_PREFIX="0")
+    # Under `uv run`, Ray would upload the working folder to the cluster, and that is about to be the whole disk.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     for name in "PBBACKEND_HUB", "PBBACKEND_STUB":
         os.environ.pop(name, None)
     os.chdir("/")  # Ray has its workers import from the driver's folder, where a node may have older files.
@@ -38,19 +42,20 @@ def prepare(settings: Settings) -> None:
         PBBACKEND_HOME=str(Path.home()),
         PYTHONUSERBASE=site.getuserbase(),
         HOME=settings.local_folder,
+        RAY_TMPDIR=settings.local_folder,
     )
     # Without this file in its home, Ray asks three clouds' metadata servers where it is, even with statistics off.
     Path(settings.local_folder, "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
 def restore_home() -> None:
-    """In an actor of the run's own Ray, so that users' code finds its caches."""
+    """Undoes the change of HOME by `prepare`, in an actor, so that users' code finds its caches."""
     if home := os.environ.pop("PBBACKEND_HOME", None):
         os.environ["HOME"] = home
 
 
-def join(settings: Settings) -> None:
-    """On the main thread: the processes of the run's own Ray end with the thread that started them."""
+def connect(settings: Settings) -> None:
+    """Call it on the main thread: the processes of the run's own Ray end with the thread that started them."""
     import ray
 
     if settings.address is None:
@@ -59,8 +64,6 @@ def join(settings: Settings) -> None:
             num_cpus=len(os.sched_getaffinity(0)),
             resources={"TPU": 0},  # It would ask a metadata server about any that it found.
             include_dashboard=False,
-            _node_ip_address="127.0.0.1",
-            _temp_dir=settings.local_folder,
             **_QUIET,
         )
         return
@@ -78,7 +81,7 @@ def join(settings: Settings) -> None:
 
 
 def _wait_for_answer(address: str, wait_s: float) -> None:
-    """Ray would try for minutes, and not say why it fails."""
+    """Waits until the port takes connections. Ray would try for minutes, and not say why it fails."""
     host, _, port = address.rpartition(":")
     deadline = Deadline(wait_s)
     while True:
