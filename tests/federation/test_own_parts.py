@@ -42,15 +42,15 @@ class Squared:
     def __call__(self, output, target):
         return (output - target).square().mean()
 
-def hasty(parameters, lr):
+def tripled_sgd(parameters, lr):
     return torch.optim.SGD(parameters, lr=3 * lr)
 
-class Generous(Client):
+class AddsOne(Client):
     def train(self, reg=None):
         super().train(reg)
         self.model.w.data += 1
 
-class Timid(Strategy):
+class PartialStep(Strategy):
     def __init__(self, share):
         self.share = share
     def apply(self, weights, mean_delta):
@@ -63,9 +63,9 @@ def test_every_part_can_be_named_in_a_config(tmp_path):
     (tmp_path / "run.toml").write_text("""
         data.source = "every_part.py:samples"
         model = {name = "every_part.py:Net", args = {start = 10.0}}
-        clients = {total = 2, class = "every_part.py:Generous"}
-        train = {rounds = 1, loss = "every_part.py:Squared", optimizer = "every_part.py:hasty"}
-        strategy = {name = "every_part.py:Timid", args = {share = 0.5}}
+        clients = {total = 2, class = "every_part.py:AddsOne"}
+        train = {rounds = 1, loss = "every_part.py:Squared", optimizer = "every_part.py:tripled_sgd"}
+        strategy = {name = "every_part.py:PartialStep", args = {share = 0.5}}
     """)
     result = Federation(Config.load(tmp_path / "run.toml"), out=tmp_path / "out").run()
     assert result.load_weights()["w"].item() == pytest.approx(9.6)
@@ -77,7 +77,7 @@ def test_every_part_can_be_defined_in_a_guarded_script(box):
         if __name__ == "__main__":
             import functools
             config = Config.from_dict({"clients": {"total": 2}, "train": {"rounds": 1}})
-            parts = dict(data=samples, loss=Squared(), optimizer=hasty, client=Generous, strategy=Timid(0.5))
+            parts = dict(data=samples, loss=Squared(), optimizer=tripled_sgd, client=AddsOne, strategy=PartialStep(0.5))
             result = Federation(config, out="out", model=functools.partial(Net, 10.0), **parts).run()
             say(result.load_weights()["w"].item())
     """
@@ -88,17 +88,17 @@ UNGUARDED = """
 from pbbackend.tracking import TBWriter
 writer, plain_log, start = TBWriter(), logging.getLogger("plain"), torch.tensor(10.0)
 
-class Talkative(Generous):
+class Logging(AddsOne):
     def train(self, reg=None):
         log.info("by pb")
         plain_log.warning("by logging")
         writer.add_scalar("mine", 1.0, self.round)
         if self.client_id == 2:
-            raise ValueError("not today")
+            raise ValueError("on purpose")
         super().train(reg)
 
 config = Config.from_dict({"clients": {"total": 3, "min_reports": 2}, "train": {"rounds": 1}, "runtime": {"stubs": 1}})
-parts = dict(data=samples, loss=Squared(), optimizer=hasty, client=Talkative, strategy=Timid(0.5))
+parts = dict(data=samples, loss=Squared(), optimizer=tripled_sgd, client=Logging, strategy=PartialStep(0.5))
 say(Federation(config, out="out", model=lambda: Net(start.item()), **parts).run().load_weights()["w"].item())
 """
 
@@ -111,8 +111,8 @@ def test_every_part_can_be_defined_in_an_unguarded_script_and_keeps_its_file_and
         places = [(record["file"], record["line"]) for record in logs if record["message"] == text]
         assert places == [(str(script), line_with(script, text))] * 3
     (failure,) = logged(box / "out", "ERROR")
-    assert (failure["file"], failure["line"]) == (str(script), line_with(script, "not today"))
-    assert 'raise ValueError("not today")' in failure["exception"]
+    assert (failure["file"], failure["line"]) == (str(script), line_with(script, "on purpose"))
+    assert 'raise ValueError("on purpose")' in failure["exception"]
     assert any(point.get("tag") == "mine" for point in records(box / "out/metrics.jsonl"))
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 from datetime import datetime
 
@@ -35,8 +36,8 @@ def site(two_nodes):
 def settings(project):
     return {
         "model.name": f"{project}/app.py:Net",
-        "clients.class": f"{project}/app.py:Wanderer",
-        "clients.callbacks": [f"{project}/app.py:save_often"],
+        "clients.class": f"{project}/app.py:StatefulClient",
+        "clients.callbacks": [f"{project}/app.py:save_after_each_task"],
         "clients.per_round": 5,
         "clients.dropout": 0.05,
         "data.loading": "dynamic",
@@ -81,19 +82,19 @@ def test_records_arrive_with_their_node_and_the_users_own_file_and_line(scaffold
     ran = [row for row in table(out, "clients") if row["outcome"] != "dropped"]
     assert len(visits) == len(ran) + 1
 
-    failure, *_ = (record for record in logged(out, "ERROR") if "a bad day" in record["message"])
-    assert (failure["file"], failure["line"]) == (str(app), line_with(app, "a bad day"))
+    failure, *_ = (record for record in logged(out, "ERROR") if "a failure on purpose" in record["message"])
+    assert (failure["file"], failure["line"]) == (str(app), line_with(app, "a failure on purpose"))
     assert f'File "{app}"' in failure["exception"]
-    assert "pbbackend-node-" not in (out / "log.jsonl").read_text()
+    assert "pbbackend-node-" not in (out / "log.jsonl").read_text()  # The folder with a node's copies.
 
 
 def test_points_images_and_files_of_clients_reach_the_run_folder(scaffold):
     out, inline, _ = scaffold
-    assert curves(out) == curves(inline)
+    assert curves(out) == curves(inline) != {}
     workers = {point["worker"] for point in records(out / "metrics.jsonl") if point.get("tag") == "visits"}
     assert len(workers) == 2
-    assert files_in(out / "metrics.files") == files_in(inline / "metrics.files")
-    assert files_in(out / "models") == files_in(inline / "models")
+    assert files_in(out / "metrics.files") == files_in(inline / "metrics.files") != {}
+    assert files_in(out / "models") == files_in(inline / "models") != {}
 
 
 def test_a_run_leaves_nothing_on_its_nodes(scaffold):
@@ -102,14 +103,14 @@ def test_a_run_leaves_nothing_on_its_nodes(scaffold):
 
 def test_a_killed_node_costs_a_retry_and_a_node_that_joins_is_used(site, settings, tmp_path):
     settings = settings | {"strategy.name": "fedbuff", "strategy.buffer": 3, "train.rounds": 8}
-    doomed = len(site.nodes) - 1
-    first, third, fifth = site.hold(1), site.hold(3, doomed), site.hold(5, 0)
+    to_kill = len(site.nodes) - 1
+    first, third, fifth = site.hold(1), site.hold(3, to_kill), site.hold(5, 0)
     parent = site.start(settings, tmp_path / "ray")
-    site.gather(parent, first, 1, 0, doomed)
-    parent.until(lambda: site.is_held(3, doomed))
+    site.gather(parent, first, 1, 0, to_kill)
+    parent.until(lambda: site.is_held(3, to_kill))
     # A record does not wait for the end of its task.
     parent.until(lambda: "round=3] held" in (parent.out / "run.log").read_text())
-    site.nodes[doomed].kill()
+    site.nodes[to_kill].kill()
     third.unlink()
     newcomer = site.add_node()
     parent.until(lambda: (parent.out / "run.log").read_text().count("joins the run") == 3)
@@ -154,17 +155,17 @@ def test_a_killed_parent_resumes_to_the_same_bits_and_its_nodes_are_cleared(site
     until(lambda: not ours(site.nodes[worker]))
 
 
-def test_a_model_that_no_node_can_build_is_one_line_with_its_place(site, settings, project, tmp_path):
+def test_a_model_that_no_node_can_build_is_one_line_with_its_file_and_line(site, settings, project, tmp_path):
     app = project / "app.py"
     parent = site.start({"model.name": f"{app}:Unbuildable"}, tmp_path / "ray")
     last = parent.finish(1).splitlines()[-1]
-    assert f"ValueError: not like this ({app}:{line_with(app, 'not like this')})" in last
+    assert f"ValueError: cannot be built ({app}:{line_with(app, 'cannot be built')})" in last
     assert not parent.out.exists()
     assert ours(site.nodes[0]) == []
 
 
 def test_a_node_that_cannot_build_the_model_is_left_out_and_one_may_log_much_while_it_does(site, settings, tmp_path):
-    (site.signs / "chatter").touch()
+    (site.signs / "verbose").touch()
     (site.signs / f"broken-{len(site.nodes) - 1}").touch()
     hold = site.hold(1)
     parent = site.start(settings | {"train.rounds": 1}, tmp_path / "ray")
@@ -174,23 +175,28 @@ def test_a_node_that_cannot_build_the_model_is_left_out_and_one_may_log_much_whi
     (warning,) = said(parent.out, "WARNING")
     assert re.match(r"node \S+ is left out of the run: .*ImportError: no such library here", warning)
     assert column(parent.out, "history", "failed") == [0]
-    assert sum(text.startswith("chatter") for text in said(parent.out, "INFO")) == 600
+    assert sum(text.startswith("verbose") for text in said(parent.out, "INFO")) == 600
     assert ours(site.nodes[-1]) == []
 
 
 INTERRUPTED = """
 import signal, sys
 from pbbackend.federation import Config, Federation
+sys.path.append(sys.argv[3])
+import losses
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
-    Federation(Config.load(sys.argv[1]), out=sys.argv[2]).run()
+    Federation(Config.load(sys.argv[1]), out=sys.argv[2], loss=lambda *batch: losses.cross_entropy(*batch)).run()
 except KeyboardInterrupt:
-    sys.exit(130)
+    print("interrupted")
 """
 
 
 def test_ctrl_c_in_a_round_stops_the_nodes_and_a_stale_copy_on_one_is_not_used(site, settings, project, tmp_path):
+    """The program has no file, so its lambda goes by value, and the module that only the lambda uses is copied."""
     worker = len(site.nodes) - 1
+    (library := project.with_name("library")).mkdir()
+    (library / "losses.py").write_text("from torch.nn.functional import cross_entropy")
     if ISOLATED:
         stale = f"mkdir -p '{project}/parts' && echo 'raise SystemExit' > '{project}/parts/layers.py'"
         site.nodes[worker].run(["sh", "-c", stale])
@@ -203,29 +209,30 @@ def test_ctrl_c_in_a_round_stops_the_nodes_and_a_stale_copy_on_one_is_not_used(s
         INTERRUPTED,
         write_config(tmp_path / "run.json", settings | ray),
         tmp_path / "out",
+        library,
     ]
-    parent = site.cluster.head.start(command, cwd=project)
+    parent = site.cluster.head.start(command, cwd=project, stdout=subprocess.PIPE, text=True)
     until(lambda: site.is_held(1, 0) and site.is_held(1, worker))
     os.killpg(parent.pid, signal.SIGINT)
-    parent.wait()
+    assert parent.communicate()[0] == "interrupted\n"
     until(lambda: not (ours(site.nodes[0]) or ours(site.nodes[worker])))
     assert said(tmp_path / "out", "INFO").count("held") == 2
     assert logged(tmp_path / "out", "ERROR") == []
 
 
-@needs_isolation
-def test_the_data_and_each_version_cross_the_network_once_a_node(site, settings, project, tmp_path):
+@needs_isolation  # To count its traffic, and because "auto" would find any Ray on this machine.
+def test_auto_finds_the_cluster_and_the_data_and_each_version_cross_the_network_once(site, settings, project, tmp_path):
     rounds, model_bytes, data_bytes = 3, 4_000_000, 40_000 * (64 * 4 + 8)
     large = {
-        "data.source": f"{project}/app.py:noise",
-        "model.args": {"ballast": model_bytes // 4},
+        "data.source": f"{project}/app.py:large_data",
+        "model.args": {"extra_parameters": model_bytes // 4},
         "train.rounds": rounds,
     }
     large |= {"clients.total": 12, "clients.per_round": 12, "clients.callbacks": [], "clients.dropout": 0}
     worker = len(site.nodes) - 1
     before = site.nodes[worker].traffic()
     holds = [site.hold(round) for round in range(1, rounds + 1)]
-    parent = site.start(settings | large, tmp_path / "ray")
+    parent = Parent(site.cluster.head, settings | large | {"runtime.address": "auto"}, tmp_path / "ray")
     for round, hold in enumerate(holds, 1):
         site.gather(parent, hold, round, 0, worker)
     parent.finish()
@@ -242,10 +249,3 @@ def test_a_wrong_token_is_named_as_the_cause(site, tmp_path, monkeypatch):
     monkeypatch.setitem(site.cluster.head.environment, "RAY_AUTH_TOKEN", "another")
     errors = site.start({}, tmp_path / "out").finish(1)
     assert f"Ray at {site.cluster.address} cannot be used: AuthenticationError" in errors
-
-
-@needs_isolation  # Otherwise it would find any Ray on this machine.
-def test_auto_finds_the_cluster_that_this_machine_is_in(site, tmp_path):
-    parent = Parent(site.cluster.head, {"runtime.address": "auto", "train.rounds": 1}, tmp_path / "out")
-    parent.finish()
-    assert any(" joins the run " in text for text in said(parent.out, "INFO"))

@@ -1,6 +1,7 @@
 """With no address, a run starts a Ray of its own."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -53,13 +54,23 @@ def net():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
 
 
+def uv_run(folder):
+    """The start of a command that Ray takes for `uv run`, since it goes by the command lines of its ancestors.
+
+    Ray's support for uv rejects the option, so if that support is on, the run fails before anything is uploaded.
+    """
+    (folder / "uv").symlink_to(shutil.which("bash"))
+    (folder / "run").write_text('"${@:2}"; exit')
+    return [folder / "uv", "run", "--offline=1"]
+
+
 def listening(machine):
     rows = [line.split() for name in ("tcp", "tcp6") for line in machine.network_table(name).splitlines()[1:]]
     return {row[1].partition(":")[0] for row in rows if row[3] == "0A"}
 
 
 def neighbours(machine):
-    """Whom it has tried to reach. All that is not local goes by way of a gateway, which it would have to look for."""
+    """Its ARP table. Any packet for another machine, or for the gateway, leaves an entry there."""
     return machine.network_table("arp").splitlines()[1:]
 
 
@@ -70,19 +81,21 @@ def own(tmp_path_factory):
     write_config(folder / "run.json", {"runtime.executor": "ray", "runtime.stubs": 2})
     with Network(isolated=ISOLATED) as network:
         machine = network.add_machine()
-        if ISOLATED:  # The run must see to all of this itself. Nothing could leave the test's network if it did not.
+        if ISOLATED:  # The run must set all of this itself. If it does not, nothing can leave the test's network.
             Path(machine.environment["HOME"], "ray_bootstrap_config.yaml").unlink()
             for name in "RAY_USAGE_STATS_ENABLED", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN":
                 del machine.environment[name]
         env = {"RAY_ADDRESS": "127.0.0.1:9"}
-        with machine.start([sys.executable, "host.py"], cwd=folder, env=env, stdin=-1, stdout=-1, text=True) as host:
+        with machine.start(
+            [*uv_run(folder), sys.executable, "host.py"], cwd=folder, env=env, stdin=-1, stdout=-1, text=True
+        ) as host:
             assert host.stdout.readline() == "\n"
             seen = {"listening": listening(machine)} if ISOLATED else {}
             seen |= json.loads(host.communicate("\n")[0])
         yield machine, folder / "out", seen
 
 
-def test_it_gives_the_bits_of_a_local_run_and_users_code_keeps_its_home(own, tmp_path):
+def test_under_uv_run_it_gives_the_bits_of_a_local_run_and_users_code_keeps_its_home(own, tmp_path):
     machine, out, _ = own
     assert json.loads((out / "summary.json").read_text())["weights_sha256"] == Runs(tmp_path)(model=net).weights_sha256
     homes = {record["message"] for record in logged(out, "INFO") if record["logger"] == "host"}
@@ -97,13 +110,13 @@ def test_it_leaves_the_host_as_it_was_and_nothing_behind(own):
 
 
 @needs_isolation
-def test_it_listens_only_on_loopback_and_calls_nobody(own):
+def test_it_listens_only_on_loopback_and_contacts_no_other_machine(own):
     machine, _, seen = own
     loopback = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
     assert set() < seen["listening"] <= loopback
     assert neighbours(machine) == []
 
     # The check can fail: this address is in the test's own network, and nobody has it.
-    knock = "import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b'', ('10.77.0.254', 9))"
-    machine.run([sys.executable, "-c", knock])
+    send_packet = "import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b'', ('10.77.0.254', 9))"
+    machine.run([sys.executable, "-c", send_packet])
     until(lambda: neighbours(machine))

@@ -23,20 +23,20 @@ log.info("imported")
 
 
 class Net(nn.Sequential):
-    def __init__(self, ballast=1):
+    def __init__(self, extra_parameters=1):
         if "SIGNS" in os.environ and Path(os.environ["SIGNS"], f"broken-{os.environ['MACHINE']}").exists():
             raise ImportError("no such library here")
-        if "SIGNS" in os.environ and Path(os.environ["SIGNS"], "chatter").exists():
+        if "SIGNS" in os.environ and Path(os.environ["SIGNS"], "verbose").exists():
             for _ in range(600):
-                log.info("chatter " * 1000)
+                log.info("verbose " * 1000)
         width = json.loads(Path(__file__).with_name("width.json").read_text())
         super().__init__(nn.Flatten(), *hidden_layers(width), nn.Linear(width, 10))
-        self.ballast = nn.Parameter(torch.rand(ballast))
+        self.unused = nn.Parameter(torch.rand(extra_parameters))
 
 
 class Unbuildable(nn.Module):
     def __init__(self):
-        raise ValueError("not like this")
+        raise ValueError("cannot be built")
 
 
 def is_first_to(path):
@@ -47,8 +47,11 @@ def is_first_to(path):
     return True
 
 
-class Wanderer(Client):
-    """Its weights depend on its state and on every global generator. It does as the files in SIGNS say."""
+class StatefulClient(Client):
+    """Its weights depend on its state and on every global generator.
+
+    Files in the folder SIGNS tell it to kill its stub, or to wait in a round.
+    """
 
     def train(self, reg=None):
         self.state["visits"] = self.state.get("visits", 0) + 1
@@ -59,11 +62,11 @@ class Wanderer(Client):
         super().train(reg)
         self.model[-1].bias.data += 0.01 * self.state["drift"] * (random.random() + np.random.rand())
         if self.client_id == 1 and self.state["visits"] == 2:
-            raise ValueError("a bad day")
+            raise ValueError("a failure on purpose")
         if "SIGNS" in os.environ:
-            self.obey(Path(os.environ["SIGNS"]))
+            self.follow_signs(Path(os.environ["SIGNS"]))
 
-    def obey(self, signs):
+    def follow_signs(self, signs):
         (signs / f"worked-{os.environ['MACHINE']}").touch()
         if self.round == 3 and (signs / "die").exists() and is_first_to(signs / "died"):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -82,11 +85,11 @@ class Halving(Strategy):
         weights.add_(mean_delta, alpha=0.5)
 
 
-def save_often():
+def save_after_each_task():
     return SaveModel(Event.ON_TRAIN_END)
 
 
-def noise():
+def large_data():
     generator = np.random.default_rng(0)
     x, y = generator.random((40_000, 8, 8), np.float32), generator.integers(0, 10, 40_000)
     return Dataset(x[100:], y[100:], x[:100], y[:100], scale=1, classes=10)
