@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.tensorboard import SummaryWriter
 
@@ -18,7 +18,10 @@ from common.command import Parser, count, invocation
 from common.tables import print_table
 from pbbackend.federation import Config, Federation
 from pbbackend.tracking import MetricsSink, TBWriter, TensorBoardReceiver, read_metrics
-from pbbackend.training import Callback, Context
+from pbbackend.training import Callback
+
+if TYPE_CHECKING:
+    from pbbackend.training import Context
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "fashion_mnist.toml"
 
@@ -95,10 +98,10 @@ def is_tracked(round: int) -> bool:
 
 
 class ScalarOnEveryBatch(Callback):
-    def on_train_start(self, context: Context) -> None:
+    def on_train_start(self, context: "Context") -> None:
         self.writer = TBWriter() if is_tracked(context.round) else None
 
-    def on_batch_end(self, context: Context) -> None:
+    def on_batch_end(self, context: "Context") -> None:
         if self.writer is not None:
             self.writer.add_scalar("batch", context.metrics["loss"], context.global_step)
 

@@ -12,10 +12,14 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pbbackend as pb
 from pbbackend.tracking import MetricsSink, TBWriter, read_metrics
 from reactionbench.timing import fork, have_ended, require, seconds_until
+
+if TYPE_CHECKING:
+    from pbbackend.training import Context
 
 _IDLE_S = 3
 _ROUNDS = 60
@@ -99,17 +103,17 @@ def point_in_file() -> float:
 
 def _round_s(silent_server: socket.socket | None) -> float:
     from pbbackend.federation import Config, Federation  # They import torch, which no other measurement should have.
-    from pbbackend.training import Callback, Context
+    from pbbackend.training import Callback
 
     ends: list[float] = []
 
     class Timer(Callback):
-        def on_round_end(self, context: Context) -> None:
+        def on_round_end(self, context: "Context") -> None:
             if silent_server and not ends:
                 require(select.select([silent_server], [], [], 60)[0], "MLflow made no request")
             ends.append(time.perf_counter())
 
-        def on_train_end(self, context: Context) -> None:
+        def on_train_end(self, context: "Context") -> None:
             if silent_server:
                 silent_server.close()  # Or the run's end would wait for the request to time out.
 

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.applications import Starlette
@@ -24,11 +25,14 @@ import pbbackend as pb
 from pbbackend.federation import Federation
 from pbbackend.serving import LiveModel
 from pbbackend.tracking import MetricsSink
-from pbbackend.training import Callback, Context
+from pbbackend.training import Callback
 from soakbench import workload
 from soakbench.counters import CallCounter
 from soakbench.plan import RING_BYTES, ROUNDS_A_SECOND, STUBS, WRITERS, Plan
 from soakbench.processes import SERVING_VARIABLE
+
+if TYPE_CHECKING:
+    from pbbackend.training import Context
 
 _ROTATE_BYTES = 16 << 20
 
@@ -40,7 +44,7 @@ class Pace(Callback):
         self.go = threading.Event()
         self._began_at: float | None = None
 
-    def on_round_start(self, context: Context) -> None:
+    def on_round_start(self, context: "Context") -> None:
         self.go.wait()
         self._began_at = self._began_at or time.monotonic()
         time.sleep(max(self._began_at + context.round / ROUNDS_A_SECOND - time.monotonic(), 0))

@@ -2,18 +2,22 @@
 
 import json
 import os
+from typing import TYPE_CHECKING
 
 from pbbackend.federation import Federation
-from pbbackend.training import Callback, Context
+from pbbackend.training import Callback
 from soakbench import workload
 from soakbench.plan import INPUTS, Plan
+
+if TYPE_CHECKING:
+    from pbbackend.training import Context
 
 
 class Answers(Callback):
     def __init__(self) -> None:
         self.by_version: list[list[str]] = []
 
-    def on_round_end(self, context: Context) -> None:
+    def on_round_end(self, context: "Context") -> None:
         model = context.model
         self.by_version.append([workload.answer(model, input_id) for input_id in range(INPUTS)])
 
