@@ -162,7 +162,7 @@ def _source_of(module: ModuleType) -> Source | None:
     return Source(getattr(module.__spec__, "name", module.__name__), file)
 
 
-def _find(module: ModuleType, path: Sequence[str]) -> Any:
+def _find(module: object, path: Sequence[str]) -> object:
     return functools.reduce(lambda found, name: getattr(found, name, None), path, module)
 
 
