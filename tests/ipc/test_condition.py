@@ -10,7 +10,7 @@ from support.logs import until
 
 
 def waiting(child, condition):
-    """The child speaks with the lock held, so once the lock is free it is inside its wait."""
+    """The child sends its message with the lock held, so once the lock is free it is inside its wait."""
     child.receive()
     with condition:
         return child

@@ -1,4 +1,4 @@
-"""A hub's life, and what it does to the program around it."""
+"""Starting and closing a hub, and what it does to the program around it."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""Living with `logging`: into the hub, out of it, and without one."""
+"""Working with `logging`: into the hub, out of it, and without one."""
 
 import inspect
 import logging
