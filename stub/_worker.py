@@ -117,10 +117,7 @@ def _failure(error: BaseException) -> Outgoing:
 
 
 def _serve(channel: Channel, worker: _Worker, capture: Capture) -> None:
-    """Acts on each kind of message from the parent, until Stop.
-
-    A signal handler that raises between calls ends the stub: there is no call to answer.
-    """
+    """Answers each Call, until Stop. A signal handler that raises between calls ends the stub: no call can fail."""
     pid = os.getpid()
     while (frame := channel.receive()).kind is not messages.Stop:
         try:

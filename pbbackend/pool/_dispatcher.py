@@ -14,8 +14,9 @@ from pbbackend.pool._exchange import Exchange
 from pbbackend.pool._future import FutureCall, FutureContext
 from pbbackend.pool._job_threads import JobThreads
 from pbbackend.pool._slot import Slot
+from pbbackend.pool._starter import StubSettings
 from pbbackend.pool._stub_table import StubTable
-from pbbackend.pool._supervisor import StubSettings, Supervisor
+from pbbackend.pool._supervisor import Supervisor
 
 _QUICK_CLOSE_S = 2.0
 _LEAST_JOIN_S = 1.0

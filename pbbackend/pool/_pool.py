@@ -19,7 +19,7 @@ from pbbackend.pool._dispatcher import Dispatcher
 from pbbackend.pool._future import FutureCall
 from pbbackend.pool._health import Health, StubHealth
 from pbbackend.pool._slot import Slot, stub_names
-from pbbackend.pool._supervisor import StubSettings
+from pbbackend.pool._starter import StubSettings
 from pbbackend.pool.channel import Outgoing
 
 

@@ -28,7 +28,7 @@ class Phase(enum.Enum):
 
 
 class Stub:
-    """Only the I/O loop changes it, but for `call` and `has_answered`, which the StubTable changes on any thread."""
+    """Only the I/O loop changes it, but for `call` (the StubTable, on any thread) and `has_answered` (its reader)."""
 
     def __init__(self, name: str, sink: Sink) -> None:
         self.name = name

@@ -9,24 +9,22 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 
 from pbbackend._util.deadline import Deadline
 from pbbackend._util.raised import Raised
-from pbbackend.errors import Error, StubDied, StubTimeout
+from pbbackend.errors import StubDied, StubTimeout
 from pbbackend.log import LogHub
 from pbbackend.pool import messages
 from pbbackend.pool._call import IO_LOOP, PendingCall
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._exchange import Exchange
 from pbbackend.pool._exit_report import Death, describe_death, describe_exit
-from pbbackend.pool._fork_server import ForkServer
-from pbbackend.pool._job_threads import JobThreads
 from pbbackend.pool._log_thread import LogThread
 from pbbackend.pool._output import Output
 from pbbackend.pool._slot import Slot
+from pbbackend.pool._starter import Starter, StubSettings
 from pbbackend.pool._stub import Phase, Stub
 from pbbackend.pool._stub_table import StubTable
 from pbbackend.pool.channel import Closed, Outgoing
@@ -36,14 +34,6 @@ _STACK_WAIT_S = 0.5
 _REPORT_WAIT_S = 3.0  # The log thread may be waiting for a stalled hub, and a call cannot wait with it.
 _STOP_POLL_S = 0.02
 _POOL_CLOSED = "the pool closed"
-_START_ERRORS = (OSError, ValueError, Error)
-
-
-@dataclass(frozen=True, kw_only=True)
-class StubSettings:
-    setup: Outgoing
-    preload: Sequence[str]
-    env: Mapping[str, str]
 
 
 class Supervisor:
@@ -54,13 +44,18 @@ class Supervisor:
         self._table = table
         self._loop = loop
         self._exchange = exchange
-        self._settings = settings
-        self._hub = hub
-        self._fork_server: ForkServer | None = None
-        self._setup_thread = JobThreads("pbbackend-setup", max_threads=1)
         self._stop_deadline: Deadline | None = None
         self._has_stopped = False
         self._logs = LogThread(hub)
+        self._starter = Starter(
+            table,
+            loop,
+            self._logs,
+            settings,
+            hub_name=hub.name,
+            on_fork_server_readable=self._read_fork_server,
+            on_failure=self._on_death,
+        )
         self._thread = threading.Thread(target=self._run, name="pbbackend-pool", daemon=True)
         try:
             self._thread.start()
@@ -100,7 +95,7 @@ class Supervisor:
             try:
                 self._table.close()
                 self._kill_all()
-                self._setup_thread.close(Deadline(None))
+                self._starter.close()
                 self._loop.run_jobs()
                 self._logs.close()
                 self._loop.run_jobs()
@@ -120,7 +115,7 @@ class Supervisor:
             if slot.stub is not None and self._is_due(slot.stub.signal_at, now):
                 self._send_next_signal(slot.stub)
             if not self._table.is_closing and self._is_due(slot.start_at, now):
-                self._start(slot)
+                self._starter.start(slot)
         if self._stop_deadline is not None:
             self._check_stop(self._stop_deadline)
 
@@ -160,67 +155,19 @@ class Supervisor:
             self._loop.stop()
         self._loop.check_at(time.monotonic() + min(deadline.left_s or _STOP_POLL_S, _STOP_POLL_S))
 
-    # Starting.
-
-    def _start(self, slot: Slot) -> None:
-        if self._fork_server is None:
-            preload, env = self._settings.preload, self._settings.env
-            try:
-                self._fork_server = ForkServer(hub=self._hub.name, preload=preload, env=env, sink=self._logs.sink)
-            except _START_ERRORS as error:
-                self._on_death(slot, f"could not be started: {error}")
-                return
-            self._loop.watch(self._fork_server.socket.fileno(), self._read_fork_server)
-            self._logs.follow(self._fork_server.output)
-        elif self._fork_server.is_ready:
-            slot.start_at = math.inf
-            if self._settings.setup.is_slow_to_copy:
-                self._setup_thread.run(partial(self._prepare, slot))
-            else:
-                self._prepare(slot)
-
-    def _prepare(self, slot: Slot) -> None:
-        """Makes a stub's channel and puts Setup in it. It shares nothing until it posts, so any thread can run it."""
-        stub = None
-        try:
-            stub = Stub(slot.name, self._logs.sink)
-            stub.channel.send(stub.channel.encode(self._settings.setup))
-        except Exception as error:
-            if stub is not None:
-                stub.discard()
-            self._loop.post(partial(self._on_death, slot, f"could not be started: {error}"))
-        else:
-            self._loop.post(partial(self._fork, slot, stub))
-
-    def _fork(self, slot: Slot, stub: Stub) -> None:
-        if self._fork_server is None or not self._fork_server.is_ready or self._table.is_closing:
-            stub.discard()
-            slot.start_at = 0
-            self._loop.check_at(0)
-            return
-        with self._table.lock:
-            slot.stub = stub
-            slot.restarts += slot.has_been_ready
-            self._table.stubs.append(stub)
-        try:
-            self._fork_server.send(messages.Fork(stub.name), stub.child_fds)
-        except OSError as error:
-            self._on_death(slot, f"could not be started: {error}")
-        finally:
-            stub.close_child_fds()
-
     # Messages.
 
     def _read_fork_server(self) -> None:
-        assert self._fork_server is not None
+        server = self._starter.fork_server
+        assert server is not None
         try:
-            message = self._fork_server.receive()
+            message = server.receive()
         except Closed:
             self._end_fork_server(has_died=True)
             return
         match message:
             case messages.Preloaded():
-                self._fork_server.is_ready = True
+                server.is_ready = True
                 self._loop.check_at(0)
             case messages.Forked(name, pid):
                 stub = self._table.slots[name].stub
@@ -283,8 +230,8 @@ class Supervisor:
             self._signal(stub, signal.SIGKILL)
 
     def _signal(self, stub: Stub, number: signal.Signals) -> None:
-        if self._fork_server is not None:
-            self._fork_server.send(messages.SendSignal(stub.name, number))
+        if (server := self._starter.fork_server) is not None:
+            server.send(messages.SendSignal(stub.name, number))
 
     def _kill_all(self) -> None:
         for stub in self._table.stubs:
@@ -292,12 +239,9 @@ class Supervisor:
         self._end_fork_server(has_died=False)
 
     def _end_fork_server(self, *, has_died: bool) -> None:
-        server, self._fork_server = self._fork_server, None
-        if server is None:
+        if self._starter.fork_server is None:
             return
-        self._loop.unwatch(server.socket.fileno())
-        code = server.close()
-        self._logs.close_output(server.output)
+        code, output = self._starter.end_fork_server()
         for slot in self._table.slots.values():
             if (stub := slot.stub) is None:
                 if slot.start_at == math.inf or self._table.is_closing:
@@ -307,9 +251,7 @@ class Supervisor:
             elif (has_died or code) and stub.pid is not None:  # The code is 0 in a host that reaps every child itself.
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(stub.pid, signal.SIGKILL)  # The fork server had no chance to.
-            self._on_death(
-                slot, f"ended with its fork server, which {describe_exit(code)}", server.output if code else None
-            )
+            self._on_death(slot, f"ended with its fork server, which {describe_exit(code)}", output if code else None)
 
     def _on_death(self, slot: Slot, cause: str, last_line_of: Output | None = None) -> None:
         """Has the death logged. Only then does its caller learn of it, and its slot become free."""
