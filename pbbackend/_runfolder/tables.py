@@ -88,7 +88,10 @@ class Table(Generic[_Row]):
         return TableWriter(folder / self.name, self._row._fields, keep_bytes)
 
     def read(self, folder: Path) -> Iterator[_Row | None]:
-        """Gives None for a damaged line, and for a last line with no end: a number in it may have lost digits."""
+        """Gives None for a damaged line, and for a last line with no end: a number in it may have lost digits.
+
+        A column that has a default may be missing, so that one can be added without a new format.
+        """
         readers = {name: _CELL_READERS[kind] for name, kind in self._row.__annotations__.items()}
         with (folder / self.name).open(encoding="utf-8", errors="replace") as file:
             rows = csv.reader((line if line.endswith("\n") else "\n" for line in file), quoting=csv.QUOTE_NONE)
@@ -97,10 +100,10 @@ class Table(Generic[_Row]):
                 try:
                     heading = next(rows) if heading is None else heading
                     cells = dict(zip(heading, next(rows), strict=True))
-                    yield self._row._make(read(cells[name]) for name, read in readers.items())
+                    yield self._row(**{name: read(cells[name]) for name, read in readers.items() if name in cells})
                 except StopIteration:
                     return
-                except (csv.Error, ValueError, KeyError):
+                except (csv.Error, ValueError, TypeError):
                     yield None
 
 

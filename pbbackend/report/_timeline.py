@@ -22,7 +22,7 @@ _UNUSED = {"dropped": "#c5cad3", "late": "#f0a63a", "failed": "#d92d3a", "unweig
 
 class Timeline(NamedTuple):
     chart: _charts.Chart
-    facts: tuple[tuple[str, str], ...]
+    figures: tuple[tuple[str, str], ...]
 
 
 def draw_timeline(tasks: Tasks) -> Timeline:
@@ -64,7 +64,7 @@ def draw_timeline(tasks: Tasks) -> Timeline:
         remarks.append(f"Only the first {len(drawn):,} of {len(of_listed):,} bars are drawn.")
     if remarks:
         remarks.append("The figures count every task.")
-    facts = {
+    figures = {
         "Tasks": f"{len(took_s):,}",
         "Median task": duration(float(np.median(took_s))),
         "Longest task": duration(took_s.max()),
@@ -73,9 +73,9 @@ def draw_timeline(tasks: Tasks) -> Timeline:
         ),
     }
     if (staleness := tasks.staleness[tasks.outcome == OUTCOMES.index("used")]).any():
-        facts["Staleness"] = f"mean {staleness.mean():.1f}, at most {staleness.max():,}"
+        figures["Staleness"] = f"mean {staleness.mean():.1f}, at most {staleness.max():,}"
     chart = _charts.Chart("Timeline of clients", _charts.svg(figure), tuple(keys), " ".join(remarks))
-    return Timeline(chart, tuple(facts.items()))
+    return Timeline(chart, tuple(figures.items()))
 
 
 def _until_s(tasks: Tasks) -> Column:

@@ -142,8 +142,8 @@ def test_clients_that_raise_in_stubs_are_traced_and_fail_the_command(box, pbback
 def test_a_signal_mid_round_ends_everything_and_the_run_resumes(box, pbbackend, number, strategy):
     mischief, out = box / "mischief", box / "my run"
     mischief.mkdir()
-    for deed in "hang", "die":
-        (mischief / deed).touch()
+    for action in "hang", "die":
+        (mischief / action).touch()
     write_config(box / "run.json", INTRICATE[strategy] | ON_STUBS)
     program = pbbackend("run", "run.json", "--out", out, env={"MISCHIEF": str(mischief)})
     until(lambda: list(mischief.glob("hanging-*")) and list(out.glob("checkpoints/round-000002.*")))

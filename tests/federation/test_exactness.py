@@ -29,19 +29,19 @@ def interrupt(round):
 
 
 @pytest.fixture
-def broken_off(run, tmp_path):
+def interrupted_run(run, tmp_path):
     """Runs until round 5 has been played, which is after the checkpoints of rounds 2 and 4."""
 
-    def broken_off(settings, **given):
+    def interrupted_run(settings, **given):
         with pytest.raises(Interrupted):
             run(settings, out=tmp_path / "broken", callbacks=[interrupt(5)], **given)
         return tmp_path / "broken"
 
-    return broken_off
+    return interrupted_run
 
 
 @pytest.mark.parametrize(("strategy", "stubs"), [("fedasync", 1), ("fedbuff", 2), ("scaffold", 4)])
-def test_stubs_that_dawdle_and_die_give_what_inline_gives(run, tmp_path, monkeypatch, strategy, stubs):
+def test_stubs_that_delay_and_die_give_what_inline_gives(run, tmp_path, monkeypatch, strategy, stubs):
     inline = run(INTRICATE[strategy] | TRACKED).out
     monkeypatch.setenv("MISCHIEF", str(tmp_path))
     out = run(INTRICATE[strategy] | TRACKED | ON_STUBS | {"runtime.stubs": stubs}).out
@@ -126,12 +126,12 @@ def files(folder):
 
 
 @pytest.mark.parametrize("name", ["fedavgm", "fedyogi", "fedprox", "fedasync"])
-def test_a_strategys_state_survives_a_resume(run, broken_off, name):
+def test_a_strategys_state_survives_a_resume(run, interrupted_run, name):
     settings = INTRICATE["scaffold"] | {"strategy.name": name}
-    assert outcome(run(settings, out=broken_off(settings), resume=True).out) == outcome(run(settings).out)
+    assert outcome(run(settings, out=interrupted_run(settings), resume=True).out) == outcome(run(settings).out)
 
 
-class Private(Strategy):
+class RandomStep(Strategy):
     """Draws noise, counts in a defaultdict, and steps through the tensor that it was shown at the start."""
 
     def start(self, weights, config):
@@ -145,20 +145,20 @@ class Private(Strategy):
         self.step_with(mean_delta + 0.01 * self.scale * torch.randn_like(weights))
 
 
-def test_a_strategy_that_draws_at_random_repeats_and_resumes(run, broken_off):
+def test_a_strategy_that_draws_at_random_repeats_and_resumes(run, interrupted_run):
     settings = {"clients.total": 30, "train.rounds": 7, "checkpoint.every": 2}
-    resumed = run(settings, out=broken_off(settings, strategy=Private), resume=True, strategy=Private)
-    assert outcome(resumed.out) == outcome(run(settings, strategy=Private).out)
+    resumed = run(settings, out=interrupted_run(settings, strategy=RandomStep), resume=True, strategy=RandomStep)
+    assert outcome(resumed.out) == outcome(run(settings, strategy=RandomStep).out)
     assert not any("do not hold" in text for text in said(resumed.out, "WARNING"))
 
 
 def test_a_resume_names_strategy_state_that_it_could_not_bring_back(run):
-    class Forgetful(Strategy):
+    class UnsavedSet(Strategy):
         def start(self, weights, config):
             self.config, self.met = config, set()
 
-    out = run(strategy=Forgetful).out
-    run({"train.rounds": 4}, out=out, resume=True, strategy=Forgetful)
+    out = run(strategy=UnsavedSet).out
+    run({"train.rounds": 4}, out=out, resume=True, strategy=UnsavedSet)
     (warning,) = said(out, "WARNING")
     assert warning.startswith("checkpoints do not hold the strategy's met: override state_dict")
 
@@ -176,8 +176,8 @@ def test_a_finished_run_can_be_given_more_rounds(run, strategy):
 
 
 @pytest.mark.parametrize("damaged", [[4], [2, 4]])
-def test_a_damaged_checkpoint_is_set_aside_for_an_earlier_one(run, broken_off, damaged):
-    out = broken_off(INTRICATE["scaffold"])
+def test_a_damaged_checkpoint_is_set_aside_for_an_earlier_one(run, interrupted_run, damaged):
+    out = interrupted_run(INTRICATE["scaffold"])
     for round in damaged:
         path = out / "checkpoints" / f"round-{round:06d}.safetensors"
         path.write_bytes(path.read_bytes()[:-100])
@@ -191,7 +191,7 @@ def test_a_damaged_checkpoint_is_set_aside_for_an_earlier_one(run, broken_off, d
         ({"train.lr": 0.2}, {}, "train.lr was 0.1, and is now 0.2"),
         ({"seed": 5}, {}, "seed was 1, and is now 5"),
         ({"train.rounds": 2}, {}, "train.rounds was 3, and is now 2"),
-        ({}, {"strategy": Private}, r'Federation\(strategy=\) was null, and is now "Private"'),
+        ({}, {"strategy": RandomStep}, r'Federation\(strategy=\) was null, and is now "RandomStep"'),
         ({}, {"data": [(torch.ones(1, 8, 8), label % 10) for label in range(200)]}, "the data was"),
     ],
 )

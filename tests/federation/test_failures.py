@@ -10,7 +10,7 @@ from pbbackend.errors import RunError
 from pbbackend.federation import Strategy
 from support import federation_parts
 from support.federation import ON_STUBS, column, line_with, logged, said, table
-from support.federation_parts import Adder, Hopeless, Noisy, Number, Raiser, Snoop, report_with
+from support.federation_parts import Adder, CrashesOrHangs, LeftoverChecker, Noisy, Number, Raiser, report_with
 
 THREE = {"clients.total": 3, "clients.per_round": 3, "train.rounds": 1}
 FOUR = {"clients.total": 4, "clients.per_round": 4, "train.rounds": 1}
@@ -23,7 +23,7 @@ def outcomes(result):
 @pytest.mark.parametrize("executor", ["stubs", "inline"])
 def test_nothing_passes_between_clients_on_one_worker(run, executor):
     settings = THREE | {"runtime.executor": executor, "runtime.stubs": 1, "train.momentum": 0.9, "train.rounds": 2}
-    result = run(settings, model=Number, client=Snoop)
+    result = run(settings, model=Number, client=LeftoverChecker)
     assert [text for text in said(result.out, "INFO") if text.startswith("saw")] == ["saw 10.0"] * 3 + ["saw 13.0"] * 3
     assert said(result.out, "ERROR") == []
     assert result.load_weights()["w"] == 16
@@ -91,7 +91,7 @@ def test_an_update_with_no_weight_is_left_out_by_name(run, weight):
 
 def test_a_client_that_always_crashes_or_hangs_is_given_up_on(run):
     settings = FOUR | ON_STUBS | {"clients.retries": 1, "clients.timeout_s": 4.0}
-    result = run(settings, model=Number, client=Hopeless)
+    result = run(settings, model=Number, client=CrashesOrHangs)
     assert outcomes(result) == {0: "failed", 1: "used", 2: "used", 3: "failed"}
     assert result.load_weights()["w"] == 10 + (2 + 6) / 2
     starts = [record["fields"] for record in logged(result.out, "INFO") if record["message"] == "saw 10.0"]
@@ -105,7 +105,7 @@ def test_a_client_that_always_crashes_or_hangs_is_given_up_on(run):
 def test_a_failed_attempt_leaves_the_clients_state_as_it_was(run):
     seen = []
 
-    class Diarist(Adder):
+    class RoundRecorder(Adder):
         def train(self, reg=None):
             if self.client_id == 0:
                 seen.append(list(self.state.setdefault("rounds", [])))
@@ -113,7 +113,7 @@ def test_a_failed_attempt_leaves_the_clients_state_as_it_was(run):
                 assert self.round != 2
                 self.model.w.data += math.inf if self.round == 3 else 0
 
-    run(THREE | {"train.rounds": 5}, model=Number, client=Diarist)
+    run(THREE | {"train.rounds": 5}, model=Number, client=RoundRecorder)
     assert seen == [[], [1], [1], [1], [1, 4]]
 
 

@@ -55,7 +55,7 @@ def test_eight_stubs_train_a_100_mb_model_with_64_mb_of_shared_memory(box):
     program = box.start(
         """
         from pbbackend.federation import Config, Federation
-        weights = Federation(Config.load("run.json"), out="out").run().load_weights()["ballast"]
+        weights = Federation(Config.load("run.json"), out="out").run().load_weights()["padding"]
         say([weights.nbytes, bool((weights[:10] != 1).all())])
         """,
         env=FINDS_PARTS,

@@ -105,9 +105,9 @@ def test_a_huge_run_gives_a_small_page_that_keeps_its_extremes_and_says_what_it_
     (bare / "history.csv").write_text(HISTORY + "".join(rows))
     rows = [f"{n},{n // 10},{n},{n},{n + (900 if n == 77_777 else 1)},0,used\n" for n in range(many)]
     (bare / "clients.csv").write_text("task,round,client,start_s,finish_s,staleness,outcome\n" + "".join(rows))
-    facts = {"format": 1, "clients": 2 * many, "dynamic": False, "kind": "classes", "labels": 1000, "names": None}
+    info = {"format": 1, "clients": 2 * many, "dynamic": False, "kind": "classes", "labels": 1000, "names": None}
     tensors = {"client": np.arange(many), "label": np.arange(many) % 1000, "samples": np.ones(many, np.uint8)}
-    safetensors.numpy.save_file(tensors, bare / "labels.safetensors", {"pbbackend": json.dumps(facts)})
+    safetensors.numpy.save_file(tensors, bare / "labels.safetensors", {"pbbackend": json.dumps(info)})
     page = report(bare)
 
     assert page.path.stat().st_size < 500_000

@@ -32,18 +32,18 @@ def test_it_has_the_labels_that_clients_are_given(run, settings):
         def train(self, reg=None):
             given.update((self.client_id, label) for label in self.trainset[:][1].tolist())
 
-    facts, rows = saved(run(settings | {"clients.per_round": 6, "train.rounds": 1}, client=Counting).out)
+    info, rows = saved(run(settings | {"clients.per_round": 6, "train.rounds": 1}, client=Counting).out)
     assert rows == sorted((*pair, count) for pair, count in given.items())
     dynamic = "data.loading" in settings
-    assert facts == {"format": 1, "clients": 6, "dynamic": dynamic, "kind": "classes", "labels": 10, "names": None}
+    assert info == {"format": 1, "clients": 6, "dynamic": dynamic, "kind": "classes", "labels": 10, "names": None}
 
 
 def test_of_a_great_many_clients_only_a_few_draw_their_samples_for_it(run, monkeypatch):
     asked, indices = [], Split.indices
     monkeypatch.setattr(Split, "indices", lambda *arguments: asked.append(1) or indices(*arguments))
-    facts, rows = saved(run({"clients.total": 100_000, "train.rounds": 1}).out)
+    info, rows = saved(run({"clients.total": 100_000, "train.rounds": 1}).out)
     assert {client for client, _, _ in rows} == set(range(1437 // 20 + 200))
-    assert facts["clients"] == 100_000
+    assert info["clients"] == 100_000
     assert len(asked) == 200 + 3
 
 
@@ -59,8 +59,8 @@ def test_real_targets_are_counted_by_range(run, tmp_path, targets, expected, tot
     x, y = np.ones((40, 3), np.float32), targets.reshape(40, -1).astype(np.float32)
     np.savez(tmp_path / "data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
     settings = {"data.source": str(tmp_path / "data.npz"), "data.size": None, "train.loss": "mse", "train.rounds": 1}
-    facts, rows = saved(run(settings | {"train.lr": 1e-4}).out)
-    assert facts == {"format": 1, "clients": 6, "dynamic": False, **expected}
+    info, rows = saved(run(settings | {"train.lr": 1e-4}).out)
+    assert info == {"format": 1, "clients": 6, "dynamic": False, **expected}
     _, labels, samples = zip(*rows, strict=True)
     assert np.bincount(labels, samples).tolist() == totals
 

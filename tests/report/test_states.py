@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from pbbackend._runfolder.status import State, Status, write_status
 from pbbackend.errors import RunError
 from pbbackend.report._problems import read_problems
 from pbbackend.tracking import TBWriter
@@ -48,6 +49,7 @@ def test_a_resumed_run_has_each_round_once_and_no_image_of_a_failed_attempt(run,
     seen.append("failure")
     run(settings | {"log.level": level}, out=out, client=Painter, resume=True)
     (out / "summary.json").unlink()  # As if it were killed at the very end.
+    write_status(out, Status(State.RUNNING))
     page = report(out)
     assert page.states == ["interrupted"]
     assert page.charts("Test loss by round")[0].curve(0)[0] == pytest.approx([1, 2, 3, 4], abs=1e-4)
@@ -88,8 +90,8 @@ def test_a_torn_end_of_every_file_costs_only_that_end(folder, report):
     page = report(folder)
     assert page.charts("Test loss by round")[0].curve(0)[1] == pytest.approx(losses[:-1], abs=1e-4)
     assert "Tasks11" in page.text("timeline")
-    for name in "history.csv", "clients.csv", "log.jsonl", "summary.json", "config.json", "labels.safetensors":
-        assert name in page.text("runs")
+    names = "history.csv clients.csv log.jsonl summary.json status.json config.json labels.safetensors"
+    assert [name for name in names.split() if name not in page.text("runs")] == []
 
 
 @pytest.mark.parametrize("way", ["link", "linked folder", "relative", "absolute"])

@@ -1,6 +1,7 @@
 """Users' text stays text, in the file and in a browser."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -8,10 +9,12 @@ import safetensors
 import safetensors.numpy
 from playwright.sync_api import sync_playwright
 
+from pbbackend._runfolder.status import State, Status, write_status
+
 MARKUP = "\"'><script>document.title='ran'</script><img src=x onerror=alert(1)> {{ 7*7 }} $\\frac{$ &amp; 猫"
 ODD = "\x00\x1b[31m\r\u202e\u200f"
 SPELT = r"\x00\x1b[31m\r\u202e\u200f"
-FAILURE = {"logger": "pbbackend.federation", "time": "2200-01-01T00:00:00.000000Z"}
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 QUIET += ["--disable-component-update", "--disable-sync"]
 
@@ -20,8 +23,9 @@ QUIET += ["--disable-component-update", "--disable-sync"]
 def awkward(folder, log_line):
     """A run with such text in every place that takes a user's."""
     text = MARKUP + ODD
-    said = log_line(f"{text}\ud800", file=text.replace("/", ""), worker=text, exception=f"</pre></details>{text}")
-    (folder / "log.jsonl").write_text(said + log_line(f"the run failed: {text}", **FAILURE))
+    logged = log_line(f"{text}\ud800", file=text.replace("/", ""), worker=text, exception=f"</pre></details>{text}")
+    (folder / "log.jsonl").write_text(logged)
+    write_status(folder, Status(State.FAILED, text))
     (folder / "summary.json").unlink()
     metrics = folder / "metrics.jsonl"
     metrics.write_text(metrics.read_text().replace('"inputs"', json.dumps(text)))
@@ -30,8 +34,8 @@ def awkward(folder, log_line):
     (folder / "config.json").write_text(json.dumps(config))
     labels = folder / "labels.safetensors"
     with safetensors.safe_open(labels, "numpy") as file:
-        facts = json.loads(file.metadata()["pbbackend"]) | {"names": [f"<b>$\\frac{{$ 猫{ODD}\ud800"] * 10}
-    labels.write_bytes(safetensors.numpy.save(safetensors.numpy.load_file(labels), {"pbbackend": json.dumps(facts)}))
+        info = json.loads(file.metadata()["pbbackend"]) | {"names": [f"<b>$\\frac{{$ 猫{ODD}\ud800"] * 10}
+    labels.write_bytes(safetensors.numpy.save(safetensors.numpy.load_file(labels), {"pbbackend": json.dumps(info)}))
     return folder.rename(folder.with_name("<script>$x^$\n\udcff\u202e"))
 
 
@@ -51,12 +55,12 @@ def test_users_text_is_shown_as_it_is_with_controls_spelt_out(awkward, pair, rep
     assert "https://me:***@tracker.invalid" in page.text("differences")
 
 
+@pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="there is no chromium on PATH")
 def test_in_chromium_no_script_runs_no_request_leaves_and_every_image_decodes(awkward, pair, report):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "this test needs Chromium on PATH: apt-get install chromium"
+    assert CHROMIUM, "CI must install Chromium"
     path = report(awkward, pair[1]).path
     requests, complaints = [], []
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=QUIET) as browser:
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET) as browser:
         page = browser.new_page()
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))

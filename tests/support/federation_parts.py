@@ -14,10 +14,10 @@ from pbbackend.tracking import TBWriter
 from pbbackend.training import Client, CounterCallback, Event, Report
 
 
-def is_first_to(deed: str) -> bool:
+def is_first_to(action: str) -> bool:
     """True once, across processes, if the test has made a folder for mischief."""
     try:
-        Path(os.environ["MISCHIEF"], deed).touch(exist_ok=False)
+        Path(os.environ["MISCHIEF"], action).touch(exist_ok=False)
     except (KeyError, FileExistsError):
         return False
     return True
@@ -42,7 +42,7 @@ class Adder(Client):
         self.model.w.data += (1, 2, 6, 20)[self.client_id]
 
 
-class Snoop(Adder):
+class LeftoverChecker(Adder):
     """Checks that it finds nothing of the client before it, and leaves all that it can for the next."""
 
     def train(self, reg=None):
@@ -115,7 +115,7 @@ class Raiser(Adder):
                 raise ValueError("the effect") from error
 
 
-class Hopeless(Adder):
+class CrashesOrHangs(Adder):
     """Client 0 crashes every time, and client 3 never returns."""
 
     def train(self, reg=None):
@@ -139,11 +139,11 @@ class Waiter(Adder):
 class Wide(nn.Module):
     def __init__(self, parameters: int) -> None:
         super().__init__()
-        self.ballast = nn.Parameter(torch.ones(parameters))
+        self.padding = nn.Parameter(torch.ones(parameters))
         self.linear = nn.Linear(64, 10)
 
     def forward(self, x):
-        return self.linear(x.flatten(1)) * self.ballast[:10]
+        return self.linear(x.flatten(1)) * self.padding[:10]
 
 
 def report_with(**changes):

@@ -90,12 +90,12 @@ def test_a_client_is_told_the_shards_that_it_holds_at_each_draw(finished):
 def test_a_client_remembers_its_loss_and_its_steps(run):
     seen = []
 
-    class Mindful(Client):
+    class Remembering(Client):
         def run(self):
             seen.append((self.round, self.loss, self.global_step))
             super().run()
 
-    out = run(ONE | {"train.rounds": 2, "train.epochs": 3}, client=Mindful).out
+    out = run(ONE | {"train.rounds": 2, "train.epochs": 3}, client=Remembering).out
     assert seen == [(1, 10.0, 0), (2, column(out, "clients", "loss")[0], 6)]
 
 
@@ -201,9 +201,9 @@ def test_state_comes_back_as_it_was_stored():
 
 
 def test_state_that_cannot_be_kept_fails_the_client_by_name(run):
-    class Hoarder(Client):
+    class KeepsTheModel(Client):
         def run(self):
             self.state["model"] = self.model
 
     with pytest.raises(RunError, match="cannot keep a Sequential at /state/model"):
-        run(client=Hoarder)
+        run(client=KeepsTheModel)
