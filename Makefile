@@ -1,11 +1,12 @@
 PYTHON ?= python3
-PYTHONS ?= python3.12 python3.13
-BIN := .venv/bin
+VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+BIN := $(VENV)/bin
 CORE := pbbackend/_core
 C_FILES := $(wildcard $(CORE)/*.c $(CORE)/*/*.[ch])
 WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 
-.PHONY: demo test test-wheel test-git test-pythons lint soak install
+.PHONY: demo test test-wheel test-git test-oldest lint soak install
 .PHONY: bench bench-calls bench-tracking bench-federation bench-ray
 .NOTPARALLEL:
 
@@ -13,19 +14,21 @@ demo: install
 	$(BIN)/pbbackend demo
 
 # Three on two cores, because many tests spend their time waiting.
-test: .venv/.dev install
+test: $(VENV)/.dev install
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
-test-wheel: .venv/.dev install
+test-wheel: $(VENV)/.dev install
 	$(BIN)/python -m pytest tests/install/test_wheel.py
 
-test-git: .venv/.dev install
+test-git: $(VENV)/.dev install
 	$(BIN)/python -m pytest tests/install/test_git.py
 
-test-pythons: .venv/.dev install
-	PYTHONPATH=tests $(BIN)/python tests/install/other_pythons.py $(PYTHONS)
+test-oldest:
+	mkdir -p .venv-oldest
+	$(PYTHON) tests/install/oldest.py > .venv-oldest/constraints.txt
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=.venv-oldest/constraints.txt
 
-lint: .venv/.dev install
+lint: $(VENV)/.dev install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -35,16 +38,16 @@ lint: .venv/.dev install
 		$(CC) -std=gnu11 -D_GNU_SOURCE=1 -O2 $(WARNINGS) -I$(CORE) -isystem "$$include" -c $$source -o /dev/null || exit 1; \
 	done
 
-soak: .venv/.dev install
+soak: $(VENV)/.dev install
 	$(BIN)/python benchmarks/soak.py
 
-bench: .venv/.dev install
+bench: $(VENV)/.dev install
 	$(BIN)/python benchmarks/log_throughput.py
 
-bench-calls: .venv/.dev install
+bench-calls: $(VENV)/.dev install
 	$(BIN)/python benchmarks/ipc_round_trip.py
 
-bench-tracking: .venv/.dev install
+bench-tracking: $(VENV)/.dev install
 	$(BIN)/python benchmarks/tracking.py
 
 bench-federation: .venv-peers/.installed install
@@ -53,29 +56,28 @@ bench-federation: .venv-peers/.installed install
 bench-ray: .venv-peers/.with-ours
 	.venv-peers/bin/python benchmarks/on_ray.py
 
-install: .venv/.built
+install: $(VENV)/.built
 
-.venv/.torch: constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
+$(VENV)/.torch: $(CONSTRAINTS)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) torch
 	touch $@
 
 # A folder's own time tells of a source that was removed or renamed.
-.venv/.built: .venv/.torch pyproject.toml setup.py $(CORE)/ipc $(CORE)/log $(C_FILES)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[tensorboard]'
+$(VENV)/.built: $(VENV)/.torch pyproject.toml setup.py $(CORE)/ipc $(CORE)/log $(C_FILES)
+	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable '.[tensorboard]'
 	touch $@
 
 ifeq ($(wildcard $(CORE)/native.*.so),)
-$(shell rm -f .venv/.built)
+$(shell rm -f $(VENV)/.built)
 endif
 
-.venv/.dev: .venv/.torch pyproject.toml
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench,mlflow,ray,report,serve,tensorboard,wandb]'
-	touch $@ .venv/.built
+$(VENV)/.dev: $(VENV)/.torch pyproject.toml
+	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable '.[dev,bench,mlflow,ray,report,serve,tensorboard,wandb]'
+	touch $@ $(VENV)/.built
 
 .venv-peers/.installed: constraints.txt benchmarks/requirements-peers.txt
 	$(PYTHON) -m venv .venv-peers
-	echo '*' > .venv-peers/.gitignore
 	.venv-peers/bin/pip install --quiet --constraint constraints.txt torch
 	.venv-peers/bin/pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements-peers.txt
 	touch $@

@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from pbbackend._runfolder import names
 from pbbackend._util import console
 from pbbackend._util.console import wants_color
 from pbbackend._util.wording import counted
@@ -19,8 +20,6 @@ from pbbackend.errors import BadValue
 from pbbackend.log import parse_level
 from pbbackend.log.lines import Line
 from pbbackend.log.reader import LogReader
-
-_RUN_LOG = "log.jsonl"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +87,7 @@ def logs(
         text=grep,
     )
     printer = _Printer(wanted, as_json=as_json)
-    log = path / _RUN_LOG if os.path.isdir(path) else path
+    log = path / names.JSON_LOG if os.path.isdir(path) else path
     reader = LogReader(log.resolve() if os.path.isfile(log) else log)  # A hub rotates beside a link's target.
     try:
         for batch in reader.batches(follow=follow):

@@ -1,4 +1,4 @@
-"""The sizes past which a file is refused. docs/limits.md states each."""
+"""The sizes past which a file is refused. docs/data.md states each."""
 
 import math
 

@@ -27,7 +27,7 @@ def outline(arena: Arena) -> tuple[bytes, int, bytes]:
     return bytes(image[:_BLOCKS_AT]), message_at, bytes(image[message_at:])
 
 
-def draw(arena: Arena, outline: tuple[bytes, int, bytes]) -> None:
+def fill_outline(arena: Arena, outline: tuple[bytes, int, bytes]) -> None:
     """Gives the arena the value of an `outline`, with its arrays and tensors left to be filled in."""
     header, message_at, message = outline
     memory = arena._grown(message_at + len(message))

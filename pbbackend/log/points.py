@@ -19,7 +19,6 @@ from pbbackend.log._styles import TIMESTAMP
 
 __all__ = [
     "MAX_RECORD_BYTES",
-    "Companion",
     "FileFollowers",
     "PointFileSink",
     "are_taken",
@@ -28,7 +27,6 @@ __all__ = [
     "send",
 ]
 
-Companion = FileFollowers
 
 _warned_hubs: set[str] = set()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pbbackend.errors import BadType
-from pbbackend.log.points import Companion, PointFileSink
+from pbbackend.log.points import FileFollowers, PointFileSink
 from pbbackend.tracking._receiver import Receiver
 from pbbackend.tracking._threads import ReceiverThreads
 
@@ -25,5 +25,5 @@ class MetricsSink(PointFileSink):
             if not isinstance(receiver, Receiver):
                 raise BadType(f"{receiver!r} is not a TensorBoardReceiver, MLflowReceiver or WandBReceiver")
 
-    def start_readers(self, path: Path, report: Callable[[str], None]) -> Companion | None:
+    def start_readers(self, path: Path, report: Callable[[str], None]) -> FileFollowers | None:
         return ReceiverThreads(path, self._receivers, report) if self._receivers else None

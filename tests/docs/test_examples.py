@@ -29,7 +29,7 @@ from support.logs import Collector, until
 
 NOT_RUN = {
     "README: make demo": "installs, and runs this suite",
-    "development: make test-pythons": "installs, and needs other Pythons",
+    "development: make test PYTHON": "installs, and needs another Python",
     "ray: ray start --head": "needs a cluster",
     "report: for name in": "needs Fashion-MNIST",
     "serving: uvicorn --app-dir": "installs; tests/serving runs this example under uvicorn",

@@ -134,7 +134,7 @@ def logging_limits():
     yield f"{defined('PB_MAX_OUTPUTS')} sinks, of which {defined('PB_MAX_FILES')} may be files"
     yield f"A record may take {size(constant('log', 'MAX_RECORD_BYTES'))}"
     yield f"Fields nest {constant('log', 'MAX_DEPTH')} levels"
-    yield f"name is cut at {constant('log', 'MAX_NAME_CHARACTERS')} characters"
+    yield f"name is cut at {defined('PB_MAX_NAME_CHARACTERS')} characters"
     yield f"their own level may take {size(defined('PB_LEVELS_BYTES'))}"
 
 

@@ -107,7 +107,7 @@ class CallQueue:
                 arenas.append(self._weights[arena_index])
             if request.outline is not None:
                 arenas.append(slot := self._slots[request.slot_index])
-                arena_bytes.draw(slot, request.outline)
+                arena_bytes.fill_outline(slot, request.outline)
         try:
             result = pool.run(request.method, (arenas, request.packed, out), timeout_s=request.timeout_s)
         finally:
