@@ -44,7 +44,7 @@ class Runner:
         """A failure is kept for the first call, so that it is reported once and not by every stub."""
         try:
             config = Config.from_checked_dict(args["config"])
-            given = {name: portable.restore(value) for name, value in args["given"].items()}
+            given = portable.restore(args["given"])
             self.set_up(config, given, data=args["data"], out=args["out"], route=process_route)
         except (Exception, SystemExit) as error:
             self._failure = error

@@ -128,6 +128,19 @@ def test_lambdas_and_nested_classes_give_the_bits_of_an_inline_run(run):
     assert run(ON_STUBS, **given).weights_sha256 == run(**given).weights_sha256
 
 
+def test_parts_that_go_by_value_share_the_variables_that_they_have_in_common(run):
+    built = []
+
+    def model():
+        built.append(True)
+        return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+    def loss(output, target):
+        return nn.functional.cross_entropy(output, target) * bool(built)
+
+    assert run(ON_STUBS, model=model, loss=loss).loss > 0
+
+
 def test_what_stubs_cannot_be_sent_is_refused_by_name_with_the_remedy(run, tmp_path):
     lock, locked = threading.Lock(), LogScalars()
     locked.lock = lock

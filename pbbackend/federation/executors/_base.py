@@ -87,7 +87,17 @@ def arenas_of(version: Version | None, slot: Arena | None) -> list[Arena]:
 
 def runner_args(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
     """The config and the objects that the user passed, as `Runner.initialize` takes them in another process."""
-    return {"config": config.to_dict(), "given": {name: _describe(name, value) for name, value in given.items()}}
+    return {"config": config.to_dict(), "given": _describe_together(given)}
+
+
+def _describe_together(given: Mapping[str, Any]) -> portable.Description:
+    """In one pickle, so that the parts that go by value still share the variables that they have in common."""
+    try:
+        return portable.describe(dict(given))
+    except BadType:
+        for argument, value in given.items():
+            _describe(argument, value)  # Raises an error that names the argument.
+        raise
 
 
 def _describe(argument: str, value: object) -> portable.Description:

@@ -143,12 +143,11 @@ def _make_folder() -> str:
     return tempfile.mkdtemp(prefix="pbray-", dir=None if is_short else "/tmp")
 
 
-def _code_of(config: Config, described: Mapping[str, portable.Description]) -> Iterator[str]:
+def _code_of(config: Config, given: portable.Description) -> Iterator[str]:
     """The files and modules that clients run."""
     named = config.model.name, config.clients.class_, config.train.loss, config.train.optimizer
     for target in *named, *config.clients.callbacks:
         if target and ":" in target:
             yield target.rpartition(":")[0]
-    for description in described.values():
-        for source in description.sources:
-            yield from source
+    for source in given.sources:
+        yield from source
