@@ -147,7 +147,7 @@ def tracking_limits():
 def embedding_limits():
     yield f"`max_queue` | {default(pb.StubPool, 'max_queue'):,}"
     yield f"`max_restarts` | {default(pb.StubPool, 'max_restarts')}"
-    yield f"up to {constant('pool', 'MAX_DESCRIPTORS')} at once"
+    yield f"up to {constant('pool', 'MAX_ARENAS')} at once"
 
 
 def ipc_limits():

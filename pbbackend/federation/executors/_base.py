@@ -122,7 +122,11 @@ class PoolSettings(NamedTuple):
         makes_torch_optimizer = (
             config.train.optimizer != "sgd" or config.clients.class_ or {"client", "optimizer"} & given.keys()
         )
-        preload = ["pbbackend.training.runner", *(["torch._dynamo"] if makes_torch_optimizer else [])]
+        preload = [
+            "pbbackend.training.runner",
+            "pbbackend.federation.transforms",
+            *(["torch._dynamo"] if makes_torch_optimizer else []),
+        ]
         # So that a client that crashes every time fails its round, and not the pool.
         max_restarts = (config.clients.retries + 1) * config.clients.per_round + 5
         return cls(config.runtime.threads, preload, max_restarts)
