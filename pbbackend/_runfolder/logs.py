@@ -20,14 +20,17 @@ def sinks_for(folder: Path, receivers: list[Receiver]) -> list[FileSink]:
 
 
 def receivers_for(
-    folder: Path, *, tensorboard: bool, mlflow: str | None, wandb: str | None, name: str
+    folder: Path, *, tensorboard: bool, mlflow: str | None, wandb: str | None, name: str, experiment: str = "pbbackend"
 ) -> list[Receiver]:
-    """`mlflow` is a tracking URI, and `wandb` a project. Creates nothing. Raises ConfigError for a missing extra."""
+    """Creates nothing. Raises ConfigError for a missing extra.
+
+    `mlflow` is a tracking URI with its password, `experiment` is MLflow's, and `wandb` is a project.
+    """
     receivers: list[Receiver] = []
     if tensorboard:
         receivers.append(TensorBoardReceiver(folder / names.TENSORBOARD))
     if mlflow is not None:
-        receivers.append(MLflowReceiver(mlflow, name=name))
+        receivers.append(MLflowReceiver(mlflow, experiment=experiment, name=name))
     if wandb is not None:
         receivers.append(WandBReceiver(wandb, name=name))
     return receivers

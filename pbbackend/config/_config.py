@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 
+from pbbackend._util.addresses import without_password
 from pbbackend._util.wording import printable, show
 from pbbackend.config import _sections
 from pbbackend.config._case import normalize_case
@@ -83,6 +84,23 @@ class Config(Section):
     def to_dict(self) -> dict[str, Any]:
         """Every setting as JSON-ready data, which `from_dict` and `load` read back to an equal config."""
         return self.model_dump(mode="json", by_alias=True)
+
+    def without_secrets(self, *, keep_args: bool = False) -> Self:
+        """A copy in which no address has a password.
+
+        `keep_args` leaves `model.args` and `strategy.args` whole, for a process that calls the user's code with them.
+        """
+        update: dict[str, Section] = {}
+        if self.tracking.mlflow is not None:
+            update["tracking"] = self.tracking.model_copy(update={"mlflow": without_password(self.tracking.mlflow)})
+        if not keep_args:
+            update["model"] = self.model.model_copy(update={"args": self.model.args.without_secrets()})
+            update["strategy"] = self.strategy.model_copy(update={"args": self.strategy.args.without_secrets()})
+        return self.model_copy(update=update)
+
+    def with_strategy_defaults(self) -> Self:
+        """A copy in which each unset option of a built-in strategy has the value that the strategy would use."""
+        return self.model_copy(update={"strategy": self.strategy.with_defaults()})
 
     @classmethod
     def from_checked_dict(cls, values: Mapping[str, Any]) -> Self:

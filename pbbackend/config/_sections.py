@@ -154,6 +154,8 @@ class RuntimeSection(Section):
 
     @model_validator(mode="after")
     def _check_address(self) -> Self:
+        if "@" in (self.address or ""):
+            raise ValueError("runtime.address holds a user or a password, but Ray takes only a host and a port")
         host, _, port = (self.address or "").rpartition(":")
         if self.address not in (None, "auto") and not (
             host and "/" not in host and port.isdecimal() and int(port) < 65536
@@ -173,6 +175,7 @@ class CheckpointSection(Section):
 class TrackingSection(Section):
     tensorboard: bool = False
     mlflow: Name | None = None
+    mlflow_experiment: Name = "pbbackend"
     wandb: Name | None = None
     images: bool = False
 

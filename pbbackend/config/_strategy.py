@@ -1,5 +1,6 @@
 """The strategy section, whose keys depend on the strategy that it names."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -9,16 +10,18 @@ from pbbackend.config._schema import Section
 from pbbackend.config._values import BelowOne, Count, NotNegative, Positive, Table
 from pbbackend.config.paths import Code
 
-_ADAPTIVE = ("weighting", "server_lr", "beta1", "beta2", "tau")
-OPTIONS = {
-    "fedavg": ("weighting",),
-    "fedprox": ("weighting", "mu"),
-    "fedavgm": ("weighting", "server_lr", "beta"),
+_WEIGHTED = {"weighting": "samples"}
+_ADAPTIVE = _WEIGHTED | {"server_lr": 0.01, "beta1": 0.9, "beta2": 0.99, "tau": 1e-3}
+# The options of each built-in strategy, with the defaults of its class, which cannot be imported without torch.
+OPTIONS: dict[str, Mapping[str, object]] = {
+    "fedavg": _WEIGHTED,
+    "fedprox": _WEIGHTED | {"mu": 0.01},
+    "fedavgm": _WEIGHTED | {"server_lr": 1.0, "beta": 0.9},
     "fedadam": _ADAPTIVE,
     "fedyogi": _ADAPTIVE,
-    "scaffold": ("server_lr",),
-    "fedasync": ("alpha", "rho", "staleness"),
-    "fedbuff": ("server_lr", "buffer"),
+    "scaffold": {"server_lr": 1.0},
+    "fedasync": {"alpha": 0.6, "rho": 0.005, "staleness": "polynomial"},
+    "fedbuff": {"server_lr": 1.0, "buffer": 10},
 }
 ASYNCHRONOUS = ("fedasync", "fedbuff")
 
@@ -43,6 +46,9 @@ class StrategySection(Section):
     def options(self) -> dict[str, Any]:
         """The keyword arguments for the strategy's class: the options that are set, and `args`."""
         return {**self._set_options(), **self.args}
+
+    def with_defaults(self) -> Self:
+        return self.model_copy(update={**OPTIONS.get(self.name, {}), **self._set_options()})
 
     def _set_options(self) -> dict[str, Any]:
         return self.model_dump(exclude={"name", "args"}, exclude_none=True)

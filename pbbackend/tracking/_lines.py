@@ -13,6 +13,7 @@ from pbbackend.tracking import _checks
 FORMAT = 1
 SERVER = "server"
 SUFFIXES = {"image": ".png", "tensor": ".npy", "model": ".safetensors"}
+END_STATES = "finished", "stopped", "failed"
 STEPLESS = frozenset({"parameter", "tag"})
 TYPES = frozenset({"scalar", "text", "histogram", *STEPLESS, *SUFFIXES})
 

@@ -1,21 +1,19 @@
-"""For a federation: labelling points with their round and task, and making the receivers of a run folder."""
+"""For a federation: labelling points with their round and task, and recording how the run went."""
 
 import contextlib
 import operator
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
+from pbbackend.errors import BadValue
 from pbbackend.log import points
 from pbbackend.log.fields import pack_fields
 from pbbackend.log.routing import Route, process_route
-from pbbackend.tracking._mlflow import MLflowReceiver
+from pbbackend.tracking._lines import END_STATES
 from pbbackend.tracking._receiver import Receiver
 from pbbackend.tracking._sending import Scope, current_scope
-from pbbackend.tracking._tensorboard import TensorBoardReceiver
 from pbbackend.tracking._threads import replay
-from pbbackend.tracking._wandb import WandBReceiver
 
-__all__ = ["Receiver", "receivers_for", "replay", "resumed", "scope", "settle"]
+__all__ = ["Receiver", "ended", "replay", "resumed", "scope", "settle"]
 
 
 def _labels(**numbers: int | None) -> dict[str, int]:
@@ -48,20 +46,13 @@ def resumed(route: Route, *, round: int) -> None:
     _send_mark(route, "resume", _labels(round=round))
 
 
-def _send_mark(route: Route, kind: str, labels: dict[str, int]) -> None:
+def ended(route: Route, *, state: str) -> None:
+    """Records that the run has "finished", "stopped" or "failed". Call it just before the hub closes."""
+    if state not in END_STATES:
+        raise BadValue(f"state is {state!r}, but must be one of {', '.join(END_STATES)}")
+    _send_mark(route, "end", {"state": str(state)})
+
+
+def _send_mark(route: Route, kind: str, labels: Mapping[str, object]) -> None:
     if points.are_taken(route):
         points.send(route, pack_fields({**labels, "type": kind}))
-
-
-def receivers_for(
-    folder: Path, *, tensorboard: bool, mlflow: str | None, wandb: str | None, name: str
-) -> list[Receiver]:
-    """`mlflow` is a tracking URI, and `wandb` a project. Creates nothing. Raises ConfigError for a missing extra."""
-    receivers: list[Receiver] = []
-    if tensorboard:
-        receivers.append(TensorBoardReceiver(folder / "tensorboard"))
-    if mlflow is not None:
-        receivers.append(MLflowReceiver(mlflow, name=name))
-    if wandb is not None:
-        receivers.append(WandBReceiver(wandb, name=name))
-    return receivers

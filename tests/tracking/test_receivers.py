@@ -190,7 +190,7 @@ def start_many_clients(box, count, *, tensorboard=False, mlflow=None, wandb=None
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         from pathlib import Path
         from pbbackend.tracking import MetricsSink, TBWriter, runs
-        receivers = runs.receivers_for(
+        receivers = receivers_for(
             Path.cwd(), tensorboard={tensorboard}, mlflow={mlflow!r}, wandb={wandb!r}, name={name!r}
         )
         hub = pb.LogHub([MetricsSink("metrics.jsonl", receivers)]).start()
