@@ -1,12 +1,15 @@
 """How pools, runs and trackers choose the hub that their records go to."""
 
+import contextlib
 import logging
 import time
 import weakref
 from collections.abc import Mapping
 
 from pbbackend._util.deadline import Deadline
+from pbbackend.errors import HubError, IpcError
 from pbbackend.log import _levels, _process
+from pbbackend.log._attached_hub import POLL_S, AttachedHub, PoolHub
 from pbbackend.log._connection import HubConnection
 from pbbackend.log._forward import Forward
 from pbbackend.log._hub import LogHub, current_hub, own_hub
@@ -17,6 +20,7 @@ from pbbackend.log._sinks import ConsoleSink
 __all__ = [
     "Forward",
     "LevelMirror",
+    "PoolHub",
     "Route",
     "current_hub",
     "has_hub",
@@ -28,8 +32,6 @@ __all__ = [
     "start_private_hub",
     "wait_until_written",
 ]
-
-_POLL_S = 0.002
 
 process_route = _process.route  # The one that `pb.get_logger` uses.
 _named_routes: weakref.WeakValueDictionary[str, Route] = weakref.WeakValueDictionary()
@@ -62,10 +64,16 @@ def route_to(hub: str) -> Route:
     return route
 
 
-def start_private_hub() -> LogHub:
-    """A hub for child processes. It passes their records on to where this process's own go, or else shows them."""
+def start_private_hub() -> PoolHub:
+    """A hub for the programs that this process starts. The caller closes it.
+
+    It is the hub that this process logs to, if they can join that. Otherwise it is a new one, which passes their
+    records on to where this process's own go, or else shows them.
+    """
     connection = process_route.connection()
     if connection is not None:
+        with contextlib.suppress(HubError, IpcError):
+            return AttachedHub(connection.control.name, route_to(connection.control.name))
         hub = LogHub([Forward(process_route)], levels=connection.control.levels.read(), export=False)
     else:
         sink = Forward(process_route) if logging.root.handlers else ConsoleSink()
@@ -84,7 +92,7 @@ def wait_until_written(route: Route, *, timeout_s: float | None) -> bool:
     while connection.positions()[0] < published:
         if deadline.passed or not connection.control.has_owner():
             return connection.positions()[0] >= published
-        time.sleep(_POLL_S)
+        time.sleep(POLL_S)
     return True
 
 

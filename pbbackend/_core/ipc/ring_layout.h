@@ -12,6 +12,7 @@
 
 typedef struct {
     _Alignas(128) _Atomic uint64_t write_pos; /* The writer advances it; anyone may seal it. */
+    _Atomic uint64_t first_pos;               /* Writer only, in a hub's ring. Where the present writer began. */
     _Alignas(128) _Atomic uint64_t read_pos;  /* Reader only. Bytes ever released. */
     _Alignas(128) pb_cond space;              /* The writer waits here. */
     pb_cond data;                             /* A reader of this ring alone waits here. */

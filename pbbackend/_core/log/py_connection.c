@@ -6,6 +6,7 @@
 #include "ipc/py_mapping.h"
 #include "ipc/segment.h"
 #include "log/py_control.h"
+#include "log/py_recent.h"
 #include "log/record_layout.h"
 
 static PyObject *connection_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -28,6 +29,7 @@ static PyObject *connection_new(PyTypeObject *type, PyObject *args, PyObject *ke
         writer.read_pos != writer.write_pos)
         return pb_raise_errno(EAGAIN); /* The hub still needs the last writer's sites, or is retiring the ring. */
     if (!pb_control_enter((pb_control_object *)control, slot)) return NULL;
+    atomic_store(&ring.header->first_pos, writer.write_pos);
 
     pb_connection *self = (pb_connection *)type->tp_alloc(type, 0);
     if (!self) return NULL;
@@ -52,10 +54,14 @@ static void connection_dealloc(PyObject *object) {
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyObject *connection_positions(pb_connection *self, PyObject *Py_UNUSED(ignored)) {
+static PyObject *connection_positions(pb_connection *self, PyObject *args) {
+    PyObject *mapping = NULL;
+    if (!PyArg_ParseTuple(args, "|O", &mapping)) return NULL;
+    pb_ring_header *header = self->writer.ring.header;
+    if (mapping && !(header = pb_mapping_at(mapping, sizeof(pb_segment_header), sizeof *header, NULL))) return NULL;
+    uint64_t write_pos = mapping ? atomic_load(&header->write_pos) & ~PB_RING_SEALED : self->writer.write_pos;
     pb_wake_hub(self->control);
-    return Py_BuildValue("KK", (unsigned long long)atomic_load(&self->writer.ring.header->read_pos),
-                         (unsigned long long)self->writer.write_pos);
+    return Py_BuildValue("KK", (unsigned long long)atomic_load(&header->read_pos), (unsigned long long)write_pos);
 }
 
 static PyObject *connection_max_record_bytes(pb_connection *self, PyObject *Py_UNUSED(ignored)) {
@@ -71,7 +77,8 @@ PyTypeObject pb_connection_type = {
     .tp_members = (PyMemberDef[]){{"worker", T_OBJECT, offsetof(pb_connection, worker), READONLY, NULL}, {0}},
     .tp_methods =
         (PyMethodDef[]){
-            PB_METHOD("positions", connection_positions, METH_NOARGS, NULL),
+            PB_METHOD("positions", connection_positions, METH_VARARGS, NULL),
+            PB_METHOD("recent", pb_connection_recent, METH_VARARGS, NULL),
             PB_METHOD("max_record_bytes", connection_max_record_bytes, METH_NOARGS, NULL),
             {0},
         },
