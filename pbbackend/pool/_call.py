@@ -19,10 +19,21 @@ IO_LOOP, COPY_THREAD = 0, -1  # What `PendingCall.owner` can be, besides the id 
 class PendingCall:
     """A subclass says how its caller waits. `start` and `finish` are called with the StubTable's lock held."""
 
+    stub: Stub | None = None
+    id = 0  # Given with the stub.
+    owner = IO_LOOP  # The one thread that may use the stub's channel. The loop leaves others' calls alone.
+    blocked_thread = 0  # The id of the thread that is blocked in the call, if one is.
+    started_at = 0.0  # When it got its stub.
+    ends_at = math.inf  # When its caller stops waiting.
+    kill_at = math.inf  # When its stub has had the whole of `timeout_s`.
+    is_unanswered = False  # It has been sent, and the stub may be at work on it.
+    is_overdue = False  # Its stub is being killed for passing `kill_at`.
+    is_abandoned = False  # It was interrupted while unanswered, so its stub must be replaced.
+    is_finished = False  # Its caller has the outcome. The stub may still be at work.
+
     def __init__(
         self, method: str, args: Sequence[object], kwargs: Mapping[str, object], timeout_s: float | None
     ) -> None:
-        self.ends_at = math.inf  # When its caller stops waiting.
         if timeout_s is not None:
             if not isinstance(timeout_s, _NUMBERS) or math.isnan(timeout_s):
                 raise BadValue(f"timeout_s is {timeout_s!r}, but must be a number of seconds or None")
@@ -31,16 +42,6 @@ class PendingCall:
         self.timeout_s = timeout_s
         self.fields = current_fields()
         self.request = Outgoing(messages.Call, method, list(args), kwargs, self.fields)
-        self.stub: Stub | None = None
-        self.id = 0  # Given with the stub.
-        self.owner = IO_LOOP  # The one thread that may use the stub's channel. The loop leaves others' calls alone.
-        self.blocked_thread = 0  # The id of the thread that is blocked in the call, if one is.
-        self.started_at = 0.0  # When it got its stub.
-        self.kill_at = math.inf  # When its stub has had the whole of `timeout_s`.
-        self.is_unanswered = False  # It has been sent, and the stub may be at work on it.
-        self.is_overdue = False  # Its stub is being killed for passing `kill_at`.
-        self.is_abandoned = False  # It was interrupted while unanswered, so its stub must be replaced.
-        self.is_finished = False  # Its caller has the outcome. The stub may still be at work.
 
     def start(self) -> None:
         """It has left the queue with a stub, and must now be sent."""

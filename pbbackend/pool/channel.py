@@ -1,6 +1,7 @@
 """Carries messages both ways between two processes, each in a frame that names its kind and its call.
 
-A small message is in its frame. A larger one is in the sender's arena, or in a spare one while that is still unread.
+A small message is in its frame. A large one, or one with arrays, is in the sender's arena, or in a spare arena while
+that one is still unread.
 """
 
 import array
@@ -26,10 +27,10 @@ from pbbackend.pool.messages import KINDS, NUMBERS, Message
 MAX_ARENAS = 200  # In one message.
 _INLINE_BYTES = 32 << 10
 _LARGE_BYTES = 128 << 10  # Copying less takes less time than waking another thread to do it.
-# The kind, where the message is, whether it is slow to copy, the bytes of arrays in the frame, and the call id.
-_HEADER = struct.Struct("<BB?xIQ")
+_HEADER = struct.Struct("<BB?Q")  # The kind, where the message is, whether it is slow to copy, and the call id.
+_HEADER_BYTES = _HEADER.size
 _IN_FRAME, _IN_ARENA, _IN_SPARE_ARENA = range(3)
-_FRAME_BYTES = _HEADER.size + _INLINE_BYTES
+_FRAME_BYTES = _HEADER_BYTES + _INLINE_BYTES
 _CONTROL_BYTES = socket.CMSG_SPACE(4 * (MAX_ARENAS + 1))
 # Plain numbers, because an operation on the socket module's enums costs as much as a system call.
 _NO_SIGNAL, _CLOSE_ON_EXEC, _TRUNCATED = map(int, (socket.MSG_NOSIGNAL, socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC))
@@ -52,12 +53,17 @@ class Closed(Exception):
 class Outgoing(codec.Packed):
     """A message that is known to be sendable. Its arrays are not read until a channel encodes it."""
 
+    fits_frame = True
+    is_slow_to_copy = False
+
     def __init__(self, kind: Callable[_Fields, Message], /, *values: _Fields.args, **_: _Fields.kwargs) -> None:
         """Takes all of the kind's fields, in order. Not an instance of it, which every call would pay to make."""
         codec.Packed.__init__(self, [*values])
         self.number = NUMBERS[kind]
-        self.size_bytes = self.block_bytes + len(self.message)
-        self.is_slow_to_copy = self.size_bytes > _LARGE_BYTES or (self.block_bytes > 0 and _uses_cuda())
+        if self.block_bytes or len(self.message) > _INLINE_BYTES:
+            self.fits_frame = False
+            is_large = self.block_bytes + len(self.message) > _LARGE_BYTES
+            self.is_slow_to_copy = is_large or (self.block_bytes > 0 and _uses_cuda())
 
 
 def _uses_cuda() -> bool:
@@ -73,7 +79,6 @@ class Frame(NamedTuple):
     call_id: int
     is_slow_to_copy: bool
     location: int
-    block_bytes: int
     data: bytes
     fds: Sequence[int] | None  # None if this process had no room for them.
 
@@ -178,22 +183,17 @@ class Channel:
     def encode(self, message: Outgoing, call_id: int = 0) -> Encoded:
         """Send the result, or drop it, before encoding another. A call id of 0 means no call."""
         arenas = message.attachments
-        if len(arenas) > MAX_ARENAS:
+        if arenas and len(arenas) > MAX_ARENAS:
             raise BadValue(f"cannot send {len(arenas)} arenas at once: the limit is {MAX_ARENAS}")
-        is_slow = message.is_slow_to_copy
-        if message.size_bytes <= _INLINE_BYTES:
-            data = _HEADER.pack(message.number, _IN_FRAME, is_slow, message.block_bytes, call_id)
-            if message.block_bytes:
-                message.write_blocks(blocks := memoryview(bytearray(message.block_bytes)))
-                data += blocks
-            data += message.message
+        if message.fits_frame:
+            data = _HEADER.pack(message.number, _IN_FRAME, False, call_id) + message.message
         elif not self._page[self._ours_unread]:
             self._outgoing.put_packed(message)
-            data = _HEADER.pack(message.number, _IN_ARENA, is_slow, 0, call_id)
+            data = _HEADER.pack(message.number, _IN_ARENA, message.is_slow_to_copy, call_id)
         else:
             arenas = [*arenas, spare := Arena()]
             spare.put_packed(message)
-            data = _HEADER.pack(message.number, _IN_SPARE_ARENA, is_slow, 0, call_id)
+            data = _HEADER.pack(message.number, _IN_SPARE_ARENA, message.is_slow_to_copy, call_id)
         return data, arenas, [arena.fileno() for arena in arenas] if arenas else ()
 
     def send(self, encoded: Encoded) -> None:
@@ -215,11 +215,11 @@ class Channel:
             raise Closed from None
         if not data:
             raise Closed
-        number, location, is_slow, block_bytes, call_id = _HEADER.unpack_from(data)
+        number, location, is_slow, call_id = _HEADER.unpack_from(data)
         if self._is_stub and call_id > self._page[_LAST_TAKEN]:
             self._page[_LAST_TAKEN] = call_id
         fds = _descriptors(control, flags) if control or flags & _TRUNCATED else ()
-        return _new(Frame, (KINDS[number], call_id, is_slow, location, block_bytes, data, fds))
+        return _new(Frame, (KINDS[number], call_id, is_slow, location, data, fds))
 
     def receive_now(self) -> Frame | None:
         """None if nothing has arrived."""
@@ -236,24 +236,21 @@ class Channel:
         return True
 
     def decode(self, frame: Frame) -> Message:
-        kind, _, _, location, block_bytes, data, fds = frame
+        location, fds = frame.location, frame.fds
         try:
             if fds is None:
                 raise IpcError(_NO_ROOM)
             arenas = self._open_arenas(fds) if fds else ()
             if location != _IN_FRAME:
-                return _new(kind, (self._incoming if location == _IN_ARENA else arenas[-1]).get_with(arenas))
+                return _new(frame.kind, (self._incoming if location == _IN_ARENA else arenas[-1]).get_with(arenas))
         finally:
             if location == _IN_ARENA:
                 self._page[self._theirs_unread] = 0
-        packed = data[_HEADER.size + block_bytes :]
-        if not block_bytes:
-            try:  # Most messages are plain data, and setting up the codec takes longer than reading them.
-                return _new(kind, msgpack.unpackb(packed, ext_hook=_not_plain, strict_map_key=False))
-            except (_NotPlain, UnicodeDecodeError):
-                pass
-        blocks = memoryview(bytearray(data))[_HEADER.size :]  # torch warns of memory that cannot be written.
-        return _new(kind, codec.unpack(packed, blocks, attachments=arenas))
+        packed = frame.data[_HEADER_BYTES:]
+        try:  # Most messages are plain data, and setting up the codec takes longer than reading them.
+            return _new(frame.kind, msgpack.unpackb(packed, ext_hook=_not_plain, strict_map_key=False))
+        except (_NotPlain, UnicodeDecodeError):
+            return _new(frame.kind, codec.unpack(packed, attachments=arenas))
 
     def was_taken(self, call_id: int) -> bool:
         """If not, and the stub is dead, the call has had no effect. Ids must rise in the order that calls are sent."""

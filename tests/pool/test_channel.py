@@ -29,7 +29,7 @@ def send(end, call_id, *message):
     end.send(end.encode(Outgoing(*message), call_id))
 
 
-@pytest.mark.parametrize("size", [0, 100, 10_000, 100_000])
+@pytest.mark.parametrize("size", [100, 100_000])
 def test_new_kind_travels_both_ways_at_once_with_its_call_ids(ends, size):
     before = descriptors()
     for position in range(3):
@@ -48,9 +48,8 @@ def test_new_kind_travels_both_ways_at_once_with_its_call_ids(ends, size):
 def test_messages_on_either_side_of_a_frames_limit_arrive_whole(ends):
     parent, stub = ends
     for size in range((32 << 10) - 100, (32 << 10) + 10):
-        for value in bytes(size), np.full(size, 7, np.uint8):
-            send(parent, 1, Part, 0, value)
-            assert bytes(stub.decode(stub.receive()).value) == bytes(value)
+        send(parent, 1, Part, 0, bytes(size))
+        assert stub.decode(stub.receive()) == Part(0, bytes(size))
 
 
 def test_arena_is_reused_once_it_has_been_read(ends):

@@ -44,8 +44,7 @@ def test_stubs_train_with_threads_of_their_own(pool):
     assert threads == 2
 
 
-@pytest.mark.parametrize("padding", [0, 1 << 16], ids=["in the frame", "in the arena"])
-def test_awkward_tensors_come_back_bit_exact(pool, padding):
+def test_awkward_tensors_come_back_bit_exact(pool):
     tied = torch.randn(3, 4)
     sent = {
         "0-d": torch.tensor(-(1 << 62) + 1),
@@ -54,7 +53,6 @@ def test_awkward_tensors_come_back_bit_exact(pool, padding):
         "fp16": torch.tensor([float("nan"), -0.0, 6e-8], dtype=torch.float16),
         "empty": torch.empty(0, 3),
         "non-contiguous": torch.randn(4, 6).t()[::2],
-        "padding": torch.ones(padding),
         "encoder": tied,
         "decoder": tied.detach(),
     }
