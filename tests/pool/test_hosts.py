@@ -218,6 +218,7 @@ def test_host_short_of_descriptors_gets_an_error_and_keeps_none(box):
         import resource
         hub = pb.LogHub([]).start()
         hub.get_logger("pool").info("so that the ring for notices is open")
+        assert hub.flush()  # The hub opens that ring on its own thread.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         before, outcomes = os.listdir("/proc/self/fd"), set()
         for spare in 2, 4, 8, 10, 40:
