@@ -2,16 +2,21 @@
  *
  * They are open-file-description locks. Unlike lockf's, they do not vanish when the process closes another descriptor
  * of the file; unlike flock's, one file has many, and asking about one does not take it. A child would keep them
- * alive through an inherited descriptor or a mapping, so a Claim has a descriptor of its own that is never mapped and
- * is closed by exec and by fork. It is opened and listed under the GIL, so os.fork cannot come between. */
+ * alive through an inherited descriptor or mapping, so a Claim has a descriptor of its own that is closed by exec and
+ * by fork. It is opened and listed under the GIL, so os.fork cannot come between.
+ *
+ * A program that turns into a daemon closes every descriptor. So a Claim also has a mapping that no child inherits,
+ * which keeps its locks until `close`. After that loss it cannot take, give up or test one. */
 #include "ipc/py_claim.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 
 typedef struct claim {
     PyObject_HEAD
     int fd;
+    void *page; /* NULL if the file cannot be mapped. */
     dev_t device;
     ino_t inode;
     struct claim *next;
@@ -19,7 +24,7 @@ typedef struct claim {
 
 static claim *claims;
 
-/* A program that turns into a daemon closes every descriptor, and the number may then be another file's. */
+/* If the program has closed the descriptor, its number may be another file's. */
 static bool is_open(claim *self) {
     struct stat status;
     if (self->fd >= 0 &&
@@ -32,7 +37,26 @@ void pb_claims_close_in_child(void) {
     for (claim *each = claims; each; each = each->next) {
         if (is_open(each)) close(each->fd);
         each->fd = -1;
+        each->page = NULL;
     }
+}
+
+static int open_file(const char *path) {
+    int flags = O_CLOEXEC | O_NONBLOCK, fd = open(path, O_RDWR | flags);
+    if (fd < 0 && errno == EACCES) fd = open(path, O_WRONLY | flags);
+    /* A Claim that has this number has lost its descriptor, which is_open cannot tell if the file is the same. */
+    for (claim *each = claims; each; each = each->next)
+        if (each->fd == fd) each->fd = -1;
+    return fd;
+}
+
+static void map_page(claim *self) {
+    void *page = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE, self->fd, 0);
+    if (page == MAP_FAILED) return;
+    if (madvise(page, 1, MADV_DONTFORK) == 0)
+        self->page = page;
+    else
+        munmap(page, 1);
 }
 
 static PyObject *claim_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -42,7 +66,7 @@ static PyObject *claim_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     claim *self = (claim *)type->tp_alloc(type, 0);
     if (self) {
         struct stat status;
-        self->fd = open(PyBytes_AS_STRING(path), O_WRONLY | O_CLOEXEC | O_NONBLOCK);
+        self->fd = open_file(PyBytes_AS_STRING(path));
         self->next = claims;
         claims = self;
         if (self->fd >= 0 && fstat(self->fd, &status) == 0) {
@@ -56,9 +80,9 @@ static PyObject *claim_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     return (PyObject *)self;
 }
 
-static int set_lock(const claim *self, short type, int64_t byte, int64_t count) {
+static int set_lock(claim *self, short type, int64_t byte, int64_t count) {
     struct flock range = {.l_type = type, .l_whence = SEEK_SET, .l_start = byte, .l_len = count};
-    return fcntl(self->fd, F_OFD_SETLK, &range);
+    return fcntl(is_open(self) ? self->fd : -1, F_OFD_SETLK, &range);
 }
 
 static PyObject *claim_close(claim *self, PyObject *Py_UNUSED(ignored)) {
@@ -67,6 +91,8 @@ static PyObject *claim_close(claim *self, PyObject *Py_UNUSED(ignored)) {
         close(self->fd);
         self->fd = -1;
     }
+    if (self->page) munmap(self->page, 1);
+    self->page = NULL;
     Py_RETURN_NONE;
 }
 
@@ -81,7 +107,10 @@ static void claim_dealloc(PyObject *object) {
 static PyObject *claim_take(claim *self, PyObject *argument) {
     long long byte = PyLong_AsLongLong(argument);
     if (PyErr_Occurred()) return NULL;
-    if (set_lock(self, F_WRLCK, byte, 1) == 0) Py_RETURN_TRUE;
+    if (set_lock(self, F_WRLCK, byte, 1) == 0) {
+        if (!self->page) map_page(self);
+        Py_RETURN_TRUE;
+    }
     if (errno == EAGAIN || errno == EACCES) Py_RETURN_FALSE;
     return pb_raise_errno(errno);
 }
