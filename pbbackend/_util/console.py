@@ -1,12 +1,21 @@
 """Writing to a console from any thread."""
 
 import contextlib
+import io
 import os
 import select
 import sys
+import threading
 from typing import TextIO
 
 from pbbackend._util.text import indented
+
+
+class _Writing(threading.local):
+    error = False
+
+
+_writing = _Writing()
 
 
 def _encoding(stream: TextIO) -> str:
@@ -39,12 +48,27 @@ def write_all(fd: int, data: bytes) -> None:
             waiter.poll()
 
 
+def write_error(text: str) -> None:
+    """Writes to `sys.stderr`, or to the original one if the host's replacement may log what it is given."""
+    is_nested, _writing.error = _writing.error, True
+    try:
+        stream = sys.stderr if _is_plain(sys.stderr) and not is_nested else sys.__stderr__
+        if stream is not None:
+            with contextlib.suppress(OSError, ValueError):
+                write(stream, text)
+    finally:
+        _writing.error = is_nested
+
+
+def _is_plain(stream: object) -> bool:
+    return getattr(type(stream), "write", None) in (io.TextIOWrapper.write, io.StringIO.write) and (
+        "write" not in vars(stream)
+    )
+
+
 def warn(message: str) -> None:
     """For trouble that cannot go through the log."""
-    stream = sys.__stderr__ if getattr(sys.stderr, "logs_to_hub", False) else sys.stderr
-    if stream is not None:
-        with contextlib.suppress(OSError, ValueError):
-            write(stream, f"pbbackend: {indented(message)}\n")
+    write_error(f"pbbackend: {indented(message)}\n")
 
 
 def wants_color(stream: TextIO) -> bool:

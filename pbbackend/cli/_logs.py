@@ -37,7 +37,7 @@ class _Filter:
         for key, wanted in self.fields.items():
             if wanted and (key not in line.fields or str(line.fields[key]) not in wanted):
                 return False
-        return self.text in line.body or self.text in line.fields_text
+        return not self.text or line.holds(self.text)
 
 
 class _Printer:
@@ -72,7 +72,7 @@ def logs(
     worker: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this worker.")] = None,
     client: Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this client.")] = None,
     round: Annotated[list[int] | None, typer.Option(metavar="N", help="Only this round.")] = None,
-    grep: Annotated[str, typer.Option(metavar="TEXT", help="Only with this in message, exception or fields.")] = "",
+    grep: Annotated[str, typer.Option(metavar="TEXT", help="Only with this text anywhere in the record.")] = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print the JSON lines as they are.")] = False,
     follow: Annotated[bool, typer.Option("--follow", help="Go on until no hub writes the log any more.")] = False,
 ) -> None:

@@ -30,13 +30,16 @@ class OtherLayout(IpcError):
 
 
 def names() -> list[str]:
-    """This user's segments."""
-    found = []
+    """This user's segments. Root's include those that its hubs' children made after changing their user."""
+    owners = {}
     for entry in os.scandir(FOLDER):
         with contextlib.suppress(FileNotFoundError):
-            if _NAME.fullmatch(entry.name) and entry.stat(follow_symlinks=False).st_uid == os.geteuid():
-                found.append(entry.name)
-    return sorted(found)
+            if _NAME.fullmatch(entry.name):
+                owners[entry.name] = entry.stat(follow_symlinks=False).st_uid
+    user = os.geteuid()
+    if user == 0:  # `hub.part` goes with its hub, and is root's to remove once that is gone.
+        owners = {name: owners.get(name.partition(".")[0], 0) for name in owners}
+    return sorted(name for name, owner in owners.items() if owner == user)
 
 
 def create(name: str, kind: str, body_bytes: int) -> native.Mapping:

@@ -1,5 +1,6 @@
 """One log for many processes."""
 
+from pbbackend.log import _uncaught
 from pbbackend.log._handler import Handler
 from pbbackend.log._hub import LogHub
 from pbbackend.log._levels import parse as parse_level
@@ -30,3 +31,5 @@ __all__ = [
     "get_logger",
     "parse_level",
 ]
+
+_uncaught.watch()

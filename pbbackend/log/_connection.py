@@ -37,7 +37,10 @@ class HubConnection(native.HubConnection):
         name = f"{control.name}.{slot}"
         is_new = not control.native.has_ring(slot)
         if is_new:
-            shm.unlink(name)  # Left by a writer that died while making it.
+            try:
+                shm.unlink(name)  # Left by a writer that died while making it.
+            except PermissionError:
+                return None
             mapping = shm.create(name, "writer", native.WRITER_OVERHEAD + control.manifest.ring_bytes)
         else:
             try:

@@ -4,11 +4,13 @@ import logging
 import os
 
 from pbbackend._core import native
-from pbbackend._util.text import format_exception, format_message
-from pbbackend.log import _process
-from pbbackend.log._logging_sink import FROM_HUB, PLAIN_ATTRIBUTES, RESERVED
+from pbbackend._util import console
+from pbbackend._util.text import format_exception, format_message, safely
+from pbbackend.log import _fallback, _process
+from pbbackend.log._logging_sink import PLAIN_ATTRIBUTES, RESERVED, is_from_hub
 from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._record import Record
+from pbbackend.log._tracebacks import traceback_text
 from pbbackend.log.fields import current_fields, pack_fields, plain_fields
 
 
@@ -27,75 +29,131 @@ native.set_record_class(logging.LogRecord, len(PLAIN_ATTRIBUTES), _pack)
 _forward = _process.route.forward
 
 
-class Handler(logging.Handler):
+class Handler(_fallback.HubHandler):
     """Sends `logging` records to this process's hub, with `extra` as fields. The hub's levels apply too.
 
-    It takes no lock, so it is safe across fork and in signal handlers. A formatter has no effect: sinks decide how a
-    line looks. With no hub, a record that no other handler would get is written to standard error.
+    It takes no lock, so it is safe across fork and in signal handlers. A formatter makes the record's message, and
+    sinks the rest of the line. With no hub, a record that no other handler would get is written to standard error.
     """
+
+    _unused_formatter: logging.Formatter | None = None
 
     def createLock(self) -> None:
         self.lock = None
 
+    def setFormatter(self, fmt: logging.Formatter | None) -> None:
+        self._unused_formatter = fmt if _is_default(fmt) else None
+        super().setFormatter(fmt)
+
     def handle(self, record: logging.LogRecord) -> bool:
         if self.filters:
-            passed = self.filter(record)
-            if not passed:
+            if (passed := self._filtered(record)) is None:
                 return False
-            if isinstance(passed, logging.LogRecord):
-                record = passed
+            record = passed
         if type(self) is not Handler:
             self.emit(record)
-        elif not _forward(record):
+        elif self.formatter is not self._unused_formatter or not _forward(record):
             self._send(record)
         return True
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not _forward(record):
+        if self._formats() or not _forward(record):
             self._send(record)
 
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Unlike `logging`'s own, it avoids a `sys.stderr` that may lead back here."""
+        if logging.raiseExceptions:
+            console.warn(f"the record from {record.pathname}:{record.lineno} is lost: {format_exception(True)}")
+
+    def _filtered(self, record: logging.LogRecord) -> logging.LogRecord | None:
+        passed = self.filter(record)
+        return passed if isinstance(passed, logging.LogRecord) else record if passed else None
+
+    def _formats(self) -> bool:
+        has_formatter = self.formatter is not None and self.formatter is not self._unused_formatter
+        return has_formatter or type(self).format is not logging.Handler.format
+
     def _send(self, record: logging.LogRecord) -> None:
-        if FROM_HUB in vars(record):
+        if is_from_hub(record):
             return
+        route = _process.route
         try:
-            connection = _process.route.connection()
-            if connection is not None and record.levelno < connection.threshold(str(record.name)):
+            connection = route.connection()
+            levels = connection or route.outage
+            if levels is not None and record.levelno < levels.threshold(str(record.name)):
                 return
-            if connection is None or not _process.route.send(_raw_record(record)):
-                self._last_resort(record)
+            if connection is None or not route.send(
+                RawRecord.of(self._convert(record), flags=native.RECORD_VIA_LOGGING)
+            ):
+                self._fall_back(record, route.outage)
         except Exception:
             self.handleError(record)
 
-    def _last_resort(self, record: logging.LogRecord) -> None:
-        logger: logging.Logger | None = logging.getLogger(record.name)
-        while logger is not None:
-            if any(not isinstance(handler, Handler | logging.NullHandler) for handler in logger.handlers):
-                return
-            logger = logger.parent if logger.propagate else None
-        if logging.lastResort is not None:
-            logging.lastResort.handle(record)
+    def _fall_back(self, record: logging.LogRecord, outage: _fallback.Outage | None) -> None:
+        logger = logging.getLogger(record.name)
+        if outage is not None:
+            outage.announce()
+            if not _fallback.has_other_handler(logger, record.levelno):
+                _fallback.show(self._convert(record))
+        elif logging.lastResort is not None and not _fallback.has_other_handler(logger):
+            converted = self._convert(record)
+            console.write_error("\n".join(filter(None, [converted.message, converted.exception])) + "\n")
+
+    def _convert(self, record: logging.LogRecord) -> Record:
+        with _fallback.nesting as is_too_deep:
+            if is_too_deep or not self._formats():
+                return as_record(record)
+            try:
+                text = self.format(record)
+            except Exception as error:  # The formatter may be what hides a secret, so the arguments stay out.
+                reason = f"{type(error).__name__}: {safely(str, error)}"
+                return _record(record, f"{safely(str, record.msg)} (could not be formatted: {reason})", "", {})
+        exception = _joined(record.exc_text, record.stack_info)
+        message = text.removesuffix(f"\n{exception}") if exception else text
+        # Attributes with an underscore are for the formatter alone, as structlog's are.
+        extra = {name: value for name, value in _extra(vars(record)).items() if not str(name).startswith("_")}
+        return _record(record, message, exception if message != text else "", extra)
 
 
-def _message(record: logging.LogRecord) -> str:
-    if type(record).getMessage is logging.LogRecord.getMessage:
-        return format_message(record.msg, record.args)
-    return record.getMessage()
+def _is_default(formatter: logging.Formatter | None) -> bool:
+    """Whether it is what `basicConfig` gives every handler that has none, or adds nothing to the message."""
+    if type(formatter) is not logging.Formatter:
+        return False
+    probe = logging.LogRecord("name", logging.INFO, "", 0, "message", (), None)
+    try:
+        return formatter.format(probe) in (logging.BASIC_FORMAT % vars(probe), "message")
+    except ValueError:  # It needs an attribute of the host's own.
+        return False
 
 
-def _raw_record(record: logging.LogRecord) -> RawRecord:
-    exception = (record.exc_info and format_exception(record.exc_info)) or record.exc_text
+def as_record(record: logging.LogRecord) -> Record:
+    """As in a formatter, `exc_text` wins over `exc_info`: it is where a filter leaves a redacted traceback."""
+    if type(record).getMessage is logging.LogRecord.getMessage and "getMessage" not in vars(record):
+        message = format_message(record.msg, record.args)
+    else:
+        message = record.getMessage()
+    traceback = record.exc_text or (traceback_text(record.exc_info) if record.exc_info else "")
+    return _record(record, message, _joined(traceback, record.stack_info), _extra(vars(record)))
+
+
+def _joined(traceback: str | None, stack: str | None) -> str:
+    return "\n".join(text for text in (traceback, stack) if text and not text.isspace())
+
+
+def _record(record: logging.LogRecord, message: str, exception: str, extra: dict[str, object]) -> Record:
     is_foreign = record.process not in (None, os.getpid())  # As from a QueueListener.
-    converted = Record(
+    return Record(
         str(record.pathname),
         record.lineno or 0,
         record.levelno or 0,
-        _message(record),
+        message,
         time=record.created,
         pid=record.process or 0,
         worker=str(record.processName) if is_foreign else "",
         logger=str(record.name),
         function=record.funcName or "",
-        fields=current_fields() | _extra(vars(record)),
-        exception="\n".join(filter(None, [exception, record.stack_info])),
+        fields=current_fields() | extra,
+        exception=exception,
+        # makeLogRecord leaves "Level None" where it is given only a number.
+        own_level_name="" if record.levelname == "Level None" else str(record.levelname),
     )
-    return RawRecord.of(converted, flags=native.RECORD_VIA_LOGGING)

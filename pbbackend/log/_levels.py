@@ -62,13 +62,17 @@ class LevelStore:
             raise HubError(f"cannot set levels for {len(levels):,} logger names: {error.strerror}") from None
 
     def threshold(self, name: str) -> int:
-        """The level of the nearest of `a.b.c`, `a.b`, `a` and the root that has one, here or in the hub."""
-        shared, name = self.read(), key(name)
-        while (level := _overrides.get(name, shared.get(name))) is None:
-            if name == ROOT:
-                return logging.INFO
-            name = name.rpartition(".")[0]
-        return level
+        return threshold(self.read(), name)
+
+
+def threshold(hub_levels: Mapping[str, int], name: str) -> int:
+    """The level of the nearest of `a.b.c`, `a.b`, `a` and the root that has one, here or in the hub."""
+    name = key(name)
+    while (level := _overrides.get(name, hub_levels.get(name))) is None:
+        if name == ROOT:
+            return logging.INFO
+        name = name.rpartition(".")[0]
+    return level
 
 
 def copy_to_logging(levels: Mapping[str, int], *, previous: Mapping[str, int]) -> None:

@@ -6,23 +6,35 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from pbbackend._core import native
-from pbbackend._util.text import format_exception, format_stack, to_utf8
+from pbbackend._util.text import format_stack, to_utf8
 from pbbackend.errors import BadType
-from pbbackend.log import _levels, _process
+from pbbackend.log import _fallback, _levels, _process
 from pbbackend.log._connection import HubConnection
+from pbbackend.log._handler import as_record
 from pbbackend.log._logging_sink import as_extra
 from pbbackend.log._route import Route
+from pbbackend.log._tracebacks import traceback_text
 from pbbackend.log.fields import current_fields, pack_fields, plain_fields
 
 _MISSING: Any = object()
 _LOGGING_GLOBALS = vars(logging)
 
 
+class _StandardError(logging.Handler):
+    def handle(self, record: logging.LogRecord) -> bool:
+        _fallback.show(as_record(record))
+        return True
+
+
+_STANDARD_ERROR = _StandardError()
+
+
 class Logger(native.Logger):
     """Has the logging methods and keywords of `logging.Logger`. Get one from `get_logger`.
 
     When a call returns, its record is in shared memory, and no longer depends on this process. With no hub, calls
-    go to the `logging` logger of the same name. No call raises because of its message or arguments.
+    go to the `logging` logger of the same name. While its hub cannot be reached, what `logging` would not show goes to
+    standard error. No call raises because of its message or arguments.
     """
 
     __slots__ = ("_bound", "_stdlib")
@@ -48,10 +60,8 @@ class Logger(native.Logger):
         _levels.override(self.name, _levels.parse(level))
 
     def getEffectiveLevel(self) -> int:
-        connection: HubConnection | None = self._route.connection()
-        if connection is None:
-            return self._fallback_logger().getEffectiveLevel()
-        return connection.threshold(self.name)
+        levels: HubConnection | _fallback.Outage | None = self._route.connection() or self._route.outage
+        return self._fallback_logger().getEffectiveLevel() if levels is None else levels.threshold(self.name)
 
     def __repr__(self) -> str:
         return f"<pbbackend.Logger {self.name}>"
@@ -86,7 +96,7 @@ class Logger(native.Logger):
         stacklevel: int = 1,
     ) -> tuple[bytes, bytes, int]:
         exc_info = with_exception if exc_info is _MISSING else exc_info
-        exception = "" if exc_info is None or exc_info is False else format_exception(exc_info)
+        exception = "" if exc_info is None or exc_info is False else traceback_text(exc_info)
         caller = sys._getframe().f_back
         while caller is not None and caller.f_globals is _LOGGING_GLOBALS:  # As through a LoggerAdapter.
             caller, stacklevel = caller.f_back, stacklevel + 1
@@ -103,13 +113,22 @@ class Logger(native.Logger):
         self.log(keywords.pop("level", default_level), msg, **keywords)
 
     def _fall_back_enabled(self, level: int) -> bool:
+        if (outage := self._route.outage) is not None:
+            return level >= outage.threshold(self.name) and level > logging.root.manager.disable
         return (self._stdlib or self._fallback_logger()).isEnabledFor(level)
 
     def _fall_back(self, level: int, with_exception: bool, msg: object, /, *args: object, **keywords: Any) -> None:
         keywords["stacklevel"] = keywords.get("stacklevel", 1) + 1
         keywords["extra"] = as_extra(self._all_fields(keywords.get("extra")))
         keywords.setdefault("exc_info", with_exception or None)
-        self._fallback_logger().log(level, msg, *args, **keywords)
+        logger, outage = self._fallback_logger(), self._route.outage
+        if outage is not None:
+            outage.announce()
+        with _fallback.nesting as is_too_deep:
+            if is_too_deep or (outage is not None and not _fallback.logging_takes(logger, level)):
+                logger = logging.Logger(self.name)  # Outside the tree of loggers, so it has no level and no parent.
+                logger.handlers = [_STANDARD_ERROR]
+            logger.log(level, msg, *args, **keywords)
 
 
 _loggers: dict[str, Logger] = {}

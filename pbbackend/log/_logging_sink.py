@@ -5,14 +5,19 @@ import os
 from collections.abc import Mapping, Sequence
 
 from pbbackend._core import native
-from pbbackend.log import _levels
+from pbbackend.log import _levels, _tracebacks
 from pbbackend.log._adapters import RecordAdapter
 from pbbackend.log._outputs import BuiltinSink, Outputs
 from pbbackend.log._record import Record
 
 PLAIN_ATTRIBUTES = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None)))
 RESERVED = PLAIN_ATTRIBUTES | {"message", "asctime", "getMessage"}
-FROM_HUB = "_from_pbbackend_hub"  # Handler ignores such a LogRecord, or it would loop for ever.
+_NO_THREAD = 0  # No thread has this id. The native `forward` tests for it too.
+
+
+def is_from_hub(record: logging.LogRecord) -> bool:
+    """Whether a LoggingSink made the record, or the one that it is a copy of. Sent to the hub, it would loop."""
+    return record.thread == _NO_THREAD
 
 
 def as_extra(fields: Mapping[str, object]) -> dict[str, object]:
@@ -24,7 +29,7 @@ class LoggingSink(BuiltinSink):
     """Hands each record to the `logging` logger of its name, whose level, filters and handlers then apply.
 
     The LogRecord has the writer's file, line, function, time, `process` and `processName`, the traceback as
-    `exc_text`, and the fields as attributes.
+    `exc_text`, a stand-in for the exception as `exc_info`, and the fields as attributes.
     """
 
     def __init__(self, *, level: int | str = logging.NOTSET) -> None:
@@ -51,10 +56,15 @@ def _convert(logger: logging.Logger, record: Record) -> logging.LogRecord:
     made = logger.makeRecord(
         logger.name, record.level, record.file, record.line, record.message, (), None, record.function
     )
-    vars(made).update(as_extra(record.fields), **{FROM_HUB: True})
+    vars(made).update(as_extra(record.fields))
+    made.levelname = record.level_name
     made.relativeCreated += (record.time - made.created) * 1000
     made.created, made.msecs = record.time, float(int(record.time % 1 * 1000))
     made.process, made.processName = record.pid, record.worker
-    made.thread, made.threadName = 0, record.worker  # Not the sink's thread; a record does not carry the writer's.
-    made.exc_text = record.exception
+    made.thread, made.threadName = _NO_THREAD, record.worker  # A record does not carry the writer's thread.
+    traceback, stack = _tracebacks.split_stack(record.exception or "")
+    made.stack_info = stack or None
+    if traceback:
+        error = _tracebacks.stand_in(traceback)
+        made.exc_info, made.exc_text = (type(error), error, None), traceback
     return made

@@ -3,30 +3,66 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 
 from pbbackend.errors import HubError, IpcError
+from pbbackend.ipc import shm
 from pbbackend.log import _control, _route
+from pbbackend.log._connection import HubConnection, HubGone
 
 _chosen: list[str] = []  # Hubs that were started or attached to here, oldest first. A forked child inherits them.
 _exported: list[str] = []
 _inherited: str | None = None
+_on_change: list[Callable[[], None]] = []
+_parents_hub: tuple[int, str] | None = None  # The last that was found, with the parent's pid.
+
+
+def _named_hubs() -> list[str]:
+    """Those that are known without a search, the first choice first."""
+    return [*_chosen[::-1], *filter(None, [os.environ.get(_control.ENVIRONMENT_VARIABLE)])]
 
 
 def _candidates() -> Iterator[str]:
-    yield from _chosen[::-1]
-    if name := os.environ.get(_control.ENVIRONMENT_VARIABLE):
-        yield name
+    global _parents_hub
+    yield from _named_hubs()
     # A forkserver's children get the environment from when the server started, which may be before the hub did.
     process = sys.modules.get("multiprocessing.process")
     if process is not None and (parent := process.parent_process()) is not None:
-        with contextlib.suppress(OSError):  # No /dev/shm, or no descriptor left: a log call does not raise for that.
+        if _parents_hub is not None and _parents_hub[0] == parent.pid:
+            yield _parents_hub[1]  # If it has closed, the search below would not show that there was one.
+        with contextlib.suppress(OSError) if _named_hubs() else contextlib.nullcontext():
             for hub in _control.readable_hubs():
                 if hub.manifest.exported and hub.manifest.pid == parent.pid:
+                    _parents_hub = parent.pid, hub.name
                     yield hub.name
 
 
 route = _route.Route(_candidates)
+os.register_at_fork(after_in_child=lambda: _route.open_while_root(next(iter(_named_hubs()), None)))
+
+
+def expects_hub() -> bool:
+    """Whether this process has a hub to log to, reachable or not. It does not connect."""
+    try:
+        return any(map(_control.is_hub_name, _candidates()))
+    except OSError:
+        return False
+
+
+def call_on_change(function: Callable[[], None]) -> None:
+    """Calls the function after each change to the hubs that this process has chosen."""
+    _on_change.append(function)
+
+
+def _changed() -> None:
+    for function in _on_change:
+        function()
+
+
+def _is_exiting() -> bool:
+    """Whether this is an exit handler. A hub that closes there leaves threads and other handlers that still log."""
+    return threading.current_thread() is threading.main_thread() and not threading.main_thread().is_alive()
 
 
 def attach(name: str, *, worker: str | None = None) -> None:
@@ -39,17 +75,27 @@ def attach(name: str, *, worker: str | None = None) -> None:
     try:
         connection = _route.open_connection(name)
     except IpcError as error:
-        raise HubError(str(error)) from None
+        raise (HubGone if isinstance(error, shm.NoSuchSegment) else HubError)(str(error)) from None
+    choose(name, connection)
+
+
+def choose(name: str, connection: HubConnection | None = None) -> None:
+    """Makes the hub this process's first choice. With no connection, the next record looks for it."""
     _chosen[:] = [*(other for other in _chosen if other != name), name]
     route.redirect(connection)
+    _changed()
 
 
 def detach(name: str) -> None:
-    if name in _chosen:
+    """For the hub's owner, once the hub has closed."""
+    if _is_exiting():
+        route.redirect()
+    elif name in _chosen:
         was_current = _chosen[-1] == name
         _chosen.remove(name)
         if was_current:
             route.redirect()
+    _changed()
 
 
 def export(name: str) -> None:
@@ -58,10 +104,13 @@ def export(name: str) -> None:
         _inherited = os.environ.get(_control.ENVIRONMENT_VARIABLE)
     _exported.append(name)
     os.environ[_control.ENVIRONMENT_VARIABLE] = name
+    _changed()
 
 
 def unexport(name: str) -> None:
-    """Undoes `export`, in whichever order hubs close."""
+    """For the hub's owner, just before the hub closes. Undoes any `export`, in whichever order hubs close."""
+    if not _is_exiting():
+        _route.note_closed_here(name)
     if name not in _exported:
         return
     _exported.remove(name)

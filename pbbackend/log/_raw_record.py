@@ -1,5 +1,6 @@
 """Records in Python's hands: those that it sends to a hub, and those that a hub hands to a sink."""
 
+import logging
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
@@ -31,6 +32,7 @@ class RawRecord(NamedTuple):
     message: bytes = b""
     fields: bytes = b""
     exception: bytes = b""
+    level_name: str = ""  # By default, what `logging` calls the level.
 
     @classmethod
     def of(cls, record: Record, *, kind: int = native.KIND_LOG, flags: int = 0) -> Self:
@@ -48,6 +50,7 @@ class RawRecord(NamedTuple):
             flags=flags,
             pid=record.pid,
             worker=record.worker,
+            level_name=record.own_level_name,
         )
 
     def cut(self, max_bytes: int) -> Self:
@@ -74,7 +77,7 @@ def _shorten(text: bytes, size: int) -> bytes:
 # The line format in which a hub hands records to Python: a msgpack array each, in the order of RawRecord.
 _PACKED_VALUES: tuple[Value, ...] = (
     *("level", "logger", "file", "line", "function", "pid", "worker"),
-    *("time_ns", "kind", "flags", "message", "fields_packed", "exception"),
+    *("time_ns", "kind", "flags", "message", "fields_packed", "exception", "level_name"),
 )
 PACKED = line_format(
     literal(msgpack.Packer(buf_size=8).pack_array_header(len(_PACKED_VALUES))),
@@ -92,15 +95,16 @@ def _unpacker(batch: bytes, *, raw: bool) -> Any:
 
 def unpack_raw_records(batch: bytes) -> Iterator[RawRecord]:
     """From the line format PACKED."""
-    for level, logger, file, line, function, pid, worker, *rest in _unpacker(batch, raw=True):
-        logger, file, function, worker = map(from_utf8, (logger, file, function, worker))
-        yield RawRecord(level, logger, file, line, function, pid, worker, *rest)
+    for level, logger, file, line, function, pid, worker, *rest, level_name in _unpacker(batch, raw=True):
+        logger, file, function, worker, level_name = map(from_utf8, (logger, file, function, worker, level_name))
+        values = level, logger, file, line, function, pid, worker, *rest, level_name
+        yield RawRecord._make(values)
 
 
 def unpack_records(batch: bytes) -> Iterator[tuple[int, int, Record]]:
     """Kind, flags and record, from the line format PACKED. Not for points, whose message is not text."""
     for values in _unpacker(batch, raw=False):
-        level, logger, file, line, function, pid, worker, time_ns, kind, flags, message, fields, exception = values
+        level, logger, file, line, function, pid, worker, time_ns, kind, flags, message, fields, error, name = values
         record = Record(
             file,
             line,
@@ -112,6 +116,7 @@ def unpack_records(batch: bytes) -> Iterator[tuple[int, int, Record]]:
             logger=logger,
             function=function,
             fields=unpack_fields(fields),
-            exception=exception or None,
+            exception=error or None,
+            own_level_name="" if name == logging.getLevelName(level) else name,
         )
         yield kind, flags, record

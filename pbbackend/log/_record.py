@@ -23,12 +23,16 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
     "function": str,
     "fields": dict,
     "exception": (str, type(None)),
+    "own_level_name": str,  # Left out if it is empty.
 }
 
 
 @dataclass(slots=True)
 class Record:
-    """`level` is one of logging's numbers, `time` is seconds since the epoch, and `exception` is a traceback's text."""
+    """`level` is one of logging's numbers, `time` is seconds since the epoch, and `exception` is a traceback's text.
+
+    `own_level_name` is what the writer calls the level, where this process's `logging` would call it otherwise.
+    """
 
     file: str
     line: int
@@ -42,22 +46,27 @@ class Record:
     function: str = ""
     fields: dict[str, Any] = field(default_factory=dict)
     exception: str | None = None
+    own_level_name: str = ""
 
     @property
     def level_name(self) -> str:
-        return logging.getLevelName(self.level)
+        return self.own_level_name or logging.getLevelName(self.level)
 
     def to_bytes(self) -> bytes:
         """As msgpack. Field values that JSON has no type for become text, as they do in a log."""
         values = {name: getattr(self, name) for name in _TYPES}
         _check(values)
         values["fields"] = plain_fields(self.fields)
+        if not self.own_level_name:
+            del values["own_level_name"]
         return msgpack.packb([_FORMAT, *values.values()], unicode_errors="surrogatepass")  # type: ignore[no-any-return]
 
     @classmethod
     def from_bytes(cls, data: bytes | bytearray | memoryview) -> Self:
         try:
             version, *items = msgpack.unpackb(data, unicode_errors="surrogatepass")
+            if len(items) == len(_TYPES) - 1:
+                items.append("")
             values = dict(zip(_TYPES, items, strict=version == _FORMAT))
         except (ValueError, TypeError, msgpack.UnpackException) as error:
             raise BadValue(f"these {len(data):,} bytes are not a Record: {error}") from None

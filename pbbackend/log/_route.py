@@ -1,9 +1,11 @@
 """Where records go: a connection to a hub, found on first use and replaced when it breaks or after a fork."""
 
+import contextlib
+import errno
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pbbackend._core import native
@@ -13,12 +15,19 @@ from pbbackend.errors import Error, IpcError
 from pbbackend.ipc import shm
 from pbbackend.log import _control
 from pbbackend.log._connection import HubConnection, HubGone
+from pbbackend.log._fallback import Outage, end_outage
+from pbbackend.log._levels import LevelStore
 from pbbackend.log._raw_record import RawRecord
 
 MAX_RECORD_BYTES = 64 << 20
+RETRY_S = 0.1  # Between searches for a hub that cannot be reached.
+
+_SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOMEM
 
 _connecting = threading.RLock()  # So that threads do not make a ring each. Reentrant for signal handlers.
 _chosen_worker: tuple[int, str] | None = None
+_closed_here: set[str] = set()
+_opened_as_root: dict[str, _control.Control] = {}  # At most one.
 
 
 def _renew_lock() -> None:
@@ -45,42 +54,106 @@ def _worker_name(control: _control.Control) -> str:
     return f"pid-{os.getpid()}"
 
 
+def note_closed_here(hub: str) -> None:
+    """The program has closed its own hub, so that is no outage: it goes back to `logging` with no notice."""
+    _closed_here.add(hub)
+
+
+def open_while_root(hub: str | None) -> None:
+    """For a forked child, which may change its user before its first record and then could not open root's hub."""
+    _opened_as_root.clear()
+    if hub and os.geteuid() == 0:
+        with contextlib.suppress(Error, OSError):
+            _opened_as_root[hub] = _control.Control.open(hub)
+
+
 def open_connection(hub: str) -> HubConnection:
-    control = _control.Control.open(hub)
-    return HubConnection.open(control, _worker_name(control))
+    spare = _opened_as_root.pop(hub, None)  # Two connections must not share a claim.
+    try:
+        control = _control.Control.open(hub)
+    except IpcError:
+        if spare is None:
+            raise
+        control = spare
+    try:
+        return HubConnection.open(control, _worker_name(control))
+    except (Error, OSError) as error:
+        if spare is not None and not isinstance(error, HubGone):
+            _opened_as_root[hub] = spare
+        raise
 
 
 class Route(native.Route):
-    """Connects to the first live hub of `candidates()`. The native log call uses the methods with an underscore."""
+    """Connects to the first live hub of `candidates()`. The native log call uses the methods with an underscore.
+
+    While there is no connection, `outage` is set if there ought to be one, and the route keeps searching.
+    """
 
     def __init__(self, candidates: Callable[[], Iterable[str]]) -> None:
         self._candidates = candidates
         self._changes = 0
+        self._last_hub = ""
+        self._last_levels: LevelStore | Mapping[str, int] = {}
+        self.outage: Outage | None = None
 
     def redirect(self, connection: HubConnection | None = None) -> None:
         """Call it when the candidates have changed. With no connection given, the next record searches for a hub."""
         self._changes += 1
         if connection is None:
+            self._copy_last_levels()
             self.reset()
         else:
-            self.resolve(connection)
+            self._use(connection)
 
-    def _connect(self) -> None:
+    def _use(self, connection: HubConnection) -> None:
+        # `outage` stays, for a thread whose record has just found no hub.
+        self._last_hub, self._last_levels = connection.control.name, connection.control.levels
+        end_outage(connection.control.name)
+        self.resolve(connection)
+
+    def _copy_last_levels(self) -> Mapping[str, int]:
+        """Replaces the store with its contents, because a store keeps its hub's shared memory mapped."""
+        levels = self._last_levels
+        if isinstance(levels, LevelStore):
+            levels = self._last_levels = {} if self._last_hub in _closed_here else levels.read()
+        return levels
+
+    def _connect(self) -> float | None:
+        """Resolves the route. Returns the seconds after which to search again, if that may help."""
         with _connecting:
+            if self.is_resolved():
+                return None
             changes = self._changes
-            connection = None if self.is_resolved() else self._first_connection()
-            if changes == self._changes and not self.is_resolved():
-                self.resolve(connection)
-
-    def _first_connection(self) -> HubConnection | None:
-        for hub in self._candidates():
             try:
-                return open_connection(hub)
-            except (HubGone, shm.NoSuchSegment):
+                found, may_retry = self._search(), False
+            except OSError as error:  # From the candidates: a log call does not raise for that.
+                found, may_retry = None, error.errno in _SHORTAGES
+            if self.is_resolved():  # By a signal handler, or by `redirect` on another thread.
+                return None
+            if isinstance(found, HubConnection):
+                self._use(found)
+            else:
+                self.outage = found
+                self.resolve(None)
+            if changes != self._changes:
+                self.reset()
+            return RETRY_S if may_retry or isinstance(found, Outage) else None
+
+    def _search(self) -> HubConnection | Outage | None:
+        levels, outage, refusal = self._copy_last_levels(), None, None
+        for hub in self._candidates():
+            if hub in _closed_here or not _control.is_hub_name(hub):
                 continue
+            try:
+                connection = open_connection(hub)
             except (Error, OSError) as error:
-                warn(f"process {os.getpid()} cannot use the hub, and falls back on `logging`: {error}")
-        return None
+                outage = outage or Outage(hub=hub, cause=str(error), levels=levels if hub == self._last_hub else {})
+                refusal = refusal if isinstance(error, HubGone | shm.NoSuchSegment) else str(error)
+                continue
+            if refusal is not None:
+                warn(f"process {os.getpid()} logs to the hub {hub}, because it cannot use its first choice: {refusal}")
+            return connection
+        return outage
 
     def _render(self, msg: object, args: tuple[object, ...]) -> bytes:
         return to_utf8(format_message(msg, args))

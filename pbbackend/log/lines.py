@@ -3,11 +3,15 @@
 import json
 import logging
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, Self
 
 from pbbackend._util.text import indented, one_line
+from pbbackend.log._record import Record
 from pbbackend.log._styles import LEVEL_COLORS
+from pbbackend.log.fields import plain_fields
 
 _LEVELS = logging.getLevelNamesMapping()
 _NEEDS_QUOTES = re.compile(r'[\x00- "=\[\]]|\A\Z')
@@ -25,6 +29,8 @@ class Line:
     fields: dict[str, Any]
     fields_text: str
     body: str  # The message, then any exception.
+    path: str = ""
+    function: str = ""
 
     @classmethod
     def parse(cls, raw: bytes) -> Self | None:
@@ -37,13 +43,28 @@ class Line:
                     return None
             if not isinstance(fields, dict) or not isinstance(exception, str):
                 return None
-            pairs = " ".join(f"{_word(key)}={_value(value)}" for key, value in fields.items())
+            pairs = _pairs(fields)
         except (ValueError, RecursionError):
             return None
         place = f"{record['file'].rpartition('/')[2]}:{record['line']}"
         body = f"{record['message']}\n{exception}" if exception else record["message"]
-        logger = str(record.get("logger", ""))
-        return cls(record["time"], record["level"], logger, record["worker"], place, fields, pairs, body)
+        logger, path, function = (str(record.get(key, "")) for key in ("logger", "file", "function"))
+        return cls(
+            record["time"], record["level"], logger, record["worker"], place, fields, pairs, body, path, function
+        )
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        time = datetime.fromtimestamp(record.time, UTC) if 0 < record.time < 9e9 else datetime.now(UTC)
+        stamp, worker = f"{time:%Y-%m-%dT%H:%M:%S.%f}Z", record.worker or f"pid-{record.pid}"
+        place, fields = f"{record.file.rpartition('/')[2]}:{record.line}", plain_fields(record.fields)
+        body = f"{record.message}\n{record.exception}" if record.exception else record.message
+        return cls(stamp, record.level_name, record.logger, worker, place, fields, _pairs(fields), body)
+
+    def holds(self, text: str) -> bool:
+        """Whether the text is in any part of the record but its time. Fields count as logged and as shown."""
+        origin = self.level_name, self.logger, self.worker, self.path, self.place, self.function
+        return any(text in part for part in (self.body, self.fields_text, *origin, *_texts_in(self.fields)))
 
     @property
     def level(self) -> int | None:
@@ -59,6 +80,23 @@ class Line:
         rank = logging.INFO if self.level is None else self.level
         tint = LEVEL_COLORS[max(least for least in LEVEL_COLORS if rank >= least)]
         return f"\x1b[2m{time}\x1b[0;{tint}m {level}\x1b[0;36m {worker}\x1b[0;2m {place}\x1b[0m {rest}\n"
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    """Each key and each string, at any depth."""
+    pending = [value]
+    while pending:
+        match pending.pop():
+            case str(text):
+                yield text
+            case dict(members):
+                pending += [*members, *members.values()]
+            case list(items):
+                pending += items
+
+
+def _pairs(fields: dict[str, Any]) -> str:
+    return " ".join(f"{_word(key)}={_value(value)}" for key, value in fields.items())
 
 
 def _one_line(text: str) -> str:

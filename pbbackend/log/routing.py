@@ -10,7 +10,7 @@ from pbbackend._util.deadline import Deadline
 from pbbackend.errors import HubError, IpcError
 from pbbackend.log import _levels, _process
 from pbbackend.log._attached_hub import POLL_S, AttachedHub, PoolHub
-from pbbackend.log._connection import HubConnection
+from pbbackend.log._connection import HubConnection, HubGone
 from pbbackend.log._forward import Forward
 from pbbackend.log._hub import LogHub, current_hub, own_hub
 from pbbackend.log._logger import make_logger
@@ -43,8 +43,14 @@ def has_hub() -> bool:
 
 
 def join_hub(name: str, *, worker: str) -> None:
-    """Attaches this process to the hub, and has the programs that it starts do the same."""
-    _process.attach(name, worker=worker)
+    """Attaches this process to the hub, and has the programs that it starts do the same.
+
+    A hub that has ended, or whose name is missing, is no error: records fall back until it can be reached.
+    """
+    try:
+        _process.attach(name, worker=worker)
+    except HubGone:
+        _process.choose(name)
     _process.export(name)
 
 

@@ -84,6 +84,9 @@ def test_a_terminal_gets_what_a_console_sink_writes(tmp_path, no_color):
         ("--client 3 --round 1 --level ERROR", "c"),
         ("--grep .*", "d"),
         ("--grep Boom", "e"),
+        ('--grep D:\\"q"', "c"),
+        ("--grep round=0", "b"),
+        ("--grep stub-1", "b"),
         ("--worker nobody", ""),
     ],
 )
@@ -91,7 +94,7 @@ def test_filters_choose_records(tmp_path, flags, expected):
     lines = [
         line("a"),
         line("b", level="WARNING", worker="stub-1", fields={"client": 3, "round": 0}),
-        line("c", level="ERROR", fields={"client": "3", "round": 1}),
+        line("c", level="ERROR", fields={"client": "3", "round": 1, "in": [{"path": 'D:\\"q"'}]}),
         line("d", level="Level 25", fields={"client": 30, "pattern": ".*"}),
         line("e", level="NOTICE", exception="Boom"),
     ]

@@ -41,8 +41,8 @@ def test_a_logger_follows_the_hub_that_is_open_at_the_time(log, sink, caplog):
     assert (caplog.messages, sink.messages) == (["before", "after"], ["during"])
 
 
-@pytest.mark.parametrize("name", ["", "nonsense", "pbbackend-hub-0123456789abcdef"])
-def test_a_stale_environment_is_the_same_as_no_hub(box, name):
+@pytest.mark.parametrize("name", ["", "nonsense"])
+def test_an_environment_that_names_no_hub_is_the_same_as_no_hub(box, name):
     assert box.run("log.info('quiet'); log.warning('loud')", env={"PBBACKEND_HUB": name}).stderr == "loud\n"
 
 

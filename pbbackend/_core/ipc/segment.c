@@ -10,7 +10,8 @@ int pb_segment_open(pb_segment *segment, const char *name, const char *kind) {
     int fd = shm_open(name, O_RDWR, 0);
     if (fd < 0) return errno;
     struct stat status;
-    bool ours = fstat(fd, &status) == 0 && status.st_uid == geteuid() &&
+    /* Root's hub also reads the rings of its children that have changed their user. */
+    bool ours = fstat(fd, &status) == 0 && (status.st_uid == geteuid() || geteuid() == 0) &&
                 (size_t)status.st_size >= sizeof(pb_segment_header);
     pb_segment_header *header = MAP_FAILED;
     if (ours) header = mmap(NULL, (size_t)status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);

@@ -19,16 +19,17 @@ static bool put_sized_text(pb_buffer *out, PyObject *text) {
     return true;
 }
 
-static PyObject *level_name(int level) {
+PyObject *pb_level_name(int level) {
     PyObject *name = PyLong_FromLong(level);
     if (name) Py_SETREF(name, PyObject_CallMethodOneArg(pb_logging, pb_names.getLevelName, name));
     if (name) Py_SETREF(name, PyObject_Str(name));
-    if (name) Py_SETREF(name, PyUnicode_Substring(name, 0, PB_MAX_NAME_CHARACTERS));
     return name;
 }
 
 PyObject *pb_describe_site(const pb_site_values *site) {
-    PyObject *name = level_name(site->head.level);
+    bool is_named = site->level_name && PyUnicode_GET_LENGTH(site->level_name);
+    PyObject *name = is_named ? Py_NewRef(site->level_name) : pb_level_name(site->head.level);
+    if (name) Py_SETREF(name, PyUnicode_Substring(name, 0, PB_MAX_NAME_CHARACTERS));
     if (!name) return NULL;
     PyObject *const texts[] = {name, site->worker, site->logger, site->file, site->function, site->format};
     pb_buffer description = {0};
@@ -57,9 +58,9 @@ PyObject *pb_draft_raw_record(pb_draft *record, PyObject *raw, PyObject *worker)
     long long time_ns;
     unsigned kind, flags;
     PyObject *message, *fields, *exception;
-    if (!PyArg_ParseTuple(raw, "O&UUO&UIULIISSS", clamp_to_int32, &site.head.level, &site.logger, &site.file,
+    if (!PyArg_ParseTuple(raw, "O&UUO&UIULIISSSU", clamp_to_int32, &site.head.level, &site.logger, &site.file,
                           clamp_to_int32, &site.head.line, &site.function, &site.head.pid, &site.worker, &time_ns,
-                          &kind, &flags, &message, &fields, &exception))
+                          &kind, &flags, &message, &fields, &exception, &site.level_name))
         return NULL;
     if (kind >= PB_KIND_COUNT) return PyErr_Format(PyExc_ValueError, "%u is not a kind of record", kind);
     if (!site.head.pid) site.head.pid = (uint32_t)pb_pid;

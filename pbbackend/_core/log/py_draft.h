@@ -90,7 +90,11 @@ static inline void pb_draft_write(uint8_t *at, const pb_draft *record, PyObject 
 typedef struct {
     pb_site_head head;
     PyObject *worker, *logger, *file, *function, *format; /* str, or NULL for none. */
+    PyObject *level_name;                                 /* str. If NULL or empty, `logging` names the level. */
 } pb_site_values;
+
+/* What `logging` calls the level, or NULL with an exception. Runs Python. */
+PyObject *pb_level_name(int level);
 
 /* The site's description as bytes, or NULL with an exception. Runs Python, for the name of the level. */
 PyObject *pb_describe_site(const pb_site_values *site);

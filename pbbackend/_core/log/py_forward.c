@@ -1,5 +1,6 @@
 #include "log/py_forward.h"
 
+#include "log/py_draft.h"
 #include "log/py_emit.h"
 
 static PyObject *record_class, *pack_fields;
@@ -16,7 +17,7 @@ PyObject *pb_set_record_class(PyObject *Py_UNUSED(module), PyObject *args) {
 
 enum {
     NAME, MSG, ARGS, LEVEL, FILE_NAME, LINE, FUNCTION, CREATED, PROCESS, EXC_INFO, EXC_TEXT, STACK_INFO,
-    ITEM_COUNT,
+    LEVEL_NAME, THREAD, ITEM_COUNT,
 };
 
 static bool is_int(PyObject *object, int *value) {
@@ -42,6 +43,21 @@ static PyObject *packed_fields(PyObject *attributes) {
     return fields;
 }
 
+/* Whether the record calls its level what `logging` does: 1 or 0, or -1 with an exception. */
+static int has_usual_level_name(pb_call_site *site, PyObject *name) {
+    if (!site->level_name) {
+        PyObject *usual = pb_level_name(site->key.level);
+        if (!usual) return -1;
+        Py_XSETREF(site->level_name, usual);
+    }
+    return name == site->level_name || (PyUnicode_CheckExact(name) && PyUnicode_Compare(name, site->level_name) == 0);
+}
+
+/* A LoggingSink gives its records the thread 0. */
+static bool may_be_from_hub(PyObject *thread) {
+    return thread != Py_None && (!PyLong_CheckExact(thread) || PyObject_Not(thread));
+}
+
 /* PB_NO_HUB leaves the record to Python. */
 static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_extra) {
     int level, line, pid;
@@ -49,7 +65,7 @@ static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_e
         pid != pb_pid || !PyUnicode_CheckExact(items[NAME]) || !PyUnicode_CheckExact(items[FILE_NAME]) ||
         !PyUnicode_CheckExact(items[FUNCTION]) || !PyTuple_CheckExact(items[ARGS]) ||
         !PyFloat_CheckExact(items[CREATED]) || items[EXC_INFO] != Py_None || items[EXC_TEXT] != Py_None ||
-        items[STACK_INFO] != Py_None)
+        items[STACK_INFO] != Py_None || may_be_from_hub(items[THREAD]))
         return PB_NO_HUB;
     double created_s = PyFloat_AS_DOUBLE(items[CREATED]);
     if (!(created_s >= 0 && created_s < 9e9)) return PB_NO_HUB;
@@ -57,8 +73,9 @@ static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_e
     pb_site_key key = {items[FILE_NAME], items[NAME], route, line, level};
     pb_call_site *site = pb_site_find(&key);
     if (!site && !(site = pb_site_add(&key, items[FILE_NAME], line, items[FUNCTION], items[MSG]))) return PB_FAILED;
-    pb_sent sent = pb_level_cache_update(&site->levels, route, items[NAME]) ? PB_NO_HUB : PB_FAILED;
-    if (sent != PB_FAILED && site->levels.has_hub && site->function == items[FUNCTION]) {
+    int is_usual = has_usual_level_name(site, items[LEVEL_NAME]);
+    pb_sent sent = is_usual >= 0 && pb_level_cache_update(&site->levels, route, items[NAME]) ? PB_NO_HUB : PB_FAILED;
+    if (sent != PB_FAILED && is_usual && site->levels.has_hub && site->function == items[FUNCTION]) {
         sent = PB_SENT;
         if (level >= site->levels.threshold) {
             pb_call call = {(int64_t)(created_s * 1e6 + 0.5) * 1000, PB_RECORD_VIA_LOGGING, items[MSG],
@@ -80,13 +97,15 @@ PyObject *pb_route_forward(pb_route *route, PyObject *record) {
     if (extra) /* Another handler's formatter leaves these two behind. */
         extra -= !!PyDict_GetItem(attributes, pb_names.message) + !!PyDict_GetItem(attributes, pb_names.asctime);
 
-    PyObject *const names[ITEM_COUNT] = {pb_names.name,     pb_names.msg,      pb_names.args,     pb_names.levelno,
-                                         pb_names.pathname, pb_names.lineno,   pb_names.funcName, pb_names.created,
-                                         pb_names.process,  pb_names.exc_info, pb_names.exc_text, pb_names.stack_info};
+    PyObject *const names[ITEM_COUNT] = {
+        pb_names.name,     pb_names.msg,        pb_names.args,      pb_names.levelno, pb_names.pathname,
+        pb_names.lineno,   pb_names.funcName,   pb_names.created,   pb_names.process, pb_names.exc_info,
+        pb_names.exc_text, pb_names.stack_info, pb_names.levelname, pb_names.thread,
+    };
     PyObject *items[ITEM_COUNT];
     int found = 0;
-    bool from_hub = extra && PyDict_GetItem(attributes, pb_names._from_pbbackend_hub);
-    while (!from_hub && found < ITEM_COUNT && (items[found] = PyDict_GetItemWithError(attributes, names[found])))
+    bool is_plain = !extra || !PyDict_GetItem(attributes, pb_names.getMessage); /* A filter may replace the method. */
+    while (is_plain && found < ITEM_COUNT && (items[found] = PyDict_GetItemWithError(attributes, names[found])))
         Py_INCREF(items[found++]);
     pb_sent sent = PyErr_Occurred() ? PB_FAILED : PB_NO_HUB;
     if (found == ITEM_COUNT) sent = forward(route, items, extra ? attributes : NULL);

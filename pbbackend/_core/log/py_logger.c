@@ -3,6 +3,7 @@
 
 #include <structmember.h>
 
+#include "log/py_disable.h"
 #include "log/py_emit.h"
 #include "log/py_route_type.h"
 
@@ -111,16 +112,26 @@ static PyObject *log_enabled(logger *self, int level, bool with_exception, const
     return sent == PB_FAILED ? NULL : Py_NewRef(Py_None);
 }
 
-/* 1 or 0, or -1 with an exception. */
-static inline int is_enabled(logger *self, int level) {
+static inline int hub_takes(logger *self, int level) {
+    return level < self->levels.threshold ? 0 : pb_disable_allows(level, self->name);
+}
+
+static int is_enabled_with_no_hub(logger *self, int level) {
+    pb_route_retry_if_due(self->route);
     if (!pb_level_cache_update(&self->levels, self->route, self->name)) return -1;
-    if (self->levels.has_hub) return level >= self->levels.threshold;
+    if (self->levels.has_hub) return hub_takes(self, level);
     PyObject *number = PyLong_FromLong(level);
     PyObject *answer = number ? PyObject_CallMethodOneArg((PyObject *)self, pb_names._fall_back_enabled, number) : NULL;
     int enabled = answer ? PyObject_IsTrue(answer) : -1;
     Py_XDECREF(answer);
     Py_XDECREF(number);
     return enabled;
+}
+
+/* 1 or 0, or -1 with an exception. */
+static inline int is_enabled(logger *self, int level) {
+    if (!pb_level_cache_update(&self->levels, self->route, self->name)) return -1;
+    return self->levels.has_hub ? hub_takes(self, level) : is_enabled_with_no_hub(self, level);
 }
 
 static inline PyObject *log_at(logger *self, int level, bool with_exception, const arguments *given) {

@@ -1,5 +1,7 @@
 #include "log/py_process.h"
 
+#include "log/py_disable.h"
+
 struct pb_names pb_names;
 PyObject *pb_context_var, *pb_logging;
 uint64_t pb_fork_count, pb_local_epoch = 1;
@@ -11,7 +13,7 @@ bool pb_process_init(void) {
 #define INTERN(name) if (!(pb_names.name = PyUnicode_InternFromString(#name))) return false;
     PB_NAMES(INTERN)
     return (pb_context_var = PyContextVar_New("pbbackend.context", Py_None)) &&
-           (pb_logging = PyImport_ImportModule("logging"));
+           (pb_logging = PyImport_ImportModule("logging")) && pb_disable_init(pb_logging);
 }
 
 void pb_process_reset_in_child(void) {

@@ -4,10 +4,10 @@
 #include "ipc/py_common.h"
 
 #define PB_NAMES(X)                                                                                             \
-    X(_by_keyword) X(_connect) X(_details) X(_fall_back) X(_fall_back_enabled) X(_from_pbbackend_hub) X(_pack)  \
-    X(_render) X(_send_large) X(args) X(asctime) X(created) X(exc_info) X(exc_text) X(funcName)                 \
-    X(getLevelName) X(levelno) X(lineno) X(message) X(msg) X(name) X(pathname) X(process) X(stack_info)         \
-    X(threshold) X(unknown)
+    X(_by_keyword) X(_connect) X(_details) X(_fall_back) X(_fall_back_enabled) X(_pack) X(_render)              \
+    X(_send_large) X(args) X(asctime) X(created) X(exc_info) X(exc_text) X(funcName) X(getLevelName)            \
+    X(getMessage) X(levelname) X(levelno) X(lineno) X(message) X(msg) X(name) X(pathname) X(process)            \
+    X(stack_info) X(thread) X(threshold) X(unknown)
 
 /* Interned strings. A name that is made anew for each lookup would fill the interpreter's method cache. */
 extern struct pb_names {

@@ -1,10 +1,13 @@
 #include "log/py_route.h"
 
+#include "ipc/clock.h"
+
 void pb_route_set(pb_route *route, pb_connection *connection, bool resolved) {
     pb_connection *old = route->connection;
     route->connection = connection;
     route->resolved = resolved;
     route->fork_count = pb_fork_count;
+    route->retry_ns = 0;
     pb_local_epoch++;
     Py_XDECREF(old);
 }
@@ -13,12 +16,19 @@ void pb_route_disconnect(pb_route *route, pb_connection *connection) {
     if (route->connection == connection) pb_route_set(route, NULL, false);
 }
 
+void pb_route_retry_if_due(pb_route *route) {
+    if (route->retry_ns && pb_now_ns(CLOCK_MONOTONIC) >= route->retry_ns) pb_route_set(route, NULL, false);
+}
+
 pb_connection *pb_route_connect(pb_route *route) {
+    pb_route_retry_if_due(route);
     for (;;) {
         if (route->fork_count != pb_fork_count) pb_route_set(route, NULL, false);
         if (route->connection || route->resolved) return route->connection;
         PyObject *result = PyObject_CallMethodNoArgs((PyObject *)route, pb_names._connect);
         if (!result) return NULL;
+        if (PyFloat_Check(result) && route->resolved && !route->connection)
+            route->retry_ns = pb_now_ns(CLOCK_MONOTONIC) + (int64_t)(PyFloat_AS_DOUBLE(result) * PB_SECOND);
         Py_DECREF(result);
     }
 }

@@ -10,12 +10,16 @@
 typedef struct {
     PyObject_HEAD
     pb_connection *connection;
-    bool resolved; /* With no connection: there is no hub, and no need to search again. */
+    bool resolved; /* With no connection: the last search found no hub. */
     uint64_t fork_count;
+    int64_t retry_ns; /* When to search again, on the monotonic clock. 0 for never. */
 } pb_route;
 
 /* Takes over the reference to `connection`. May run Python. */
 void pb_route_set(pb_route *route, pb_connection *connection, bool resolved);
+
+/* Makes the next use of the route search for a hub, if it is time to. */
+void pb_route_retry_if_due(pb_route *route);
 
 pb_connection *pb_route_connect(pb_route *route);
 

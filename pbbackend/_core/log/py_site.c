@@ -36,6 +36,7 @@ void pb_site_destroy(pb_call_site *site) {
     Py_DECREF(site->function);
     Py_XDECREF(site->message);
     Py_XDECREF(site->description);
+    Py_XDECREF(site->level_name);
     PyMem_Free(site);
 }
 
@@ -94,7 +95,7 @@ bool pb_site_publish(pb_call_site *site) {
     pb_connection *connection = (pb_connection *)Py_NewRef(route->connection);
     PyObject *description = pb_describe_site(&(pb_site_values){
         {(uint32_t)pb_pid, site->line, site->key.level},
-        connection->worker, site->key.name, site->file, site->function, site->message,
+        connection->worker, site->key.name, site->file, site->function, site->message, NULL,
     });
     bool described = description != NULL;
     if (described && route->connection == connection && route->fork_count == pb_fork_count &&

@@ -24,7 +24,8 @@ typedef struct {
     uint64_t connection_id; /* The connection that `id` and `description` are valid for. */
     uint16_t id;
     PyObject *description;
-    pb_level_cache levels; /* Only for a LogRecord's site. */
+    pb_level_cache levels; /* Only for a LogRecord's site, */
+    PyObject *level_name;  /* as is this: what `logging` calls its level. NULL before the first record. */
 } pb_call_site;
 
 /* Both return a reference for pb_site_release. The first gives NULL if there is none, the second with an exception. */
