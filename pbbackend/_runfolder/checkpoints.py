@@ -1,14 +1,14 @@
 """checkpoints/round-NNNNNN.safetensors: the server's state after a round. Each appears whole or not at all."""
 
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from pbbackend._runfolder import names, state_files
-from pbbackend._runfolder.formats import FORMAT, check_format, parsing
+from pbbackend._runfolder.formats import FORMAT, Damaged, check_format, parsing
 
 
 class TableSizes(TypedDict):
@@ -45,6 +45,7 @@ class ClientsState(TypedDict):
     losses: NDArray[np.float64]
     global_steps: NDArray[np.int64]
     state_tasks: NDArray[np.int64]  # The task that wrote its file under clients/, or 0.
+    state_checksums: NotRequired[NDArray[np.int64]]  # The CRC-32 of that file. Format 1 has none.
 
 
 class Checkpoint(TypedDict):
@@ -57,6 +58,9 @@ class Checkpoint(TypedDict):
     rounds: RoundsState
     callbacks: dict[str, Any]
     ledger: ClientsState
+
+
+_PARTS: dict[str, Any] = {"tables": TableSizes, "model": ModelState, "rounds": RoundsState, "ledger": ClientsState}
 
 
 def checkpoint_paths(folder: Path) -> list[Path]:
@@ -75,10 +79,15 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> Path:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     with parsing(path):
-        stored = state_files.load(path)
+        stored, has_checksum = state_files.load(path)
+        # Without a checksum, only format 1 is believed: any other number may be a damaged 1.
+        if not has_checksum and stored["format"] != 1:
+            raise Damaged(path, "it has no checksum")
         check_format(path, stored["format"])
         checkpoint: Any = {key: stored[key] for key in Checkpoint.__annotations__}
-        checkpoint["ledger"] = {key: stored["ledger"][key] for key in ClientsState.__annotations__}
+        for part, schema in _PARTS.items():
+            if missing := schema.__required_keys__ - checkpoint[part].keys():
+                raise KeyError(min(missing))
     return checkpoint  # type: ignore[no-any-return]
 
 

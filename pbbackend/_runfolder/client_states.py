@@ -3,12 +3,14 @@
 The server handles them as bytes. Only the stub that trains the client looks inside.
 """
 
-from collections.abc import Iterable
+import zlib
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from pbbackend._runfolder import names, state_files
+from pbbackend._runfolder.formats import Damaged, check_checksum, parsing, writing
 from pbbackend._util.whole_files import sync
 
 
@@ -40,23 +42,41 @@ class ClientStateFiles:
     def path(self, task: int) -> Path:
         return self._folder / f"{task}.safetensors"
 
-    def read(self, task: int) -> bytes:
-        return self.path(task).read_bytes()
+    def read(self, task: int, checksum: int) -> bytes:
+        """Raises Damaged if the file is missing, or is not the one that was written."""
+        content = self._content(task)
+        check_checksum(self.path(task), found=zlib.crc32(content), expected=checksum)
+        return content
 
-    def write(self, task: int, content: bytes) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self.path(task).write_bytes(content)
+    def checksum_of(self, task: int) -> int:
+        """For a file of format 1, which has none on record. Raises Damaged if it is missing or cannot be parsed."""
+        content = self._content(task)
+        with parsing(self.path(task)):
+            ClientState(**state_files.loads(content))
+        return zlib.crc32(content)
 
-    def sync(self, task: int) -> None:
-        sync(self.path(task))
+    def _content(self, task: int) -> bytes:
+        try:
+            return self.path(task).read_bytes()
+        except FileNotFoundError:
+            raise Damaged(self.path(task), "it is missing") from None
 
-    def remove(self, task: int) -> None:
-        self.path(task).unlink()
+    def write(self, task: int, content: bytes) -> int:
+        """Returns its checksum."""
+        with writing(self.path(task)):
+            self._folder.mkdir(exist_ok=True)
+            self.path(task).write_bytes(content)
+        return zlib.crc32(content)
 
-    def remove_all_but(self, tasks: Iterable[int]) -> None:
-        """`tasks` is not looked at if no client has kept a state."""
-        if self._folder.is_dir():
-            needed = {self.path(task).name for task in tasks}
-            for path in self._folder.glob("*.safetensors"):
-                if path.name not in needed:
-                    path.unlink()
+    def sync(self, tasks: Collection[int]) -> None:
+        """Makes those files survive a loss of power."""
+        for path in [*map(self.path, tasks), self._folder, self._folder.parent] if tasks else ():
+            with writing(path):
+                sync(path)
+
+    def remove(self, tasks: Iterable[int]) -> None:
+        for task in tasks:
+            self.path(task).unlink(missing_ok=True)
+
+    def stored_tasks(self) -> set[int]:
+        return {int(path.stem) for path in self._folder.glob("*.safetensors") if path.stem.isdecimal()}

@@ -1,15 +1,18 @@
 """A run's hold on its folder: claiming it, marking how far the run has got, and undoing a start that failed."""
 
 import contextlib
+import itertools
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pbbackend._runfolder import names
+from pbbackend._runfolder.formats import writing
 from pbbackend._runfolder.settings import write_config, write_identity
 from pbbackend._runfolder.status import State, Status, status_of, write_status
-from pbbackend._runfolder.summary import Summary, write_summary
+from pbbackend._runfolder.summary import Summary, read_summary, write_summary
+from pbbackend._util.whole_files import sync
 from pbbackend.errors import RunError
 
 
@@ -19,7 +22,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.has_settings = False  # From then on the folder is kept, whatever happens.
-        self._is_running = False
+        self.is_running = False
         self._made_folders: list[Path] = []
         self._found: set[Path] | None = None  # What a new run's folder held before the claim.
 
@@ -27,7 +30,10 @@ class RunFolder:
         present = names.names_present(self.path)
         if resume:
             if names.CHECKPOINTS not in present:
-                raise RunError(f"{self.path} holds no run to resume: check the folder, or start the run anew")
+                raise RunError(
+                    f"{self.path} holds no run to resume, since it has no {names.CHECKPOINTS} folder: "
+                    "check the path, or start the run anew"
+                )
             return
         try:
             if present:
@@ -46,25 +52,45 @@ class RunFolder:
     def write_settings(self, sections: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
         write_config(self.path, sections)
         write_identity(self.path, identity)
+        for made in self._made_folders:
+            sync(made.parent)
         self.has_settings = True
 
     def mark_running(self) -> None:
-        """Removes earlier results and half-written checkpoints. Call it once a resume can no longer be refused."""
+        """Call it once a resume can no longer be refused. An earlier model and its summary stay until replaced."""
         write_status(self.path, Status(State.RUNNING))
-        self._is_running = True
+        self.is_running = True
         checkpoints = self.path / names.CHECKPOINTS
-        half_written = [*checkpoints.glob(".*.partial"), *checkpoints.glob(".tmp*")]
-        for path in self.path / names.SUMMARY, self.path / names.MODEL, *half_written:
-            path.unlink(missing_ok=True)
+        for half_written in *checkpoints.glob(".*.partial"), *checkpoints.glob(".tmp*"):
+            half_written.unlink(missing_ok=True)
+
+    def keep_later_model(self, rounds: int, *, finished: bool) -> Path | None:
+        """Before the model is replaced by one of `rounds` rounds: keeps the old one too, if it had trained longer.
+
+        That happens when a resume has had to fall back and is then stopped. Returns where the old one is.
+        """
+        try:
+            is_later = read_summary(self.path).rounds > rounds
+        except (OSError, RunError, TypeError):
+            is_later = not finished
+        if not is_later or not (self.path / names.MODEL).exists():
+            return None
+        places = (self.path / names.SAVED_MODELS / f"before-resume-{n}.safetensors" for n in itertools.count(1))
+        kept = next(path for path in places if not path.exists())
+        with writing(kept):
+            kept.parent.mkdir(exist_ok=True)
+            (self.path / names.MODEL).replace(kept)
+            sync(kept.parent)
+        return kept
 
     def mark_ended(self, summary: Summary) -> None:
         write_summary(self.path, summary)
-        self._is_running = False
+        self.is_running = False
         write_status(self.path, status_of(summary))
 
     def mark_failed(self, reason: str) -> None:
-        if self._is_running:
-            with contextlib.suppress(OSError):  # The failure may be a full disk, and the caller must hear of that.
+        if self.is_running:
+            with contextlib.suppress(RunError):  # The failure may be a full disk, and the caller must hear of that.
                 write_status(self.path, Status(State.FAILED, reason))
 
     def remove_if_unused(self) -> None:

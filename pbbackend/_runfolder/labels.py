@@ -10,7 +10,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from pbbackend._runfolder import names
-from pbbackend._runfolder.formats import FORMAT, METADATA_KEY, check_format, parsing
+from pbbackend._runfolder.formats import FORMAT, METADATA_KEY, check_format, parsing, writing
 from pbbackend._util.whole_files import write_whole
 
 
@@ -35,7 +35,8 @@ class LabelCounts(NamedTuple):
 def write_labels(folder: Path, counts: LabelCounts, info: LabelInfo) -> None:
     tensors = {name: column.astype(np.min_scalar_type(column.max())) for name, column in counts._asdict().items()}
     metadata = {METADATA_KEY: json.dumps({"format": FORMAT, **info})}
-    write_whole(folder / names.LABELS, safetensors.numpy.save(tensors, metadata))
+    with writing(folder / names.LABELS):
+        write_whole(folder / names.LABELS, safetensors.numpy.save(tensors, metadata))
 
 
 def read_labels(folder: Path) -> tuple[LabelCounts, LabelInfo]:

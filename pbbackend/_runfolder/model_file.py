@@ -37,7 +37,7 @@ def write_model(folder: Path, weights: Mapping[str, Tensor], info: ModelInfo) ->
     from pbbackend._runfolder.state_files import save_weights
 
     stored = {key: value for key, value in asdict(info).items() if value is not None}
-    save_weights(folder / names.MODEL, weights, {METADATA_KEY: json.dumps(stored)})
+    save_weights(folder / names.MODEL, weights, {METADATA_KEY: json.dumps(stored)}, durable=True)
     with (folder / names.MODEL).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

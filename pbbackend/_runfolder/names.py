@@ -5,6 +5,7 @@ from pathlib import Path
 
 CONFIG = "config.json"
 STATUS = "status.json"
+ENVIRONMENT = "environment.json"
 SUMMARY = "summary.json"
 TEXT_LOG = "run.log"
 JSON_LOG = "log.jsonl"
@@ -25,6 +26,7 @@ REPORT = "report.html"
 WRITTEN_BY_EVERY_RUN = (
     CONFIG,
     STATUS,
+    ENVIRONMENT,
     SUMMARY,
     TEXT_LOG,
     JSON_LOG,

@@ -1,11 +1,13 @@
 """config.json, which is itself a config, and checkpoints/identity.json, which a resume is compared with."""
 
+import json
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from pbbackend._runfolder import names
-from pbbackend._runfolder.formats import FORMAT, parsing, read_json, write_json
+from pbbackend._runfolder.formats import FORMAT, check_checksum, parsing, read_json, write_json
 
 DATA_KEY = "the data"  # In the identity: the data set's sizes and checksum.
 
@@ -38,9 +40,17 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def write_identity(folder: Path, settings: Mapping[str, Any]) -> None:
     """`settings` is all that decides the result: the config by dotted key, the data, and what Python passed."""
-    write_json(folder / names.IDENTITY, {"format": FORMAT, "settings": settings})
+    write_json(folder / names.IDENTITY, {"format": FORMAT, "settings": settings, "crc32": _checksum(settings)})
 
 
 def read_identity(folder: Path) -> dict[str, Any]:
-    with parsing(folder / names.IDENTITY):
-        return dict(read_json(folder / names.IDENTITY)["settings"])
+    path = folder / names.IDENTITY
+    with parsing(path):
+        stored = read_json(path)
+        if stored["format"] > 1:
+            check_checksum(path, found=_checksum(stored["settings"]), expected=stored["crc32"])
+        return dict(stored["settings"])
+
+
+def _checksum(settings: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(settings).encode())

@@ -5,6 +5,7 @@ The JSON is the tensor named "tree", as UTF-8. In it every object is a tagged va
 """
 
 import json
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from pbbackend._runfolder.formats import check_checksum, parsing, writing
 from pbbackend._util.whole_files import replacing
 from pbbackend.errors import BadType
+
+_CHECKSUM_KEY = "crc32"  # In the file's metadata.
 
 
 def _without_shared_memory(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -89,25 +93,41 @@ def loads(data: bytes) -> Any:
     return _unflatten(safetensors.torch.load(data))
 
 
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    """Of all that is read from a file: each tensor's name, dtype, shape and bytes."""
+    checksum = 0
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
+        if tensor.numel():
+            checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
 def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None, *, durable: bool) -> None:
-    try:
-        with replacing(path, durable=durable) as partial:
-            partial.touch()
-            mode = partial.stat().st_mode  # safetensors makes files that only their owner can read.
-            safetensors.torch.save_file(tensors, partial, metadata)
-            partial.chmod(mode)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from None
+    with writing(path), replacing(path, durable=durable) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors makes files that only their owner can read.
+        safetensors.torch.save_file(tensors, partial, metadata)
+        partial.chmod(mode)
 
 
 def save(path: Path, state: object) -> None:
-    _save(path, _flatten(state), None, durable=True)
+    """With a checksum, and so that it survives a loss of power."""
+    tensors = _flatten(state)
+    _save(path, tensors, {_CHECKSUM_KEY: str(_checksum(tensors))}, durable=True)
 
 
-def load(path: Path) -> Any:
-    return _unflatten(safetensors.torch.load_file(path))
+def load(path: Path) -> tuple[Any, bool]:
+    """The state, and whether the file has a checksum. Raises Damaged if that does not match."""
+    with parsing(path), safetensors.safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if (expected := (file.metadata() or {}).get(_CHECKSUM_KEY)) is not None:
+            check_checksum(path, found=_checksum(tensors), expected=int(expected))
+        return _unflatten(tensors), expected is not None
 
 
-def save_weights(path: Path, weights: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+def save_weights(
+    path: Path, weights: Mapping[str, Tensor], metadata: dict[str, str] | None = None, *, durable: bool = False
+) -> None:
     """A plain safetensors file, which `model.load_state_dict(load_file(path))` reads."""
-    _save(path, _without_shared_memory(weights), metadata, durable=False)
+    _save(path, _without_shared_memory(weights), metadata, durable=durable)

@@ -35,17 +35,17 @@ def write_status(folder: Path, status: Status) -> None:
 
 def read_status(folder: Path, damaged: list[Damaged]) -> Status:
     """A damaged file is added to `damaged`, and the status is worked out without it."""
-    is_live = is_being_written(folder / names.JSON_LOG)  # First: a run that ends meanwhile then has its summary.
-    for read in _from_summary, _stored:  # The summary is written first, so a kill can leave it alone.
+    is_live = is_being_written(folder / names.JSON_LOG)  # First: a run that ends meanwhile has then stored its end.
+    found = []
+    for read in _stored, _from_summary:  # A folder of format 1 has only the summary.
         try:
             with contextlib.suppress(FileNotFoundError):
-                status = read(folder)
-                break
+                found.append(read(folder))
         except Damaged as error:
             damaged.append(error)
-    else:
-        failure = None if is_live else logged_failure(folder)
-        status = Status(State.RUNNING) if failure is None else Status(State.FAILED, failure)
+    if not found and not is_live and (failure := logged_failure(folder)) is not None:
+        return Status(State.FAILED, failure)
+    status = found[0] if found else Status(State.RUNNING)
     return Status(State.INTERRUPTED) if status.state is State.RUNNING and not is_live else status
 
 

@@ -1,5 +1,6 @@
 """history.csv, with a row a round, and clients.csv, with a row a task."""
 
+import contextlib
 import csv
 import enum
 import os
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pbbackend._runfolder import names
+from pbbackend._runfolder.formats import writing
 from pbbackend.errors import RunError
 
 
@@ -109,29 +111,35 @@ class Table(Generic[_Row]):
 
 class TableWriter(Generic[_Row]):
     def __init__(self, path: Path, columns: tuple[str, ...], keep_bytes: int | None) -> None:
-        self._file = path.open("a", encoding="utf-8", newline="")
-        if keep_bytes is not None and path.stat().st_size < keep_bytes:
-            self._file.close()
+        if keep_bytes is not None and (not path.exists() or path.stat().st_size < keep_bytes):
             raise RunError(f"{path} is shorter than it was at the checkpoint, so the run cannot be resumed")
-        self._file.truncate(keep_bytes or 0)
+        self._path = path
+        with writing(path):
+            self._file = path.open("a", encoding="utf-8", newline="")
+            self._file.truncate(keep_bytes or 0)
         self._rows = csv.writer(self._file, lineterminator="\n")
         if keep_bytes is None:
             self._rows.writerow(columns)
 
     def append(self, row: _Row) -> None:
-        self._rows.writerow(row)
+        with writing(self._path):
+            self._rows.writerow(row)
 
     def flush(self) -> None:
-        self._file.flush()
+        with writing(self._path):
+            self._file.flush()
 
     def sync(self) -> int:
         """Returns the file's length, once all of it is on the disk."""
-        self._file.flush()
-        os.fsync(self._file.fileno())
+        with writing(self._path):
+            self._file.flush()
+            os.fsync(self._file.fileno())
         return os.fstat(self._file.fileno()).st_size
 
     def close(self) -> None:
-        self._file.close()
+        """Rows are unwritten here only if their round did not end, and then a failure must not hide the cause."""
+        with contextlib.suppress(OSError):
+            self._file.close()
 
 
 HISTORY = Table(names.HISTORY, RoundRow)

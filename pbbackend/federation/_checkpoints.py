@@ -1,15 +1,14 @@
 """When to take a checkpoint, which ones to keep, and which one a resume starts from."""
 
 import time
+from collections import deque
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from pbbackend._runfolder.checkpoints import Checkpoint, checkpoint_paths, read_checkpoint, set_aside, write_checkpoint
 from pbbackend._runfolder.formats import Damaged
 from pbbackend.config import Config
-from pbbackend.federation._client_store import ClientStore
+from pbbackend.federation._client_store import ClientStore, tasks_named_by
 from pbbackend.log import Logger
 
 _SHARE_OF_TIME = 0.02
@@ -18,14 +17,20 @@ _FIXED_COST_S = 0.005
 _BYTES_A_SECOND = 200e6
 
 
+class _Kept(NamedTuple):
+    path: Path
+    last_to_need: list[int]  # The tasks whose state files this checkpoint names, and no later one.
+
+
 class Checkpoints:
-    def __init__(self, folder: Path, config: Config, *, model_bytes: int, log: Logger) -> None:
+    def __init__(self, folder: Path, config: Config, clients: ClientStore, *, model_bytes: int, log: Logger) -> None:
         self._folder = folder
         self._settings = config.checkpoint
+        self._clients = clients
         self._log = log
         self._cost_s = _FIXED_COST_S + model_bytes / _BYTES_A_SECOND
         self._last_at = time.monotonic()
-        self._state_tasks: dict[Path, NDArray[np.int64]] = {}  # The client states that each one needs.
+        self._kept: deque[_Kept] = deque()  # Oldest first.
         self.last_round = 0
 
     def is_due(self, round: int) -> bool:
@@ -33,26 +38,45 @@ class Checkpoints:
             return round % self._settings.every == 0
         return (time.monotonic() - self._last_at) * _SHARE_OF_TIME >= self._cost_s
 
-    def save(self, checkpoint: Checkpoint, clients: ClientStore, *, began_at: float) -> None:
-        clients.sync()
+    def save(self, checkpoint: Checkpoint, *, began_at: float) -> None:
+        """Its work follows the clients that have trained since the last one, and not all that have a state."""
+        replaced = self._clients.prepare_checkpoint()
         path = write_checkpoint(self._folder, checkpoint)
-        self._state_tasks[path] = checkpoint["ledger"]["state_tasks"].copy()
-        for old in checkpoint_paths(self._folder)[: -self._settings.keep]:
-            old.unlink()
-            self._state_tasks.pop(old, None)
-        clients.remove_states_but(self._state_tasks.values())
+        if self._kept:
+            self._kept[-1].last_to_need.extend(replaced)
+        self._kept.append(_Kept(path, []))
+        while len(self._kept) > self._settings.keep:
+            oldest = self._kept.popleft()
+            oldest.path.unlink(missing_ok=True)
+            self._clients.files.remove(oldest.last_to_need)
         self.last_round, self._last_at = checkpoint["round"], time.monotonic()
         self._cost_s = self._last_at - began_at
 
     def load_newest(self) -> Checkpoint | None:
-        """A damaged one is set aside: the run can always be repeated from an earlier one, or from its start."""
+        """The newest that is whole, with all its clients' states, which go into the client store.
+
+        Later ones are set aside: a run can always be repeated from an earlier checkpoint, or from its start.
+        """
         newest = None
-        for path in checkpoint_paths(self._folder):
+        needed: set[int] = set()
+        for path in reversed(checkpoint_paths(self._folder)):
             try:
-                newest = read_checkpoint(path)
+                checkpoint = read_checkpoint(path)
+                if newest is None:
+                    self._clients.load_state_dict(checkpoint["ledger"])
+                    newest, self.last_round = checkpoint, checkpoint["round"]
             except Damaged as error:
-                set_aside(path)
-                self._log.warning("%s is damaged, and is set aside: %s", str(path), str(error.cause))
-            else:
-                self._state_tasks[path], self.last_round = newest["ledger"]["state_tasks"].copy(), newest["round"]
+                self._set_aside(path, error)
+                continue
+            named = tasks_named_by(checkpoint["ledger"])
+            self._kept.appendleft(_Kept(path, list(named - needed) if self._kept else []))
+            needed |= named
+        self._clients.files.remove(self._clients.files.stored_tasks() - needed)
         return newest
+
+    def _set_aside(self, path: Path, error: Damaged) -> None:
+        set_aside(path)
+        if error.path == path:
+            self._log.warning("%s is damaged, and is set aside: %s", str(path), str(error.cause))
+        else:
+            self._log.warning("%s is set aside, because %s", str(path), str(error))

@@ -1,60 +1,70 @@
 """What the server keeps of each client between its tasks: a few numbers in memory, and its own state in a file."""
 
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pbbackend._runfolder.checkpoints import ClientsState
 from pbbackend._runfolder.client_states import ClientStateFiles
-from pbbackend.errors import RunError
 from pbbackend.training.task import FIRST_LOSS, Trained
 
 _NO_STATE = 0  # Tasks are numbered from 1.
+
+
+def tasks_named_by(state: ClientsState) -> set[int]:
+    """Those whose files a checkpoint needs."""
+    return set(state["state_tasks"][state["state_tasks"] != _NO_STATE].tolist())
 
 
 class ClientStore:
     def __init__(self, clients: int, folder: Path) -> None:
         self.losses = np.full(clients, FIRST_LOSS)
         self.global_steps = np.zeros(clients, np.int64)
+        self.files = ClientStateFiles(folder)
         self._state_tasks = np.full(clients, _NO_STATE, np.int64)  # The task that wrote each client's state.
-        self._files = ClientStateFiles(folder)
-        self._since_checkpoint: set[int] = set()
+        self._checksums = np.zeros(clients, np.int64)
+        self._written: set[int] = set()  # Files that no checkpoint names yet.
+        self._replaced: list[int] = []  # Files that the last checkpoint names, and the next will not.
 
     def state_of(self, client: int) -> bytes | None:
+        """Raises Damaged, which is a RunError, if its file has changed."""
         task = int(self._state_tasks[client])
-        try:
-            return None if task == _NO_STATE else self._files.read(task)
-        except FileNotFoundError:
-            raise RunError(f"the state of client {client} is missing: there is no {self._files.path(task)}") from None
+        return None if task == _NO_STATE else self.files.read(task, int(self._checksums[client]))
 
     def commit(self, client: int, task: int, result: Trained) -> None:
         previous = int(self._state_tasks[client])
         if result.state is not None:
-            self._files.write(task, result.state)
-            self._since_checkpoint.add(task)
+            self._checksums[client] = self.files.write(task, result.state)
+            self._written.add(task)
         self._state_tasks[client] = _NO_STATE if result.state is None else task
         self.losses[client], self.global_steps[client] = result.loss, result.global_step
-        if previous in self._since_checkpoint:
-            self._since_checkpoint.remove(previous)
-            self._files.remove(previous)
+        if previous in self._written:
+            self._written.remove(previous)
+            self.files.remove([previous])
+        elif previous != _NO_STATE:
+            self._replaced.append(previous)
 
-    def sync(self) -> None:
-        """Call it before a checkpoint names the files."""
-        while self._since_checkpoint:
-            self._files.sync(self._since_checkpoint.pop())
-
-    def remove_states_but(self, needed: Iterable[NDArray[np.int64]]) -> None:
-        """`needed` has the `state_tasks` of each checkpoint that is kept."""
-
-        def tasks() -> Iterator[int]:
-            yield from np.unique(np.concatenate(list(needed))).tolist()
-
-        self._files.remove_all_but(tasks())
+    def prepare_checkpoint(self) -> list[int]:
+        """Puts the new files on the disk. Returns the tasks whose files only earlier checkpoints will need."""
+        self.files.sync(self._written)
+        replaced, self._written, self._replaced = self._replaced, set(), []
+        return replaced
 
     def state_dict(self) -> ClientsState:
-        return {"losses": self.losses, "global_steps": self.global_steps, "state_tasks": self._state_tasks}
+        return ClientsState(
+            losses=self.losses,
+            global_steps=self.global_steps,
+            state_tasks=self._state_tasks,
+            state_checksums=self._checksums,
+        )
 
     def load_state_dict(self, state: ClientsState) -> None:
-        self.losses, self.global_steps, self._state_tasks = state["losses"], state["global_steps"], state["state_tasks"]
+        """Reads every file that it names. Raises Damaged for a bad one, and then changes nothing."""
+        tasks, checksums = state["state_tasks"], state.get("state_checksums", np.zeros_like(self._checksums))
+        for client in np.flatnonzero(tasks != _NO_STATE).tolist():
+            if "state_checksums" in state:
+                self.files.read(int(tasks[client]), int(checksums[client]))
+            else:
+                checksums[client] = self.files.checksum_of(int(tasks[client]))
+        self.losses, self.global_steps = state["losses"], state["global_steps"]
+        self._state_tasks, self._checksums = tasks, checksums

@@ -15,12 +15,13 @@ from pbbackend._util.raised import Raised
 from pbbackend._util.text import format_exception, one_line, safely
 from pbbackend.config import Config
 from pbbackend.errors import BadType, ConfigError, Error, HubError, RunError, StubError
-from pbbackend.federation._identity import check_same, identity_of
+from pbbackend.federation._identity import Identity
 from pbbackend.federation._result import Result
 from pbbackend.federation.executors import EXECUTORS, Executor, Stopped
 from pbbackend.federation.observer import Observer
 from pbbackend.log import LogHub
 from pbbackend.log.routing import Forward, has_hub
+from pbbackend.tracking import runs
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -112,7 +113,12 @@ class Federation:
             raise HubError("the federation's hub is not open: start it first")
         tracking = self.config.tracking
         receivers = receivers_for(
-            self.out, tensorboard=tracking.tensorboard, mlflow=tracking.mlflow, wandb=tracking.wandb, name=self.out.name
+            self.out,
+            tensorboard=tracking.tensorboard,
+            mlflow=tracking.mlflow,
+            wandb=tracking.wandb,
+            name=self.out.name,
+            experiment=tracking.mlflow_experiment,
         )
         to_host = [] if self._hub is None else [Forward(self._hub.route)]
         sinks: list[Any] = [*sinks_for(self.out, receivers), *to_host, *observer.sinks]
@@ -132,13 +138,13 @@ class Federation:
         from pbbackend.federation._server import Server
         from pbbackend.federation._threads import torch_threads
 
-        identity = identity_of(self.config, self._given, data_checksum=data.checksum)
+        identity = Identity(self.config, self._given, data_checksum=data.checksum)
         with torch_threads(self.config.runtime.threads):
             with _as_config_error():
                 server = Server(self.config, self._given, executor=executor, data=data, built=built, began_at=began_at)
             if self._resume:
-                check_same(self.out, identity)
-            folder.write_settings(self.config.to_dict(), identity)
+                identity.check_resume(self.out)
+            folder.write_settings(identity.config.to_dict(), identity.settings)
             observer.on_begin()
             return server.run(folder, hub, observer, resume=self._resume)
 
@@ -148,7 +154,13 @@ def _recording_failure(folder: RunFolder, hub: LogHub) -> Iterator[None]:
     """Logs it as a warning only: the caller gets the exception, and its cause was logged where it happened."""
     try:
         yield
+    except KeyboardInterrupt:
+        if folder.is_running:
+            runs.ended(hub.route, state="stopped")
+        raise
     except Exception as error:
+        if folder.is_running:
+            runs.ended(hub.route, state="failed")
         folder.mark_failed(
             str(error) if isinstance(error, Error) else f"{safely(str, error)}\n{format_exception(error)}"
         )

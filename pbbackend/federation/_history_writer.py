@@ -33,6 +33,9 @@ class HistoryWriter:
         runs.resumed(self._route, round=round)
         self.log.info("resuming after round %d", round)
 
+    def add_end(self, *, finished: bool) -> None:
+        runs.ended(self._route, state="finished" if finished else "stopped")
+
     def add_task(
         self, task: ScheduledTask, outcome: Outcome, completion: Completion | None, *, round: int, staleness: int
     ) -> None:

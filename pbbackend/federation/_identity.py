@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pbbackend._runfolder import names
 from pbbackend._runfolder.settings import DATA_KEY, argument_key, by_dotted_key, read_identity
+from pbbackend._util.addresses import hide_in_text
 from pbbackend.config import Config
-from pbbackend.errors import ConfigError
+from pbbackend.errors import ConfigError, RunError
 
 # Changing these changes no weights. The data is compared by its content, so that it may move.
 _MAY_CHANGE = (
@@ -27,23 +29,44 @@ _MAY_CHANGE = (
 )
 
 
-def identity_of(config: Config, given: Mapping[str, Any], *, data_checksum: str) -> dict[str, Any]:
-    """`given` is what was passed in Python. The result holds only JSON's types."""
-    passed = {argument_key(name): _name_of(value) for name, value in given.items() if name != "callbacks"}
-    return dict(json.loads(json.dumps(by_dotted_key(config.to_dict()) | {DATA_KEY: data_checksum} | passed)))
+class Identity:
+    """`config` and `settings` are what the run's folder keeps: with the strategy's defaults, and with no password."""
+
+    def __init__(self, config: Config, given: Mapping[str, Any], *, data_checksum: str) -> None:
+        """`given` is what was passed in Python. A strategy among it has defaults of its own."""
+        passed = {argument_key(name): _name_of(value) for name, value in given.items() if name != "callbacks"}
+        others = {DATA_KEY: data_checksum} | passed
+        self.config = (config if "strategy" in given else config.with_strategy_defaults()).without_secrets()
+        self.settings = by_dotted_key(self.config.to_dict()) | _hidden(others)
+        self._as_in_format_1 = by_dotted_key(config.to_dict()) | others
+
+    def check_resume(self, folder: Path) -> None:
+        """Raises ConfigError, naming the first key in which the folder's run differs."""
+        try:
+            stored = read_identity(folder)
+        except FileNotFoundError:
+            if (folder / names.HISTORY).exists() or any((folder / names.CHECKPOINTS).glob("round-*")):
+                raise RunError(
+                    f"cannot resume {folder}: {names.IDENTITY}, which has its settings, is missing"
+                ) from None
+            return  # The run was killed before it wrote anything that depends on its settings.
+        stored = by_dotted_key(Config().to_dict()) | stored  # A key that is newer than the run had its default.
+        # A passed strategy comes first, since it also decides which defaults are filled in.
+        for key in sorted(stored | self.settings, key=lambda key: key != argument_key("strategy")):
+            old: Any = stored.get(key)
+            new: Any = self.settings.get(key)
+            is_same = old in (new, self._as_in_format_1.get(key))
+            if not is_same and not key.startswith(_MAY_CHANGE) and not (key == "train.rounds" and new > old):
+                raise ConfigError(
+                    f"cannot resume {folder}: {key} was {hide_in_text(json.dumps(old))}, and is now {json.dumps(new)}. "
+                    f"The run's settings are in {names.IDENTITY}, and in {names.CONFIG} unless that has changed"
+                )
 
 
-def check_same(folder: Path, identity: dict[str, Any]) -> None:
-    """Raises ConfigError, naming the first key in which the folder's run differs."""
-    try:
-        stored = by_dotted_key(Config().to_dict()) | read_identity(folder)  # A key newer than the run had its default.
-    except FileNotFoundError:  # The run was killed before it wrote anything that depends on its settings.
-        return
-    for key in stored | identity:
-        old: Any = stored.get(key)
-        new: Any = identity.get(key)
-        if old != new and not key.startswith(_MAY_CHANGE) and not (key == "train.rounds" and new > old):
-            raise ConfigError(f"cannot resume {folder}: {key} was {json.dumps(old)}, and is now {json.dumps(new)}")
+def _hidden(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _hidden(item) for key, item in value.items()}
+    return list(map(_hidden, value)) if isinstance(value, list) else hide_in_text(value)
 
 
 def _name_of(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pbbackend._runfolder.checkpoints import IN_FLIGHT_KEYS, RoundsState
@@ -51,6 +52,7 @@ class Rounds:
         self._clients = clients
         self._history = history
         self._in_flight: list[ScheduledTask] = []  # A heap. Empty between synchronous rounds.
+        self._busy: set[int] = set()  # Their clients.
 
     def run(self, round: int) -> RoundTotals:
         totals = RoundTotals(round)
@@ -90,16 +92,18 @@ class Rounds:
         for done in range(per_round):
             self._hand_out(per_round - len(self._in_flight), totals.round)
             left = (self._config.train.rounds - totals.round + 1) * per_round - done
-            self._tasks.start_ahead(heapq.nsmallest(min(self._tasks.window, left), self._in_flight))
+            self._tasks.start_ahead(_first_of(self._in_flight, min(self._tasks.window, left)))
             task = heapq.heappop(self._in_flight)
+            self._busy.remove(task.client)
             self._finish(task, totals)
             self.clock_s = task.finish_s
             if self._model.pending >= buffer:
                 self._model.step()
 
     def _hand_out(self, count: int, round: int) -> None:
-        busy = {task.client for task in self._in_flight}
-        for client in self._selection.choose(count, draw=self._tasks.count + 1, losses=self._clients.losses, busy=busy):
+        draw, losses = self._tasks.count + 1, self._clients.losses
+        for client in self._selection.choose(count, draw=draw, losses=losses, busy=self._busy):
+            self._busy.add(client)
             heapq.heappush(self._in_flight, self._tasks.schedule(client, round=round, now_s=self.clock_s))
 
     def _finish(self, task: ScheduledTask, totals: RoundTotals) -> None:
@@ -122,7 +126,7 @@ class Rounds:
         self, task: ScheduledTask, result: Trained, weights: Weights, staleness: int, totals: RoundTotals
     ) -> Outcome:
         strategy = self._model.strategy
-        shared = self._model.parameters_of(task.version), weights.parameters, weights.buffers
+        shared = self._model.versions.parameters_of(task.version), weights.parameters, weights.buffers
         start, delta, buffers = shared if strategy._is_pure else (tensor.clone() for tensor in shared)
         update = Update(
             client_id=task.client,
@@ -154,3 +158,14 @@ class Rounds:
     def load_state_dict(self, state: RoundsState) -> None:
         self.clock_s, self._tasks.count = state["clock_s"], state["tasks"]
         self._in_flight = [ScheduledTask._make(task[key] for key in IN_FLIGHT_KEYS) for task in state["in_flight"]]
+        self._busy = {task.client for task in self._in_flight}
+
+
+def _first_of(heap: list[ScheduledTask], count: int) -> Iterator[ScheduledTask]:
+    """The smallest `count`, in order. Unlike `heapq.nsmallest`, it looks only at them and their children."""
+    candidates = [(heap[0], 0)] if heap else []
+    while candidates and (count := count - 1) >= 0:
+        task, place = heapq.heappop(candidates)
+        yield task
+        for child in range(2 * place + 1, min(2 * place + 3, len(heap))):
+            heapq.heappush(candidates, (heap[child], child))

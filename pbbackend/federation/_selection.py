@@ -1,5 +1,6 @@
 """Which clients work next."""
 
+import itertools
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -39,4 +40,4 @@ class Selection:
         else:
             shuffled = rng.permutation(self._total)  # Decides ties, such as those between unseen clients.
             drawn = shuffled[np.argsort(-self._score(losses, self._delays)[shuffled], kind="stable")]
-        return [client for client in drawn[: count + len(busy)].tolist() if client not in busy][:count]
+        return list(itertools.islice((client for client in map(int, drawn) if client not in busy), count))

@@ -23,6 +23,7 @@ from pbbackend.federation._checkpoints import Checkpoints
 from pbbackend.federation._client_store import ClientStore
 from pbbackend.federation._clock import Links
 from pbbackend.federation._data_info import DataInfo
+from pbbackend.federation._environment import record_start
 from pbbackend.federation._evaluation import evaluate
 from pbbackend.federation._global_model import GlobalModel
 from pbbackend.federation._history_writer import HistoryWriter
@@ -78,8 +79,10 @@ class Server:
     def run(self, folder: RunFolder, hub: LogHub, observer: Observer, *, resume: bool) -> Result:
         config = self._config
         self._log = hub.get_logger("pbbackend.federation")
-        self._checkpoints = Checkpoints(folder.path, config, model_bytes=self._exchange.model_bytes, log=self._log)
         self._clients = ClientStore(config.clients.total, folder.path)
+        self._checkpoints = Checkpoints(
+            folder.path, config, self._clients, model_bytes=self._exchange.model_bytes, log=self._log
+        )
         self._context = Context(self._model_copy, out=folder.path)
         saved = self._checkpoints.load_newest() if resume else None
         with contextlib.closing(self._model), contextlib.ExitStack() as stack:
@@ -87,6 +90,7 @@ class Server:
             self._history = HistoryWriter(folder.path, hub, is_asynchronous=is_asynchronous, sizes=sizes)
             stack.callback(self._history.close)
             self._rounds = self._make_rounds(stack)
+            record_start(folder.path, self._model.strategy, after_round=saved["round"] if saved else 0, log=self._log)
             if saved is not None:
                 self._restore(saved)
             folder.mark_running()
@@ -210,7 +214,7 @@ class Server:
         self._callbacks.new_version(self._model.version, lambda: self._exchange.state_dict(self._model.weights))
 
     def _evaluate(self) -> dict[str, float]:
-        version, retries = self._model.published(self._model.version), self._config.clients.retries
+        version, retries = self._model.versions.shared(self._model.version), self._config.clients.retries
         return evaluate(self._executor, version, rows=self._data.test_rows, retries=retries).as_metrics()
 
     def _model_copy(self) -> nn.Module:
@@ -235,14 +239,13 @@ class Server:
             callbacks=self._callbacks.state_dict(),
             ledger=self._clients.state_dict(),
         )
-        self._checkpoints.save(checkpoint, self._clients, began_at=began_at)
+        self._checkpoints.save(checkpoint, began_at=began_at)
 
     def _restore(self, saved: Checkpoint) -> None:
         self._round, self._metrics, self._end_reason = saved["round"], saved["metrics"], saved["end_reason"]
         self._began_at -= saved["wall_s"]
         self._model.load_state_dict(saved["model"])
         self._rounds.load_state_dict(saved["rounds"])
-        self._clients.load_state_dict(saved["ledger"])
         if unsaved := unsaved_attributes(self._model.strategy):
             self._log.warning(
                 "checkpoints do not hold the strategy's %s: override state_dict and load_state_dict to resume exactly",
@@ -250,6 +253,8 @@ class Server:
             )
 
     def _write_results(self, folder: RunFolder, *, finished: bool) -> Result:
+        if kept := folder.keep_later_model(self._round, finished=finished):
+            self._log.warning("the model from before the resume may have trained longer, and is kept as %s", str(kept))
         sha256 = write_model(folder.path, self._exchange.state_dict(self._model.weights), self._data.model_info)
         loss = self._metrics.get("loss")
         result = Result(
@@ -264,5 +269,6 @@ class Server:
             reason=(self._end_reason or "ran every round") if finished else "was asked to stop",
         )
         folder.mark_ended(result)
+        self._history.add_end(finished=finished)
         self._log.info("the run %s after round %d: %s", "ended" if finished else "stopped", self._round, result.reason)
         return result

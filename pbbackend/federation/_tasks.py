@@ -10,7 +10,8 @@ from pbbackend.data.split import Split
 from pbbackend.errors import RunError, StubDied, StubError, StubTimeout
 from pbbackend.federation._client_store import ClientStore
 from pbbackend.federation._clock import Links
-from pbbackend.federation._global_model import ArenaPool, GlobalModel
+from pbbackend.federation._global_model import GlobalModel
+from pbbackend.federation._versions import ArenaPool
 from pbbackend.federation.executors import Executor
 from pbbackend.ipc import Arena
 from pbbackend.log import Logger
@@ -90,7 +91,7 @@ class Tasks:
             plan = "dropped"
         elif config.train.deadline_s is not None and delay_s > config.train.deadline_s:
             plan = "late"
-        version = self._model.hold() if plan == "runs" else self._model.version
+        version = self._model.versions.hold() if plan == "runs" else self._model.version
         return ScheduledTask(now_s + delay_s, client, self.count, round, draw, version, now_s, delay_s, plan)
 
     def start_ahead(self, upcoming: Iterable[ScheduledTask]) -> None:
@@ -101,6 +102,7 @@ class Tasks:
                 self._start(task)
 
     def _start(self, task: ScheduledTask) -> None:
+        self._model.versions.start(task.version)
         slot, is_new = self._slots.take()
         if is_new:
             slot.reserve(self._model.weights)  # Not `put`: the stubs fault its pages in, side by side.
@@ -127,7 +129,7 @@ class Tasks:
             global_step=int(self._clients.global_steps[client]),
             state=self._clients.state_of(client),
         )
-        version = self._model.published(scheduled.version)
+        version = self._model.versions.shared(scheduled.version)
         return self._executor.train(task.to_message(), version, slot, timeout_s=self._config.clients.timeout_s)
 
     @contextlib.contextmanager
@@ -142,7 +144,7 @@ class Tasks:
             transform.on_server(update)
         yield Completion(attempt, result, update)
         self._slots.give_back(slot)
-        self._model.release(task.version)
+        self._model.versions.release(task.version)
 
     def _await_result(self, task: ScheduledTask, slot: Arena, wait: Callable[[], Any]) -> tuple[int, TaskResult]:
         attempt = 1

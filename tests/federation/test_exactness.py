@@ -214,8 +214,8 @@ def test_a_resume_that_cannot_go_ahead_keeps_the_model(run):
 def test_a_folder_of_another_format_is_refused(run):
     out = run().out
     identity = out / "checkpoints" / "identity.json"
-    identity.write_text(json.dumps(json.loads(identity.read_text()) | {"format": 2}))
-    with pytest.raises(RunError, match="has format 2, but this pbbackend reads format 1"):
+    identity.write_text(json.dumps(json.loads(identity.read_text()) | {"format": 3}))
+    with pytest.raises(RunError, match="has format 3, but this pbbackend reads formats 1 to 2"):
         run(out=out, resume=True)
 
 

@@ -27,16 +27,19 @@ THREE = {"clients.total": 3, "clients.per_round": 3}
 def test_a_run_leaves_its_documented_files(run):
     result = run({"checkpoint.every": 1})
     out = result.out
-    logs, results = {"run.log", "log.jsonl", "metrics.jsonl"}, {"model.safetensors", "summary.json", "status.json"}
+    logs, results = (
+        {"run.log", "log.jsonl", "metrics.jsonl"},
+        {"model.safetensors", "summary.json", "status.json", "environment.json"},
+    )
     tables = {"history.csv", "clients.csv", "labels.safetensors"}
     assert set(os.listdir(out)) == logs | results | tables | {"config.json", "checkpoints"}
     kept = "round-000002.safetensors", "round-000003.safetensors"
     assert set(os.listdir(out / "checkpoints")) == {"identity.json", *kept}
     with safe_open(out / "checkpoints" / kept[-1], "np") as file:
         tree = dict(json.loads(file.get_tensor("tree").tobytes())["dict"])
-    assert (tree["format"], tree["round"]) == (1, 3)
-    assert Config.load(out / "config.json") == small_config({"checkpoint.every": 1})
-    assert json.loads((out / "summary.json").read_text()) | {"out": out} == vars(result) | {"format": 1}
+    assert (tree["format"], tree["round"]) == (2, 3)
+    assert Config.load(out / "config.json") == small_config({"checkpoint.every": 1, "strategy.weighting": "samples"})
+    assert json.loads((out / "summary.json").read_text()) | {"out": out} == vars(result) | {"format": 2}
     assert result.weights_sha256 == hashlib.sha256((out / "model.safetensors").read_bytes()).hexdigest()
 
 

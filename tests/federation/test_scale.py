@@ -1,7 +1,11 @@
 """Memory and descriptors."""
 
+import os
+
 import pytest
 
+from pbbackend.federation import _versions
+from pbbackend.training import CounterCallback, Event
 from support.federation import FINDS_PARTS, ON_STUBS, PARTS, column, write_config
 
 WATCHED = """
@@ -66,3 +70,27 @@ def test_eight_stubs_train_a_100_mb_model_with_64_mb_of_shared_memory(box):
     assert list(box.shm.iterdir()) == []
     for path in (box / "out").rglob("*.safetensors"):
         path.unlink()
+
+
+@pytest.mark.parametrize("strategy", ["fedasync", "fedbuff"])
+def test_descriptors_do_not_follow_the_clients_in_flight_and_the_bits_do_not_depend_on_it(run, monkeypatch, strategy):
+    def count(context):
+        counts.append(len(os.listdir("/proc/self/fd")))
+
+    settings = {"strategy.name": strategy, "model.args": {"hidden": 2}, "data.size": 4, "train.rounds": 2}
+    settings |= {
+        "clients.total": 150,
+        "clients.per_round": 120,
+        "strategy.buffer": 2 if strategy == "fedbuff" else None,
+    }
+    counts, counting = (
+        [],
+        [CounterCallback(event, count, event.name) for event in (Event.ON_TRAIN_START, Event.ON_ROUND_END)],
+    )
+    out = run(settings | {"train.rounds": 1}).out
+    result = run(settings, out=out, resume=True, callbacks=counting)
+    assert max(counts) - counts[0] < 30
+    counts.clear()
+    monkeypatch.setattr(_versions, "_IDLE_ARENAS", 1000)
+    assert run(settings, callbacks=counting).weights_sha256 == result.weights_sha256
+    assert max(counts) - counts[0] > 30

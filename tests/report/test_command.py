@@ -60,8 +60,8 @@ def test_a_folder_that_is_no_run_is_refused(bare, report, tmp_path, name, messag
 
 @pytest.mark.parametrize("name", ["summary.json", "checkpoints/identity.json", "metrics.jsonl", "labels.safetensors"])
 def test_a_newer_format_is_refused(folder, report, name):
-    (folder / name).write_bytes(re.sub(rb'(format\\?": ?)1', rb"\g<1>2", (folder / name).read_bytes()))
-    with pytest.raises(pb.Error, match=f"{name} has format 2, .* upgrade it"):
+    (folder / name).write_bytes(re.sub(rb'(format\\?": ?)[12]', rb"\g<1>3", (folder / name).read_bytes()))
+    with pytest.raises(pb.Error, match=f"{name} has format 3, .* upgrade it"):
         report(folder)
 
 

@@ -48,8 +48,7 @@ def test_a_resumed_run_has_each_round_once_and_no_image_of_a_failed_attempt(run,
         run(settings | {"log.level": level}, out=out, client=Painter)
     seen.append("failure")
     run(settings | {"log.level": level}, out=out, client=Painter, resume=True)
-    (out / "summary.json").unlink()  # As if it were killed at the very end.
-    write_status(out, Status(State.RUNNING))
+    write_status(out, Status(State.RUNNING))  # As if it were killed at the very end.
     page = report(out)
     assert page.states == ["interrupted"]
     assert page.charts("Test loss by round")[0].curve(0)[0] == pytest.approx([1, 2, 3, 4], abs=1e-4)

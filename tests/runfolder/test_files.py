@@ -55,7 +55,9 @@ def test_every_reader_gives_what_the_file_holds(run, is_released):
     folder = RELEASED / "format-1" if is_released else run({"clients.dropout": 0.3, "train.eval_every": 2}).out
     assert [row._asdict() for row in HISTORY.read(folder)] == table(folder, "history")
     assert [row._asdict() for row in CLIENTS.read(folder)] == table(folder, "clients")
-    assert vars(read_summary(folder)) | {"format": 1} == json.loads((folder / "summary.json").read_text())
+    assert vars(read_summary(folder)) | {"format": 1 if is_released else 2} == json.loads(
+        (folder / "summary.json").read_text()
+    )
     assert read_identity(folder)["train.rounds"] == read_config(folder)["train"]["rounds"] == 3
     info, (counts, labels) = read_model_info(folder), read_labels(folder)
     assert (info.input_shape, info.input_dtype, info.scale, info.outputs) == ([1, 8, 8], "uint8", 16.0, 10)
@@ -100,7 +102,7 @@ def test_the_status_follows_a_run_that_is_stopped_and_resumed(run, tmp_path):
     run(out=out, resume=True, callbacks=[stop])
     assert seen == [State.RUNNING] * 3
     assert status(out) == (State.FINISHED, "ran every round")
-    assert json.loads((out / "status.json").read_text()) == {"format": 1, "state": "finished", "reason": status(out)[1]}
+    assert json.loads((out / "status.json").read_text()) == {"format": 2, "state": "finished", "reason": status(out)[1]}
 
 
 def test_a_failure_is_in_the_status_whatever_the_log_keeps(run, tmp_path):

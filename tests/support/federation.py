@@ -98,7 +98,7 @@ def said(out: Path, level: str) -> list[str]:
 def outcome(out: Path) -> dict[str, Any]:
     """All that must be equal between runs of one config."""
     return {
-        "summary": json.loads((out / "summary.json").read_text()) | {"wall_s": None},
+        "summary": json.loads((out / "summary.json").read_text()) | {"wall_s": None, "format": None},
         "history": [row | {"wall_s": None} for row in table(out, "history")],
         "clients": table(out, "clients"),
     }

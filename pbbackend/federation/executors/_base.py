@@ -87,7 +87,7 @@ def arenas_of(version: Version | None, slot: Arena | None) -> list[Arena]:
 
 def runner_args(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
     """The config and the objects that the user passed, as `Runner.initialize` takes them in another process."""
-    return {"config": config.to_dict(), "given": _describe_together(given)}
+    return {"config": config.without_secrets(keep_args=True).to_dict(), "given": _describe_together(given)}
 
 
 def _describe_together(given: Mapping[str, Any]) -> portable.Description:

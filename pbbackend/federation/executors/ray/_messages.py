@@ -1,11 +1,10 @@
 """What passes between the parent, the driver and the nodes. It is msgpack, with the bytes of an arena beside it."""
 
-import importlib.metadata
-import platform
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from pbbackend._util.platform_info import cpu_model, version_of
 from pbbackend._util.raised import Raised
 from pbbackend.config import Config
 from pbbackend.errors import Error, RunError, StubDied, StubError, StubTimeout
@@ -92,16 +91,7 @@ class Platform(NamedTuple):
 
     @classmethod
     def here(cls) -> Self:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        models = (line.partition(":")[2].strip() for line in lines if line.startswith(("model name", "CPU part")))
-        return cls(_version("pbbackend"), _version("torch"), next(models, platform.machine()))
-
-
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"
+        return cls(version_of("pbbackend"), version_of("torch"), cpu_model())
 
 
 class Settings(NamedTuple):

@@ -1,0 +1,104 @@
+"""The versions of the global model that tasks have downloaded, and the shared memory that carries them to stubs."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from pbbackend.federation.executors import Version
+from pbbackend.ipc import Arena
+from pbbackend.training.exchange import Download
+
+_IDLE_ARENAS = 16  # Versions that may stay in shared memory while no stub is reading them.
+
+
+class ArenaPool:
+    """Arenas are used again and again, so their pages are faulted in once."""
+
+    def __init__(self) -> None:
+        self._all: list[Arena] = []
+        self._free: list[Arena] = []
+
+    def take(self) -> tuple[Arena, bool]:
+        """An arena, and whether it is new."""
+        if self._free:
+            return self._free.pop(), False
+        self._all.append(Arena())
+        return self._all[-1], True
+
+    def give_back(self, arena: Arena) -> None:
+        self._free.append(arena)
+
+    def close(self) -> None:
+        for arena in self._all:
+            arena.close()
+
+
+class Versions:
+    """An asynchronous run may hold a version for each client in flight, and an arena costs a descriptor.
+
+    So all but a few of those that no stub is reading wait in this process's own memory.
+    """
+
+    def __init__(self, download: Callable[[], Download], *, spare: Arena) -> None:
+        """`download` gives the current version. `spare` is an arena to use first, whose pages are there already."""
+        self.current = 0
+        self.readers: Counter[int] = Counter()  # Tasks in flight, by version.
+        self._download = download
+        self._started: Counter[int] = Counter()  # Those of them that an executor has.
+        self._shared: dict[int, Arena] = {}
+        self._private: dict[int, Any] = {}
+        self._arenas = ArenaPool()
+        self._arenas.give_back(spare)
+
+    def shared(self, number: int) -> Version:
+        """The current version is copied when it is first asked for. An older one must be held."""
+        if number not in self._shared:
+            assert number in self._private or number == self.current
+            self._shared[number], _ = self._arenas.take()
+            self._shared[number].put(self._private.pop(number, None) or self._download().to_message())
+        return Version(number, self._shared[number])
+
+    def hold(self) -> int:
+        """For a task that is handed out: keeps the current version until `release`, and returns its number."""
+        self.shared(self.current)
+        self.readers[self.current] += 1
+        return self.current
+
+    def start(self, number: int) -> None:
+        """For a task that goes to an executor: keeps its version in one arena until `release`."""
+        self._started[number] += 1
+
+    def release(self, number: int) -> None:
+        for counts in self.readers, self._started:
+            counts[number] -= 1
+            if not counts[number]:
+                del counts[number]
+        self._free_arena_if_idle(number)
+
+    def advance(self) -> None:
+        self.current += 1
+        self._free_arena_if_idle(self.current - 1)
+
+    def _free_arena_if_idle(self, number: int) -> None:
+        if number == self.current or number in self._started or number not in self._shared:
+            return
+        if number in self.readers:
+            if len(self._shared) <= len(self._started) + _IDLE_ARENAS:
+                return
+            self._private[number] = self._shared[number].get()
+        self._arenas.give_back(self._shared.pop(number))
+
+    def parameters_of(self, number: int) -> Tensor:
+        """A view, for a task that has started."""
+        return Download.from_message(self._shared[number].view()).weights.parameters
+
+    def held(self) -> dict[int, Any]:
+        return {number: self._private.get(number) or self._shared[number].view() for number in self.readers}
+
+    def restore(self, current: int, readers: Mapping[int, int], held: Mapping[int, Any]) -> None:
+        self.current, self.readers, self._private = current, Counter(readers), dict(held)
+
+    def close(self) -> None:
+        self._arenas.close()
