@@ -10,6 +10,8 @@ from pbbackend.log import FileSink, JsonSink
 from pbbackend.tracking import MetricsSink, MLflowReceiver, TensorBoardReceiver, WandBReceiver
 from pbbackend.tracking.runs import Receiver
 
+DEFAULT_EXPERIMENT = "pbbackend"
+
 
 def sinks_for(folder: Path, receivers: list[Receiver]) -> list[FileSink]:
     return [
@@ -20,7 +22,13 @@ def sinks_for(folder: Path, receivers: list[Receiver]) -> list[FileSink]:
 
 
 def receivers_for(
-    folder: Path, *, tensorboard: bool, mlflow: str | None, wandb: str | None, name: str, experiment: str = "pbbackend"
+    folder: Path,
+    *,
+    tensorboard: bool,
+    mlflow: str | None,
+    wandb: str | None,
+    name: str,
+    experiment: str = DEFAULT_EXPERIMENT,
 ) -> list[Receiver]:
     """Creates nothing. Raises ConfigError for a missing extra.
 

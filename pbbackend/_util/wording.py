@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from pbbackend._util.addresses import hide_in_value
+
 _LONGEST_VALUE = 80
 
 
@@ -23,6 +25,8 @@ def show(value: object) -> str:
 
 
 def shorten(text: str) -> str:
+    """Cut a value to a readable length. A password in it is hidden first, since a cut one cannot be found."""
+    text = hide_in_value(text)
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
 
 

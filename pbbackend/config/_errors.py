@@ -5,6 +5,7 @@ import re
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from pbbackend._util.addresses import hide_in_text
 from pbbackend._util.wording import nearest, printable, shorten, show, suggestion
 from pbbackend.config._schema import Key
 from pbbackend.errors import ConfigError
@@ -33,7 +34,7 @@ class ConfigWarning(UserWarning):
 
 
 def config_error(where: str, what: str) -> ConfigError:
-    return ConfigError(printable(f"{where}: {what}" if where else what))
+    return ConfigError(printable(": ".join(hide_in_text(part) for part in (where, what) if part)))
 
 
 def unknown_key(name: str, keys: dict[str, Key]) -> str:

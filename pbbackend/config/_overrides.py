@@ -20,7 +20,7 @@ def apply_overrides(
     for override in overrides:
         where = describe_origin(origin, [override])
         name, equals, text = (part.strip() for part in override.partition("="))
-        if not name or not equals:
+        if not name or not equals or "://" in name:  # There the "=" may be a part of a password.
             raise config_error(where, "an override must have the form section.key=value")
         words = name.split(".")
         name = ".".join([*map(str.lower, words[:2]), *words[2:]])  # Further down are the names of a user's arguments.

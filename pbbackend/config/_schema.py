@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 class Section(BaseModel):
     """A table of settings. A field whose type is another Section is a nested table."""
 
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
 
 class FreeKeys:

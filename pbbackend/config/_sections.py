@@ -5,10 +5,12 @@ paths and error messages all follow from the annotation. A validator raises Valu
 follow the key's name ("is 3, but ..."), one on a section with a whole sentence that names its keys.
 """
 
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from pbbackend._util.addresses import without_password
 from pbbackend._util.wording import show
 from pbbackend.config._schema import Section
 from pbbackend.config._values import (
@@ -178,6 +180,10 @@ class TrackingSection(Section):
     mlflow_experiment: Name = "pbbackend"
     wandb: Name | None = None
     images: bool = False
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, object]]:
+        for name, value in super().__repr_args__():
+            yield name, without_password(value) if isinstance(value, str) else value
 
 
 class LogSection(Section):

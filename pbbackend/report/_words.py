@@ -3,16 +3,16 @@
 import math
 import re
 
+from pbbackend._util.addresses import hide_in_text
 from pbbackend._util.text import one_line
 
 # They would reorder the text around them, or cannot be written in HTML.
 _INVISIBLE = re.compile("[\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
-_PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s/]+@")
 
 
 def visible(text: str) -> str:
     """Control characters but for the newline are spelt out, and a password in a URL is hidden."""
-    text = "\n".join(map(one_line, _PASSWORD.sub(r"\1***@", text).split("\n")))
+    text = "\n".join(map(one_line, hide_in_text(text).split("\n")))
     return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

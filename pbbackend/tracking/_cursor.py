@@ -10,9 +10,12 @@ from pbbackend.errors import DataError, HubError
 from pbbackend.tracking._names import digest
 
 
+def cursors_folder(metrics: Path) -> Path:
+    return metrics.with_name(f"{metrics.name.removesuffix('.jsonl')}.cursors")
+
+
 def cursor_beside(metrics: Path, identity: str, tracker: str, destination: str) -> Path:
-    folder = metrics.with_name(f"{metrics.name.removesuffix('.jsonl')}.cursors")
-    return folder / f"{tracker}-{digest(destination)}-{identity}.json"
+    return cursors_folder(metrics) / f"{tracker}-{digest(destination)}-{identity}.json"
 
 
 class Cursor:

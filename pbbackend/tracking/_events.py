@@ -1,13 +1,17 @@
 """Points as the bytes of a TensorBoard event file. The same points always give the same bytes."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pbbackend._util.extras import require
-from pbbackend.tracking._lines import Point
+from pbbackend.tracking import _plugins
+from pbbackend.tracking._lines import PLUGIN_TYPES, Point
 from pbbackend.tracking._receiver import as_text
+
+# TensorBoard files these under their bare tag, and cannot read a tag that holds two kinds.
+TYPES_SHARING_NAMES = frozenset({"scalar", "image", "histogram", "tensor", "audio", "pr_curve", "video"})
 
 _TEXT_TAGS = {"text": "{}/text_summary", "parameter": "parameters/{}", "tag": "tags/{}"}
 
@@ -25,7 +29,7 @@ class Encoder:
 
     def encode(self, points: Iterable[Point]) -> bytes:
         """The value of an image or tensor is its file, or that file's bytes."""
-        return self._as_records(map(self._as_event, points))
+        return self._as_records(event for point in points for event in self._as_events(point))
 
     def _as_records(self, events: Iterable[Any]) -> bytes:
         framed = io.BytesIO()
@@ -33,6 +37,16 @@ class Encoder:
         for event in events:
             records.write(event.SerializeToString(deterministic=True))
         return framed.getvalue()
+
+    def _as_events(self, point: Point) -> Iterator[Any]:
+        if point.type not in PLUGIN_TYPES:
+            yield self._as_event(point)
+            return
+        for event in map(self._event.FromString, _plugins.read(point.value.read_bytes()).events):
+            event.wall_time, event.step = point.time, point.step
+            if point.type in TYPES_SHARING_NAMES:
+                event.summary.value[0].tag = point.tag
+            yield event
 
     def _as_event(self, point: Point) -> Any:
         event = self._event(wall_time=point.time, step=point.step or 0)

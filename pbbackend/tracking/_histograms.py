@@ -1,5 +1,6 @@
 """An array as the counts that a histogram's line holds."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pbbackend.errors import BadValue
@@ -26,12 +27,10 @@ def summarize(tag: str, value: object, bins: Any, max_bins: int | None) -> dict[
         counts, edges = _count(finite.clip(-_LARGEST, _LARGEST), bins)
     except (TypeError, ValueError, MemoryError) as error:
         raise BadValue(f"{tag!r}: cannot use bins={bins!r}: {error}") from None
-    starts = np.arange(0, len(counts), -(-len(counts) // min(max_bins or _MAX_BINS, _MAX_BINS)))
     with np.errstate(all="ignore"):
         total, squares = float(finite.sum()), float(np.square(finite).sum())
     return {
-        "edges": [*map(float, edges[starts]), float(edges[-1])],
-        "counts": np.add.reduceat(counts, starts).tolist(),
+        **_merged(edges, counts, min(max_bins or _MAX_BINS, _MAX_BINS)),
         "min": low,
         "max": high,
         "sum": total,
@@ -40,6 +39,27 @@ def summarize(tag: str, value: object, bins: Any, max_bins: int | None) -> dict[
         "posinf": int(np.isposinf(values).sum()),
         "neginf": int(np.isneginf(values).sum()),
     }
+
+
+def of_buckets(tag: str, limits: object, counts: object, totals: Mapping[str, object]) -> dict[str, object]:
+    """`limits` are the right edges, and `totals` has "min", "max", "sum" and "sum_squares"."""
+    import numpy as np
+
+    numbers = {name: _checks.number(tag, value, what=name) for name, value in totals.items()}
+    edges, sizes = _checks.array(tag, limits).astype(np.float64), _checks.array(tag, counts)
+    if edges.ndim != 1 or not edges.size or edges.shape != sizes.shape:
+        raise BadValue(f"{tag!r}: expected a count for each limit, not the shapes {sizes.shape} and {edges.shape}")
+    if not np.isfinite(sizes).all() or (sizes != sizes.astype(np.int64)).any():
+        raise BadValue(f"{tag!r}: bucket_counts must be whole numbers")
+    edges = np.append(np.fmin(numbers["min"], edges[0]), edges).clip(-_LARGEST, _LARGEST)
+    return _merged(edges, sizes.astype(np.int64), _MAX_BINS) | numbers | {"nan": 0, "posinf": 0, "neginf": 0}
+
+
+def _merged(edges: Any, counts: Any, max_bins: int) -> dict[str, object]:
+    import numpy as np
+
+    starts = np.arange(0, len(counts), -(-len(counts) // max_bins))
+    return {"edges": [*map(float, edges[starts]), float(edges[-1])], "counts": np.add.reduceat(counts, starts).tolist()}
 
 
 def _count(finite: Any, bins: Any) -> tuple[Any, Any]:

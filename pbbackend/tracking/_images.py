@@ -1,11 +1,13 @@
-"""An image, or a batch of them, as one PNG."""
+"""An image, or a batch of them, as one PNG. Also figures, boxes and videos."""
 
 from __future__ import annotations
 
 import io
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from pbbackend.errors import BadValue
+from pbbackend._util.lazy_types import is_instance
+from pbbackend.errors import BadType, BadValue
 from pbbackend.tracking import _checks
 
 if TYPE_CHECKING:
@@ -22,6 +24,58 @@ def png(tag: str, value: object, dataformats: str | None) -> bytes:
     encoded = io.BytesIO()
     Image.fromarray(_grid(_as_bytes(batch))).save(encoded, "PNG", compress_level=1)
     return encoded.getvalue()
+
+
+def of_figure(tag: str, figure: Any) -> Array:
+    """The pixels of a figure of matplotlib's, as HWC."""
+    if not is_instance(figure, "matplotlib.figure", "Figure"):
+        raise BadType(f"{tag!r}: expected a figure of matplotlib's, not {type(figure).__name__}")
+    import numpy as np
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    own_canvas = figure.canvas
+    try:
+        canvas: Any = FigureCanvasAgg(figure)
+        canvas.draw()
+        return np.array(canvas.buffer_rgba())[..., :3]
+    finally:
+        figure.set_canvas(own_canvas)
+
+
+def with_boxes(
+    tag: str, value: object, dataformats: str, *, boxes: object, labels: Sequence[str] | None, rescale: float
+) -> Array:
+    """The image as HWC. A box is left, top, right and bottom."""
+    import numpy as np
+    from PIL import Image, ImageDraw
+
+    corners = _checks.array(tag, boxes)
+    if corners.size and (corners.ndim != 2 or corners.shape[1] != 4):
+        raise BadValue(f"{tag!r}: the boxes have the shape {corners.shape}, but each must be a row of 4 numbers")
+    if labels is not None and len(labels) != len(corners):
+        raise BadValue(f"{tag!r}: there are {len(corners)} boxes, but {len(labels)} labels")
+    image = Image.fromarray(_grid(_as_bytes(_as_nhwc(tag, _checks.array(tag, value), dataformats))))
+    draw = ImageDraw.Draw(image)
+    for number, (left, top, right, bottom) in enumerate(corners.reshape(-1, 4).tolist()):
+        draw.line([(left, top), (right, top), (right, bottom), (left, bottom), (left, top)], fill="red", width=2)
+        if labels is not None:
+            draw.text((left + 3, top + 2), str(labels[number]), fill="red")
+    return np.asarray(image.resize((int(image.width * rescale), int(image.height * rescale))))
+
+
+def gif(tag: str, value: object, fps: float) -> tuple[bytes, int, int]:
+    """A batch of videos as one GIF, with its width and height."""
+    from PIL import Image
+
+    videos = _checks.array(tag, value)
+    if videos.ndim != 5 or not videos.size:
+        raise BadValue(f"{tag!r}: shape {videos.shape} is not a video in the format NTCHW")
+    if not fps > 0:
+        raise BadValue(f"{tag!r}: fps is {fps}, but must be above 0")
+    first, *rest = (Image.fromarray(_grid(_as_nhwc(tag, batch, "NCHW"))) for batch in _as_bytes(videos).swapaxes(0, 1))
+    encoded = io.BytesIO()
+    first.save(encoded, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+    return encoded.getvalue(), first.width, first.height
 
 
 def _as_nhwc(tag: str, values: Array, dataformats: str | None) -> Array:

@@ -56,7 +56,7 @@ def _item(tag: str, value: Any, kind: Kind, options: Mapping[str, Any]) -> Item:
             return Item(tag, "scalar", _checks.number(tag, value))
         case Kind.PARAMETER | Kind.TAG:
             plain = _valid_unicode(plain_fields({tag: value})[tag])
-            _within_limit(tag, pack_fields({tag: plain}))
+            within_limit(tag, pack_fields({tag: plain}))
             return Item(tag, kind.name.lower(), plain)
         case Kind.TEXT | Kind.LOG_RECORD:
             return Item(tag, "text", _text(tag, value, kind))
@@ -64,14 +64,14 @@ def _item(tag: str, value: Any, kind: Kind, options: Mapping[str, Any]) -> Item:
             counts = _histograms.summarize(tag, value, options.get("bins", "tensorflow"), options.get("max_bins"))
             return Item(tag, "histogram", counts)
         case Kind.IMAGE:
-            return Item(tag, "image", _within_limit(tag, _images.png(tag, value, options.get("dataformats"))))
+            return Item(tag, "image", within_limit(tag, _images.png(tag, value, options.get("dataformats"))))
         case Kind.TENSOR:
-            return Item(tag, "tensor", _within_limit(tag, _npy(tag, value)))
+            return Item(tag, "tensor", within_limit(tag, _npy(tag, value)))
         case _:
-            return Item(tag, "model", _within_limit(tag, _safetensors(tag, value)))
+            return Item(tag, "model", within_limit(tag, _safetensors(tag, value)))
 
 
-def _within_limit(tag: str, content: bytes) -> bytes:
+def within_limit(tag: str, content: bytes) -> bytes:
     if len(content) > _MAX_BYTES:
         raise BadValue(f"{tag!r}: the value takes {len(content):,} bytes, but a point holds {_MAX_BYTES:,} at most")
     return content
@@ -92,7 +92,7 @@ def _text(tag: str, value: object, kind: Kind) -> str:
         value = f"{logging.getLevelName(value.level)} {value.message}"
     if not isinstance(value, str):
         raise BadType(f"{tag!r}: expected text, not {type(value).__name__}")
-    return _within_limit(tag, _checks.text(value).encode()).decode()
+    return within_limit(tag, _checks.text(value).encode()).decode()
 
 
 def _npy(tag: str, value: object) -> bytes:

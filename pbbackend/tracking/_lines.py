@@ -1,5 +1,6 @@
 """One line of metrics.jsonl. docs/tracking.md describes the format."""
 
+import enum
 import json
 import re
 from dataclasses import dataclass
@@ -12,19 +13,31 @@ from pbbackend.tracking import _checks
 
 FORMAT = 1
 SERVER = "server"
-SUFFIXES = {"image": ".png", "tensor": ".npy", "model": ".safetensors"}
-END_STATES = "finished", "stopped", "failed"
+# Only TensorBoard shows these. `_plugins` describes their files.
+PLUGIN_TYPES = frozenset({"audio", "embedding", "graph", "hparams", "layout", "mesh", "pr_curve", "video"})
+SUFFIXES = {"image": ".png", "tensor": ".npy"} | dict.fromkeys(["model", *PLUGIN_TYPES], ".safetensors")
 STEPLESS = frozenset({"parameter", "tag"})
 TYPES = frozenset({"scalar", "text", "histogram", *STEPLESS, *SUFFIXES})
 
 _FILE = re.compile(r"[^/\0]*\.files/[0-9a-f]{32}\.[a-z]+")  # So that a line cannot name any other file.
 
 
+class RunState(enum.StrEnum):
+    RUNNING = "running"
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    KILLED = "killed"
+
+
+END_STATES = RunState.FINISHED, RunState.STOPPED, RunState.FAILED  # Those that an end line can hold.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Point:
     """One value of one series. `time` is in seconds since 1970.
 
-    `value` is a float for a scalar, a Path for an image, tensor or model, and JSON data for the other types.
+    `value` is a float for a scalar, a Path for a type that is kept as a file, and JSON data for the other types.
     """
 
     time: float
@@ -47,7 +60,9 @@ class Line(NamedTuple):
     round: int | None
     task: int | None
     attempt: int | None
-    point: Point | None  # None for a settle or resume line, and for a type that a later version added.
+    point: Point | None  # None for a settle, resume or end line, and for a type that a later version added.
+    state: RunState | None  # Of the run from this line on, if the line changes it.
+    log_dir: str | None  # Of the TBWriter, if it was given one.
 
 
 def parse(text: bytes, path: Path) -> Line | None:
@@ -58,7 +73,9 @@ def parse(text: bytes, path: Path) -> Line | None:
             raise DataError(f"{path} has format {found}, and this pbbackend reads format {FORMAT}: upgrade it")
         kind, round = keys["type"], _integer(keys, "round")
         point = _point(keys, kind, round, path) if kind in TYPES else None
-        return Line(kind, round, _integer(keys, "task"), _integer(keys, "attempt"), point)
+        state = RunState(keys["state"]) if kind == "end" else RunState.RUNNING if kind == "resume" else None
+        log_dir = _checks.text(keys["log_dir"]) if "log_dir" in keys else None
+        return Line(kind, round, _integer(keys, "task"), _integer(keys, "attempt"), point, state, log_dir)
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         return None
 

@@ -1,29 +1,40 @@
 """MLflowReceiver: a run for the server, with a run for each client nested in it."""
 
 import math
+import os
 import re
 import shutil
-import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pbbackend._util.addresses import with_escaped_password, with_password, without_password
 from pbbackend._util.extras import require_installed
-from pbbackend.errors import BadValue
-from pbbackend.tracking import _checks
-from pbbackend.tracking._cursor import cursor_beside
-from pbbackend.tracking._lines import SERVER, SUFFIXES, Point
-from pbbackend.tracking._mlflow_client import SQLITE_PREFIX, FoundRun
-from pbbackend.tracking._mlflow_process import ClientProcess
+from pbbackend.errors import BadValue, Error
+from pbbackend.tracking import _checks, _mlflow_client
+from pbbackend.tracking._client_process import Call, Rejected, RemoteClient
+from pbbackend.tracking._cursor import Cursor, cursor_beside
+from pbbackend.tracking._lines import PLUGIN_TYPES, SERVER, SUFFIXES, TYPES, Point, RunState
+from pbbackend.tracking._mlflow_client import SQLITE_PREFIX
+from pbbackend.tracking._mlflow_runs import RUNNING, Runs
 from pbbackend.tracking._names import safe_name
 from pbbackend.tracking._receiver import Receiver, Session, SessionContext, as_text, by_site
 
 _MAX_METRICS = 1000  # In one request.
 _MAX_PAIRS = 16  # Parameters or tags in one request, which must stay under 1 MB at 12 bytes of JSON a character.
 _MAX_VALUE_CHARACTERS = 5000
-_SOURCE_TAG, _SITE_TAG = "pbbackend.source", "pbbackend.site"
 _FILE_NAME = re.compile(r".+\.[A-Za-z]{1,5}")
+_STATUSES = {
+    RunState.RUNNING: RUNNING,
+    RunState.FINISHED: "FINISHED",
+    RunState.FAILED: "FAILED",
+    RunState.STOPPED: "KILLED",
+    RunState.KILLED: "KILLED",
+}
+
+_Row = Sequence[Any]  # A key and a value. A metric also has its time in milliseconds, and its step.
 
 
 class MLflowReceiver(Receiver):
@@ -32,6 +43,8 @@ class MLflowReceiver(Receiver):
     `name` is the server's run, by default that of the folder that holds the metrics file. A server that is silent for
     `timeout_s` is reported, and not waited for when the hub closes. Raises ConfigError if MLflow is not installed.
     """
+
+    _types = TYPES - PLUGIN_TYPES
 
     def __init__(
         self, tracking_uri: str, *, experiment: str = "pbbackend", name: str | None = None, timeout_s: float = 15.0
@@ -51,110 +64,105 @@ class MLflowReceiver(Receiver):
         require_installed("mlflow", extra="mlflow")
 
     def __repr__(self) -> str:
-        return f"MLflowReceiver({re.sub('//[^/]*@', '//', self._uri)!r})"
+        return f"MLflowReceiver({re.sub('//[^/]*@', '//', without_password(self._uri))!r})"
 
-    def _cursor_path(self, metrics: Path, identity: str) -> Path:
-        return cursor_beside(metrics, identity, "mlflow", f"{self!r} {self._experiment}")
+    def _uri_for_client(self) -> str:
+        """MLflow would send a user with no password as just that, whatever its own variable holds."""
+        password = os.environ.get("MLFLOW_TRACKING_PASSWORD")
+        if password and self._uri.lower().startswith(("http://", "https://")):
+            return with_escaped_password(with_password(self._uri, password))
+        return with_escaped_password(self._uri)
 
     def _session(self, context: SessionContext) -> Session:
         return _MLflowSession(self, context)
 
 
 class _MLflowSession(Session):
-    """Sending again is harmless: runs are found by their tags, and MLflow keeps one of two identical metrics."""
+    """Sending again is harmless: MLflow keeps one of two identical metrics, and an artifact replaces its first copy."""
 
     def __init__(self, receiver: MLflowReceiver, context: SessionContext) -> None:
         self._receiver = receiver
         self._context = context
-        self._name = receiver._name or context.path.parent.name
-        self._process: ClientProcess | None = None
-        self._has_imported = self._has_client = False  # In that process.
-        self._experiment = ""
-        self._runs: dict[str, str] = {}  # From a site to the id of its run.
-        self._unfinished: set[str] = set()
-        self._may_have_missed_a_run = False
+        self._client = RemoteClient(
+            context, tracker="MLflow", module="mlflow", file=_mlflow_client.__file__, prepare=self._make_client
+        )
+        name = receiver._name or context.path.parent.name
+        self._runs = Runs(self._client, experiment=receiver._experiment, name=name, identity=context.identity)
 
-    def _request(self, method: str, *arguments: object) -> Any:
-        """Starts the process first, if there is none or it has died. An outage of the server does not end it."""
-        if self._process is None or self._process.has_ended():
-            self._end_process()
-            self._process = ClientProcess()
-        if not self._has_imported:
-            self._context.before_local_work()
-            self._process.request("import_mlflow", [each for each in sys.path if isinstance(each, str)])
-            self._has_imported = True
-        if not self._has_client:
-            self._context.before_request()
-            self._process.request("connect", self._receiver._uri)
-            self._has_client = True
-        self._context.before_request()
-        return self._process.request(method, *arguments)
+    def _make_client(self, request: Call) -> None:
+        uri = self._receiver._uri_for_client()
+        try:
+            request("connect", uri)
+        except Error as error:  # MLflow quotes a URI that it cannot use, which need not look like a URL.
+            raise Error(str(error).replace(uri, without_password(uri))) from None
 
-    def _end_process(self) -> None:
-        process, self._process = self._process, None
-        self._has_imported = self._has_client = False
-        if process is not None:
-            process.close()
+    def cursor_path(self) -> Path:
+        destination = f"{self._receiver!r} {self._receiver._experiment}"
+        return cursor_beside(self._context.path, self._context.identity, "mlflow", destination)
 
-    def connect(self) -> None:
-        name = self._receiver._experiment
-        found = self._request("find_experiment", name)
-        self._experiment = found or self._request("create_experiment", name, self._receiver._artifact_uri)
-        self._find_runs()
-        if not self._runs:  # The store is a new one, or the runs were deleted.
-            self._context.cursor.delivered = 0
+    def connect(self, cursor: Cursor) -> None:
+        self._runs.load(artifact_uri=self._receiver._artifact_uri)
+        if not self._runs.statuses:  # The store is a new one, or the runs were deleted.
+            cursor.delivered = 0
 
-    def _find_runs(self) -> None:
-        query, token = f"tags.`{_SOURCE_TAG}` = '{self._context.identity}'", None
-        while True:
-            page, token = self._request("search_runs", self._experiment, query, token)
-            runs = [FoundRun(*each) for each in page]
-            self._runs |= {run.tags.get(_SITE_TAG, ""): run.id for run in runs}
-            self._unfinished |= {run.id for run in runs if run.status == "RUNNING"}
-            if not token:
-                break
-        self._may_have_missed_a_run = False
-
-    def _run_of(self, site: str, time: float) -> str:
-        if self._may_have_missed_a_run:
-            self._find_runs()
-        if site not in self._runs:
-            tags, name = {_SOURCE_TAG: self._context.identity, _SITE_TAG: site}, self._name
-            if site != SERVER:
-                tags["mlflow.parentRunId"], name = self._run_of(SERVER, time), f"{name}-{site}"
-            self._may_have_missed_a_run = True  # The server may make it and fail to answer.
-            self._runs[site] = self._request("create_run", self._experiment, int(time * 1000), tags, name)
-            self._may_have_missed_a_run = False
-        self._unfinished.add(self._runs[site])
-        return self._runs[site]
+    def mark_running(self) -> None:
+        self._send_to(SERVER, [], time.time())
 
     def send(self, points: Sequence[Point]) -> None:
         for site, each in by_site(points).items():
-            run = self._run_of(site, each[0].time)
-            self._send_metrics(run, [point for point in each if point.type == "scalar"])
-            self._send_parameters(run, [point for point in each if point.type == "parameter"])
-            self._send_tags(run, [point for point in each if point.type == "tag"])
-            for point in each:
-                if point.type not in ("scalar", "parameter", "tag"):
-                    self._send_artifact(run, point)
+            self._send_to(site, each, each[0].time)
 
-    def _log_in_batches(self, run: str, kind: str, rows: Sequence[tuple[object, ...]], batch_size: int) -> None:
+    def _send_to(self, site: str, points: list[Point], start_time: float) -> None:
+        try:
+            run = self._runs.start(site, start_time)
+        except Rejected:
+            self._runs.find_experiment()
+            self._runs.raise_if_deleted(SERVER)
+            self._runs.raise_if_deleted(site)
+            raise
+        self._send_metrics(site, run, [point for point in points if point.type == "scalar"])
+        self._send_parameters(site, run, [point for point in points if point.type == "parameter"])
+        latest_tags = dict(_pair(point) for point in points if point.type == "tag")
+        self._log_in_batches(site, run, "tags", list(latest_tags.items()), _MAX_PAIRS)
+        for point in points:
+            if point.type not in ("scalar", "parameter", "tag"):
+                self._send_artifact(run, point)
+
+    def _log_in_batches(self, site: str, run: str, kind: str, rows: Sequence[_Row], batch_size: int) -> None:
         for start in range(0, len(rows), batch_size):
-            self._request("log_batch", run, kind, rows[start : start + batch_size])
+            batch = rows[start : start + batch_size]
+            try:
+                self._client.request("log_batch", run, kind, batch)
+            except Rejected:
+                self._runs.raise_if_deleted(site)
+                if kind == "metrics":  # Older stores reject a NaN that they have. Others keep a part of the batch.
+                    batch = self._client.request("missing_metrics", run, batch)
+                for key in dict.fromkeys(row[0] for row in batch):
+                    self._log_all_but_rejected(site, run, kind, [row for row in batch if row[0] == key])
 
-    def _send_metrics(self, run: str, points: list[Point]) -> None:
+    def _log_all_but_rejected(self, site: str, run: str, kind: str, rows: Sequence[_Row]) -> None:
+        try:
+            self._client.request("log_batch", run, kind, rows)
+        except Rejected as error:
+            if len(rows) > 1:
+                for half in rows[: len(rows) // 2], rows[len(rows) // 2 :]:
+                    self._log_all_but_rejected(site, run, kind, half)
+            else:
+                self._skip(site, rows[0][0], error)
+
+    def _skip(self, site: str, tag: str, error: Rejected) -> None:
+        self._runs.raise_if_deleted(site)  # This also raises if the server rejects every request, which is an outage.
+        self._context.report_rejected(tag, error)
+
+    def _send_metrics(self, site: str, run: str, points: list[Point]) -> None:
         names = {tag: safe_name(tag) for tag in {point.tag for point in points}}
         rows = [(names[point.tag], point.value, int(point.time * 1000), point.step) for point in points]
-        self._log_in_batches(run, "metrics", rows, _MAX_METRICS)
+        self._log_in_batches(site, run, "metrics", rows, _MAX_METRICS)
 
-    def _send_tags(self, run: str, points: list[Point]) -> None:
-        latest = dict(map(_pair, points))
-        self._log_in_batches(run, "tags", list(latest.items()), _MAX_PAIRS)
-
-    def _send_parameters(self, run: str, points: list[Point]) -> None:
+    def _send_parameters(self, site: str, run: str, points: list[Point]) -> None:
         if not points:
             return
-        known, new = self._request("get_params", run), []
+        known, new = self._client.request("get_params", run), []
         for key, value in map(_pair, points):
             if key not in known:
                 known[key] = value
@@ -162,34 +170,53 @@ class _MLflowSession(Session):
             elif known[key] != value:
                 message = f"{self._receiver!r} keeps the first value of {key!r}: parameters cannot change"
                 self._context.report_once(message)
-        self._log_in_batches(run, "params", new, _MAX_PAIRS)
+        self._log_in_batches(site, run, "params", new, _MAX_PAIRS)
 
     def _send_artifact(self, run: str, point: Point) -> None:
+        try:
+            folder, _, file = self._artifact_path(run, point).rpartition("/")
+            with tempfile.TemporaryDirectory() as temporary:
+                local = Path(temporary, file)
+                if point.type in SUFFIXES:
+                    shutil.copyfile(point.value, local)
+                else:
+                    local.write_text(as_text(point.value), encoding="utf-8")
+                self._client.request("log_artifact", run, str(local), folder or None)
+        except Rejected as error:
+            self._skip(point.site, point.tag, error)
+
+    def _artifact_path(self, run: str, point: Point) -> str:
         name = safe_name(point.tag)
         if point.type == "text" and _FILE_NAME.fullmatch(name):
-            path = name
-        else:
-            suffix = (SUFFIXES | {"text": ".txt", "histogram": ".json"})[point.type]
-            path = f"{point.type}s/{name}/{point.step}{suffix}"
-        folder, _, file = path.rpartition("/")
-        with tempfile.TemporaryDirectory() as temporary:
-            local = Path(temporary, file)
-            if point.type in SUFFIXES:
-                shutil.copyfile(point.value, local)
-            else:
-                local.write_text(as_text(point.value), encoding="utf-8")
-            self._request("log_artifact", run, str(local), folder or None)
+            # Asked first, since a server answers the upload with the status of an outage.
+            if not self._client.request("is_path_taken", run, name):
+                return name
+            self._context.report_once(
+                f"{self._receiver!r} puts {point.tag!r} under texts/: one path cannot be both a file and a folder"
+            )
+        suffix = (SUFFIXES | {"text": ".txt", "histogram": ".json"})[point.type]
+        return f"{point.type}s/{name}/{point.step}{suffix}"
 
     def interrupt(self) -> None:
-        if (process := self._process) is not None:
-            process.interrupt()
+        self._client.interrupt()
 
-    def close(self, *, is_complete: bool) -> None:
+    def close(self, state: RunState | None) -> None:
         try:
-            for run in sorted(self._unfinished) if is_complete else ():
-                self._request("finish_run", run)
+            if state is not None:
+                self._set_statuses(state)
         finally:
-            self._end_process()
+            self._client.close()
+
+    def _set_statuses(self, state: RunState) -> None:
+        if state is RunState.FAILED and not self._runs.statuses:  # It failed before its first point.
+            self.mark_running()
+        for site in sorted(self._runs.statuses, key=lambda site: site != SERVER):  # The hub may stop waiting.
+            try:
+                self._runs.set_status(site, _STATUSES[state])
+            except Rejected:
+                self._runs.find_experiment()
+                if not self._runs.is_deleted(site):
+                    raise
 
 
 def _pair(point: Point) -> tuple[str, str]:

@@ -1,36 +1,24 @@
-"""The program that runs MLflow's client, in a process of its own. `_mlflow_process` starts it by its path.
-
-Standard input is a socket. Each line from it is the JSON of a `Request`, and is answered by the JSON of a `Reply`.
-The program imports nothing from pbbackend, and ends as soon as the socket is shut down or its parent is gone.
-"""
+"""The requests that an MLflowReceiver makes. `_client_main` runs them, in a process of their own."""
 
 import contextlib
-import gc
-import json
+import errno
 import os
-import select
-import socket
+import re
 import sys
 import threading
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 SQLITE_PREFIX = "sqlite:///"
 
-_PARENT_POLL_MS = 500
-
-# Held while a SQLite store gets its tables, which takes many transactions: an exit between two would break the store.
-_exit_lock = threading.Lock()
-
-
-class Request(NamedTuple):
-    method: str  # Of `Client`.
-    arguments: list[Any]
-    environment: dict[str, str | None]  # The parent's variables that changed since the last request. None unsets one.
+_REJECTING_CODES = "INVALID_PARAMETER_VALUE", "BAD_REQUEST"
+_REJECTING_STATUSES = 400, 413, 414, 415, 422
+_REJECTING_ERRNOS = errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EFBIG
+_STATUS_IN_MESSAGE = re.compile(r"failed with error code (\d+) != ")  # MLflow keeps a proxy's status nowhere else.
 
 
-class Reply(NamedTuple):
-    result: Any
-    error: str | None  # The type and message of the exception that the method raised.
+class FoundExperiment(NamedTuple):
+    id: str
+    is_deleted: bool
 
 
 class FoundRun(NamedTuple):
@@ -40,25 +28,37 @@ class FoundRun(NamedTuple):
 
 
 class Client:
-    """The calls that a receiver makes, with arguments and results that JSON can hold."""
+    def __init__(self) -> None:
+        # Held while a SQLite store gets its tables, which takes many transactions: an exit between two would break it.
+        self._exit_lock = threading.Lock()
 
-    def import_mlflow(self, import_path: list[str]) -> None:
-        sys.path[:] = import_path
-        os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # Saves a request for each run that ends.
-        gc.disable()  # Collections would add a quarter to the time of the import.
-        import mlflow
+    def is_rejection(self, error: BaseException | None) -> bool:
+        if error is None:
+            return False
+        found = _STATUS_IN_MESSAGE.search(str(error))
+        status = int(found[1]) if found else getattr(getattr(error, "response", None), "status_code", None)
+        return (
+            status in _REJECTING_STATUSES
+            or getattr(error, "error_code", None) in _REJECTING_CODES
+            or getattr(error, "errno", None) in _REJECTING_ERRNOS
+            or self.is_rejection(error.__context__)  # A store of files wraps the OSError.
+        )
 
-        gc.freeze()
-        gc.enable()
-        self._mlflow: Any = mlflow
+    def wait_before_exit(self) -> None:
+        self._exit_lock.acquire()
+
+    def close(self) -> None:
+        """Nothing is buffered."""
 
     def connect(self, uri: str) -> None:
-        with _exit_lock if uri.startswith(SQLITE_PREFIX) else contextlib.nullcontext():
+        os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # Saves a request for each run that ends.
+        self._mlflow: Any = sys.modules["mlflow"]
+        with self._exit_lock if uri.startswith(SQLITE_PREFIX) else contextlib.nullcontext():
             self._client = self._mlflow.MlflowClient(tracking_uri=uri)
 
-    def find_experiment(self, name: str) -> str | None:
+    def find_experiment(self, name: str) -> FoundExperiment | None:
         found = self._client.get_experiment_by_name(name)
-        return None if found is None else str(found.experiment_id)
+        return None if found is None else FoundExperiment(str(found.experiment_id), found.lifecycle_stage == "deleted")
 
     def create_experiment(self, name: str, artifact_uri: str | None) -> str:
         return str(self._client.create_experiment(name, artifact_uri))
@@ -72,6 +72,9 @@ class Client:
     def create_run(self, experiment: str, start_ms: int, tags: dict[str, str], name: str) -> str:
         return str(self._client.create_run(experiment, start_ms, tags, name).info.run_id)
 
+    def is_deleted(self, run: str) -> bool:
+        return bool(self._client.get_run(run).info.lifecycle_stage == "deleted")
+
     def get_params(self, run: str) -> dict[str, str]:
         return dict(self._client.get_run(run).data.params)
 
@@ -81,42 +84,35 @@ class Client:
         entity = {"metrics": entities.Metric, "params": entities.Param, "tags": entities.RunTag}[kind]
         self._client.log_batch(run, **{kind: [entity(*row) for row in rows]}, synchronous=True)
 
+    def missing_metrics(self, run: str, rows: list[list[Any]]) -> list[list[Any]]:
+        """Those of the rows for `log_batch` that the run does not have, each once."""
+        keys = {row[0] for row in rows} & self._client.get_run(run).data.metrics.keys()
+        history = (each for key in keys for each in self._client.get_metric_history(run, key))
+        stored = {_comparable(each.key, each.value, each.timestamp, each.step) for each in history}
+        return list({found: row for row in rows if (found := _comparable(*row)) not in stored}.values())
+
+    def is_path_taken(self, run: str, path: str) -> bool:
+        """Whether the artifact's path is that of a folder, or leads through a file."""
+        folder = ""
+        for part in path.split("/"):
+            is_folder = {each.path: each.is_dir for each in self._client.list_artifacts(run, folder or None)}
+            folder = f"{folder}/{part}" if folder else part
+            if folder not in is_folder:
+                return False
+            if not is_folder[folder]:
+                return folder != path
+        return True
+
     def log_artifact(self, run: str, file: str, folder: str | None) -> None:
         self._client.log_artifact(run, file, folder)
 
-    def finish_run(self, run: str) -> None:
-        self._client.set_terminated(run)
-
-
-def _answer(client: Client, request: Request) -> Reply:
-    for name, value in request.environment.items():
-        if value is None:
-            os.environ.pop(name, None)
+    def set_status(self, run: str, status: str) -> None:
+        if status == "RUNNING":
+            self._client.update_run(run, status)
         else:
-            os.environ[name] = value
-    try:
-        return Reply(getattr(client, request.method)(*request.arguments), None)
-    except Exception as error:
-        return Reply(None, f"{type(error).__name__}: {str(error).strip()}")
+            self._client.set_terminated(run, status)
 
 
-def _exit_when_unwanted(connection: socket.socket, parent_pid: int) -> NoReturn:
-    """The parent's death alone need not close the socket: a process that it forked may hold a copy."""
-    poller = select.poll()
-    poller.register(connection, select.POLLRDHUP)
-    while os.getppid() == parent_pid and not poller.poll(_PARENT_POLL_MS):
-        pass
-    with _exit_lock:
-        os._exit(0)
-
-
-def _main() -> None:
-    connection, client = socket.socket(fileno=0), Client()
-    threading.Thread(target=_exit_when_unwanted, args=(connection, int(sys.argv[1])), daemon=True).start()
-    for line in connection.makefile("rb"):
-        connection.sendall(json.dumps(_answer(client, Request(*json.loads(line)))).encode() + b"\n")
-    os._exit(0)  # Nothing is left to send, and MLflow's exit functions may wait for the network.
-
-
-if __name__ == "__main__":
-    _main()
+def _comparable(key: str, value: float, milliseconds: int, step: int) -> tuple[object, ...]:
+    """NaN is not equal to itself, and a database holds an infinity as the largest float."""
+    return key, repr(min(max(float(value), -sys.float_info.max), sys.float_info.max)), milliseconds, step

@@ -4,11 +4,13 @@ Each decision depends only on the lines so far, and is final, since no tracker c
 receiver that follows the file and one that reads it afterwards get the same points in the same order.
 """
 
+import os
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 
 from pbbackend.tracking._checks import MAX_STEP
 from pbbackend.tracking._lines import STEPLESS, Line, Point
+from pbbackend.tracking._names import UniqueNames
 
 _REMEMBERED_TASKS = 4096  # For a point that comes after its task was settled, as from a stub that was given up on.
 
@@ -29,15 +31,17 @@ class PointFilter:
         self._held: dict[int, list[tuple[int | None, Point]]] = {}
         self._settled: OrderedDict[int, Line] = OrderedDict()
         self._series: dict[tuple[int | None, str, str], _Series] = {}
+        self._names = UniqueNames()
 
     def add(self, line: Line) -> list[Point]:
         """Takes the file's next line, and returns the points to pass on. A task's points wait for its settle line."""
         if line.point is not None:
+            point = line.point if line.log_dir is None else self._apart_by_log_dir(line.point, line.log_dir)
             if line.task is None:
-                return self._accept([line.point], line.round)
+                return self._accept([point], line.round)
             if (settle := self._settled.get(line.task)) is not None:
-                return self._accept([line.point] if line.attempt == settle.attempt else [], settle.round)
-            self._held.setdefault(line.task, []).append((line.attempt, line.point))
+                return self._accept([point] if line.attempt == settle.attempt else [], settle.round)
+            self._held.setdefault(line.task, []).append((line.attempt, point))
         elif line.type == "settle" and line.task is not None:
             self._settled[line.task] = line
             if len(self._settled) > _REMEMBERED_TASKS:
@@ -50,6 +54,11 @@ class PointFilter:
             for series in self._series.values():
                 series.position, series.repeats_until = (-1, 0), series.furthest
         return []
+
+    def _apart_by_log_dir(self, point: Point, log_dir: str) -> Point:
+        """Code for torch's writer keeps two curves of one tag apart by a folder for each, such as "train" and "val"."""
+        within, suffix = (point.client, point.type), os.path.basename(log_dir)
+        return replace(point, tag=self._names.get(point.tag, within=within, owner=log_dir, suffix=suffix))
 
     def _accept(self, points: list[Point], round: int | None) -> list[Point]:
         """Drops the repeats, and gives a step to each point that has none."""

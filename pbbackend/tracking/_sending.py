@@ -1,7 +1,7 @@
 """Putting points into a ring, labelled with the round, client and task that the caller is working on."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 
 from pbbackend.errors import BadType, HubError, IpcError
@@ -20,10 +20,18 @@ _STEP_KEY = b"\xa4step\xd3"
 class Scope:
     """The route and the labels of the points that the current context writes."""
 
-    def __init__(self, route: Route, labels: dict[str, int]) -> None:
+    def __init__(self, route: Route, labels: Mapping[str, object]) -> None:
         self.route = route
         self.labels = labels
         self.scalar_prefixes: dict[str, bytes] = {}
+        self._by_log_dir: dict[str, Scope] = {}
+
+    def with_log_dir(self, log_dir: str) -> "Scope":
+        if (scope := self._by_log_dir.get(log_dir)) is None:
+            if len(self._by_log_dir) >= _MAX_CACHED_TAGS:
+                self._by_log_dir.clear()
+            scope = self._by_log_dir[log_dir] = Scope(self.route, {**self.labels, "log_dir": log_dir})
+        return scope
 
     def scalar_prefix(self, tag: str) -> bytes:
         """The msgpack of a scalar with this tag, up to the eight bytes of its value."""
@@ -46,9 +54,9 @@ def route_to(hub: str) -> Route:
         raise HubError(f"the metrics sender {hub!r} is not the name of an open hub: {error}") from None
 
 
-def send_scalar(route: Route | None, tag: str, value: object, step: object) -> None:
+def send_scalar(route: Route | None, tag: str, value: object, step: object, log_dir: str | None = None) -> None:
     """The same point as `send` makes, for a fraction of the work: this is the call that is made on every batch."""
-    scope = current_scope.get()
+    scope = current_scope.get() if log_dir is None else current_scope.get().with_log_dir(log_dir)
     prefix = (type(tag) is str and scope.scalar_prefixes.get(tag)) or scope.scalar_prefix(_checks.tag(tag))
     if type(value) is not float:
         value = _checks.number(tag, value)
@@ -58,8 +66,14 @@ def send_scalar(route: Route | None, tag: str, value: object, step: object) -> N
     points.send(route or scope.route, prefix + end)
 
 
-def send(route: Route | None, items: Iterable[Item], step: int | None, walltime: float | None = None) -> None:
-    scope = current_scope.get()
+def send(
+    route: Route | None,
+    items: Iterable[Item],
+    step: int | None,
+    walltime: float | None = None,
+    log_dir: str | None = None,
+) -> None:
+    scope = current_scope.get() if log_dir is None else current_scope.get().with_log_dir(log_dir)
     for tag, kind, value in items:
         fields: dict[str, object] = {**scope.labels, "tag": tag, "type": kind}
         file = points.attachment(SUFFIXES[kind], value) if kind in SUFFIXES else b""

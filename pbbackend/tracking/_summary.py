@@ -14,6 +14,8 @@ from pbbackend.tracking._events import Encoder
 from pbbackend.tracking._items import Item
 from pbbackend.tracking._kinds import AnalyticsDataType
 from pbbackend.tracking._lines import Point
+from pbbackend.tracking._names import UniqueNames
+from pbbackend.tracking._receiver import apart_by_type
 
 _PLUGINS = "scalar", "image", "tensor", "histogram"
 _SUFFIXED = re.compile(r"(.*)\[:(Scalar|Image|Tensor|Histogram)\]", re.DOTALL)
@@ -102,6 +104,7 @@ class SummaryRecord:
 class _EventFile:
     def __init__(self, folder: Path, prefix: str, suffix: str) -> None:
         self._encoder = Encoder()
+        self._names = UniqueNames()
         now_ns = time.time_ns()  # TensorBoard reads a folder's files in the order of their names.
         self._path = folder / f"{prefix}.out.tfevents.{now_ns // 10**9}.{now_ns % 10**9:09d}.{os.getpid()}{suffix}"
         folder.mkdir(parents=True, exist_ok=True)
@@ -111,4 +114,4 @@ class _EventFile:
         now = time.time()
         points = [Point(time=now, tag=tag, type=kind, value=value, step=step) for tag, kind, value in items]
         with self._path.open("ab") as file:
-            file.write(self._encoder.encode(points))
+            file.write(self._encoder.encode(apart_by_type(point, self._names) for point in points))

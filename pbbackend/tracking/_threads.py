@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pbbackend._util.deadline import Deadline
-from pbbackend._util.text import safely
-from pbbackend.errors import Error
-from pbbackend.tracking._delivery import Abandoned, Delivery
+from pbbackend.log.reader import is_being_written
+from pbbackend.tracking._cursor import cursors_folder
+from pbbackend.tracking._delivery import Abandoned, Delivery, describe
+from pbbackend.tracking._lines import RunState
 from pbbackend.tracking._receiver import Receiver
 
 _FILE_POLL_S = 0.5
@@ -17,23 +18,23 @@ _MAX_BACKOFF_S = 30.0
 _WAIT_POLL_S = 0.01
 
 
-def _describe(error: BaseException) -> str:
-    text = safely(str, error).strip().partition("\n")[0][:400]
-    return text if isinstance(error, Error) else f"{type(error).__name__}: {text}"
-
-
 class ReceiverThread:
-    """Makes passes over a metrics file, each of which sends one receiver what is new. With `once`, makes one pass."""
+    """Makes passes over a metrics file, each of which sends one receiver what is new.
 
-    def __init__(self, path: Path, receiver: Receiver, report: Callable[[str], None], *, once: bool = False) -> None:
+    For a replay, which makes one pass, `replayed` is the run's state.
+    """
+
+    def __init__(
+        self, path: Path, receiver: Receiver, report: Callable[[str], None], *, replayed: RunState | None = None
+    ) -> None:
         self.receiver = receiver
         self._path = path
         self._report = report
-        self._delivery = Delivery(path, receiver, report)
+        self._delivery = Delivery(path, receiver, report, replayed=replayed)
         self._outage = threading.Lock()  # Locked during an outage. The thread that locks it reports the outage.
         self._wake = threading.Event()
         self._passes_requested = self._requests_served = 0
-        self._is_ending = once
+        self._is_ending = replayed is not None
         self._thread = threading.Thread(target=self._run, name=f"pbbackend-{type(receiver).__name__}", daemon=True)
         self._thread.start()
 
@@ -81,7 +82,7 @@ class ReceiverThread:
                 try:
                     self._delivery.close(is_complete=is_complete)
                 except Exception as error:
-                    self._report_outage(f"failed to finish: {_describe(error)}")
+                    self._report_outage(f"failed to finish: {describe(error)}")
 
     def _make_passes(self) -> bool:
         """Returns whether the last pass sent everything."""
@@ -101,7 +102,7 @@ class ReceiverThread:
             while self._delivery.send_batch():
                 pass
         except Exception as error:
-            self._report_outage(f"failed: {_describe(error)}")
+            self._report_outage(f"failed: {describe(error)}")
             return False
         if self._outage.locked():
             self._outage.release()
@@ -112,6 +113,11 @@ class ReceiverThreads:
     """A thread for each receiver, and one that notices when any of them hangs."""
 
     def __init__(self, path: Path, receivers: Sequence[Receiver], report: Callable[[str], None]) -> None:
+        self._open_marker = _open_marker(path)
+        if not all(receiver._is_local for receiver in receivers):
+            with contextlib.suppress(OSError):  # Each receiver reports that it cannot save its cursor there.
+                self._open_marker.parent.mkdir(exist_ok=True)
+                self._open_marker.touch()
         self._threads = [ReceiverThread(path, receiver, report) for receiver in receivers]
         self._closed = threading.Event()
         self._watchdog = threading.Thread(target=self._check_timeouts, name="pbbackend-receivers", daemon=True)
@@ -131,6 +137,8 @@ class ReceiverThreads:
 
     def close(self, deadline: Deadline) -> None:
         self._closed.set()
+        with contextlib.suppress(OSError):
+            self._open_marker.unlink()
         for thread in self._threads:
             thread.request_pass(is_last=True)
         for thread in self._threads:
@@ -138,7 +146,21 @@ class ReceiverThreads:
         self._watchdog.join(deadline.left_s)
 
 
-def replay(path: Path, receivers: Sequence[Receiver], report: Callable[[str], None]) -> list[int | None]:
-    """Makes one pass for each receiver. Returns how many points each was sent, or None for one that failed."""
-    threads = [ReceiverThread(path, receiver, report, once=True) for receiver in receivers]
+def _open_marker(metrics: Path) -> Path:
+    """A file that a hub removes when it closes, so that a replay can tell that it was killed."""
+    return cursors_folder(metrics) / "open"
+
+
+def replay(
+    path: Path, receivers: Sequence[Receiver], report: Callable[[str], None], *, state: RunState | None = None
+) -> list[int | None]:
+    """Makes one pass for each receiver. Returns how many points each was sent, or None for one that failed.
+
+    `state` is the run's, if the caller knows it. An end line in the file counts for more.
+    """
+    if state is None and is_being_written(path):
+        state = RunState.RUNNING
+    elif state is None:
+        state = RunState.KILLED if _open_marker(path).exists() else RunState.FINISHED
+    threads = [ReceiverThread(path, receiver, report, replayed=state) for receiver in receivers]
     return [thread.join(Deadline(None)) for thread in threads]

@@ -1,14 +1,13 @@
-"""LogWriter, and the writers that have the methods of TensorBoard, MLflow and W&B."""
+"""LogWriter, and the writers that have the methods of MLflow and W&B."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Self, SupportsFloat, SupportsIndex
+from typing import Any, SupportsFloat, SupportsIndex
 
 from pbbackend.tracking import _checks, _items, _sending
 from pbbackend.tracking._kinds import AnalyticsDataType, LogWriterName
 
-_EVENT_TYPE = "analytix_log_stats"
+EVENT_TYPE = "analytix_log_stats"
 
 Step = SupportsIndex | None
 
@@ -20,7 +19,9 @@ class LogWriter(ABC):
     goes where this process logs at the time. `event_type` is only kept, for code written for NVFlare.
     """
 
-    def __init__(self, event_type: str = _EVENT_TYPE, metrics_sender_id: str | None = None) -> None:
+    _log_dir_label: str | None = None
+
+    def __init__(self, event_type: str = EVENT_TYPE, metrics_sender_id: str | None = None) -> None:
         self.event_type = event_type
         self.metrics_sender_id = metrics_sender_id
         self._route = None if metrics_sender_id is None else _sending.route_to(metrics_sender_id)
@@ -40,106 +41,7 @@ class LogWriter(ABC):
         """
         tag = _checks.tag(tag)
         step, walltime = _checks.step(tag, global_step), _checks.walltime(tag, kwargs.get("walltime"))
-        _sending.send(self._route, _items.items(tag, value, data_type, kwargs), step, walltime)
-
-
-class TBWriter(LogWriter):
-    """Stands in for torch's SummaryWriter. The hub decides where values go, so the arguments about files do nothing."""
-
-    def __init__(
-        self,
-        log_dir: str | os.PathLike[str] | None = None,
-        comment: str = "",
-        purge_step: int | None = None,
-        max_queue: int = 10,
-        flush_secs: float = 120,
-        filename_suffix: str = "",
-        *,
-        event_type: str = _EVENT_TYPE,
-        metrics_sender_id: str | None = None,
-    ) -> None:
-        super().__init__(event_type, metrics_sender_id)
-
-    def get_writer_name(self) -> LogWriterName:
-        return LogWriterName.TORCH_TB
-
-    def get_default_metric_data_type(self) -> AnalyticsDataType:
-        return AnalyticsDataType.SCALARS
-
-    def add_scalar(
-        self,
-        tag: str,
-        scalar_value: SupportsFloat,
-        global_step: Step = None,
-        walltime: float | None = None,
-        new_style: bool = False,
-        double_precision: bool = False,
-    ) -> None:
-        if walltime is None:
-            _sending.send_scalar(self._route, tag, scalar_value, global_step)
-        else:
-            self.write(tag, scalar_value, AnalyticsDataType.SCALAR, global_step, walltime=walltime)
-
-    def add_scalars(
-        self,
-        main_tag: str,
-        tag_scalar_dict: Mapping[str, SupportsFloat],
-        global_step: Step = None,
-        walltime: float | None = None,
-    ) -> None:
-        """Each value is a series of its own, `main_tag/key`."""
-        self.write(main_tag, tag_scalar_dict, AnalyticsDataType.SCALARS, global_step, walltime=walltime)
-
-    def add_image(
-        self,
-        tag: str,
-        img_tensor: object,
-        global_step: Step = None,
-        walltime: float | None = None,
-        dataformats: str = "CHW",
-    ) -> None:
-        self.write(tag, img_tensor, AnalyticsDataType.IMAGE, global_step, walltime=walltime, dataformats=dataformats)
-
-    def add_images(
-        self,
-        tag: str,
-        img_tensor: object,
-        global_step: Step = None,
-        walltime: float | None = None,
-        dataformats: str = "NCHW",
-    ) -> None:
-        self.add_image(tag, img_tensor, global_step, walltime, dataformats)
-
-    def add_histogram(
-        self,
-        tag: str,
-        values: object,
-        global_step: Step = None,
-        bins: Any = "tensorflow",
-        walltime: float | None = None,
-        max_bins: int | None = None,
-    ) -> None:
-        self.write(
-            tag, values, AnalyticsDataType.HISTOGRAM, global_step, walltime=walltime, bins=bins, max_bins=max_bins
-        )
-
-    def add_text(self, tag: str, text_string: str, global_step: Step = None, walltime: float | None = None) -> None:
-        self.write(tag, text_string, AnalyticsDataType.TEXT, global_step, walltime=walltime)
-
-    def add_tensor(self, tag: str, tensor: object, global_step: Step = None, walltime: float | None = None) -> None:
-        self.write(tag, tensor, AnalyticsDataType.TENSOR, global_step, walltime=walltime)
-
-    def flush(self) -> None:
-        """Returns at once: a writer has no buffer."""
-
-    def close(self) -> None:
-        """Does nothing. The writer may be used again."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        _sending.send(self._route, _items.items(tag, value, data_type, kwargs), step, walltime, self._log_dir_label)
 
 
 class MLflowWriter(LogWriter):

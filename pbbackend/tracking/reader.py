@@ -9,7 +9,7 @@ from pathlib import Path
 from pbbackend.errors import DataError
 from pbbackend.log import get_logger
 from pbbackend.tracking import _lines
-from pbbackend.tracking._lines import Point
+from pbbackend.tracking._lines import Point, RunState
 from pbbackend.tracking._point_filter import PointFilter
 
 _CHUNK_BYTES = 256 << 10
@@ -26,6 +26,7 @@ class Reader:
     """Holds no descriptor between reads. `report` gets a message about the first damaged line."""
 
     def __init__(self, path: Path, report: Callable[[str], None]) -> None:
+        self.state: RunState | None = None  # From the latest resume or end line that has been read.
         self._path = path
         self._report = report
         self._filter = PointFilter()
@@ -48,6 +49,7 @@ class Reader:
             self._line_number += 1
             if line is not None:
                 points += self._filter.add(line)
+                self.state = line.state or self.state
             elif not self._has_damage:
                 self._has_damage = True
                 self._report(f"{self._path}:{self._line_number} is damaged: it is skipped, as are others like it")

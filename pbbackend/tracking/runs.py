@@ -8,12 +8,12 @@ from pbbackend.errors import BadValue
 from pbbackend.log import points
 from pbbackend.log.fields import pack_fields
 from pbbackend.log.routing import Route, process_route
-from pbbackend.tracking._lines import END_STATES
+from pbbackend.tracking._lines import END_STATES, RunState
 from pbbackend.tracking._receiver import Receiver
 from pbbackend.tracking._sending import Scope, current_scope
 from pbbackend.tracking._threads import replay
 
-__all__ = ["Receiver", "ended", "replay", "resumed", "scope", "settle"]
+__all__ = ["Receiver", "RunState", "ended", "replay", "resumed", "scope", "settle"]
 
 
 def _labels(**numbers: int | None) -> dict[str, int]:

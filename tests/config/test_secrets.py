@@ -1,8 +1,16 @@
 """A password in an address is kept for its server, and shown to nobody."""
 
-import pytest
+import json
+import traceback
+from functools import partial
+from pathlib import Path
 
+import pytest
+from pydantic import ValidationError
+
+from pbbackend._util.addresses import hide_in_text
 from pbbackend.config import Config
+from pbbackend.errors import ConfigError
 
 PASSWORDS = [
     "zq7-jx9",
@@ -20,7 +28,7 @@ PLACES = {
     "HTTP://me@example.org:{}@[::1]:5000": "HTTP://me@example.org@[::1]:5000",
     "postgresql+psycopg2://me:{}@host/db": "postgresql+psycopg2://me@host/db",
     "mysql://:{}@host/db": "mysql://@host/db",
-    "postgresql://host/db?password={}&user=me": "postgresql://host/db?user=me",
+    "postgresql://host:5432/db?password={}&user=me": "postgresql://host:5432/db?user=me",
     "me:{}@host:5000": "me@host:5000",
 }
 
@@ -55,3 +63,42 @@ def test_addresses_in_args_lose_their_passwords_unless_they_are_kept():
     config = Config.from_dict({"model": {"name": "package.module:Net", "args": args}})
     assert config.without_secrets().model.args == args | {"stores": [{"uri": "s3://me@host/a"}]}
     assert config.without_secrets(keep_args=True) == config
+
+
+def assert_hidden(text):
+    assert "zq7" not in text
+    assert "jx9" not in text
+
+
+@pytest.mark.parametrize("password", PASSWORDS)
+def test_a_config_does_not_show_a_password(password):
+    for address in (place.format(password) for place in PLACES if "://" in place):
+        config = Config.from_dict({"tracking": {"mlflow": address}, "model": {"args": {"store": address}}})
+        assert_hidden(f"{config!r} {config} {config.tracking} {config.model.args}")
+
+
+@pytest.mark.parametrize("password", PASSWORDS)
+def test_no_error_shows_a_password(password):
+    address = f"postgresql://me:{password}@host/db"
+    keys = "tracking.mlfow=", "tracking=", "seed=", "tracking.mlflow:", "", "data.source=", "model.name=", "log.level="
+    overrides = [*(key + address for key in keys), f"runtime.address=me:{password}@host:6379"]
+    files = f"mlflow = {address}", f"tracking = {json.dumps(address)}", f'{{"tracking": {json.dumps(address)},}}'
+    for number, text in enumerate(files):
+        Path(f"{number}.conf").write_text(text, "utf-8")
+    attempts = [
+        *(partial(Config.from_dict, {}, [override]) for override in overrides),
+        *(partial(Config.load, f"{number}.conf") for number in range(len(files))),
+        partial(Config.from_dict, {"tracking": {"mlflow": [address]}}),
+        partial(Config.from_dict, {}, f"tracking.mlflow={address}"),
+        partial(Config, tracking={"mlfow": address}),
+    ]
+    for attempt in attempts:
+        with pytest.raises((ConfigError, ValidationError)) as raised:
+            attempt()
+        assert_hidden("".join(traceback.format_exception(raised.value)))
+
+
+@pytest.mark.parametrize("password", PASSWORDS)
+def test_a_message_keeps_all_but_the_password(password):
+    text = "no answer from {} for acc@1\nnor from http://host:80 for me@example.org"
+    assert hide_in_text(text.format(f"https://me:{password}@host/a")) == text.format("https://me:***@host/a")

@@ -69,14 +69,17 @@ def client_processes(parent_pid: int) -> list[int]:
 class MLflowRuns:
     """The runs of one name, by site."""
 
-    def __init__(self, uri: str, name: str) -> None:
+    def __init__(self, uri: str, name: str, *, experiment: str = "pbbackend") -> None:
         import mlflow
 
         self.client = mlflow.MlflowClient(uri)
-        experiment = self.client.get_experiment_by_name("pbbackend").experiment_id
+        experiment = self.client.get_experiment_by_name(experiment).experiment_id
         runs = self.client.search_runs([experiment], f"attributes.run_name LIKE '{name}%'", max_results=5000)
         self.runs = {run.data.tags["pbbackend.site"]: run for run in runs}
         assert len(self.runs) == len(runs), "a site has two runs"
+
+    def statuses(self) -> dict[str, str]:
+        return {site: run.info.status for site, run in self.runs.items()}
 
     def history(self, site: str, key: str) -> list[Any]:
         found = self.client.get_metric_history(self.runs[site].info.run_id, key)
@@ -129,6 +132,9 @@ class WandBRun:
         records = [record for each in self.folders for file in each.glob("*.wandb") for record in _wandb_records(file)]
         self.rows = [_wandb_items(each.history.item) for each in records if each.HasField("history")]
         self.config = _wandb_items(item for each in records for item in each.config.update)
+        self.ids = [each.name.rpartition("-")[2] for each in self.folders]
+        self.exit_codes = [each.exit.exit_code for each in records if each.HasField("exit")]
+        self.sweeps = {each.run.sweep_id for each in records if each.HasField("run")}
         self.axes = {each.metric.name: each.metric.step_metric for each in records if each.metric.step_metric}
 
     def series(self) -> Series:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -61,6 +61,7 @@ class Proxy(ThreadingHTTPServer):
         self.uri = f"http://127.0.0.1:{self.server_port}"
         self.outage: int | str | None = None
         self.refused = 0
+        self.rejects: Callable[[bytes], int | None] = lambda body: None  # The status for one request, if not passed on.
         self.batches: list[dict] = []
         self.authorization: str | None = None  # Of the latest request.
         self.released = threading.Event()
@@ -85,6 +86,9 @@ class _Handler(BaseHTTPRequestHandler):
                 proxy.released.wait()
             elif outage != "down":
                 self._answer(outage, b"{}")
+            return
+        if status := proxy.rejects(body):
+            self._answer(status, b"<html>refused</html>")
             return
         if self.path.endswith("log-batch"):
             proxy.batches.append(json.loads(body))

@@ -1,9 +1,11 @@
+import base64
 import functools
 import json
 import logging
 import math
 import os
 import random
+import re
 import signal
 import sys
 import threading
@@ -18,6 +20,9 @@ from support.logs import until
 from support.tracking import MLflowRuns, client_processes, pixels
 
 pytestmark = pytest.mark.timeout(300)
+
+PASSWORD = "zq7@/#? :jx9"
+LOGIN = f"Basic {base64.b64encode(f'me:{PASSWORD}'.encode()).decode()}"
 
 
 @pytest.fixture
@@ -104,13 +109,16 @@ def test_each_outage_gets_one_warning_and_each_point_arrives_once_after_it(proxy
 @pytest.mark.parametrize("outage", ["lose runs/create", "lose runs/log-batch"])
 def test_a_later_hub_repeats_nothing_that_arrived_without_an_answer(proxy, path, name, log, outage):
     proxy.outage = outage
-    receiver = MLflowReceiver(proxy.uri, name=name, timeout_s=200)
+    receiver = MLflowReceiver(proxy.uri.replace("//", f"//me:{PASSWORD}@"), name=name, timeout_s=200)
     with pb.LogHub([MetricsSink(path, [receiver]), log]) as hub:
         write(range(20))
         until(lambda: proxy.refused)
+        assert proxy.authorization == LOGIN
         write(range(20, 40))
         assert hub.close(timeout_s=None)
     assert ["pbbackend replay" in message for message in log.messages] == [True]
+    stored = [file.read_text() for file in path.parent.rglob("*") if file.is_file()]
+    assert [text for text in [*log.messages, *stored] if "zq7" in text or "jx9" in text] == []
     proxy.outage = None
     catch_up(path, receiver)
     assert_has_each_once(proxy, name, 40)
@@ -128,9 +136,10 @@ def test_a_server_that_hangs_holds_up_neither_writers_nor_the_close(proxy, path,
         assert hub.close(timeout_s=None)
     assert ["no answer for 0.2 s" in message for message in log.messages] == [True]
     proxy.outage = None
-    done = box.command(
-        sys.executable, "-m", "pbbackend", "replay", "run", "--mlflow", proxy.uri, "--name", name
-    ).finish()
+    (path.parent / "config.json").write_text(json.dumps({"tracking": {"mlflow": proxy.uri.replace("//", "//me@")}}))
+    replay = sys.executable, "-m", "pbbackend", "replay", "run", "--name", name
+    done = box.command("env", f"MLFLOW_TRACKING_PASSWORD={PASSWORD}", *replay).finish()
+    assert proxy.authorization == LOGIN
     assert "sent 1,500 points" in done.stderr
     assert_has_each_once(proxy, name, 1500)
 
@@ -196,6 +205,56 @@ def test_each_request_has_the_credentials_that_the_hosts_environment_has_then(pr
     assert seen == ["Bearer first", "Bearer renewed", None]
 
 
+def test_a_rejected_point_is_reported_once_and_a_rejection_of_everything_is_an_outage(proxy, path, name, log, tmp_path):
+    sink = WaitableSink(path, [MLflowReceiver(proxy.uri, experiment=name, name=name, timeout_s=200)])
+
+    def warnings_after_sending():
+        before = len(log.messages)
+        sink.try_to_send(hub)
+        return log.messages[before:]
+
+    with pb.LogHub([sink, log]) as hub:
+        proxy.rejects = lambda body: 413 if b"large" in body else 400 if b"666.5" in body else None
+        for step in range(3):
+            MLflowWriter().log_metrics({"mixed": 665.5 + step, "fine": step}, step)
+            TBWriter().add_text("essay", "large", step)
+        MLflowWriter().log_params({"a": "large", "b": "small"})
+        for file in "notes.md", "notes.md/more.txt":
+            MLflowWriter().log_text(file, file)
+        write(range(5))
+        assert sorted(re.findall(r"(?:point of|puts) '(.*?)'", " ".join(warnings_after_sending()))) == [
+            "a",
+            "essay",
+            "mixed",
+            "notes.md/more.txt",
+        ]
+
+        proxy.rejects = lambda body: 400
+        write(range(5, 7))
+        assert ["pbbackend replay" in message for message in warnings_after_sending()] == [True]
+        proxy.rejects = lambda body: None
+        assert warnings_after_sending() == []
+
+        proxy.outage = "lose runs/log-batch"
+        write(range(7, 10))
+        assert len(warnings_after_sending()) == 1
+        proxy.outage, proxy.rejects = None, lambda body: 400 if b"NaN" in body else None  # As older stores do.
+        assert warnings_after_sending() == []
+
+        runs = MLflowRuns(proxy.uri, name, experiment=name)
+        experiment = runs.runs["server"].info.experiment_id
+        runs.client.delete_experiment(experiment)
+        write(range(10, 12))
+        advice = f"restore it with `mlflow experiments restore --experiment-id {experiment}`"
+        assert [advice in message for message in warnings_after_sending()] == [True]
+        runs.client.restore_experiment(experiment)
+        assert warnings_after_sending() == []
+    steps = {key: [step for step, _ in points] for (_, key), points in runs.scalars().items()}
+    assert steps == {"mixed": [0, 2], "fine": [0, 1, 2], "loss": list(range(12))}
+    assert runs.runs["server"].data.params == {"b": "small"}
+    assert runs.artifact("server", "texts/notes.md/more.txt/0.txt", tmp_path).read_text() == "notes.md/more.txt"
+
+
 @pytest.mark.usefixtures("jittered_retries")
 def test_mlflows_own_retries_add_no_warnings_and_leave_the_hosts_random_state_alone(proxy, path, name, log, caplog):
     proxy.outage = "down"
@@ -241,5 +300,7 @@ def test_long_values_keep_a_request_under_a_megabyte_and_nothing_is_printed(prox
     assert max(len(json.dumps(batch)) for batch in proxy.batches) < 1_000_000
 
 
-def test_a_password_in_the_uri_is_never_shown():
-    assert repr(MLflowReceiver("http://me:secret@127.0.0.1:1")) == "MLflowReceiver('http://127.0.0.1:1')"
+@pytest.mark.parametrize("place", ["http://me:{}@host:1", "postgresql://me:{}@host:1", "mysql://host:1?passwd={}"])
+def test_a_password_in_the_uri_is_never_shown(place):
+    shown = repr(MLflowReceiver(place.format(PASSWORD)))
+    assert shown == f"MLflowReceiver('{place.partition(':')[0]}://host:1')"

@@ -1,4 +1,3 @@
-import inspect
 import logging
 import math
 import re
@@ -23,18 +22,6 @@ from support.tracking import pixels
 
 def brief(points):
     return [(point.type, point.tag, point.value, point.step) for point in points]
-
-
-@pytest.mark.parametrize(
-    "method",
-    ["__init__", "add_scalar", "add_scalars", "add_image", "add_images", "add_histogram", "add_text", "add_tensor"],
-)
-def test_tbwriter_has_the_signatures_of_torch(method):
-    from torch.utils.tensorboard import SummaryWriter
-
-    ours, theirs = (inspect.signature(getattr(kind, method)).parameters.values() for kind in (TBWriter, SummaryWriter))
-    positional = [(each.name, each.default) for each in ours if each.kind != each.KEYWORD_ONLY]
-    assert positional == [(each.name, each.default) for each in theirs]
 
 
 def test_each_writer_has_the_methods_of_its_tracker(points):
