@@ -36,8 +36,8 @@ def end_outage(hub: str) -> None:
     _announced.pop((os.getpid(), hub), None)
 
 
-class HubHandler(logging.Handler):
-    """The base of a handler that writes to the hub, and so is no place to fall back on."""
+class WritesToHub:
+    """Marks a handler that writes to the hub, and so is no place to fall back on."""
 
 
 def handlers_of(logger: logging.Logger | None) -> Iterator[logging.Handler]:
@@ -48,7 +48,7 @@ def handlers_of(logger: logging.Logger | None) -> Iterator[logging.Handler]:
 
 def has_other_handler(logger: logging.Logger, level: int | None = None) -> bool:
     """Whether the logger's records, at this level if one is given, reach a handler that needs no hub."""
-    others = (each for each in handlers_of(logger) if not isinstance(each, HubHandler | logging.NullHandler))
+    others = (each for each in handlers_of(logger) if not isinstance(each, WritesToHub | logging.NullHandler))
     return any(level is None or level >= handler.level for handler in others)
 
 

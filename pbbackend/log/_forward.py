@@ -37,7 +37,7 @@ class Forward(BuiltinSink):
             outage.announce()
             would_be_lost = not _fallback.logging_takes(logger, record.level)
         else:  # A Handler ignores what comes from a LoggingSink.
-            has_hub_handler = any(isinstance(each, _fallback.HubHandler) for each in _fallback.handlers_of(logger))
+            has_hub_handler = any(isinstance(each, _fallback.WritesToHub) for each in _fallback.handlers_of(logger))
             is_only_one = has_hub_handler and not _fallback.has_other_handler(logger)
             would_be_lost = is_only_one and logger.isEnabledFor(record.level)
         if would_be_lost:

@@ -29,7 +29,7 @@ native.set_record_class(logging.LogRecord, len(PLAIN_ATTRIBUTES), _pack)
 _forward = _process.route.forward
 
 
-class Handler(_fallback.HubHandler):
+class Handler(_fallback.WritesToHub, logging.Handler):
     """Sends `logging` records to this process's hub, with `extra` as fields. The hub's levels apply too.
 
     It takes no lock, so it is safe across fork and in signal handlers. A formatter makes the record's message, and
