@@ -23,18 +23,19 @@ class _Stream(io.TextIOBase):
 
     logs_to_hub = True
 
-    def __init__(self, name: str, level: int, raw: TextIO) -> None:
+    def __init__(self, name: str, level: int, raw: TextIO, written: set["_Stream"]) -> None:
         self.name = f"<{name}>"
         self._log = pb.get_logger(name)
         self._level = level
         self._raw = raw
         self._state = _PerThread()
-        self.was_written = False
+        self._written = written
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        state, self.was_written = self._state, True
+        state = self._state
+        self._written.add(self)
         if state.is_logging:  # With no hub, a record falls back on `logging`, which may print it.
             return self._raw.write(text)
         lines, newline, state.unfinished = (state.unfinished + text).rpartition("\n")
@@ -90,7 +91,11 @@ class Capture:
     """Takes over this process's streams and root logger for good."""
 
     def __init__(self) -> None:
-        self._streams = _Stream("stdout", logging.INFO, sys.stdout), _Stream("stderr", logging.WARNING, sys.stderr)
+        self.written: set[_Stream] = set()  # Since the last `flush`.
+        self._streams = (
+            _Stream("stdout", logging.INFO, sys.stdout, self.written),
+            _Stream("stderr", logging.WARNING, sys.stderr, self.written),
+        )
         sys.stdout, sys.stderr = self._streams
         logging.root.handlers[:] = [pb.Handler()]
         warnings.showwarning = _show_warning
@@ -98,7 +103,6 @@ class Capture:
         self.follow_levels()
 
     def flush(self) -> None:
+        self.written.clear()
         for stream in self._streams:
-            if stream.was_written:
-                stream.was_written = False
-                stream.flush()
+            stream.flush()

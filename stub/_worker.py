@@ -14,13 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import pbbackend as pb
+from pbbackend._core import native
 from pbbackend._util import user_code
 from pbbackend._util.raised import Raised
 from pbbackend.errors import BadType, BadValue
 from pbbackend.log.fields import replace_fields
 from pbbackend.log.routing import join_hub
 from pbbackend.pool import messages
-from pbbackend.pool.channel import Channel, Closed, Encoded, Frame, Outgoing
+from pbbackend.pool.channel import Channel, Closed, Encoded, Frame
+from pbbackend.pool.outgoing import PLAIN_TYPES, Outgoing, pack, pack_likely_plain
 
 from . import _exit_functions
 from ._capture import Capture
@@ -57,7 +59,7 @@ def main(name: str, fds: Sequence[int], *, hub: str) -> int:
     del setup
     capture.flush()
     with contextlib.suppress(Closed):
-        channel.send(channel.encode(Outgoing(messages.Ready)))
+        channel.send(channel.encode(pack(messages.Ready)))
         _serve(channel, worker, capture)
     try:
         worker.call_if_defined("finalize")
@@ -113,7 +115,7 @@ def _failure(error: BaseException) -> Outgoing:
     raised = Raised.of(error, ours=_OURS)
     if raised.file == __file__:
         raised = Raised(raised.type_name, raised.text, traceback="", file="", line=0)
-    return Outgoing(messages.Failure, raised)
+    return pack(messages.Failure, raised)
 
 
 def _serve(channel: Channel, worker: _Worker, capture: Capture) -> None:
@@ -126,21 +128,24 @@ def _serve(channel: Channel, worker: _Worker, capture: Capture) -> None:
             reply = channel.encode(_failure(error), frame.call_id)
         channel.send(reply)
         del reply  # Or an idle stub would keep its arenas open.
-        replace_fields(None)
+        if native.context_var.get():
+            replace_fields(None)
 
 
 def _answer(channel: Channel, frame: Frame, worker: _Worker, capture: Capture, pid: int) -> Encoded:
-    method, args, kwargs, fields = channel.decode(frame)
+    method, args, kwargs, fields = channel.decode_fields(frame)
     if fields:
         replace_fields(fields)
     capture.follow_levels()
     try:
         result = worker.call(method, args, kwargs)
     finally:
-        capture.flush()
+        if capture.written:
+            capture.flush()
         if os.getpid() != pid:  # A child that the worker forked must not answer in its place.
             os._exit(0)
+    pack_result = pack_likely_plain if type(result) in PLAIN_TYPES else pack
     try:
-        return channel.encode(Outgoing(messages.Result, result), frame.call_id)
+        return channel.encode(pack_result(messages.Result, result), frame.call_id)
     except (BadType, BadValue) as error:
         raise type(error)(f"its result: {error}") from None

@@ -6,42 +6,48 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pbbackend._core import native
 from pbbackend.errors import BadValue, StubTimeout
-from pbbackend.log.fields import current_fields
 from pbbackend.pool import messages
 from pbbackend.pool._stub import Stub
-from pbbackend.pool.channel import Outgoing
+from pbbackend.pool.outgoing import PLAIN_TYPES, pack, pack_likely_plain
 
 _NUMBERS = int, float
+_NEVER = math.inf
+_get_fields = native.context_var.get
 IO_LOOP, COPY_THREAD = 0, -1  # What `PendingCall.owner` can be, besides the id of a caller's thread.
 
 
 class PendingCall:
     """A subclass says how its caller waits. `start` and `finish` are called with the StubTable's lock held."""
 
-    stub: Stub | None = None
-    id = 0  # Given with the stub.
-    owner = IO_LOOP  # The one thread that may use the stub's channel. The loop leaves others' calls alone.
-    blocked_thread = 0  # The id of the thread that is blocked in the call, if one is.
-    started_at = 0.0  # When it got its stub.
-    ends_at = math.inf  # When its caller stops waiting.
-    kill_at = math.inf  # When its stub has had the whole of `timeout_s`.
-    is_unanswered = False  # It has been sent, and the stub may be at work on it.
-    is_overdue = False  # Its stub is being killed for passing `kill_at`.
-    is_abandoned = False  # It was interrupted while unanswered, so its stub must be replaced.
-    is_finished = False  # Its caller has the outcome. The stub may still be at work.
-
+    # No attribute has a default in the class: Python takes several times as long to read and write those that do.
     def __init__(
         self, method: str, args: Sequence[object], kwargs: Mapping[str, object], timeout_s: float | None
     ) -> None:
+        self.ends_at = _NEVER  # When its caller stops waiting.
         if timeout_s is not None:
             if not isinstance(timeout_s, _NUMBERS) or math.isnan(timeout_s):
                 raise BadValue(f"timeout_s is {timeout_s!r}, but must be a number of seconds or None")
             self.ends_at = time.monotonic() + timeout_s
         self.method = method
         self.timeout_s = timeout_s
-        self.fields = current_fields()
-        self.request = Outgoing(messages.Call, method, list(args), kwargs, self.fields)
+        self.fields: dict[str, object] = _get_fields() or {}
+        self.stub: Stub | None = None
+        self.id = 0  # Given with the stub.
+        self.owner = IO_LOOP  # The one thread that may use the stub's channel. The loop leaves others' calls alone.
+        self.blocked_thread = 0  # The id of the thread that is blocked in the call, if one is.
+        self.started_at = 0.0  # When it got its stub.
+        self.kill_at = _NEVER  # When its stub has had the whole of `timeout_s`.
+        self.is_unanswered = False  # It has been sent, and the stub may be at work on it.
+        self.is_overdue = False  # Its stub is being killed for passing `kill_at`.
+        self.is_abandoned = False  # It was interrupted while unanswered, so its stub must be replaced.
+        self.is_finished = False  # Its caller has the outcome. The stub may still be at work.
+        pack_call = pack_likely_plain
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if type(value) not in PLAIN_TYPES:
+                pack_call = pack
+        self.request = pack_call(messages.Call, method, [*args], kwargs, self.fields)
 
     def start(self) -> None:
         """It has left the queue with a stub, and must now be sent."""
@@ -60,7 +66,8 @@ class PendingCall:
         """
         if self.timeout_s is None or self.is_finished:
             return self.kill_at
-        return self.ends_at if self.kill_at - self.ends_at > min(self.timeout_s / 10, 0.1) else self.kill_at
+        waited_s = self.kill_at - self.ends_at
+        return self.ends_at if waited_s > 0.1 or waited_s > self.timeout_s / 10 else self.kill_at
 
     def missed_deadline(self) -> str:
         return f"{self.method}() passed its deadline of {self.timeout_s:g} s"
@@ -69,14 +76,14 @@ class PendingCall:
         return StubTimeout(f"{self.missed_deadline()} before a stub could start it")
 
 
-NO_REQUEST = Outgoing(messages.Call, "", [], {}, {})
+NO_REQUEST = pack(messages.Call, "", [], {}, {})
 
 
 class BlockingCall(PendingCall):
     """Its caller's thread sends it and reads the reply, which saves waking the I/O loop and being woken by it."""
 
-    result: Any = None
-    error: BaseException | None = None
+    result: Any  # This and `error` are set by `finish`.
+    error: BaseException | None
     _wakeups: queue.SimpleQueue[None] | None = None
 
     def start(self) -> None:

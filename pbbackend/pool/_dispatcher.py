@@ -43,13 +43,13 @@ class Dispatcher:
             raise
         atexit.register(self.close_at_once)
 
-    def call(self, call: BlockingCall, *, max_queue: int | None) -> Any:
+    def call(self, call: BlockingCall, max_queue: int | None) -> Any:
         thread = call.blocked_thread = threading.get_ident()
         try:
             self.table.enter(call, max_queue)
             while not call.is_finished:
                 if call.owner == thread:
-                    self._exchange.send_and_receive(call)
+                    self._exchange.send(call, True)
                 else:
                     call.wait()
         except BaseException:
@@ -76,7 +76,7 @@ class Dispatcher:
                     return future
                 call.owner = thread
                 call.mark_running()
-            self._exchange.send_and_hand_over(call)
+            self._exchange.send(call, False)
         except BaseException as error:
             is_sending = call.owner == thread
             if is_sending or call.stub is None:

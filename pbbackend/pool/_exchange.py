@@ -27,50 +27,36 @@ class Exchange:
 
     # For the thread that owns the call. After an exception, it must abandon the call.
 
-    def send_and_receive(self, call: PendingCall) -> None:
-        """Blocks until the call is finished or handed over."""
+    def send(self, call: PendingCall, and_receive: bool) -> None:
+        """Returns when the call is finished or handed over. Only with `and_receive` does it wait for the reply."""
         stub = call.stub
         assert stub is not None
-        try:
-            if not self._send(call, stub):
-                return
-            if call.timeout_s is None or stub.channel.wait(until=call.due_at):
-                self._handle(call, stub, stub.channel.receive())
-                return
-        except Closed:
-            pass
-        self._table.hand_over(call)
-
-    def send_and_hand_over(self, call: PendingCall) -> None:
-        assert call.stub is not None
-        try:
-            if not self._send(call, call.stub):
-                return
-        except Closed:
-            pass
-        self._table.hand_over(call)
-
-    def _send(self, call: PendingCall, stub: Stub) -> bool:
-        """False if the call's time was up, which finishes it."""
-        encoded = stub.channel.encode(call.request, call.id)
+        channel, now = stub.channel, 0.0
+        encoded = channel.encode(call.request, call.id)
         if call.timeout_s is not None:
             if (now := time.monotonic()) >= call.ends_at:
                 self._table.finish(call, error=call.never_started())
-                return False
+                return
             call.kill_at = now + call.timeout_s
         call.is_unanswered = True
-        stub.channel.send(encoded)
-        return True
+        try:
+            channel.send(encoded)
+            if and_receive and (call.timeout_s is None or channel.wait(call.due_at - now)):
+                self._handle(call, stub, channel.receive())
+                return
+        except Closed:
+            pass
+        self._table.hand_over(call)
 
     def _handle(self, call: PendingCall, stub: Stub, frame: Frame) -> None:
         """Acts on each kind of message that a stub can send about a call."""
         if frame.call_id != call.id:
             raise IpcError(f"{stub.name} answered call {frame.call_id} while it had call {call.id}")
         stub.has_answered, call.is_unanswered = True, False
-        message = stub.channel.decode(frame)
-        if isinstance(message, messages.Result):
-            self._table.finish(call, message.value)
-        elif isinstance(message, messages.Failure):
+        if frame.kind is messages.Result:
+            (value,) = stub.channel.decode_fields(frame)
+            self._table.finish(call, value)
+        elif isinstance(message := stub.channel.decode(frame), messages.Failure):
             raised = Raised(*message.raised)
             error = raised.as_error(StubError, f"{call.method}() on {stub.name} raised {raised}", stub=stub.name)
             if error.traceback:
@@ -85,13 +71,13 @@ class Exchange:
         """Returns at once, on any thread. Needs the table's lock."""
         if call.request.is_slow_to_copy:
             call.owner = COPY_THREAD
-            self._copy_threads.run(partial(self._or_abandon, self.send_and_receive, call))
+            self._copy_threads.run(partial(self._or_abandon, self.send, call, True))
         else:
             self._loop.post(partial(self._send_on_loop, call, call.id))
 
     def _send_on_loop(self, call: PendingCall, call_id: int) -> None:
         if call.stub is not None and call.id == call_id:  # Or its stub has died since, and it is in the queue again.
-            self._or_abandon(self.send_and_hand_over, call)
+            self._or_abandon(self.send, call, False)
 
     def receive_on_loop(self, stub: Stub) -> None:
         """Handles the reply, if there is one for the loop to read. Raises Closed if none can come."""

@@ -1,6 +1,7 @@
 """A call whose caller holds a future, as from `submit` and `acall`."""
 
 import logging
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -47,19 +48,62 @@ class FutureCall(PendingCall):
         future = self._future
         del self._future  # An error's traceback may refer to this call.
         future.leave_queue()
-        set_outcome = partial(future.set_result, result) if error is None else partial(future.set_exception, error)
         if self._context.table.is_open:
-            set_outcome()
+            future.end(result, error)
         else:
-            self._context.closing_thread.run(set_outcome)
+            self._context.closing_thread.run(partial(future.end, result, error))
 
 
 class _CallFuture(Future[Any]):
+    """`done`, `result` and `exception` leave the base class's lock alone until the outcome is set.
+
+    That lock is slow, and Ctrl-C can leave it held, which would block the I/O loop when it came to set the outcome.
+    """
+
     def __init__(self, call: FutureCall, context: FutureContext, *, has_user_callbacks: bool) -> None:
         super().__init__()
         self._queued_call: FutureCall | None = call
         self._context = context
         self._has_user_callbacks = has_user_callbacks
+        self._is_ending = False  # The outcome is set, or is about to be.
+        self._has_value = False
+        self._value: object = None
+        self._until_ended = threading.Lock()
+        self._until_ended.acquire()
+
+    def end(self, result: object, error: BaseException | None) -> None:
+        self._is_ending = True
+        if error is None:
+            self.set_result(result)
+            self._value, self._has_value = result, True
+        else:
+            self.set_exception(error)
+        self._until_ended.release()
+
+    def done(self) -> bool:
+        return self._has_value or (self._is_ending and super().done())
+
+    def result(self, timeout: float | None = None) -> Any:
+        if not self._is_ending:
+            self._wait(timeout)
+        try:
+            return self._value if self._has_value else super().result()
+        finally:
+            del self  # The error's traceback refers to this frame.
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self._is_ending:
+            self._wait(timeout)
+        return None if self._has_value else super().exception()
+
+    def _wait(self, timeout_s: float | None) -> None:
+        if timeout_s is None:
+            with self._until_ended:
+                return
+        if self._until_ended.acquire(timeout=max(timeout_s, 0)):
+            self._until_ended.release()
+        elif not self._is_ending:
+            raise TimeoutError
 
     def leave_queue(self) -> None:
         """Needs the table's lock, so that it cannot race with `cancel`."""
@@ -70,12 +114,22 @@ class _CallFuture(Future[Any]):
     def cancel(self) -> bool:
         """Withdraws a call that is waiting for a stub. False for one that has started, which goes on."""
         with self._context.table.lock:
-            if not super().cancel():
-                return False
-            if self._queued_call is not None:
-                self._context.table.release(self._queued_call)
-                self.leave_queue()
+            if (call := self._queued_call) is None:
+                return self.cancelled()
+            try:
+                self._withdraw(call)
+            except BaseException:  # Ctrl-C must not leave it out of the queue and yet not cancelled.
+                self._withdraw(call)
+                raise
             return True
+
+    def _withdraw(self, call: FutureCall) -> None:
+        self._context.table.release(call)
+        if not self._is_ending:
+            self._is_ending = True
+            self._until_ended.release()
+        super().cancel()
+        self.leave_queue()
 
     def add_done_callback(self, fn: Callback) -> None:
         if not self._has_user_callbacks or self.done():

@@ -20,7 +20,7 @@ from pbbackend.pool._future import FutureCall
 from pbbackend.pool._health import Health, StubHealth
 from pbbackend.pool._slot import Slot, stub_names
 from pbbackend.pool._starter import StubSettings
-from pbbackend.pool.channel import Outgoing
+from pbbackend.pool.outgoing import pack
 
 
 class StubPool:
@@ -59,7 +59,7 @@ class StubPool:
             args={} if args is None else args,
         )
         self._settings = StubSettings(
-            setup=Outgoing(messages.Setup, *setup),
+            setup=pack(messages.Setup, *setup),
             preload=[preload] if isinstance(preload, str) else list(preload),
             env=dict(env or {}),
         )
@@ -117,7 +117,7 @@ class StubPool:
         Raises StubError if the method raised, and StubDied if the stub did not survive it. After `timeout_s`, which
         includes the wait for a stub, raises StubTimeout. A stub that spends all of `timeout_s` on the call is replaced.
         """
-        return self._running_dispatcher().call(BlockingCall(method, args, kwargs, timeout_s), max_queue=self._max_queue)
+        return self._running_dispatcher().call(BlockingCall(method, args, kwargs, timeout_s), self._max_queue)
 
     def submit(self, method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Future[Any]:
         """Like `call`, but returns at once. Arrays and tensors are read when the call starts: leave them unchanged.

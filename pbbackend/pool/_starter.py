@@ -16,7 +16,7 @@ from pbbackend.pool._output import Output
 from pbbackend.pool._slot import Slot
 from pbbackend.pool._stub import Stub
 from pbbackend.pool._stub_table import StubTable
-from pbbackend.pool.channel import Outgoing
+from pbbackend.pool.outgoing import Outgoing
 
 
 @dataclass(frozen=True, kw_only=True)

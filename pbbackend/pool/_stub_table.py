@@ -1,6 +1,5 @@
 """A pool's stubs, the queue of calls, and which call has which stub. One lock guards all of it."""
 
-import itertools
 import math
 import threading
 import time
@@ -36,7 +35,7 @@ class StubTable:
         self.is_closing = False  # No call starts any more, and no stub.
         self._loop = loop
         self._queue: OrderedDict[PendingCall, None] = OrderedDict()
-        self._call_ids = itertools.count(1)
+        self._last_call_id = 0
         self._last_used: Stub | None = None
         self._sweep_at = math.inf
         self._closing_threads: set[int] = set()
@@ -48,7 +47,10 @@ class StubTable:
         with self.lock:
             if not self.is_open:
                 raise PoolClosed("the pool is closed")
-            if not self._queue and (stub := self._idle_stub()) is not None:
+            stub = self._last_used
+            if stub is None or stub.call is not None or stub.phase is not _SERVING:
+                stub = self._idle_stub()
+            if stub is not None and not self._queue:
                 self._assign(call, stub)
                 return True
             if max_queue is not None and len(self._queue) >= max_queue and not self._has_failed():
@@ -145,8 +147,9 @@ class StubTable:
         return None
 
     def _assign(self, call: PendingCall, stub: Stub) -> None:
-        call.id, call.started_at, call.stub = next(self._call_ids), time.monotonic(), stub
-        stub.call = call
+        call.started_at = time.monotonic()
+        call.id = self._last_call_id = self._last_call_id + 1
+        call.stub, stub.call = stub, call
         call.owner = call.blocked_thread or IO_LOOP  # Last, because a blocked caller reads it without the lock.
 
     def _enqueue(self, call: PendingCall, *, is_next: bool) -> None:

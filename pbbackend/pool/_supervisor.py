@@ -27,7 +27,8 @@ from pbbackend.pool._slot import Slot
 from pbbackend.pool._starter import Starter, StubSettings
 from pbbackend.pool._stub import Phase, Stub
 from pbbackend.pool._stub_table import StubTable
-from pbbackend.pool.channel import Closed, Outgoing
+from pbbackend.pool.channel import Closed
+from pbbackend.pool.outgoing import pack
 
 _EXIT_WAIT_S = 1.0  # For a stub whose socket has closed.
 _STACK_WAIT_S = 0.5
@@ -147,7 +148,7 @@ class Supervisor:
                 stub.phase = Phase.STOPPING
         for stub in idle:
             with contextlib.suppress(Closed):  # The fork server reports its death.
-                stub.channel.send(stub.channel.encode(Outgoing(messages.Stop)))
+                stub.channel.send(stub.channel.encode(pack(messages.Stop)))
         stubs = [slot.stub for slot in self._table.slots.values() if slot.stub is not None]
         if deadline.passed or all(stub.phase in (Phase.STARTING, Phase.EXITED) for stub in stubs):
             self._kill_all()

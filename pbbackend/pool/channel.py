@@ -1,7 +1,7 @@
 """Carries messages both ways between two processes, each in a frame that names its kind and its call.
 
-A small message is in its frame. A large one, or one with arrays, is in the sender's arena, or in a spare arena while
-that one is still unread.
+A small message is in its frame, after the bytes of its arrays. A large one is in the sender's arena, or in a spare
+arena while that one is still unread.
 """
 
 import array
@@ -11,11 +11,9 @@ import os
 import select
 import socket
 import struct
-import sys
-import time
 import weakref
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn, ParamSpec, Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import msgpack
 
@@ -23,14 +21,15 @@ from pbbackend._core import native
 from pbbackend.errors import BadValue, IpcError
 from pbbackend.ipc import Arena, codec
 from pbbackend.pool.messages import KINDS, NUMBERS, Message
+from pbbackend.pool.outgoing import INLINE_BYTES, Outgoing
 
 MAX_ARENAS = 200  # In one message.
-_INLINE_BYTES = 32 << 10
-_LARGE_BYTES = 128 << 10  # Copying less takes less time than waking another thread to do it.
-_HEADER = struct.Struct("<BB?Q")  # The kind, where the message is, whether it is slow to copy, and the call id.
+# The kind, the form, whether it is slow to copy, the bytes of arrays that follow, and the call id.
+_HEADER = struct.Struct("<BB?xIQ")
 _HEADER_BYTES = _HEADER.size
-_IN_FRAME, _IN_ARENA, _IN_SPARE_ARENA = range(3)
-_FRAME_BYTES = _HEADER_BYTES + _INLINE_BYTES
+_pack_header, _unpack_header = _HEADER.pack, _HEADER.unpack_from
+_PLAIN, _IN_FRAME, _IN_ARENA, _IN_SPARE_ARENA = range(4)  # The forms. All but the first need the codec.
+_FRAME_BYTES = _HEADER_BYTES + INLINE_BYTES
 _CONTROL_BYTES = socket.CMSG_SPACE(4 * (MAX_ARENAS + 1))
 # Plain numbers, because an operation on the socket module's enums costs as much as a system call.
 _NO_SIGNAL, _CLOSE_ON_EXEC, _TRUNCATED = map(int, (socket.MSG_NOSIGNAL, socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC))
@@ -42,7 +41,6 @@ _NO_ROOM = "this process has too many open files to receive more: raise `ulimit 
 _LAST_TAKEN = 0  # The id of the last call that the stub has received. Only the stub writes it.
 _PARENTS_UNREAD, _STUBS_UNREAD = 1, 2  # Set by the end that has filled its arena, and cleared by the one that reads it.
 
-_Fields = ParamSpec("_Fields")
 Encoded = tuple[bytes, Sequence[codec.Attachable], Sequence[int]]  # A frame, its arenas and their descriptors.
 
 
@@ -50,35 +48,16 @@ class Closed(Exception):
     """The other end has gone."""
 
 
-class Outgoing(codec.Packed):
-    """A message that is known to be sendable. Its arrays are not read until a channel encodes it."""
+class Frame:
+    """A message that has arrived and is not yet decoded. `Channel.receive` fills it in: a constructor is slower."""
 
-    fits_frame = True
-    is_slow_to_copy = False
-
-    def __init__(self, kind: Callable[_Fields, Message], /, *values: _Fields.args, **_: _Fields.kwargs) -> None:
-        """Takes all of the kind's fields, in order. Not an instance of it, which every call would pay to make."""
-        codec.Packed.__init__(self, [*values])
-        self.number = NUMBERS[kind]
-        if self.block_bytes or len(self.message) > _INLINE_BYTES:
-            self.fits_frame = False
-            is_large = self.block_bytes + len(self.message) > _LARGE_BYTES
-            self.is_slow_to_copy = is_large or (self.block_bytes > 0 and _uses_cuda())
-
-
-def _uses_cuda() -> bool:
-    """Copying a tensor from a GPU waits for the work that is queued there, however small the tensor is."""
-    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
-    return is_initialized is not None and is_initialized()
-
-
-class Frame(NamedTuple):
-    """A message that has arrived and is not yet decoded."""
+    __slots__ = ("block_bytes", "call_id", "data", "fds", "form", "is_slow_to_copy", "kind")
 
     kind: type[Message]
     call_id: int
     is_slow_to_copy: bool
-    location: int
+    form: int
+    block_bytes: int
     data: bytes
     fds: Sequence[int] | None  # None if this process had no room for them.
 
@@ -125,14 +104,6 @@ def _descriptors(control: list[tuple[int, int, bytes]], flags: int) -> Sequence[
     return None
 
 
-class _NotPlain(Exception):
-    """The message holds something that only the codec can rebuild."""
-
-
-def _not_plain(*_: object) -> NoReturn:
-    raise _NotPlain
-
-
 class Channel:
     """One end. Either end may send at any time, from one thread at a time. Every frame received must be decoded.
 
@@ -143,6 +114,7 @@ class Channel:
     def __init__(self, sock: socket.socket, page_fd: int, outgoing: Arena, incoming: Arena, *, is_stub: bool) -> None:
         self.socket = sock
         self._is_stub = is_stub
+        self._last_taken = 0
         self._outgoing = outgoing
         self._incoming = incoming
         self._page = native.Mapping(page_fd, mmap.PAGESIZE).view().cast("Q")
@@ -182,18 +154,25 @@ class Channel:
 
     def encode(self, message: Outgoing, call_id: int = 0) -> Encoded:
         """Send the result, or drop it, before encoding another. A call id of 0 means no call."""
-        arenas = message.attachments
+        if message.plain:
+            return _pack_header(message.number, _PLAIN, False, 0, call_id) + message.plain, (), ()
+        packed = message.packed
+        arenas, is_slow = packed.attachments, message.is_slow_to_copy
         if arenas and len(arenas) > MAX_ARENAS:
             raise BadValue(f"cannot send {len(arenas)} arenas at once: the limit is {MAX_ARENAS}")
         if message.fits_frame:
-            data = _HEADER.pack(message.number, _IN_FRAME, False, call_id) + message.message
+            data = _pack_header(message.number, _IN_FRAME, is_slow, packed.block_bytes, call_id)
+            if packed.block_bytes:
+                packed.write_blocks(blocks := memoryview(bytearray(packed.block_bytes)))
+                data += blocks
+            data += packed.message
         elif not self._page[self._ours_unread]:
-            self._outgoing.put_packed(message)
-            data = _HEADER.pack(message.number, _IN_ARENA, message.is_slow_to_copy, call_id)
+            self._outgoing.put_packed(packed)
+            data = _pack_header(message.number, _IN_ARENA, is_slow, 0, call_id)
         else:
             arenas = [*arenas, spare := Arena()]
-            spare.put_packed(message)
-            data = _HEADER.pack(message.number, _IN_SPARE_ARENA, message.is_slow_to_copy, call_id)
+            spare.put_packed(packed)
+            data = _pack_header(message.number, _IN_SPARE_ARENA, is_slow, 0, call_id)
         return data, arenas, [arena.fileno() for arena in arenas] if arenas else ()
 
     def send(self, encoded: Encoded) -> None:
@@ -215,11 +194,13 @@ class Channel:
             raise Closed from None
         if not data:
             raise Closed
-        number, location, is_slow, call_id = _HEADER.unpack_from(data)
-        if self._is_stub and call_id > self._page[_LAST_TAKEN]:
-            self._page[_LAST_TAKEN] = call_id
-        fds = _descriptors(control, flags) if control or flags & _TRUNCATED else ()
-        return _new(Frame, (KINDS[number], call_id, is_slow, location, data, fds))
+        frame = Frame()
+        number, frame.form, frame.is_slow_to_copy, frame.block_bytes, call_id = _unpack_header(data)
+        frame.kind, frame.call_id, frame.data = KINDS[number], call_id, data
+        if self._is_stub and call_id > self._last_taken:
+            self._page[_LAST_TAKEN] = self._last_taken = call_id
+        frame.fds = _descriptors(control, flags) if control or flags & _TRUNCATED else ()
+        return frame
 
     def receive_now(self) -> Frame | None:
         """None if nothing has arrived."""
@@ -228,29 +209,30 @@ class Channel:
         except BlockingIOError:
             return None
 
-    def wait(self, *, until: float) -> bool:
-        """Blocks until `receive` would not. False if `time.monotonic()` reaches `until` first."""
-        while not self._poll.poll(min(max(until - time.monotonic(), 0), 3600) * 1000):
-            if time.monotonic() >= until:
-                return False
-        return True
+    def wait(self, wait_s: float) -> bool:
+        """Blocks until `receive` would not, for `wait_s` or an hour at most. False if nothing has arrived."""
+        return self._poll.poll(wait_s * 1000 if wait_s < 3600 else 3_600_000) != []
 
     def decode(self, frame: Frame) -> Message:
-        location, fds = frame.location, frame.fds
+        return _new(frame.kind, self.decode_fields(frame))
+
+    def decode_fields(self, frame: Frame) -> Any:
+        """The message's fields as a list, which is quicker to make than an instance of `frame.kind`."""
+        form, fds = frame.form, frame.fds
+        if form == _PLAIN:
+            return msgpack.unpackb(frame.data[_HEADER_BYTES:], strict_map_key=False)
         try:
             if fds is None:
                 raise IpcError(_NO_ROOM)
             arenas = self._open_arenas(fds) if fds else ()
-            if location != _IN_FRAME:
-                return _new(frame.kind, (self._incoming if location == _IN_ARENA else arenas[-1]).get_with(arenas))
+            if form != _IN_FRAME:
+                return (self._incoming if form == _IN_ARENA else arenas[-1]).get_with(arenas)
         finally:
-            if location == _IN_ARENA:
+            if form == _IN_ARENA:
                 self._page[self._theirs_unread] = 0
-        packed = frame.data[_HEADER_BYTES:]
-        try:  # Most messages are plain data, and setting up the codec takes longer than reading them.
-            return _new(frame.kind, msgpack.unpackb(packed, ext_hook=_not_plain, strict_map_key=False))
-        except (_NotPlain, UnicodeDecodeError):
-            return _new(frame.kind, codec.unpack(packed, attachments=arenas))
+        data, message_at = frame.data, _HEADER_BYTES + frame.block_bytes
+        blocks = memoryview(bytearray(data[_HEADER_BYTES:message_at]))  # torch warns about read-only memory.
+        return codec.unpack(data[message_at:], blocks, attachments=arenas)
 
     def was_taken(self, call_id: int) -> bool:
         """If not, and the stub is dead, the call has had no effect. Ids must rise in the order that calls are sent."""

@@ -6,7 +6,8 @@ import pytest
 
 from pbbackend.ipc import Arena
 from pbbackend.pool import messages
-from pbbackend.pool.channel import Channel, Closed, Outgoing
+from pbbackend.pool.channel import Channel, Closed
+from pbbackend.pool.outgoing import pack
 from support.pools import descriptors
 
 
@@ -26,7 +27,7 @@ def ends():
 
 
 def send(end, call_id, *message):
-    end.send(end.encode(Outgoing(*message), call_id))
+    end.send(end.encode(pack(*message), call_id))
 
 
 @pytest.mark.parametrize("size", [100, 100_000])

@@ -1,0 +1,77 @@
+"""Checks that a message can be sent, and packs all of it but its arrays."""
+
+import sys
+from collections.abc import Callable
+from typing import ParamSpec
+
+import msgpack
+
+from pbbackend.ipc import codec
+from pbbackend.pool.messages import NUMBERS, Message
+
+INLINE_BYTES = 32 << 10  # The most that a frame holds.
+_INLINE_BLOCK_BYTES = 4 << 10  # Arrays take more copies in a frame than in an arena, but fewer steps.
+_LARGE_BYTES = 128 << 10  # Copying less takes less time than waking another thread to do it.
+PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes, list, dict})  # Those that msgpack has.
+
+_Fields = ParamSpec("_Fields")
+
+# Packers that no thread is using. Each skips the values that msgpack has no type for, and adds them to its list.
+_idle_packers: list[tuple[msgpack.Packer, list[object]]] = []
+
+
+class Outgoing:
+    """A message that is known to be sendable. Its arrays are not read until a channel encodes it."""
+
+    __slots__ = ("fits_frame", "is_slow_to_copy", "number", "packed", "plain")
+
+    number: int  # Of its kind.
+    plain: bytes  # All of it, if it fits a frame and holds only PLAIN_TYPES. Otherwise empty.
+    packed: codec.Packed  # Set only if `plain` is empty.
+    fits_frame: bool
+    is_slow_to_copy: bool
+
+
+def pack(kind: Callable[_Fields, Message], /, *values: _Fields.args, **_: _Fields.kwargs) -> Outgoing:
+    """Takes all of the kind's fields, in order. Not an instance of it, which every call would pay to make."""
+    return _with_codec(NUMBERS[kind], codec.Packed([*values]))
+
+
+def pack_likely_plain(kind: Callable[_Fields, Message], /, *values: _Fields.args, **_: _Fields.kwargs) -> Outgoing:
+    """Like `pack`, but quicker if the message holds only PLAIN_TYPES, and slower if it does not."""
+    try:
+        packer, skipped = idle = _idle_packers.pop()
+    except IndexError:
+        skipped = []
+        packer = msgpack.Packer(default=skipped.append, strict_types=True, buf_size=256)
+        idle = packer, skipped
+    try:
+        data = packer.pack([*values])
+    except (ValueError, RecursionError):  # The codec can pack it, or says why not.
+        skipped.append(None)
+    if skipped:
+        return _with_codec(NUMBERS[kind], codec.Packed([*values]))
+    if len(data) > INLINE_BYTES:  # The packer is not used again, because it would keep its large buffer.
+        packed = codec.Packed(None)
+        packed.message = data
+        return _with_codec(NUMBERS[kind], packed)
+    _idle_packers.append(idle)
+    message = Outgoing()
+    message.number, message.plain = NUMBERS[kind], data
+    message.fits_frame, message.is_slow_to_copy = True, False
+    return message
+
+
+def _with_codec(number: int, packed: codec.Packed) -> Outgoing:
+    message, block_bytes = Outgoing(), packed.block_bytes
+    size = block_bytes + len(packed.message)
+    message.number, message.plain, message.packed = number, b"", packed
+    message.fits_frame = size <= INLINE_BYTES and block_bytes <= _INLINE_BLOCK_BYTES
+    message.is_slow_to_copy = size > _LARGE_BYTES or (block_bytes > 0 and "torch.cuda" in sys.modules and _uses_cuda())
+    return message
+
+
+def _uses_cuda() -> bool:
+    """Copying a tensor from a GPU waits for the work that is queued there, however small the tensor is."""
+    is_initialized = getattr(sys.modules["torch.cuda"], "is_initialized", None)
+    return is_initialized is not None and is_initialized()
