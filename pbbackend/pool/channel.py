@@ -11,6 +11,7 @@ import os
 import select
 import socket
 import struct
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any, Self
@@ -21,10 +22,10 @@ from pbbackend._core import native
 from pbbackend.errors import BadValue, IpcError
 from pbbackend.ipc import Arena, codec
 from pbbackend.pool.messages import KINDS, NUMBERS, Message
-from pbbackend.pool.outgoing import INLINE_BYTES, Outgoing
+from pbbackend.pool.outgoing import INLINE_BYTES, Outgoing, holds_tensor
 
 MAX_ARENAS = 200  # In one message.
-# The kind, the form, whether it is slow to copy, the bytes of arrays that follow, and the call id.
+# The kind, the form, whether it is slow to decode, the bytes of arrays that follow, and the call id.
 _HEADER = struct.Struct("<BB?xIQ")
 _HEADER_BYTES = _HEADER.size
 _pack_header, _unpack_header = _HEADER.pack, _HEADER.unpack_from
@@ -115,6 +116,8 @@ class Channel:
         self.socket = sock
         self._is_stub = is_stub
         self._last_taken = 0
+        # The parent may have to import each to decode its first array or tensor, which its I/O loop must not do.
+        self._unsent_libraries = {"numpy", "torch"} if is_stub else set()
         self._outgoing = outgoing
         self._incoming = incoming
         self._page = native.Mapping(page_fd, mmap.PAGESIZE).view().cast("Q")
@@ -158,6 +161,9 @@ class Channel:
             return _pack_header(message.number, _PLAIN, False, 0, call_id) + message.plain, (), ()
         packed = message.packed
         arenas, is_slow = packed.attachments, message.is_slow_to_copy
+        if self._unsent_libraries and packed.block_bytes and (library := self._new_library(message)):
+            self._unsent_libraries -= {"numpy", library}  # torch imports numpy.
+            is_slow = True
         if arenas and len(arenas) > MAX_ARENAS:
             raise BadValue(f"cannot send {len(arenas)} arenas at once: the limit is {MAX_ARENAS}")
         if message.fits_frame:
@@ -174,6 +180,11 @@ class Channel:
             spare.put_packed(packed)
             data = _pack_header(message.number, _IN_SPARE_ARENA, is_slow, 0, call_id)
         return data, arenas, [arena.fileno() for arena in arenas] if arenas else ()
+
+    def _new_library(self, message: Outgoing) -> str | None:
+        if "torch" in sys.modules and holds_tensor(message.fields):
+            return "torch"
+        return "numpy" if "numpy" in self._unsent_libraries else None
 
     def send(self, encoded: Encoded) -> None:
         data, _, fds = encoded

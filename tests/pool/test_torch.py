@@ -9,7 +9,7 @@ import threading
 import pytest
 import torch
 
-from support.pools import Rig, descendants, line_of
+from support.pools import WORKER, Rig, descendants, line_of
 
 
 @pytest.fixture(scope="module")
@@ -93,3 +93,20 @@ def test_replacement_draws_other_random_numbers(pool):
         pool.submit("end", "exit").exception()
         draws.add(pool.call("evaluate", "sys.modules['torch'].rand(1, dtype=float).item()"))
     assert len(draws) == 2
+
+
+def test_first_array_and_first_tensor_import_nothing_on_the_io_loop(box):
+    assert (
+        box.ask(f"""
+        importers = {{}}
+        sys.addaudithook(
+            lambda event, args: event == "import" and importers.setdefault(args[0], threading.current_thread().name)
+        )
+        with pb.LogHub([]), pb.StubPool("{WORKER}", stubs=1, args={{"folder": "."}}) as pool:
+            for library in "numpy", "torch":
+                ones = pool.submit("evaluate", f"dict(a=[(__import__({{library!r}}).ones(2),)])").result()
+                assert ones["a"][0][0].tolist() == [1, 1]
+        say([importers["numpy"], importers["torch"]])
+    """)
+        == ["pbbackend-copy"] * 2
+    )
