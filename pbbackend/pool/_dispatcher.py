@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from pbbackend._util.deadline import Deadline
-from pbbackend.log import LogHub
+from pbbackend.log.routing import PoolHub
 from pbbackend.pool._call import COPY_THREAD, BlockingCall
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._exchange import Exchange
@@ -23,7 +23,7 @@ _LEAST_JOIN_S = 1.0
 
 
 class Dispatcher:
-    def __init__(self, slots: list[Slot], settings: StubSettings, hub: LogHub, *, owns_hub: bool) -> None:
+    def __init__(self, slots: list[Slot], settings: StubSettings, hub: PoolHub, *, owns_hub: bool) -> None:
         loop = EventLoop()
         self.table = StubTable(slots, loop)
         self.pid = os.getpid()

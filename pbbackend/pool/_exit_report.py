@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pbbackend._util.text import one_line
-from pbbackend.log import LogHub
+from pbbackend.log.routing import PoolHub
 from pbbackend.pool._output import Output
 from pbbackend.pool._slot import Slot
 
@@ -33,7 +33,7 @@ class Death:
         tail = self.last_line_of.tail if self.last_line_of is not None else None
         return f"{who} {self.cause}" + (f" after printing: {tail[-1]}" if tail else "")
 
-    def last_output(self, hub: LogHub) -> str:
+    def last_output(self, hub: PoolHub) -> str:
         """Its last records and standard error. Waits a moment for the hub to read them."""
         if self.is_clean or not self.outputs:
             return ""

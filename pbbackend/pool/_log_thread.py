@@ -4,9 +4,8 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from pbbackend.log import LogHub
 from pbbackend.log.fields import context
-from pbbackend.log.routing import Forward
+from pbbackend.log.routing import Forward, PoolHub
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._exit_report import Death
 from pbbackend.pool._output import Output
@@ -15,7 +14,7 @@ from pbbackend.pool._output import Output
 class LogThread:
     """Its methods return at once, but for `close`, and take effect in the order called."""
 
-    def __init__(self, hub: LogHub) -> None:
+    def __init__(self, hub: PoolHub) -> None:
         self.is_muted = False  # Deaths leave no record.
         self.sink = Forward(hub.route)
         self.log = hub.get_logger("pbbackend.pool")

@@ -15,7 +15,7 @@ from functools import partial
 from pbbackend._util.deadline import Deadline
 from pbbackend._util.raised import Raised
 from pbbackend.errors import StubDied, StubTimeout
-from pbbackend.log import LogHub
+from pbbackend.log.routing import PoolHub
 from pbbackend.pool import messages
 from pbbackend.pool._call import IO_LOOP, PendingCall
 from pbbackend.pool._event_loop import EventLoop
@@ -39,7 +39,7 @@ _POOL_CLOSED = "the pool closed"
 
 class Supervisor:
     def __init__(
-        self, table: StubTable, loop: EventLoop, exchange: Exchange, settings: StubSettings, hub: LogHub
+        self, table: StubTable, loop: EventLoop, exchange: Exchange, settings: StubSettings, hub: PoolHub
     ) -> None:
         """It takes the loop over, unless it raises."""
         self._table = table
