@@ -15,7 +15,7 @@ demo: install
 
 # Three on two cores, because many tests spend their time waiting.
 test: $(VENV)/.dev install
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-wheel: $(VENV)/.dev install
 	$(BIN)/python -m pytest tests/install/test_wheel.py

@@ -6,6 +6,14 @@ from support.logs import Box
 
 collect_ignore = ["install"]  # They download packages, and have make targets of their own.
 
+# The folders whose files take longest. They start first, so that no process is left alone with one at the end.
+_SLOW_FIRST = ["ray", "tracking", "benchmarks", "federation", "cli", "log", "released", "native", "pool", "serving"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {folder: place for place, folder in enumerate(_SLOW_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
+
 
 @pytest.fixture
 def box(tmp_path):
