@@ -4,7 +4,7 @@ from collections.abc import Callable
 from collections.abc import Mapping as _Mapping
 from contextvars import ContextVar
 from types import TracebackType
-from typing import Any, Final, Self, TypeAlias, final
+from typing import Any, Final, NoReturn, Self, TypeAlias, final
 
 from _typeshed import ReadableBuffer, StrOrBytesPath
 from typing_extensions import disjoint_base
@@ -16,6 +16,8 @@ LAYOUT_VERSION: Final[int]
 WRITER_OVERHEAD: Final[int]
 MAX_SLOTS: Final[int]
 DIGEST_BYTES: Final[int]
+MAX_FILES: Final[int]
+JOURNAL_BYTES: Final[int]
 
 SENT: Final[int]
 DROPPED: Final[int]
@@ -47,6 +49,16 @@ def levels_changed() -> None:
 def mark_hub_thread(record_flags: int, /) -> None:
     """From this call on, this thread's log calls never wait, and its records carry these flags."""
 
+def catch_sigterm(limit_s: int, /) -> bool:
+    """If SIGTERM has its default action, hands it to `wait_for_sigterm`. The process ends `limit_s` after it anyway."""
+
+def release_sigterm() -> None:
+    """Gives SIGTERM its default action again, unless the program has set another, and wakes `wait_for_sigterm`."""
+
+def wait_for_sigterm() -> bool:
+    """True after SIGTERM, and the main thread then runs no more Python. False after `release_sigterm`."""
+
+def end_by_sigterm() -> NoReturn: ...
 def set_record_class(kind: type, attribute_count: int, pack_fields: Callable[..., bytes], /) -> None:
     """Says which LogRecords Route.forward may take. `pack_fields` gets the context, and for `extra` the attributes."""
 
@@ -109,8 +121,17 @@ class Control:
 
     def read_levels(self) -> bytes: ...
     def write_levels(self, packed: bytes, /) -> None: ...
-    def unfinished_write(self, file: int, /) -> tuple[int, int, int, bytes] | None:
-        """Inode, start, end and first bytes of a batch that was begun and not committed."""
+    def succeed(self, predecessor: Control, predecessor_id: int, own_id: int, /) -> None:
+        """Makes the two hubs partners, which take turns at their files."""
+
+    def partner_id(self) -> int:
+        """Of the hub's latest partner, which may have ended. 0 if it has had none."""
+
+    def journal_span(self) -> tuple[int, int]:
+        """Bytes of the journal that every sink has had, and bytes committed to it."""
+
+    def release_journal(self, pos: int, /) -> None:
+        """Notes that every sink has had the journal's records up to there."""
 
 @disjoint_base
 class HubConnection:
@@ -195,16 +216,48 @@ class Drain:
     def add_output(self, kinds: int, min_level: int, line_format: bytes, file: int, /) -> int:
         """`kinds` has a bit for each kind. `file` numbers the hub's files; with -1, `take` empties the output."""
 
+    def add_journal(self, kinds: int, min_level: int, line_format: bytes, offset: int, /) -> None:
+        """After the last `add_output`. `offset` is where the journal starts in the control segment."""
+
     def set_file(self, output: int, fd: int, max_bytes: int, /) -> None: ...
+    def set_path(self, output: int, path: bytes, /) -> None:
+        """Before each batch, the drain checks that this path names the output's file."""
+
     def set_folder(self, output: int, path: bytes, /) -> None:
         """Where the output saves the files of its points."""
 
-    def status(self, output: int, /) -> tuple[int, int, bool]:
-        """The last write's errno, the records not written so far, and whether the file must be rotated."""
+    def status(self, output: int, /) -> tuple[int, int, bool, bool, bytes]:
+        """The last write's errno, the records not written so far, and whether the file must be rotated.
+
+        Then, once only: whether it must be reopened, and the lines that it refused.
+        """
 
     def take(self, output: int, /) -> tuple[bytes, int]: ...
-    def run(self) -> int:
-        """Works without the GIL until Python has something to do. Returns the last request that was served."""
+    def run(self, limit_s: float = 0.0, /) -> int:
+        """Works without the GIL until Python has something to do, or for about `limit_s` unless that is 0.
+
+        Returns the last request that was served.
+        """
+
+    def begin_turn(self) -> bool:
+        """Keeps a partner from the files until this thread calls `end_turn`. Returns whether there is a partner."""
+
+    def end_turn(self) -> None: ...
+    def undo_uncommitted(self) -> None:
+        """Cuts the batch that a dead hub did not commit off the files."""
+
+    def start_upkeep(self, control_inode: int, /) -> None:
+        """From here on, `run` frees what dead writers leave, and checks that the hub's name leads to this inode."""
+
+    def name_is_gone(self) -> bool:
+        """Whether a check has failed since the last call."""
+
+    def leave(self) -> None:
+        """Has `run` seal and empty the rings. No request is served until `has_left` is true and `move` is called."""
+
+    def has_left(self) -> bool: ...
+    def move(self, control: Control, /) -> None:
+        """Goes on with the rings of another control of the same name."""
 
     def inject(self, encoded: bytes, /) -> bool:
         """Adds what `encode_record` gave to the next batch. False if a file must be rotated first."""

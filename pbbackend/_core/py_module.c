@@ -13,6 +13,7 @@
 #include "log/py_forward.h"
 #include "log/py_logger.h"
 #include "log/py_route_type.h"
+#include "log/py_sigterm.h"
 
 /* Runs for a fork from C too, which os.register_at_fork would miss. */
 static void after_fork_in_child(void) {
@@ -45,6 +46,7 @@ static const struct {
     {"RING_HEADER_BYTES", sizeof(pb_ring_header)},
     {"CONTROL_BYTES", sizeof(pb_control)},
     CONSTANT(LAYOUT_VERSION), CONSTANT(WRITER_OVERHEAD), CONSTANT(MAX_SLOTS), CONSTANT(DIGEST_BYTES),
+    CONSTANT(MAX_FILES), CONSTANT(JOURNAL_BYTES),
     CONSTANT(SENT), CONSTANT(DROPPED), CONSTANT(NO_HUB), CONSTANT(TOO_LARGE),
     CONSTANT(KIND_LOG), CONSTANT(KIND_NOTICE), CONSTANT(KIND_POINT),
     CONSTANT(RECORD_CUT), CONSTANT(RECORD_VIA_LOGGING), CONSTANT(RECORD_FROM_SINK), CONSTANT(RECORD_ECHO),
@@ -57,6 +59,7 @@ static bool fill(PyObject *module) {
         if (PyModule_AddType(module, types[i]) < 0) return false;
     for (size_t i = 0; i < sizeof constants / sizeof *constants; i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0) return false;
+    if (PyModule_AddFunctions(module, pb_sigterm_functions) < 0) return false;
     return PyModule_AddObjectRef(module, "context_var", pb_context_var) == 0;
 }
 

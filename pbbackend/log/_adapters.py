@@ -23,7 +23,7 @@ _CHUNK_BYTES = 16 << 10
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
-class _LineAdapter(SinkAdapter):
+class LineAdapter(SinkAdapter):
     def chunks(self, batch: bytes, count: int) -> Iterator[Chunk]:
         start = 0
         while start < len(batch):
@@ -37,7 +37,7 @@ class _LineAdapter(SinkAdapter):
         raise NotImplementedError
 
 
-class ConsoleAdapter(_LineAdapter):
+class ConsoleAdapter(LineAdapter):
     def __init__(
         self, name: str, filter: Filter, line_format: bytes, stream: Callable[[], TextIO], *, has_json_strings: bool
     ) -> None:
@@ -53,7 +53,7 @@ class ConsoleAdapter(_LineAdapter):
         console.write(stream, text)
 
 
-class DeviceAdapter(_LineAdapter):
+class DeviceAdapter(LineAdapter):
     def __init__(self, name: str, filter: Filter, line_format: bytes, path: Path) -> None:
         super().__init__(name, filter, line_format)
         self._path = path

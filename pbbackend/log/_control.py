@@ -1,7 +1,10 @@
 """A hub's control segment, as its owner, its writers and recovery open it."""
 
+import mmap
 import os
-from collections.abc import Iterator
+import struct
+import threading
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Self
 
@@ -19,6 +22,9 @@ ENVIRONMENT_VARIABLE = "PBBACKEND_HUB"
 LOG_RECORDS = 1 << native.KIND_LOG | 1 << native.KIND_NOTICE
 POINTS = 1 << native.KIND_POINT
 
+_MANIFEST_SIZE = struct.Struct("<I")
+_MANIFEST_AT = native.CONTROL_BYTES + _MANIFEST_SIZE.size
+
 
 @dataclass(frozen=True)
 class Filter:
@@ -29,6 +35,10 @@ class Filter:
 
     def takes(self, kind: int) -> bool:
         return bool(self.kinds >> kind & 1)
+
+    def covers(self, other: "Filter") -> bool:
+        """Whether it passes every record that the other does."""
+        return not other.kinds & ~self.kinds and self.min_level <= other.min_level
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,46 +63,110 @@ class Manifest:
     drops_when_full: bool
     files: list[FileSettings]
     takes_points: bool
+    journal: Filter | None  # Which records the journal has, if there is one.
+    program: str  # Stands for the command line of the hub's process.
 
 
 class Control:
-    def __init__(self, name: str, memory: native.Control, claim: native.Claim, manifest: Manifest) -> None:
+    def __init__(
+        self, name: str, memory: native.Control, claim: native.Claim, manifest: Manifest, manifest_bytes: int
+    ) -> None:
         self.name = name
         self.native = memory
         self.claim = claim
         self.manifest = manifest
         self.levels = LevelStore(memory)
+        self.journal_offset = -(-(native.HEADER_BYTES + _MANIFEST_AT + manifest_bytes) // mmap.PAGESIZE) * mmap.PAGESIZE
+        self._renewing = threading.RLock()
 
     @classmethod
     def create(cls, manifest: Manifest) -> Self:
         packed = msgpack.packb(asdict(manifest), unicode_errors="surrogatepass")
-        name, mapping, claim = shm.create_owned(KIND, native.CONTROL_BYTES + len(packed))
+        name, mapping, claim = shm.create_owned(KIND, _MANIFEST_AT + len(packed))
         memory = native.Control(mapping, create=True)
-        shm.body(mapping)[native.CONTROL_BYTES :] = packed
-        return cls(name, memory, claim, manifest)
+        shm.body(mapping)[native.CONTROL_BYTES :] = _MANIFEST_SIZE.pack(len(packed)) + packed
+        return cls(name, memory, claim, manifest, len(packed))
 
     @classmethod
     def open(cls, name: str) -> Self:
         """Raises IpcError for a hub that does not exist, is another user's, or cannot be read."""
-        mapping = shm.open_existing(name, KIND, native.CONTROL_BYTES)
+        mapping = shm.open_existing(name, KIND, _MANIFEST_AT)
+        (size,) = _MANIFEST_SIZE.unpack_from(shm.body(mapping), native.CONTROL_BYTES)
         try:
-            values = msgpack.unpackb(shm.body(mapping)[native.CONTROL_BYTES :], unicode_errors="surrogatepass")
+            values = msgpack.unpackb(shm.body(mapping)[_MANIFEST_AT:][:size], unicode_errors="surrogatepass")
             files = [FileSettings(**file | {"filter": Filter(**file["filter"])}) for file in values["files"]]
-            manifest = Manifest(**values | {"files": files})
+            journal = values["journal"] and Filter(**values["journal"])
+            manifest = Manifest(**values | {"files": files, "journal": journal})
         except (ValueError, TypeError, KeyError, msgpack.UnpackException):
             raise IpcError(f"{name} is damaged, or was never finished") from None
-        return cls(name, native.Control(mapping, create=False), shm.claim(name), manifest)
+        return cls(name, native.Control(mapping, create=False), shm.claim(name), manifest, size)
 
     def has_owner(self) -> bool:
         """Whether a process holds the hub, not counting this object's own claim."""
         return self.claim.is_held(shm.OWNER_BYTE)
 
+    def has_partner(self) -> bool:
+        """Whether the hub that this one shares its files with has neither closed nor been recovered."""
+        return exists(f"{shm.PREFIX}{KIND}-{self.native.partner_id():016x}")
+
+    def read_journal(self) -> bytes:
+        """For recovery: the lines that some sink of the dead hub was still to get."""
+        start_pos, end_pos = self.native.journal_span()
+        size = min(max(end_pos - start_pos, 0), native.JOURNAL_BYTES)
+        at = (end_pos - size) % native.JOURNAL_BYTES
+        first_bytes = min(size, native.JOURNAL_BYTES - at)
+        with (shm.FOLDER / self.name).open("rb") as file:
+            first = os.pread(file.fileno(), first_bytes, self.journal_offset + at)
+            return first + os.pread(file.fileno(), size - first_bytes, self.journal_offset)
+
+    # For the owner.
+
+    def succeed(self, predecessor: "Control") -> None:
+        """Makes the two hubs take turns at their files."""
+        self.native.succeed(predecessor.native, _id_of(predecessor.name), _id_of(self.name))
+
+    def write_levels(self, levels: Mapping[str, int]) -> None:
+        with self._renewing:
+            self.levels.write(levels)
+
+    def close(self) -> None:
+        """Admits no more writers, and sends those that it has elsewhere."""
+        with self._renewing:
+            self.native.close()
+
+    def renew(self) -> "native.Claim | None":
+        """Puts a new segment under the hub's name, and closes the old one, so that its writers join again.
+
+        Returns the claim on the old one, for the caller to close. Does nothing if the hub is closed.
+        """
+        with self._renewing:
+            if self.native.is_closed():
+                return None
+            fresh = self.create(self.manifest)
+            try:
+                fresh.levels.write(self.levels.read())
+                for name in shm.names():
+                    if name.removeprefix(f"{self.name}.").isdecimal():
+                        shm.unlink(name)
+                (shm.FOLDER / fresh.name).replace(shm.FOLDER / self.name)
+            except BaseException:
+                fresh.remove()
+                raise
+            old_memory, old_claim = self.native, self.claim
+            self.native, self.claim, self.levels = fresh.native, fresh.claim, fresh.levels
+            old_memory.close()
+            return old_claim
+
     def remove(self) -> None:
-        """For the owner: removes every segment of the hub, and releases its claim."""
+        """Removes every segment of the hub, and releases its claim."""
         try:
             remove_segments(self.name)
         finally:
             self.claim.close()
+
+
+def _id_of(hub: str) -> int:
+    return int(hub.rpartition("-")[2], 16)
 
 
 def remove_segments(hub: str) -> None:

@@ -1,15 +1,16 @@
-"""A log file that one hub holds: opening it, rotating it, and undoing half a batch."""
+"""A log file that a hub holds: opening it, rotating it, and opening it again after it was moved."""
 
 import contextlib
-import itertools
 import os
 from pathlib import Path
 
 from pbbackend._core import native
 from pbbackend.errors import HubError
 from pbbackend.log._control import FileSettings
+from pbbackend.log._rotated_files import RotatedFiles, numbered
 
-CLAIMED_BYTE = 1 << 62  # Far from any byte that another program would lock.
+# A hub claims the first, and its partner the other. They are far from any byte that another program would lock.
+CLAIMED_BYTES = range(1 << 62, (1 << 62) + 2)
 
 
 class InUse(HubError):
@@ -19,14 +20,14 @@ class InUse(HubError):
 class _ClaimedFile:
     """A file that is open to append, and claimed."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, may_share: bool = False, mode: int = 0o666) -> None:
         while True:
             with contextlib.ExitStack() as undo:
-                self.fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_CLOEXEC, 0o666)
+                self.fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_CLOEXEC, mode)
                 undo.callback(os.close, self.fd)
                 self._claim = native.Claim(path)
                 undo.callback(self._claim.close)
-                if not self._claim.take(CLAIMED_BYTE):
+                if not (any(map(self._claim.take, CLAIMED_BYTES)) if may_share else self._take_alone()):
                     raise InUse(
                         f"{path} is already in use by a hub: give each sink its own file, "
                         "or join the running hub with pb.attach(name)"
@@ -36,48 +37,71 @@ class _ClaimedFile:
                     undo.pop_all()
                     return
 
+    def _take_alone(self) -> bool:
+        return not self.is_shared() and self._claim.take(CLAIMED_BYTES[0])
+
+    def is_shared(self) -> bool:
+        return any(map(self._claim.is_held, CLAIMED_BYTES))
+
     def close(self) -> None:
         self._claim.close()
         os.close(self.fd)
 
 
 class LogFile:
-    def __init__(self, settings: FileSettings) -> None:
+    """With `may_share`, one other hub may hold the file too. Points are never shared: their readers count on that."""
+
+    def __init__(self, settings: FileSettings, *, may_share: bool = False) -> None:
         self.settings = settings
         self.path = Path(settings.path)
+        self._rotated = RotatedFiles(self.path, settings.keep)
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = _ClaimedFile(self.path)
+            self._file = self._open(may_share, 0o666)
         except OSError as error:
             raise HubError(f"cannot write the log {self.path}: {error.strerror}") from None
+
+    def _open(self, may_share: bool, mode: int) -> _ClaimedFile:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        return _ClaimedFile(self.path, may_share=may_share and self.settings.points_folder is None, mode=mode)
 
     @property
     def fd(self) -> int:
         return self._file.fd
 
-    def undo_write(self, inode: int, start: int, end: int, head: bytes) -> None:
-        """Removes a batch that a dead hub did not commit, unless someone else has changed the file since."""
-        status = os.fstat(self.fd)
-        if status.st_ino == inode and start < status.st_size <= end:
-            found = os.pread(self.fd, len(head), start)
-            if head.startswith(found):
-                os.ftruncate(self.fd, start)
+    @property
+    def size_bytes(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def is_shared(self) -> bool:
+        return self._file.is_shared()
+
+    def is_moved(self) -> bool:
+        """Whether the path names another file, or none."""
+        try:
+            return not os.path.samestat(self.path.stat(), os.fstat(self.fd))
+        except OSError as error:
+            return isinstance(error, FileNotFoundError | NotADirectoryError)
+
+    def reopen(self, *, may_share: bool) -> None:
+        """Goes on with the file that is at the path, or a new one. After OSError or InUse, the old one stays open."""
+        self._replace(self._open(may_share, os.fstat(self.fd).st_mode & 0o777))
 
     def end_line(self) -> None:
         """Keeps the first record from running into half a line that something else left."""
         with contextlib.suppress(OSError):  # A full disk is reported when a record meets it.
-            size = os.fstat(self.fd).st_size
+            size = self.size_bytes
             if size and os.pread(self.fd, 1, size - 1) != b"\n":
                 os.write(self.fd, b"\n")
-
-    def _numbered(self, number: int) -> Path:
-        return self.path.with_name(f"{self.path.name}.{number}")
 
     def rotate(self) -> None:
         """The path always names a claimed file, and a hub killed at any step loses and repeats nothing."""
         fresh_path = self.path.with_name(f".{self.path.name}.next")
         fresh = _ClaimedFile(fresh_path)
         try:
+            if self.settings.keep is not None:
+                os.write(fresh.fd, b"\n")  # Fails on a full disk, before the oldest file is deleted.
+            if os.fstat(fresh.fd).st_size:
+                os.ftruncate(fresh.fd, 0)
             with contextlib.suppress(FileNotFoundError):
                 os.fchmod(fresh.fd, self.path.stat().st_mode & 0o777)
                 self._keep_current()
@@ -86,21 +110,21 @@ class LogFile:
             fresh.close()
             fresh_path.unlink(missing_ok=True)
             raise
-        self._file, previous = fresh, self._file
-        previous.close()
+        self._replace(fresh)
 
     def _keep_current(self) -> None:
-        keep, first = self.settings.keep, self._numbered(1)
-        if keep == 0 or (first.exists() and first.samefile(self.path)):
+        first = numbered(self.path, 1)
+        if self.settings.keep == 0 or (first.exists() and first.samefile(self.path)):
             return
-        gap = next(number for number in itertools.count(1) if number == keep or not self._numbered(number).exists())
-        for number in range(gap, 1, -1):
-            self._numbered(number - 1).replace(self._numbered(number))
-        first.unlink(missing_ok=True)
+        self._rotated.free_first()
         try:
             os.link(self.path, first)
         except OSError:  # Not every file system has hard links.
             self.path.replace(first)
+
+    def _replace(self, file: _ClaimedFile) -> None:
+        self._file, previous = file, self._file
+        previous.close()
 
     def close(self) -> None:
         self._file.close()

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 from typing import Literal, Self
 
 from pbbackend._core import native
-from pbbackend._util.console import warn
 from pbbackend._util.deadline import Deadline
+from pbbackend._util.green_threads import refuse_green_threads
 from pbbackend.errors import BadType, BadValue, HubError, IpcError
 from pbbackend.ipc.shm import check_capacity
-from pbbackend.log import _levels, _process, recovery
+from pbbackend.log import _levels, _process, _sigterm, _succession, recovery
 from pbbackend.log._connection import HubConnection
 from pbbackend.log._control import Control, Manifest, runs_here
 from pbbackend.log._drain_thread import DrainThread
@@ -23,6 +23,7 @@ from pbbackend.log._record import Sink
 from pbbackend.log._results import Flushed, Stats
 from pbbackend.log._route import Route
 from pbbackend.log._sinks import ConsoleSink, FileSink, checked_sink
+from pbbackend.log._stderr import warn
 
 _open_hubs: dict[str, "LogHub"] = {}
 _CLOSING = Flushed(timed_out=True)  # The result for a signal handler that calls close during a close.
@@ -77,12 +78,13 @@ class LogHub:
     def start(self, *, attach: bool = True) -> Self:
         """Opens the sinks, after saving what a dead hub on the same files left. Does nothing if already open.
 
-        Raises HubError if a file cannot be written or another hub has it, or if /dev/shm has no room.
+        Raises HubError if a file cannot be written or another hub has it, if /dev/shm has no room, or under gevent.
         With `attach=False`, this process's own loggers go on logging to where they did.
         """
         with self._lock:
             if self._running is not None and self._closed is None:
                 return self
+            refuse_green_threads("a LogHub", HubError)
             outputs = Outputs()
             for sink in self._sinks:
                 sink._add_to(outputs)
@@ -95,6 +97,7 @@ class LogHub:
             _open_hubs[self.name] = self
             atexit.register(self.__exit__)
             try:
+                _sigterm.register(self._running[1].finish_or_leave)
                 self._start_followers(outputs, self._running[1])
                 if attach:
                     _process.attach(self.name)
@@ -112,9 +115,15 @@ class LogHub:
                 self._followers.append(followers)
 
     def _open(self, outputs: Outputs) -> tuple[Control, DrainThread]:
-        recovery.recover_files({each.path for each in outputs.files})
+        paths = {each.path for each in outputs.files}
+        recovery.recover_files(paths)
+        predecessor = _succession.predecessor(paths)
+        shared = set() if predecessor is None else {each.path for each in predecessor.manifest.files}
         with contextlib.ExitStack() as undo:
-            files = [undo.enter_context(contextlib.closing(LogFile(each))) for each in outputs.files]
+            files = [
+                undo.enter_context(contextlib.closing(LogFile(each, may_share=each.path in shared)))
+                for each in outputs.files
+            ]
             manifest = Manifest(
                 pid=os.getpid(),
                 exported=self._export,
@@ -122,10 +131,14 @@ class LogHub:
                 drops_when_full=self._drops_when_full,
                 files=outputs.files,
                 takes_points=outputs.take(native.KIND_POINT),
+                journal=outputs.journal(),
+                program=_succession.program(),
             )
             control = Control.create(manifest)
             undo.callback(control.remove)
-            control.levels.write(self._levels)
+            control.write_levels(self._levels)
+            if predecessor is not None:
+                control.succeed(predecessor)
             drain_thread = DrainThread(control, files, outputs.adapters, stall_s=self._sink_timeout_s)
             undo.pop_all()
         return control, drain_thread
@@ -179,7 +192,7 @@ class LogHub:
             if level is not None:
                 levels[name] = _levels.parse(level)
             if control is not None:
-                control.levels.write(levels)
+                control.write_levels(levels)
             self._levels = levels
 
     def close(self, *, timeout_s: float | None = 30.0) -> Flushed:
@@ -220,6 +233,7 @@ class LogHub:
 
     def _detach(self, deadline: Deadline) -> None:
         atexit.unregister(self.__exit__)
+        _sigterm.unregister(self._started()[1].finish_or_leave)
         del _open_hubs[self.name]
         _process.detach(self.name)
         self._names.clear()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from pbbackend._util.deadline import Deadline
-from pbbackend.log._control import FileSettings, Filter
+from pbbackend.log._control import LOG_RECORDS, FileSettings, Filter
 
 Chunk = tuple[int, Callable[[], object]]  # How many records it counts for, and the call that writes them.
 
@@ -54,6 +54,12 @@ class Outputs:
         """Whether any output gets records of this kind."""
         filters = [file.filter for file in self.files] + [adapter.filter for adapter in self.adapters]
         return any(each.takes(kind) for each in filters)
+
+    def journal(self) -> Filter | None:
+        """The log records that some adapter gets and no file does. A copy of them is kept until they are delivered."""
+        wanted = [Filter(min_level=each.filter.min_level) for each in self.adapters if each.filter.kinds & LOG_RECORDS]
+        unsaved = [each for each in wanted if not any(file.filter.covers(each) for file in self.files)]
+        return min(unsaved, key=lambda each: each.min_level, default=None)
 
 
 class BuiltinSink:

@@ -1,12 +1,11 @@
 """A thread and a bounded queue for one sink, so that its failure or hang costs the others nothing."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 
 from pbbackend._core import native
-from pbbackend._util.deadline import Deadline
+from pbbackend._util.deadline import Deadline, running_time
 from pbbackend._util.text import safely
 from pbbackend.log._outputs import SinkAdapter
 
@@ -17,17 +16,21 @@ Report = Callable[[object, str, BaseException | None], None]  # The sink that fa
 
 
 class SinkThread:
-    def __init__(self, adapter: SinkAdapter, *, stall_s: float, report: Report) -> None:
+    def __init__(
+        self, adapter: SinkAdapter, *, stall_s: float, report: Report, on_batch_done: Callable[[], None]
+    ) -> None:
         self.name = adapter.name
         self.filter = adapter.filter
         self.is_failing = False
         self._adapter = adapter
         self._stall_s = stall_s
         self._report = report
+        self._on_batch_done = on_batch_done
         self._reported: set[object] = set()
         self._changed = threading.Condition()
         self._queue: deque[tuple[bytes, int] | threading.Event | None] = deque()  # Batches, flushes, the end.
         self._queued_bytes = 0
+        self._journal_positions: deque[int] = deque()  # Of each batch that is queued or being written.
         # One thread writes each count, so a signal handler can read them, or close the hub, with no lock in its way.
         self._offered = self._skipped = 0  # The hub's thread.
         self._written = self._failed = 0  # The sink's thread.
@@ -38,7 +41,7 @@ class SinkThread:
         self.thread = threading.Thread(target=self._run, name=f"pbbackend-sink-{self.name}", daemon=True)
         self.thread.start()
 
-    def offer(self, batch: bytes, count: int) -> None:
+    def offer(self, batch: bytes, count: int, journal_pos: int) -> None:
         """Waits while the queue is full and the sink makes progress. Once it has stalled, the batch is skipped."""
         self._offered += count
         with self._changed:
@@ -52,8 +55,21 @@ class SinkThread:
                 self._skipped += count
                 return
             self._queued_bytes += len(batch)
+            self._journal_positions.append(journal_pos)
             self._put((batch, count))
         self._check_stalled(self._stall_s)
+
+    def oldest_journal_pos(self, *, at_most: int) -> int:
+        """Where the records that the sink is still to get begin in the journal."""
+        try:
+            return min(self._journal_positions[0], at_most)
+        except IndexError:
+            return at_most
+
+    def is_at_work(self) -> bool:
+        """False for a sink that has stalled, which is then reported."""
+        has_work = bool(self._queue or self._journal_positions) or self._busy_since is not None
+        return has_work and not self._check_stalled(self._stall_s)
 
     def limit_wait(self, wait_s: float) -> None:
         """Shortens how long a full queue may hold up the other sinks while this one does not answer."""
@@ -72,7 +88,7 @@ class SinkThread:
         return self._finished
 
     def wait(self, done: threading.Event, deadline: Deadline) -> bool:
-        while not done.wait(min(_POLL_S, deadline.left_s)):
+        while not Deadline(min(_POLL_S, deadline.left_s)).wait(done.wait):
             if self._check_stalled(self._stall_s) or deadline.passed:
                 return False
         return True
@@ -91,7 +107,7 @@ class SinkThread:
 
     def _check_stalled(self, limit_s: float) -> bool:
         since = self._busy_since
-        if since is None or time.monotonic() - since < limit_s:
+        if since is None or running_time() - since < limit_s:
             return False
         self._fail("stalled", f"has not answered for {limit_s:.3g} s, and is skipped until it does", None)
         return True
@@ -133,7 +149,9 @@ class SinkThread:
         self._count(count, lost=True)
         with self._changed:
             self._queued_bytes -= len(batch)
+            self._journal_positions.popleft()
             self._changed.notify_all()
+        self._on_batch_done()
 
     def _count(self, records: int, *, lost: bool) -> None:
         if lost:
@@ -142,7 +160,7 @@ class SinkThread:
             self._written += records
 
     def _attempt(self, call: Callable[[], object]) -> bool:
-        self._busy_since = time.monotonic()
+        self._busy_since = running_time()
         try:
             call()
         except BaseException as error:

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import itertools
 import os
 import stat
 import struct
@@ -11,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from pbbackend.log._files import CLAIMED_BYTE
+from pbbackend.log._files import CLAIMED_BYTES
+from pbbackend.log._rotated_files import listed_numbers, numbered
 
 _CHUNK_BYTES = 1 << 16
 _POLL_S = 0.05
@@ -20,8 +20,9 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 def _is_claimed(file: BinaryIO) -> bool:
     """Whether a hub holds the file. Unlike a Claim, this needs no permission to write."""
+    question = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, CLAIMED_BYTES.start, len(CLAIMED_BYTES), 0)
     try:
-        answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, CLAIMED_BYTE, 1, 0))
+        answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, question)
     except OSError:  # A file system without locks, on which no hub could have started.
         return False
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
@@ -37,6 +38,7 @@ class LogReader:
     """The file at `path` has number 0, and `path.N` has number N.
 
     A rotation renames from the oldest file down, so a file's number only ever rises and the files keep their order.
+    The numbers may have wide gaps, which are crossed by listing the folder.
     """
 
     def __init__(self, path: Path) -> None:
@@ -83,12 +85,9 @@ class LogReader:
                 *lines, unfinished[:] = bytes(unfinished).split(b"\n")
                 yield lines
 
-    def _numbered(self, number: int) -> Path:
-        return self.path.with_name(f"{self.path.name}.{number}") if number else self.path
-
     def _status(self, number: int) -> os.stat_result | None:
         try:
-            return self._numbered(number).stat()
+            return numbered(self.path, number).stat()
         except FileNotFoundError:
             return None
 
@@ -96,26 +95,20 @@ class LogReader:
         found = self._status(number)
         return found is not None and os.path.samestat(found, status)
 
-    def _listed_top(self) -> int:
-        prefix = f"{self.path.name}."
-        with contextlib.suppress(PermissionError, FileNotFoundError):
-            ends = [name.removeprefix(prefix) for name in os.listdir(self.path.parent) if name.startswith(prefix)]
-            # Longer numbers are dates or the like, on somebody's copy.
-            return max((int(end) for end in ends if end.isdecimal() and len(end) <= 6), default=0)
-        return 0
-
     def _number_of(self, status: os.stat_result | None, at_least: int) -> tuple[int, bool]:
         """Where the file is now, and True; or the number above the oldest file, and False."""
         if status is not None and self._is_at(status, at_least):
             return at_least, True
-        top = self._listed_top()
-        for number in itertools.count(at_least if status else top):
-            if status is not None and self._is_at(status, number):
-                return number, True
+        number = at_least if status else max(listed_numbers(self.path), default=0)
+        while status is None or not self._is_at(status, number):
             # A listing can miss a file that is being renamed, and a rotation under way leaves a gap of one.
-            if number > top and self._status(number) is None and self._status(number + 1) is None:
-                break
-        return number, False
+            if number == 0 or self._status(number) is not None or self._status(number + 1) is not None:
+                number += 1
+            elif higher := [each for each in listed_numbers(self.path) if each >= number and self._status(each)]:
+                number = min(higher)
+            else:
+                return number, False
+        return number, True
 
     def _after(self, status: os.stat_result | None, number: int) -> tuple[int, BinaryIO] | None:
         """Opens the file that follows this one, which was last seen at `number`. With no file, opens the oldest."""
@@ -138,13 +131,17 @@ class LogReader:
             file.close()
 
     def _open_below(self, number: int, *, since_ns: int | None) -> tuple[int, BinaryIO, list[int]] | None:
-        """The nearest file with a lower number, and the numbers in between that had no file."""
-        skipped = []
-        for below in reversed(range(number)):
+        """The nearest file with a lower number, and the numbers on the way that were found to have no file."""
+        skipped: list[int] = []
+        below, misses = number, 0
+        while (below := below - 1) >= 0:
             try:
-                file = self._numbered(below).open("rb", buffering=0)
+                file = numbered(self.path, below).open("rb", buffering=0)
             except FileNotFoundError:
                 skipped.append(below)
+                if (misses := misses + 1) > 2:  # Go on a little above the next listed file, which may be moving up.
+                    listed = max((each for each in listed_numbers(self.path) if each < below), default=0)
+                    below, misses = min(below, listed + 3), 0
                 continue
             if since_ns is None or below == 0 or os.fstat(file.fileno()).st_mtime_ns >= since_ns:
                 return below, file, skipped

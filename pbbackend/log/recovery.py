@@ -8,7 +8,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TextIO
 
+from pbbackend._core import native
 from pbbackend._util import console
 from pbbackend._util.deadline import Deadline
 from pbbackend.errors import BadValue, HubError, IpcError
@@ -27,18 +29,22 @@ _TAKE_OVER_S = 10.0
 class Outcome:
     name: str
     records: int = 0
-    files: tuple[str, ...] = ()  # Empty if the records went to standard output.
+    files: tuple[str, ...] = ()
+    printed: bool = False  # Whether records went to a standard stream, in place of sinks that are not files.
     problem: str | None = None  # Then the segments are still there.
 
 
 def recover_files(paths: set[str]) -> None:
-    """For a new hub: finishes the work of every dead hub that wrote one of these files."""
+    """For a new hub: finishes the work of every dead hub that wrote one of these files.
+
+    What only their other sinks were to get goes to standard error, since standard output is the program's own.
+    """
     if not paths:
         return
     for control in _control.readable_hubs():
         with contextlib.closing(control.claim):
             shares_a_file = any(file.path in paths for file in control.manifest.files)
-            if shares_a_file and _take_over(control) and (problem := _replay(control).problem):
+            if shares_a_file and _take_over(control) and (problem := _replay(control, sys.stderr).problem):
                 raise HubError(f"a hub that died left records for the same file, and they cannot be saved: {problem}")
     for hub in filter(is_hub_name, _owners()):
         if not _control.exists(hub):
@@ -89,51 +95,63 @@ def _recover(name: str) -> Outcome | None:
                     raise
             else:
                 control.claim = claim
-                return _replay(control)
+                return _replay(control, sys.stdout)
         shm.unlink(name)
         return Outcome(name)
 
 
-def _replay(control: _control.Control) -> Outcome:
+def _replay(control: _control.Control, stream: TextIO) -> Outcome:
     """Carries on from the dead hub's last commit. If this process is killed too, the next does the same."""
     control.native.close()
     kept = [settings for settings in control.manifest.files if Path(settings.path).parent.is_dir()]
-    return _replay_into(control, kept) if kept else _replay_to_stdout(control)
+    shown = control.manifest.journal if kept else _control.Filter()
+    if shown is None or len(kept) == native.MAX_FILES:
+        return _replay_into(control, kept)
+    try:
+        path, queued = _save_journal(control)
+    except OSError as error:
+        if kept:  # A machine with no temporary folder must still be able to start its hub.
+            return _replay_into(control, kept)
+        return Outcome(control.name, problem=f"cannot make a temporary file: {error}")
+    outcome = _replay_into(control, [*kept, _control.FileSettings(filter=shown, line_format=_styles.TEXT, path=path)])
+    outcome = replace(outcome, records=outcome.records + queued)
+    if not _print_and_remove(Path(path), stream):
+        return outcome
+    return replace(outcome, files=outcome.files[:-1], printed=True)
 
 
 def _replay_into(control: _control.Control, kept: list[_control.FileSettings]) -> Outcome:
     try:
         with contextlib.ExitStack() as undo:
             undo.callback(control.claim.close)
-            files = [undo.enter_context(contextlib.closing(LogFile(settings))) for settings in kept]
-            for number in range(len(control.manifest.files)):
-                if (write := control.native.unfinished_write(number)) is not None:
-                    for file in files:
-                        file.undo_write(*write)
+            may_share = control.has_partner()
+            files = [undo.enter_context(contextlib.closing(LogFile(each, may_share=may_share))) for each in kept]
             drain_thread = DrainThread(control, files, [], stall_s=math.inf, must_write=True)
             undo.pop_all()
     except (BadValue, HubError, OSError) as error:
         return Outcome(control.name, problem=str(error))
     drain_thread.finish(Deadline(None))
-    return Outcome(
-        control.name, drain_thread.drain.counts()[0], tuple(settings.path for settings in kept), drain_thread.failure
-    )
+    paths = tuple(settings.path for settings in kept)
+    return Outcome(control.name, drain_thread.drain.counts()[0], paths, problem=drain_thread.failure)
 
 
-def _replay_to_stdout(control: _control.Control) -> Outcome:
-    """Writes the records to a temporary file first, which stays if the output breaks, as under `| head`."""
+def _save_journal(control: _control.Control) -> tuple[str, int]:
+    """Moves the journal into a temporary file. Returns its path, and how many records it has."""
+    _, end_pos = control.native.journal_span()
+    lines = control.read_journal()
+    with tempfile.NamedTemporaryFile(prefix=f"{control.name}-", suffix=".log", delete=False) as file:
+        file.write(lines)
+    control.native.release_journal(end_pos)
+    return file.name, lines.count(b"\n") - lines.count(b"\n    ")
+
+
+def _print_and_remove(path: Path, stream: TextIO) -> bool:
+    """The file stays if the stream breaks, as under `| head`."""
     try:
-        with tempfile.NamedTemporaryFile(prefix=f"{control.name}-", suffix=".log", delete=False) as made:
-            path = Path(made.name)
-    except OSError as error:
-        return Outcome(control.name, problem=f"cannot make a temporary file: {error}")
-    settings = _control.FileSettings(filter=_control.Filter(), line_format=_styles.TEXT, path=str(path))
-    outcome = _replay_into(control, [settings])
-    try:
-        with path.open(encoding="utf-8") as lines:
+        with path.open(encoding="utf-8", errors="replace") as lines:  # A journal that overflowed starts anywhere.
             while text := lines.read(1 << 16):
-                console.write(sys.stdout, text)
+                console.write(stream, text)
     except OSError:
-        return outcome
+        return False
     path.unlink()
-    return replace(outcome, files=())
+    return True

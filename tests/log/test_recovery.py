@@ -181,7 +181,7 @@ def test_a_new_hub_waits_for_a_recovery_that_is_under_way(isolated):
     halting = """
         from pbbackend.log import recovery
         open_file = recovery.LogFile
-        recovery.LogFile = lambda settings: (say("has the hub, not the file"), input(), open_file(settings))[-1]
+        recovery.LogFile = lambda file, **how: (say("has the hub, not the file"), input(), open_file(file, **how))[-1]
         list(recovery.recover_all())
     """
     recoverer = box.start(halting)

@@ -1,8 +1,6 @@
 #include "log/batch.h"
 
 #include <errno.h>
-#include <inttypes.h>
-#include <stdio.h>
 #include <sys/mman.h>
 
 #include "log/point.h"
@@ -65,18 +63,10 @@ static inline outcome add(pb_drain *drain, pb_source *source, pb_span payload) {
 
 bool pb_drain_inject(pb_drain *drain, pb_span payload) {
     if (add(drain, NULL, payload) != MUST_ROTATE) return true;
+    pb_drain_begin_turn(drain);
     pb_drain_commit(drain);
+    pb_turn_end(&drain->partner);
     return false;
-}
-
-typedef struct {
-    char text[PB_MAX_NAME + 24];
-} spill_name;
-
-static spill_name name_spill(const pb_drain *drain, uint64_t token) {
-    spill_name name;
-    snprintf(name.text, sizeof name.text, "/%s.s%016" PRIx64, drain->name, token);
-    return name;
 }
 
 static outcome add_spilled(pb_drain *drain, pb_span frame) {
@@ -86,7 +76,7 @@ static outcome add_spilled(pb_drain *drain, pb_span frame) {
     if (!pb_take(&frame, sizeof(pb_record_head), &head) || !pb_take_value(&frame, &spill, sizeof spill))
         return UNREADABLE;
     outcome result = UNREADABLE;
-    int error = pb_segment_open(&segment, name_spill(drain, spill.token).text, "spill");
+    int error = pb_segment_open(&segment, pb_spill_name(drain, spill.token).text, "spill");
     if (defers(drain, error)) return DEFERRED;
     if (!error) {
         pb_span payload = {segment.body, spill.size};
@@ -203,12 +193,19 @@ static void keep_recent(pb_drain *drain, pb_source *source) {
 void pb_drain_commit(pb_drain *drain) {
     pb_control *control = drain->control;
     uint64_t commit = atomic_load(&control->commit) + 1;
+    control->journal_end[commit & 1] = control->journal_end[~commit & 1];
+    if (drain->journal.output && drain->journal.output->pending.size)
+        pb_journal_write(&drain->journal, control, commit, drain->control_path.text, drain->control_inode);
     for (pb_output *output = drain->outputs; output < drain->outputs + drain->output_count; output++) {
         int error_before = output->error;
         if (output->intent) pb_output_write(output, commit);
         drain->needs_python |= output->pending.size || output->must_rotate || output->error != error_before;
+        drain->needs_python |= output->refused.size > 0;
         drain->is_stuck |= output->error && drain->must_write;
-        if (drain->is_stuck) return;
+        if (drain->is_stuck) { /* A partner may append next, and the batch could not be cut off after that. */
+            pb_outputs_undo(drain->outputs, drain->output_count, control);
+            return;
+        }
     }
     for (uint32_t slot = 0; slot < drain->source_count; slot++) {
         const pb_source *source = drain->sources[slot];
@@ -219,7 +216,7 @@ void pb_drain_commit(pb_drain *drain) {
     atomic_store(&control->commit, commit);
 
     pb_span tokens = pb_contents(&drain->spills_to_remove);
-    for (uint64_t token; pb_take_value(&tokens, &token, sizeof token);) shm_unlink(name_spill(drain, token).text);
+    for (uint64_t token; pb_take_value(&tokens, &token, sizeof token);) shm_unlink(pb_spill_name(drain, token).text);
     pb_buffer_clear(&drain->spills_to_remove);
     for (uint32_t slot = 0; slot < drain->source_count; slot++) {
         pb_source *source = drain->sources[slot];

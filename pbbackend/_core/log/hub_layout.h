@@ -1,6 +1,6 @@
 /* What a hub and its writers share. A hub named H has three kinds of segment:
  *
- *   H            "hub"    a pb_control, then the manifest that _control.py writes
+ *   H            "hub"    a pb_control, then the manifest that _control.py writes, then the journal
  *   H.<slot>     "writer" a pb_ring_header, a table of sites, then the ring's bytes
  *   H.s<token>   "spill"  one record that is too large for a ring */
 #pragma once
@@ -8,12 +8,19 @@
 #include "ipc/lock.h"
 #include "ipc/ring.h"
 
+#define PB_SHM_FOLDER "/dev/shm"
+#define PB_MAX_NAME 128
+#define PB_JOURNAL_BYTES (8u << 20)
 #define PB_MAX_SLOTS 2048
 #define PB_MAX_FILES 32
 #define PB_LEVELS_BYTES 16384
 #define PB_SITE_TABLE_BYTES (128u << 10)
 #define PB_SITE_ALIGN 32u /* A site's id is its offset in the table over this. It is framed like a record. */
 #define PB_MAX_SITES (PB_SITE_TABLE_BYTES / PB_SITE_ALIGN)
+
+typedef struct {
+    char text[PB_MAX_NAME + 40];
+} pb_path;
 
 typedef struct {
     _Atomic uint32_t in_use;     /* The writer sets it once the ring exists; the hub clears it when it retires one. */
@@ -31,19 +38,26 @@ typedef struct {
 } pb_intent;
 
 typedef struct {
-    pb_lock lock; /* Guards `closed` against new slots, and `levels`. */
+    /* See partner.h. A hub's id is the number that ends its name, and 0 is none. Writers take no lock at all. */
+    pb_lock lock;                 /* This hub and its predecessor hold it for a turn. */
+    _Atomic uint64_t predecessor; /* This hub sets it before it writes. */
+    _Atomic uint64_t successor;   /* That hub sets it before it writes. */
+    _Atomic uint32_t wants_turn;  /* This hub sets it while it waits, and the partner clears it when it yields. */
 
     _Alignas(128) pb_cond work;   /* The idle hub waits here, and any record wakes it. */
     _Atomic uint32_t level_epoch; /* Hub only. Goes up when `levels` or `closed` change, or a ring is given up. */
     _Atomic uint32_t closed;      /* Hub only. */
-    _Atomic uint32_t slot_count;  /* Writers, under the lock. Slots from here on have never been used. */
+    _Atomic uint32_t slot_count;  /* Writers only raise it. Slots from here on have never been used. */
     _Alignas(128) pb_cond urgent; /* The busy hub waits here between polls, and a ring that is filling wakes it. */
 
     _Alignas(128) _Atomic uint64_t commit; /* Hub only. positions[commit & 1] is what the files hold. */
     uint64_t positions[2][PB_MAX_SLOTS];
+    uint64_t journal_end[2];        /* Hub only, chosen by `commit` too. Bytes ever written to the journal. */
+    _Atomic uint64_t journal_start; /* The hub's process. The sinks have all that comes before. */
     pb_intent intents[PB_MAX_FILES];
     pb_slot slots[PB_MAX_SLOTS];
 
+    _Atomic uint32_t levels_version; /* Hub only. Odd while the levels are being written. */
     uint32_t levels_size;
     uint8_t levels[PB_LEVELS_BYTES]; /* msgpack: logger name to level. */
 } pb_control;
@@ -52,6 +66,15 @@ _Static_assert(sizeof(pb_control) == 117248, "the layout changed: raise PB_LAYOU
 static inline uint32_t pb_slot_count(pb_control *control) {
     uint32_t count = atomic_load(&control->slot_count);
     return count < PB_MAX_SLOTS ? count : PB_MAX_SLOTS;
+}
+
+static inline uint64_t pb_journal_end(pb_control *control) {
+    return control->journal_end[atomic_load(&control->commit) & 1];
+}
+
+static inline uint64_t pb_partner_id(pb_control *control) {
+    uint64_t successor = atomic_load(&control->successor);
+    return successor ? successor : atomic_load(&control->predecessor);
 }
 
 static inline void pb_wake_hub(pb_control *control) {

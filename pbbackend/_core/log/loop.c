@@ -1,12 +1,11 @@
 #include "log/loop.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #include "ipc/clock.h"
 #include "log/batch.h"
+#include "log/upkeep.h"
 
 #define POLL_NS PB_MILLISECOND
 #define POLLS_BEFORE_SLEEP 3
@@ -14,33 +13,15 @@
 #define BUSY_PASS_BYTES (32u << 10)
 #define DROP_REPORT_NS PB_SECOND
 
-typedef struct {
-    char text[PB_MAX_NAME + 16];
-} ring_name;
-
-static ring_name name_ring(const pb_drain *drain, uint32_t slot) {
-    ring_name name;
-    snprintf(name.text, sizeof name.text, "/%s.%u", drain->name, slot);
-    return name;
-}
-
-/* Frees the slot for a new ring. In this order, a hub killed at any point leaves no ring with another's position. */
-static void retire(pb_drain *drain, uint32_t slot) {
-    pb_control *control = drain->control;
-    pb_source_close(drain->sources[slot]);
-    shm_unlink(name_ring(drain, slot).text);
-    control->positions[0][slot] = control->positions[1][slot] = 0;
-    atomic_store(&control->slots[slot].in_use, 0);
-}
-
 static void open_source(pb_drain *drain, uint32_t slot) {
     pb_control *control = drain->control;
     pb_source *source = drain->sources[slot];
     uint64_t pos = control->positions[atomic_load(&control->commit) & 1][slot];
-    int error = pb_source_open(source, name_ring(drain, slot).text, pos);
+    int error = pb_source_open(source, pb_ring_name(drain, "", slot).text, pos);
+    if (error && !atomic_load(&control->slots[slot].in_use)) return; /* Its writer came too late, and withdrew. */
     if (error == ENOENT || error == EPROTO) {
         source->damage++;
-        retire(drain, slot);
+        pb_drain_retire(drain, slot);
         atomic_fetch_add(&control->level_epoch, 1); /* The ring cannot be sealed, so this tells its writer. */
         error = 0;
     }
@@ -60,7 +41,8 @@ static void scan_rings(pb_drain *drain, bool seal) {
     }
     for (uint32_t slot = 0; slot < drain->source_count; slot++) {
         pb_source *source = drain->sources[slot];
-        if (!source->segment.body && atomic_load(&control->slots[slot].in_use)) open_source(drain, slot);
+        bool is_new = !source->segment.body && atomic_load(&control->slots[slot].in_use);
+        if (is_new && !drain->is_leaving) open_source(drain, slot); /* Or the name may be the next control's ring. */
         if (source->segment.body) pb_source_scan(source, &control->slots[slot], seal);
     }
 }
@@ -69,7 +51,7 @@ static void scan_rings(pb_drain *drain, bool seal) {
  * second. So merging by time until the first scan is used up never puts an effect before its cause. */
 static void begin_pass(pb_drain *drain) {
     drain->serving = atomic_load(&drain->requested);
-    bool closing = atomic_load(&drain->closing);
+    bool closing = atomic_load(&drain->closing) || drain->is_leaving;
     scan_rings(drain, closing);
     for (uint32_t slot = 0; slot < drain->source_count; slot++)
         drain->sources[slot]->due_pos = drain->sources[slot]->limit_pos;
@@ -81,8 +63,9 @@ static void begin_pass(pb_drain *drain) {
 }
 
 static void end_pass(pb_drain *drain) {
-    bool has_drops = false;
-    bool may_retire = !atomic_load(&drain->closing) && !drain->must_write; /* Its last batch may be uncommitted. */
+    bool has_drops = false, rings_have_ended = true;
+    /* With `must_write`, a ring's last batch may be uncommitted. */
+    bool may_retire = !atomic_load(&drain->closing) && !drain->must_write && !drain->is_leaving;
     for (uint32_t slot = 0; slot < drain->source_count; slot++) {
         pb_source *source = drain->sources[slot];
         pb_slot *shared = &drain->control->slots[slot];
@@ -90,8 +73,9 @@ static void end_pass(pb_drain *drain) {
             drain->needs_python |= source->deferred_error != source->open_error;
             source->open_error = source->deferred_error;
             source->deferred_error = 0;
+            rings_have_ended &= source->sealed && source->pos == source->limit_pos;
         }
-        if (source->sealed && source->pos == source->limit_pos && may_retire) retire(drain, slot);
+        if (source->sealed && source->pos == source->limit_pos && may_retire) pb_drain_retire(drain, slot);
         drain->needs_python |= source->damage > 0;
         has_drops |= atomic_load(&shared->dropped) != shared->dropped_reported;
     }
@@ -99,8 +83,13 @@ static void end_pass(pb_drain *drain) {
         drain->drops_due_ns = pb_now_ns(CLOCK_MONOTONIC) + DROP_REPORT_NS;
         drain->needs_python = true;
     }
-    drain->needs_python |= drain->served != drain->serving;
-    drain->served = drain->serving;
+    if (drain->is_leaving) {
+        drain->needs_python |= drain->has_left = rings_have_ended;
+    } else {
+        drain->needs_python |= drain->served != drain->serving;
+        drain->served = drain->serving;
+    }
+    if (may_retire) pb_upkeep(drain);
     drain->in_pass = false;
     drain->idle_passes = drain->pass_had_log ? 0 : drain->idle_passes + (drain->idle_passes <= POLLS_BEFORE_SLEEP);
 }
@@ -127,7 +116,19 @@ static void wait_for_records(pb_drain *drain) {
     bool polling = drain->idle_passes < POLLS_BEFORE_SLEEP;
     pb_cond *cond = polling ? &drain->control->urgent : &drain->control->work;
     uint32_t ticket = pb_cond_ticket(cond);
-    if (!has_backlog(drain, polling ? 8 : 0)) pb_cond_wait(cond, ticket, polling ? POLL_NS : SLEEP_NS);
+    int64_t wait_ns = polling ? POLL_NS : SLEEP_NS;
+    if (drain->return_by_ns && !polling) wait_ns = drain->return_by_ns - pb_now_ns(CLOCK_MONOTONIC);
+    if (wait_ns > 0 && !has_backlog(drain, polling ? 8 : 0)) pb_cond_wait(cond, ticket, wait_ns);
+}
+
+/* False if Python must reopen a file first. An idle hub leaves a removed file alone, unless it has a partner: the file
+ * must stay claimed after that one has rotated it and ended. */
+static bool check_paths(pb_drain *drain, bool has_records) {
+    bool is_skipped = drain->skips_path_check || !(has_records || drain->partner.control), are_in_place = true;
+    for (int i = 0; i < drain->output_count && !is_skipped; i++)
+        are_in_place &= pb_output_check_path(&drain->outputs[i]);
+    drain->skips_path_check = !are_in_place;
+    return are_in_place;
 }
 
 void pb_drain_run(pb_drain *drain) {
@@ -138,8 +139,14 @@ void pb_drain_run(pb_drain *drain) {
             if (!injected) wait_for_records(drain);
             begin_pass(drain);
         }
-        pb_drain_batch(drain);
+        pb_drain_begin_turn(drain);
+        bool may_write = check_paths(drain, drain->due_count || injected);
+        if (may_write) pb_drain_batch(drain);
+        pb_turn_end(&drain->partner);
+        if (!may_write) return;
+        if (drain->partner.has_ended) pb_partner_forget(&drain->partner);
         if (!drain->due_count && !drain->is_stuck) end_pass(drain);
+        if (drain->return_by_ns && pb_now_ns(CLOCK_MONOTONIC) >= drain->return_by_ns) return;
     }
 }
 

@@ -5,8 +5,8 @@
 
 #include "log/drain.h"
 
-/* Works and sleeps until Python has something to do: a request served, memory to take, a file to rotate or one whose
- * error changed, or losses to report. */
+/* Works and sleeps until Python has something to do: a request served, memory to take, a file to rotate, to reopen
+ * or that refused a batch, losses to report, or a control to replace. */
 void pb_drain_run(pb_drain *drain);
 
 /* Any thread. `served` reaches the number returned once all that was published before this call is written. */

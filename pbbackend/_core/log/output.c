@@ -10,8 +10,45 @@ void pb_output_set_file(pb_output *output, int fd, uint64_t max_bytes) {
     struct stat status;
     output->fd = fd;
     output->max_bytes = max_bytes;
-    output->file_bytes = fstat(fd, &status) == 0 ? (uint64_t)status.st_size : 0;
-    output->must_rotate = false;
+    if (fstat(fd, &status) < 0) status = (struct stat){0};
+    output->file_bytes = (uint64_t)status.st_size;
+    output->device = status.st_dev, output->inode = status.st_ino;
+    output->must_rotate = output->must_reopen = output->is_moved = false;
+}
+
+bool pb_output_check_path(pb_output *output) {
+    struct stat status;
+    if (!output->path.size) return true;
+    if (stat((const char *)output->path.data, &status) < 0) {
+        output->is_moved = errno == ENOENT || errno == ENOTDIR;
+    } else {
+        output->is_moved = status.st_dev != output->device || status.st_ino != output->inode;
+        if (!output->is_moved) output->file_bytes = (uint64_t)status.st_size;
+    }
+    output->must_reopen = output->is_moved;
+    return !output->is_moved;
+}
+
+static void undo(pb_output *output, const pb_intent *intent) {
+    struct stat status;
+    if (!output->intent || fstat(output->fd, &status) < 0 || status.st_ino != intent->inode) return;
+    if ((uint64_t)status.st_size <= intent->start || (uint64_t)status.st_size > intent->end) return;
+    uint8_t head[sizeof intent->head];
+    ssize_t size = pread(output->fd, head, sizeof head, (off_t)intent->start);
+    if (size > 0 && memcmp(head, intent->head, (size_t)size) == 0 && ftruncate(output->fd, (off_t)intent->start) == 0)
+        output->file_bytes = intent->start;
+}
+
+void pb_outputs_undo(pb_output *outputs, int count, pb_control *control) {
+    for (pb_intent *intent = control->intents; intent < control->intents + PB_MAX_FILES; intent++) {
+        if (atomic_load(&intent->commit) <= atomic_load(&control->commit)) continue;
+        bool is_ours = !count; /* The hub may have had other files too, which are left to its recovery. */
+        for (pb_output *output = outputs; output < outputs + count; output++) {
+            undo(output, intent);
+            is_ours |= output->intent && output->inode == intent->inode;
+        }
+        if (is_ours) atomic_store(&intent->commit, 0);
+    }
 }
 
 static bool wants(const pb_output *output, const pb_record *record) {
@@ -58,6 +95,7 @@ static int append(pb_output *output, uint64_t commit) {
     pb_intent *intent = output->intent;
     struct stat status;
     if (fstat(output->fd, &status) < 0) return errno; /* Asked each time: the file may be truncated from outside. */
+    if (output->is_moved && !status.st_nlink) return ENOENT; /* Deleted, and it could not be made again. */
     intent->inode = status.st_ino;
     intent->start = output->file_bytes = (uint64_t)status.st_size;
     intent->end = intent->start + batch.size;
@@ -75,7 +113,12 @@ static int append(pb_output *output, uint64_t commit) {
 void pb_output_write(pb_output *output, uint64_t commit) {
     if (!output->pending.size && !output->point_error) return;
     output->error = append(output, commit);
-    if (output->error) output->unwritten += output->pending_records;
+    if (output->error) {
+        output->unwritten += output->pending_records;
+        output->must_rotate = false; /* The file has not filled up, and a rotation would push out an older one. */
+        pb_buffer spare = output->refused;
+        output->refused = output->pending, output->pending = spare;
+    }
     if (!output->error) output->error = output->point_error;
     output->point_error = 0;
     output->pending_records = 0;
@@ -85,5 +128,7 @@ void pb_output_write(pb_output *output, uint64_t commit) {
 void pb_output_free(pb_output *output) {
     pb_line_format_free(&output->format);
     pb_buffer_free(&output->folder);
+    pb_buffer_free(&output->path);
+    pb_buffer_free(&output->refused);
     pb_buffer_free(&output->pending);
 }

@@ -1,6 +1,8 @@
 /* One sink as the hub's loop sees it: a filter, a line format, and a regular file or memory that Python takes. */
 #pragma once
 
+#include <sys/types.h>
+
 #include "log/hub_layout.h"
 #include "log/line_format.h"
 
@@ -23,12 +25,25 @@ typedef struct {
     uint64_t max_bytes; /* 0 for no limit. */
     uint64_t file_bytes;
     bool must_rotate;
+    pb_buffer path; /* Ends with a NUL. Empty if nobody would reopen the file. */
+    dev_t device;
+    ino_t inode;
+    bool is_moved;     /* At the last check, the path did not name the file. */
+    bool must_reopen;  /* Python has not been told of that check. */
+    pb_buffer refused; /* The last batch, if it could not be written and Python has not taken it. */
     pb_buffer folder; /* The absolute path where the files of points are saved. Empty if they are not. */
 
     size_t mark; /* Where the record being added starts in `pending`. */
 } pb_output;
 
 void pb_output_set_file(pb_output *output, int fd, uint64_t max_bytes);
+
+/* False if the file has been moved or deleted. Otherwise it updates `file_bytes`, since others may change the file. */
+bool pb_output_check_path(pb_output *output);
+
+/* Cuts each batch that the hub of `control` began and did not commit off its file, unless somebody has changed the file
+ * since. No such batch is looked at twice. */
+void pb_outputs_undo(pb_output *outputs, int count, pb_control *control);
 
 /* Adds a record to every output that wants it. False, with nothing added, if a file must be rotated first. */
 bool pb_outputs_add(pb_output *outputs, int count, const pb_record *record);

@@ -1,26 +1,12 @@
-/* Control: a hub's pb_control. Each locked section runs whole without the GIL, so no signal handler, finalizer or
- * fork can come inside one. None leaves state that its holder's death would break, so EOWNERDEAD needs no repair. */
+/* Control: a hub's pb_control. No writer takes a lock, so one that is stopped holds nobody up. */
 #include "log/py_control.h"
+
+#include <sched.h>
 
 #include "ipc/py_mapping.h"
 #include "ipc/segment.h"
 
-#define LOCK_TIMEOUT_NS (2 * PB_SECOND) /* Sections take microseconds: past this, the holder is stopped. */
-
-typedef int section(pb_control *shared, void *argument);
-
-static bool run_locked(pb_control_object *self, section *run, void *argument) {
-    int error;
-    Py_BEGIN_ALLOW_THREADS
-    error = pb_lock_acquire(&self->shared->lock, LOCK_TIMEOUT_NS);
-    if (!error || error == EOWNERDEAD) {
-        error = run(self->shared, argument);
-        pb_lock_release(&self->shared->lock);
-    }
-    Py_END_ALLOW_THREADS
-    if (error) pb_raise_errno(error);
-    return !error;
-}
+#define READ_ATTEMPTS 100
 
 static PyObject *control_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *mapping;
@@ -41,64 +27,57 @@ static void control_dealloc(PyObject *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-static int enter(pb_control *shared, void *argument) {
-    uint32_t slot = *(uint32_t *)argument;
-    if (atomic_load(&shared->closed)) return EPIPE;
-    atomic_fetch_add(&shared->slots[slot].generation, 1);
-    atomic_store(&shared->slots[slot].pid, (uint32_t)getpid());
-    if (pb_slot_count(shared) <= slot) atomic_store(&shared->slot_count, slot + 1);
-    atomic_store(&shared->slots[slot].in_use, 1);
-    return 0;
+/* The writer marks its slot and then reads `closed`; the hub sets `closed` and then reads the slots. So either the
+ * hub's last pass sees the ring, or the writer sees that it is too late. */
+bool pb_control_enter(pb_control_object *self, uint32_t slot) {
+    pb_control *shared = self->shared;
+    if (!atomic_load(&shared->closed)) {
+        atomic_fetch_add(&shared->slots[slot].generation, 1);
+        atomic_store(&shared->slots[slot].pid, (uint32_t)getpid());
+        uint32_t count = atomic_load(&shared->slot_count);
+        while (count <= slot && !atomic_compare_exchange_weak(&shared->slot_count, &count, slot + 1)) continue;
+        uint32_t was_in_use = atomic_exchange(&shared->slots[slot].in_use, 1);
+        if (!atomic_load(&shared->closed)) return true;
+        atomic_store(&shared->slots[slot].in_use, was_in_use);
+    }
+    pb_raise_errno(EPIPE);
+    return false;
 }
-
-bool pb_control_enter(pb_control_object *self, uint32_t slot) { return run_locked(self, enter, &slot); }
-
-static int do_nothing(pb_control *Py_UNUSED(shared), void *Py_UNUSED(argument)) { return 0; }
 
 static PyObject *control_close(pb_control_object *self, PyObject *Py_UNUSED(ignored)) {
     atomic_store(&self->shared->closed, 1);
     atomic_fetch_add(&self->shared->level_epoch, 1);
-    /* Whoever entered before that has finished once the lock is free. A stopped holder must not stop the close. */
-    if (!run_locked(self, do_nothing, NULL)) PyErr_Clear();
     Py_RETURN_NONE;
 }
 
-typedef struct {
-    uint8_t bytes[PB_LEVELS_BYTES];
-    uint32_t size;
-} levels;
-
-static int copy_levels_out(pb_control *shared, void *argument) {
-    levels *copy = argument;
-    copy->size = shared->levels_size;
-    if (copy->size > PB_LEVELS_BYTES) return EBADMSG;
-    memcpy(copy->bytes, shared->levels, copy->size);
-    return 0;
-}
-
+/* A copy counts if the version was even, and the same, before and after it. */
 static PyObject *control_read_levels(pb_control_object *self, PyObject *Py_UNUSED(ignored)) {
-    levels *copy = PyMem_Malloc(sizeof *copy);
-    if (!copy) return PyErr_NoMemory();
-    PyObject *packed = NULL;
-    if (run_locked(self, copy_levels_out, copy)) packed = PyBytes_FromStringAndSize((char *)copy->bytes, copy->size);
-    PyMem_Free(copy);
-    return packed;
+    pb_control *shared = self->shared;
+    for (int attempt = 0; attempt < READ_ATTEMPTS; attempt++, sched_yield()) {
+        uint32_t version = atomic_load(&shared->levels_version), size = shared->levels_size;
+        if (size > PB_LEVELS_BYTES) return pb_raise_errno(EBADMSG);
+        PyObject *packed = PyBytes_FromStringAndSize((const char *)shared->levels, size);
+        atomic_thread_fence(memory_order_acquire); /* Pairs with the fence in control_write_levels. */
+        if (!packed || (!(version & 1) && version == atomic_load(&shared->levels_version))) return packed;
+        Py_DECREF(packed);
+    }
+    return pb_raise_errno(EAGAIN); /* The hub stopped half way. If it goes on, the epoch makes callers ask again. */
 }
 
-static int copy_levels_in(pb_control *shared, void *argument) {
-    const pb_span *packed = argument;
-    if (packed->size > PB_LEVELS_BYTES) return E2BIG;
-    memcpy(shared->levels, packed->data, packed->size);
-    shared->levels_size = (uint32_t)packed->size;
-    atomic_fetch_add(&shared->level_epoch, 1);
-    return 0;
-}
-
+/* Only the hub's process writes, and the GIL keeps its threads apart. */
 static PyObject *control_write_levels(pb_control_object *self, PyObject *args) {
     const uint8_t *data;
     Py_ssize_t size;
     if (!PyArg_ParseTuple(args, "y#", &data, &size)) return NULL;
-    return run_locked(self, copy_levels_in, &(pb_span){data, (size_t)size}) ? Py_NewRef(Py_None) : NULL;
+    if (size > PB_LEVELS_BYTES) return pb_raise_errno(E2BIG);
+    pb_control *shared = self->shared;
+    uint32_t version = atomic_fetch_or(&shared->levels_version, 1) | 1;
+    atomic_thread_fence(memory_order_release);
+    memcpy(shared->levels, data, (size_t)size);
+    shared->levels_size = (uint32_t)size;
+    atomic_store(&shared->levels_version, version + 1);
+    atomic_fetch_add(&shared->level_epoch, 1);
+    Py_RETURN_NONE;
 }
 
 static PyObject *control_level_epoch(pb_control_object *self, PyObject *Py_UNUSED(ignored)) {
@@ -115,14 +94,29 @@ static PyObject *control_has_ring(pb_control_object *self, PyObject *argument) {
     return PyBool_FromLong(slot < PB_MAX_SLOTS && atomic_load(&self->shared->slots[slot].in_use));
 }
 
-static PyObject *control_unfinished_write(pb_control_object *self, PyObject *argument) {
-    size_t file = PyLong_AsSize_t(argument);
-    if (PyErr_Occurred()) return NULL;
-    if (file >= PB_MAX_FILES) Py_RETURN_NONE;
-    pb_intent *intent = &self->shared->intents[file];
-    if (atomic_load(&intent->commit) <= atomic_load(&self->shared->commit)) Py_RETURN_NONE;
-    return Py_BuildValue("KKKy#", (unsigned long long)intent->inode, (unsigned long long)intent->start,
-                         (unsigned long long)intent->end, intent->head, (Py_ssize_t)sizeof intent->head);
+static PyObject *control_succeed(pb_control_object *self, PyObject *args) {
+    pb_control_object *predecessor;
+    unsigned long long predecessor_id, own_id;
+    if (!PyArg_ParseTuple(args, "O!KK", &pb_control_type, &predecessor, &predecessor_id, &own_id)) return NULL;
+    atomic_store(&self->shared->predecessor, predecessor_id);
+    atomic_store(&predecessor->shared->successor, own_id);
+    Py_RETURN_NONE;
+}
+
+static PyObject *control_partner_id(pb_control_object *self, PyObject *Py_UNUSED(ignored)) {
+    return PyLong_FromUnsignedLongLong(pb_partner_id(self->shared));
+}
+
+static PyObject *control_journal_span(pb_control_object *self, PyObject *Py_UNUSED(ignored)) {
+    return Py_BuildValue("KK", (unsigned long long)atomic_load(&self->shared->journal_start),
+                         (unsigned long long)pb_journal_end(self->shared));
+}
+
+static PyObject *control_release_journal(pb_control_object *self, PyObject *args) {
+    unsigned long long pos;
+    if (!PyArg_ParseTuple(args, "K", &pos)) return NULL;
+    if (pos > atomic_load(&self->shared->journal_start)) atomic_store(&self->shared->journal_start, pos);
+    Py_RETURN_NONE;
 }
 
 PyTypeObject pb_control_type = {
@@ -139,7 +133,10 @@ PyTypeObject pb_control_type = {
             PB_METHOD("level_epoch", control_level_epoch, METH_NOARGS, NULL),
             PB_METHOD("read_levels", control_read_levels, METH_NOARGS, NULL),
             PB_METHOD("write_levels", control_write_levels, METH_VARARGS, NULL),
-            PB_METHOD("unfinished_write", control_unfinished_write, METH_O, NULL),
+            PB_METHOD("succeed", control_succeed, METH_VARARGS, NULL),
+            PB_METHOD("partner_id", control_partner_id, METH_NOARGS, NULL),
+            PB_METHOD("journal_span", control_journal_span, METH_NOARGS, NULL),
+            PB_METHOD("release_journal", control_release_journal, METH_VARARGS, NULL),
             {0},
         },
 };

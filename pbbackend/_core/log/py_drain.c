@@ -1,6 +1,7 @@
 /* Drain: a pb_drain for log/_drain_thread.py. During `run`, only `request`, `recent` and `counts` may be called. */
 #include "log/py_drain.h"
 
+#include "ipc/clock.h"
 #include "log/batch.h"
 #include "log/loop.h"
 #include "log/py_control.h"
@@ -62,6 +63,16 @@ static PyObject *drain_add_output(drain_object *self, PyObject *args) {
     return error ? raise_format_error(error) : PyLong_FromLong(self->drain->output_count - 1);
 }
 
+static PyObject *drain_add_journal(drain_object *self, PyObject *args) {
+    pb_filter filter;
+    const uint8_t *format;
+    Py_ssize_t size;
+    unsigned long long offset;
+    if (!PyArg_ParseTuple(args, "Iiy#K", &filter.kinds, &filter.min_level, &format, &size, &offset)) return NULL;
+    int error = pb_drain_add_journal(self->drain, filter, (pb_span){format, (size_t)size}, offset);
+    return error ? raise_format_error(error) : Py_NewRef(Py_None);
+}
+
 static pb_output *output_at(drain_object *self, long index) {
     if (index >= 0 && index < self->drain->output_count) return &self->drain->outputs[index];
     PyErr_Format(PyExc_IndexError, "no output %ld", index);
@@ -74,7 +85,18 @@ static PyObject *drain_set_file(drain_object *self, PyObject *args) {
     pb_output *output = PyArg_ParseTuple(args, "iiK", &index, &fd, &max_bytes) ? output_at(self, index) : NULL;
     if (!output) return NULL;
     pb_output_set_file(output, fd, max_bytes);
+    self->drain->skips_path_check = false;
     Py_RETURN_NONE;
+}
+
+static PyObject *drain_set_path(drain_object *self, PyObject *args) {
+    int index;
+    const char *path;
+    pb_output *output = PyArg_ParseTuple(args, "iy", &index, &path) ? output_at(self, index) : NULL;
+    if (!output) return NULL;
+    pb_buffer_clear(&output->path);
+    pb_put(&output->path, path, strlen(path) + 1);
+    return output->path.failed ? PyErr_NoMemory() : Py_NewRef(Py_None);
 }
 
 static PyObject *drain_set_folder(drain_object *self, PyObject *args) {
@@ -90,8 +112,13 @@ static PyObject *drain_set_folder(drain_object *self, PyObject *args) {
 static PyObject *drain_status(drain_object *self, PyObject *index) {
     pb_output *output = output_at(self, PyLong_AsLong(index));
     if (!output) return NULL;
-    return Py_BuildValue("iKN", output->error, (unsigned long long)output->unwritten,
-                         PyBool_FromLong(output->must_rotate));
+    pb_span refused = pb_contents(&output->refused);
+    PyObject *status = Py_BuildValue("iKNNy#", output->error, (unsigned long long)output->unwritten,
+                                     PyBool_FromLong(output->must_rotate), PyBool_FromLong(output->must_reopen),
+                                     refused.data, (Py_ssize_t)refused.size);
+    output->must_reopen = false;
+    pb_buffer_clear(&output->refused);
+    return status;
 }
 
 static PyObject *drain_take(drain_object *self, PyObject *index) {
@@ -105,7 +132,59 @@ static PyObject *drain_take(drain_object *self, PyObject *index) {
     return taken;
 }
 
-static PyObject *drain_run(drain_object *self, PyObject *Py_UNUSED(ignored)) {
+static PyObject *drain_begin_turn(drain_object *self, PyObject *Py_UNUSED(ignored)) {
+    Py_BEGIN_ALLOW_THREADS
+    pb_drain_begin_turn(self->drain);
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(self->drain->partner.control != NULL);
+}
+
+static PyObject *drain_end_turn(drain_object *self, PyObject *Py_UNUSED(ignored)) {
+    pb_turn_end(&self->drain->partner);
+    Py_RETURN_NONE;
+}
+
+static PyObject *drain_undo_uncommitted(drain_object *self, PyObject *Py_UNUSED(ignored)) {
+    pb_outputs_undo(self->drain->outputs, self->drain->output_count, self->drain->control);
+    Py_RETURN_NONE;
+}
+
+static PyObject *drain_start_upkeep(drain_object *self, PyObject *args) {
+    unsigned long long inode;
+    if (!PyArg_ParseTuple(args, "K", &inode)) return NULL;
+    self->drain->control_inode = (ino_t)inode;
+    Py_RETURN_NONE;
+}
+
+static PyObject *drain_name_is_gone(drain_object *self, PyObject *Py_UNUSED(ignored)) {
+    bool is_gone = self->drain->name_is_gone;
+    self->drain->name_is_gone = false;
+    return PyBool_FromLong(is_gone);
+}
+
+static PyObject *drain_leave(drain_object *self, PyObject *Py_UNUSED(ignored)) {
+    self->drain->is_leaving = true;
+    pb_drain_request(self->drain, false);
+    Py_RETURN_NONE;
+}
+
+static PyObject *drain_has_left(drain_object *self, PyObject *Py_UNUSED(ignored)) {
+    return PyBool_FromLong(self->drain->has_left);
+}
+
+static PyObject *drain_move(drain_object *self, PyObject *args) {
+    pb_control_object *control;
+    if (!PyArg_ParseTuple(args, "O!", &pb_control_type, &control)) return NULL;
+    pb_drain_move(self->drain, control->shared);
+    Py_SETREF(self->control, Py_NewRef(control));
+    Py_RETURN_NONE;
+}
+
+static PyObject *drain_run(drain_object *self, PyObject *args) {
+    double limit_s = 0;
+    if (!PyArg_ParseTuple(args, "|d", &limit_s)) return NULL;
+    bool has_limit = limit_s > 0 && limit_s < 1e6;
+    self->drain->return_by_ns = has_limit ? pb_now_ns(CLOCK_MONOTONIC) + (int64_t)(limit_s * 1e9) : 0;
     Py_BEGIN_ALLOW_THREADS
     pb_drain_run(self->drain);
     Py_END_ALLOW_THREADS
@@ -143,6 +222,7 @@ static PyObject *drain_losses(drain_object *self, PyObject *with_drops) {
 static PyObject *drain_unmap(drain_object *self, PyObject *Py_UNUSED(ignored)) {
     for (uint32_t slot = 0; slot < self->drain->source_count; slot++) pb_source_close(self->drain->sources[slot]);
     self->drain->heap_size = self->drain->due_count = 0;
+    pb_partner_forget(&self->drain->partner);
     Py_RETURN_NONE;
 }
 
@@ -152,7 +232,7 @@ static PyObject *drain_request(drain_object *self, PyObject *closing) {
 
 static PyObject *drain_counts(drain_object *self, PyObject *Py_UNUSED(ignored)) {
     pb_control *control = self->drain->control;
-    unsigned long long dropped = 0;
+    unsigned long long dropped = self->drain->dropped_earlier;
     for (uint32_t slot = 0; slot < pb_slot_count(control); slot++)
         dropped += atomic_load(&control->slots[slot].dropped);
     return Py_BuildValue("KKK", (unsigned long long)atomic_load(&self->drain->delivered), dropped,
@@ -182,7 +262,17 @@ PyTypeObject pb_drain_type = {
             PB_METHOD("set_folder", drain_set_folder, METH_VARARGS, NULL),
             PB_METHOD("status", drain_status, METH_O, NULL),
             PB_METHOD("take", drain_take, METH_O, NULL),
-            PB_METHOD("run", drain_run, METH_NOARGS, NULL),
+            PB_METHOD("add_journal", drain_add_journal, METH_VARARGS, NULL),
+            PB_METHOD("set_path", drain_set_path, METH_VARARGS, NULL),
+            PB_METHOD("begin_turn", drain_begin_turn, METH_NOARGS, NULL),
+            PB_METHOD("end_turn", drain_end_turn, METH_NOARGS, NULL),
+            PB_METHOD("undo_uncommitted", drain_undo_uncommitted, METH_NOARGS, NULL),
+            PB_METHOD("start_upkeep", drain_start_upkeep, METH_VARARGS, NULL),
+            PB_METHOD("name_is_gone", drain_name_is_gone, METH_NOARGS, NULL),
+            PB_METHOD("leave", drain_leave, METH_NOARGS, NULL),
+            PB_METHOD("has_left", drain_has_left, METH_NOARGS, NULL),
+            PB_METHOD("move", drain_move, METH_VARARGS, NULL),
+            PB_METHOD("run", drain_run, METH_VARARGS, NULL),
             PB_METHOD("inject", drain_inject, METH_VARARGS, NULL),
             PB_METHOD("losses", drain_losses, METH_O, NULL),
             PB_METHOD("unmap", drain_unmap, METH_NOARGS, NULL),

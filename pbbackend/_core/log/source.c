@@ -33,6 +33,7 @@ void pb_source_close(pb_source *source) {
     pb_segment_close(&source->segment);
     source->pos = source->released_pos = source->due_pos = source->limit_pos = source->taken_count = 0;
     source->sealed = false;
+    source->checks_without_writer = source->checks_without_name = 0;
 }
 
 void pb_source_free(pb_source *source) {
@@ -63,7 +64,7 @@ void pb_source_scan(pb_source *source, const pb_slot *slot, bool seal) {
     /* A new writer takes only an empty ring, and raises the generation before it publishes. So the generation that
      * is read after write_pos is that of every unread frame. */
     uint32_t generation = atomic_load(&slot->generation);
-    if (generation != source->generation) forget_sites(source);
+    if (generation != source->generation) forget_sites(source), source->checks_without_writer = 0;
     source->generation = generation;
 }
 

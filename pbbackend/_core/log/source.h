@@ -24,6 +24,8 @@ typedef struct {
     int open_error;     /* Why the ring cannot be mapped or its next frame cannot be taken, or 0. */
     int deferred_error; /* Why this pass has left that frame for the next, or 0. */
 
+    uint32_t checks_without_writer, checks_without_name; /* In a row, by upkeep.c. */
+
     pb_span frame; /* At `pos`, after pb_source_peek. */
     int64_t frame_time_ns;
 

@@ -1,0 +1,89 @@
+"""What Python does for a file that the native drain writes: it rotates it, reopens it, and reports its failures."""
+
+import errno
+import os
+from collections.abc import Callable
+
+from pbbackend._core import native
+from pbbackend.log._files import InUse, LogFile
+
+Report = Callable[[object, str], None]  # The sink that failed, if any, and the message.
+
+
+class FileOutput:
+    """Only the hub's thread may call its methods."""
+
+    def __init__(self, drain: native.Drain, number: int, log: LogFile, report: Report) -> None:
+        settings = log.settings
+        self.log = log
+        self.name = str(log.path)
+        self.filter = settings.filter
+        self.unwritten = 0
+        self.error = 0  # The errno of the last write.
+        self._drain = drain
+        self._report = report
+        self._reported: set[object] = set()
+        self._max_bytes = settings.max_bytes or 0
+        self._output = drain.add_output(self.filter.kinds, self.filter.min_level, settings.line_format, number)
+        drain.set_file(self._output, log.fd, self._max_bytes)
+        drain.set_path(self._output, os.fsencode(log.path))
+        if settings.points_folder is not None:
+            drain.set_folder(self._output, os.fsencode(settings.points_folder))
+
+    @property
+    def is_failing(self) -> bool:
+        return bool(self.error)
+
+    def check(self, *, must_write: bool) -> tuple[bytes, int]:
+        """Does what the drain waits for. Returns the lines that the file has refused, and how many records they are."""
+        unwritten_before = self.unwritten
+        self.error, self.unwritten, must_rotate, must_reopen, refused = self._drain.status(self._output)
+        if self.error and must_write:
+            return b"", 0
+        if self.error:
+            reason = os.strerror(self.error)
+            self._report_once(self.error, self, f"failed, and misses records until it works again: {reason}")
+        if must_rotate or must_reopen:
+            has_partner = self._drain.begin_turn()
+            try:
+                is_replaced = self._reopen(has_partner) if self.log.is_moved() else must_rotate and self._rotate()
+                if is_replaced:
+                    self._drain.set_file(self._output, self.log.fd, self._max_bytes)
+                elif must_rotate:  # Grow, and try again later.
+                    self._drain.set_file(self._output, self.log.fd, self._max_bytes + self.log.size_bytes)
+            finally:
+                self._drain.end_turn()
+        return refused, self.unwritten - unwritten_before
+
+    def _rotate(self) -> bool:
+        try:
+            self.log.rotate()
+        except (OSError, InUse) as problem:
+            self._report_once("rotation", None, f"cannot be rotated, and grows past its limit: {problem}")
+            return False
+        return True
+
+    def _reopen(self, has_partner: bool) -> bool:
+        is_deleted = not os.fstat(self.log.fd).st_nlink
+        try:
+            self.log.reopen(may_share=has_partner)
+        except (OSError, InUse) as problem:
+            if is_deleted:  # Each write then fails with ENOENT.
+                self._report_once(
+                    errno.ENOENT, self, f"was deleted, and misses records until it can be made: {problem}"
+                )
+            else:
+                self._report_once("moved", None, f"was moved, and is written there until it can be made: {problem}")
+            return False
+        self._reported -= {errno.ENOENT, "moved"}
+        self.error = 0
+        self.log.end_line()
+        is_partners_doing = has_partner and (self.log.is_shared() or self.log.size_bytes > 0)
+        if not is_partners_doing:
+            self._report(None, f"{self.name} was {'deleted' if is_deleted else 'moved'}, and has been opened anew")
+        return True
+
+    def _report_once(self, kind: object, failed_sink: object, what: str) -> None:
+        if kind not in self._reported:
+            self._reported.add(kind)
+            self._report(failed_sink, f"{self.name} {what}")
