@@ -35,7 +35,7 @@ RECORD_ECHO: Final[int]
 
 context_var: Final[ContextVar[dict[str, object] | None]]
 
-_RawRecord: TypeAlias = tuple[int, str, str, int, str, int, str, int, int, int, bytes, bytes, bytes]
+_RawRecord: TypeAlias = tuple[int, str, str, int, str, int, str, int, int, int, bytes, bytes, bytes, str]
 
 def encode_record(record: _RawRecord, worker: str, /) -> bytes:
     """For `Drain.inject` and `Route.emit_spilled`. `worker` is for a record that names none."""
@@ -146,8 +146,14 @@ class HubConnection:
     @property
     def worker(self) -> str: ...
     def max_record_bytes(self) -> int: ...
-    def positions(self) -> tuple[int, int]:
-        """Bytes that the hub has written out and released, and bytes published. Wakes the hub."""
+    def positions(self, ring: Mapping = ..., /) -> tuple[int, int]:
+        """Bytes that the hub has written out and released, and bytes published, by default in this ring.
+
+        Wakes the hub.
+        """
+
+    def recent(self, hub: str, pid: int, line_format: bytes, /) -> str:
+        """The last few records that are still in the rings of that process."""
 
 @disjoint_base
 class Route:

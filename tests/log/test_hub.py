@@ -85,13 +85,14 @@ def test_the_newest_open_hub_gets_the_records(log, first_closed):
 @pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("raise KeyError", 1)])
 def test_a_hub_that_is_never_closed_closes_at_exit(box, ending, status):
     program = box.start(f"""
-        say(pb.LogHub([pb.FileSink("run.log")]).start().name)
+        say(pb.LogHub([pb.JsonSink("run.jsonl")]).start().name)
         log.info("last words")
         {ending}
     """)
     hub = program.hear()
     program.finish(status)
-    assert messages(box / "run.log") == ["last words"]
+    uncaught = ["the process ended with an uncaught KeyError"] if status else []
+    assert messages(box / "run.jsonl") == ["last words", *uncaught]
     assert box.segments(hub) == []
 
 
