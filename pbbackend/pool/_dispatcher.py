@@ -8,7 +8,7 @@ from typing import Any
 
 from pbbackend._util.deadline import Deadline
 from pbbackend.log.routing import PoolHub
-from pbbackend.pool._call import COPY_THREAD, BlockingCall
+from pbbackend.pool._call import BlockingCall
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._exchange import Exchange
 from pbbackend.pool._future import FutureCall, FutureContext
@@ -53,8 +53,11 @@ class Dispatcher:
                 else:
                     call.wait()
         except BaseException:
-            if call.owner != COPY_THREAD:
-                self.table.abandon(call, InterruptedError())
+            try:
+                self.table.leave(call)
+            except BaseException:  # Ctrl-C during the clearing up after an error, or after another Ctrl-C.
+                self.table.leave(call)
+                raise
             raise
         if call.error is None:
             return call.result
@@ -76,13 +79,19 @@ class Dispatcher:
                     return future
                 call.owner = thread
                 call.mark_running()
-            self._exchange.send(call, False)
-        except BaseException as error:
-            is_sending = call.owner == thread
-            if is_sending or call.stub is None:
-                self.table.abandon(call, error if is_sending else InterruptedError())
-            if not (is_sending and isinstance(error, Exception)):  # The future has a failure to send.
+            try:
+                self._exchange.send(call, False)
+            except Exception as error:
+                if call.owner != thread:
+                    raise
+                self.table.abandon(call, error)  # The future has a failure to send.
+        except BaseException:
+            try:
+                self.table.leave(call)
+            except BaseException:
+                self.table.leave(call)
                 raise
+            raise
         return future
 
     def mute_deaths(self) -> None:
@@ -104,12 +113,12 @@ class Dispatcher:
             self._supervisor.stop(deadline := Deadline(0))
             raise
         finally:
-            atexit.unregister(self.close_at_once)
             rest = Deadline(max(deadline.left_s, _LEAST_JOIN_S))
             for threads in self._copy_threads, self._futures.closing_thread, self._futures.callback_thread:
                 threads.close(rest)
             if self._own_hub is not None:
                 self._own_hub.close(timeout_s=max(deadline.left_s, _QUICK_CLOSE_S))
+            atexit.unregister(self.close_at_once)
 
     def close_at_once(self) -> None:
         """Kills the stubs that are busy, and gives the others a moment to finalize."""

@@ -11,7 +11,7 @@ from functools import partial
 from pbbackend._util.raised import Raised
 from pbbackend.errors import IpcError, StubError
 from pbbackend.pool import messages
-from pbbackend.pool._call import COPY_THREAD, IO_LOOP, PendingCall
+from pbbackend.pool._call import COPY_THREAD, IO_LOOP, NO_THREAD_YET, PendingCall
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._job_threads import JobThreads
 from pbbackend.pool._stub import Stub
@@ -70,10 +70,17 @@ class Exchange:
     def send_soon(self, call: PendingCall) -> None:
         """Returns at once, on any thread. Needs the table's lock."""
         if call.request.is_slow_to_copy:
-            call.owner = COPY_THREAD
-            self._copy_threads.run(partial(self._or_abandon, self.send, call, True))
+            call.owner = NO_THREAD_YET
+            self._copy_threads.run(partial(self._send_on_copy_thread, call))
         else:
             self._loop.post(partial(self._send_on_loop, call, call.id))
+
+    def _send_on_copy_thread(self, call: PendingCall) -> None:
+        with self._table.lock:
+            if call.owner != NO_THREAD_YET:  # Its caller was interrupted, and has withdrawn it.
+                return
+            call.owner = COPY_THREAD
+        self._or_abandon(self.send, call, True)
 
     def _send_on_loop(self, call: PendingCall, call_id: int) -> None:
         if call.stub is not None and call.id == call_id:  # Or its stub has died since, and it is in the queue again.

@@ -44,8 +44,8 @@ class FutureCall(PendingCall):
     def finish(self, result: object = None, error: BaseException | None = None) -> None:
         if self.is_finished:
             return
-        self.is_finished, self.request = True, NO_REQUEST
         future = self._future
+        self.is_finished, self.request = True, NO_REQUEST
         del self._future  # An error's traceback may refer to this call.
         future.leave_queue()
         if self._context.table.is_open:

@@ -74,7 +74,11 @@ class StubPool:
 
     def start(self) -> Self:
         """Returns once every stub has initialized. If one cannot, raises StubDied and leaves nothing running."""
-        self._wait_until_started(self._launch())
+        try:
+            self._launch().table.wait_until_started()
+        except BaseException:
+            self._close_at_once()
+            raise
         return self
 
     def _launch(self) -> Dispatcher:

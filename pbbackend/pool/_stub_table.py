@@ -7,7 +7,7 @@ from collections import OrderedDict
 
 from pbbackend._util.deadline import Deadline
 from pbbackend.errors import PoolClosed, PoolFull, StubDied, StubTimeout
-from pbbackend.pool._call import IO_LOOP, PendingCall
+from pbbackend.pool._call import COPY_THREAD, IO_LOOP, PendingCall
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._health import Health
 from pbbackend.pool._slot import Slot
@@ -20,10 +20,11 @@ _SERVING, _REMOVED = Phase.SERVING, Phase.REMOVED  # Looking up an enum's member
 
 
 class StubTable:
-    """A stub is idle only while no call waits, so nothing overtakes the queue.
+    """A new call gets a stub only while no call waits, so nothing overtakes the queue.
 
     A stub is busy exactly while its `call` is set. No list of idle stubs has to agree with that, so a caller's thread
     takes a stub in one step and frees it in one, and `abandon` can clear up wherever that thread was interrupted.
+    Signal handlers raise only on the main thread, so that thread leaves every call but its own to the I/O loop.
     """
 
     def __init__(self, slots: list[Slot], loop: EventLoop) -> None:
@@ -34,6 +35,7 @@ class StubTable:
         self.is_open = True  # To new calls.
         self.is_closing = False  # No call starts any more, and no stub.
         self._loop = loop
+        self._main_thread = threading.main_thread().ident
         self._queue: OrderedDict[PendingCall, None] = OrderedDict()
         self._last_call_id = 0
         self._last_used: Stub | None = None
@@ -53,7 +55,7 @@ class StubTable:
             if stub is not None and not self._queue:
                 self._assign(call, stub)
                 return True
-            if max_queue is not None and len(self._queue) >= max_queue and not self._has_failed():
+            if max_queue is not None and len(self._queue) >= max_queue and self._is_full(max_queue):
                 raise PoolFull(
                     f"no stub is free and {len(self._queue):,} calls are waiting, with max_queue={max_queue}: "
                     "try again later, or give the pool more stubs"
@@ -72,11 +74,9 @@ class StubTable:
         if (stub := call.stub) is None:
             self._queue.pop(call, None)
         else:
-            if stub.call is call:
-                stub.call = None
-            call.stub, call.owner, self._last_used = None, IO_LOOP, stub
             if stub.phase is _REMOVED:
                 self._close_stub(stub)
+            stub.call, call.stub, call.owner, self._last_used = None, None, IO_LOOP, stub
         if self._queue:
             self.serve_queue()
         if not self.is_open:
@@ -100,12 +100,23 @@ class StubTable:
     def abandon(self, call: PendingCall, error: BaseException) -> None:
         """Ends a call that met an exception at any step. If its stub may be at work on it, that stub is replaced."""
         with self.lock:
-            if call.is_unanswered and call.stub is not None:
+            if call.stub is not None and call.is_unanswered:
                 call.is_abandoned = True
                 call.finish(error=error)
                 self.hand_over(call)
-            else:
-                self.finish(call, error=error)
+                return
+            if call.stub is not None and call.owner == threading.get_ident():
+                call.stub.channel.discard_received()
+            self.finish(call, error=error)
+
+    def leave(self, call: PendingCall) -> None:
+        """For the thread that made the call, after an interrupt at any step. It may be repeated."""
+        with self.lock:
+            if call.owner == IO_LOOP and call.stub is not None and not call.blocked_thread:
+                self.hand_over(call)  # A future's call goes on. The interrupt may have cut its hand-over short.
+            elif call.owner != COPY_THREAD:
+                self.abandon(call, InterruptedError())
+            self._loop.check_at(0)  # For whatever else the interrupt kept this thread from asking of the loop.
 
     def end_call_of_dead(self, stub: Stub) -> None:
         """Fails the call of a stub that is dead or being killed, or retries it if it never ran. Needs the lock."""
@@ -127,22 +138,38 @@ class StubTable:
 
     def serve_queue(self) -> None:
         """Starts the calls that can start, and refuses those that never will. Needs the lock."""
+        if threading.get_ident() == self._main_thread:
+            if self.is_closing or self._idle_stub() is not None:
+                self._loop.post(self._serve_queue_on_loop)
+            return
         while self._queue and not self.is_closing and (stub := self._idle_stub()) is not None:
             call, _ = self._queue.popitem(last=False)
             self._assign(call, stub)
             call.start()
         if self._queue and (self.is_closing or self._has_failed()):
-            *_, last = self.slots.values()
-            reason = f"every stub has used up its restarts. The last: {last.last_death}"
             for call in list(self._queue):
-                self._refuse(call, PoolClosed(_CLOSED_FIRST) if self.is_closing else StubDied(reason, stub=last.name))
+                self._refuse(call, self._refusal())
+
+    def _serve_queue_on_loop(self) -> None:
+        with self.lock:
+            self.serve_queue()
+
+    def _refusal(self) -> Exception:
+        if self.is_closing:
+            return PoolClosed(_CLOSED_FIRST)
+        *_, last = self.slots.values()
+        return StubDied(f"every stub has used up its restarts. The last: {last.last_death}", stub=last.name)
+
+    def _is_full(self, max_queue: int) -> bool:
+        """Calls that the I/O loop is about to give an idle stub do not count."""
+        return len(self._queue) - sum(map(_is_idle, self.stubs)) >= max_queue and not self._has_failed()
 
     def _idle_stub(self) -> Stub | None:
         stub = self._last_used  # It has the warmest caches.
-        if stub is not None and stub.call is None and stub.phase is _SERVING:
+        if stub is not None and _is_idle(stub):
             return stub
         for stub in self.stubs:
-            if stub.call is None and stub.phase is _SERVING:
+            if stub.call is None and _is_idle(stub):
                 return stub
         return None
 
@@ -153,6 +180,9 @@ class StubTable:
         call.owner = call.blocked_thread or IO_LOOP  # Last, because a blocked caller reads it without the lock.
 
     def _enqueue(self, call: PendingCall, *, is_next: bool) -> None:
+        if self.is_closing or self._has_failed():
+            self._refuse(call, self._refusal())
+            return
         self._queue[call] = None
         if is_next:
             self._queue.move_to_end(call, last=False)
@@ -193,7 +223,6 @@ class StubTable:
     def _close_stub(self, stub: Stub) -> None:
         stub.channel.close()
         self.stubs = [other for other in self.stubs if other is not stub]
-        self._last_used = None
 
     # For whoever starts, watches or closes the pool.
 
@@ -244,6 +273,10 @@ class StubTable:
             self.is_open, self.is_closing = False, True
             self.serve_queue()
             self.changed.notify_all()
+
+
+def _is_idle(stub: Stub) -> bool:
+    return stub.call is None and stub.phase is _SERVING
 
 
 def _needs(call: PendingCall, thread: int) -> bool:

@@ -63,6 +63,9 @@ class Supervisor:
         except RuntimeError:
             self._logs.close()
             raise
+        except BaseException:  # Ctrl-C. If the thread has started, it ends what it has started.
+            self._ask_to_stop(Deadline(0))
+            raise
 
     # On any thread.
 
@@ -77,13 +80,17 @@ class Supervisor:
     def stop(self, deadline: Deadline) -> None:
         """Lets stubs finalize until the deadline, kills the rest, and returns when every process is gone."""
         with self._table.lock:
+            self._ask_to_stop(deadline)
+            # Unlike a join, this lets go of the lock even if a signal handler came here from under it.
+            self._table.changed.wait_for(lambda: self._has_stopped)
+        self._thread.join()
+
+    def _ask_to_stop(self, deadline: Deadline) -> None:
+        with self._table.lock:
             self._table.close()
             if self._stop_deadline is None or deadline.left_s < self._stop_deadline.left_s:
                 self._stop_deadline = deadline
             self._loop.check_at(0)
-            # Unlike a join, this lets go of the lock even if a signal handler came here from under it.
-            self._table.changed.wait_for(lambda: self._has_stopped)
-        self._thread.join()
 
     # The rest is on the I/O loop. First, what is due at a time.
 
@@ -109,6 +116,7 @@ class Supervisor:
     def _check(self, now: float) -> None:
         with self._table.lock:
             self._table.expire_queued_calls(now)
+            self._table.serve_queue()
             for stub in self._table.stubs:
                 if stub.call is not None and stub.call.owner == IO_LOOP:
                     self._check_call(stub, stub.call, now)

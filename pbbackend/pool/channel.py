@@ -245,6 +245,10 @@ class Channel:
         blocks = memoryview(bytearray(data[_HEADER_BYTES:message_at]))  # torch warns about read-only memory.
         return codec.unpack(data[message_at:], blocks, attachments=arenas)
 
+    def discard_received(self) -> None:
+        """In place of decoding the last frame, if no other is on its way."""
+        self._page[self._theirs_unread] = 0
+
     def was_taken(self, call_id: int) -> bool:
         """If not, and the stub is dead, the call has had no effect. Ids must rise in the order that calls are sent."""
         return self._page[_LAST_TAKEN] >= call_id
