@@ -61,6 +61,7 @@ class _ForkServer:
                     return
                 else:
                     self._reap()
+                    self._report_suspensions()
 
     def _send(self, message: messages.Message) -> None:
         channel.send_small(self._parent, message)
@@ -116,6 +117,12 @@ class _ForkServer:
                 _, status = os.waitpid(ended.si_pid, 0)
                 if name is not None:
                     self._send(messages.Exited(name, os.waitstatus_to_exitcode(status)))
+
+    def _report_suspensions(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while changed := os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WCONTINUED | os.WNOHANG):
+                if (name := self._stubs.get(changed.si_pid)) is not None:
+                    self._send(messages.Suspended(name, changed.si_code == os.CLD_STOPPED))
 
     def end_descendants(self) -> None:
         for pid in self._stubs:

@@ -2,11 +2,11 @@
 
 import math
 import queue
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pbbackend._core import native
+from pbbackend._util.deadline import running_time
 from pbbackend.errors import BadValue, StubTimeout
 from pbbackend.pool import messages
 from pbbackend.pool._stub import Stub
@@ -30,7 +30,7 @@ class PendingCall:
         if timeout_s is not None:
             if not isinstance(timeout_s, _NUMBERS) or math.isnan(timeout_s):
                 raise BadValue(f"timeout_s is {timeout_s!r}, but must be a number of seconds or None")
-            self.ends_at = time.monotonic() + timeout_s
+            self.ends_at = running_time() + timeout_s
         self.method = method
         self.timeout_s = timeout_s
         self.fields: dict[str, object] = _get_fields() or {}

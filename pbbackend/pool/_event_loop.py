@@ -5,14 +5,16 @@ import math
 import os
 import select
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from pbbackend._util.deadline import POLL_S, running_time, watching
+
 Job = Callable[[], object]
 
 _ONCE = select.EPOLLIN | select.EPOLLONESHOT
+_LONGEST_TIMER_S = 5.0  # While a timer is set the loop polls, so one that is not needed any more must run out soon.
 
 
 class EventLoop:
@@ -25,7 +27,7 @@ class EventLoop:
             undo.pop_all()
         self._on_readable: dict[int, Job] = {}
         self._jobs: deque[Job] = deque()
-        self._check_at = 0.0
+        self.next_check_at = 0.0  # Only the loop's thread changes it.
         self._thread = 0
         self._is_stopped = False
         self.watch(self._wake_fd, partial(os.eventfd_read, self._wake_fd))
@@ -51,28 +53,36 @@ class EventLoop:
                 os.eventfd_write(self._wake_fd, 1)
 
     def check_at(self, when: float) -> None:
-        """Asks for a check at this `time.monotonic()` or sooner. A check must ask again for what is not yet due."""
-        if when < self._check_at:
+        """Asks for a check at this `running_time()` or sooner. A check must ask again for what is not yet due."""
+        if when < self.next_check_at:
             if threading.get_ident() == self._thread:
-                self._check_at = when
+                self.next_check_at = min(when, running_time() + _LONGEST_TIMER_S)
             else:
                 self.post(partial(self.check_at, when))
 
-    def run(self, check: Callable[[float], object] = lambda _: None) -> None:
+    def run(self, check: Callable[[float], object]) -> None:
         """Until `stop`. `check` gets a time from before the last poll, so a reply that came in time is never late."""
         self._thread = threading.get_ident()
-        watched = self._on_readable
         while not self._is_stopped:
-            now = time.monotonic()
-            wait_s = self._check_at - now
-            for fd, _ in self._epoll.poll(-1 if wait_s == math.inf else min(max(wait_s, 0), 3600), 64):
-                if fd in watched:  # An earlier event may have closed it.
-                    watched[fd]()
-            if self._check_at <= now:
-                self._check_at = math.inf
-                check(now)
-            if self._jobs:
+            if self.next_check_at == math.inf:
+                self._poll(-1)
                 self.run_jobs()
+                continue
+            with watching():
+                while self.next_check_at < math.inf and not self._is_stopped:
+                    now = running_time()
+                    wait_s = self.next_check_at - now
+                    self._poll(POLL_S if wait_s > POLL_S else max(wait_s, 0))
+                    if self.next_check_at <= now:
+                        self.next_check_at = math.inf
+                        check(now)
+                    self.run_jobs()
+
+    def _poll(self, wait_s: float) -> None:
+        watched = self._on_readable
+        for fd, _ in self._epoll.poll(wait_s, 64):
+            if fd in watched:  # An earlier event may have closed it.
+                watched[fd]()
 
     def run_jobs(self) -> None:
         while self._jobs:

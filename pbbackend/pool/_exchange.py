@@ -4,10 +4,10 @@ The I/O loop does both, unless another thread would only be waiting for it, or a
 thread then owns the call, and hands it over to the loop at anything but a reply in time.
 """
 
-import time
 from collections.abc import Callable
 from functools import partial
 
+from pbbackend._util.deadline import running_time
 from pbbackend._util.raised import Raised
 from pbbackend.errors import IpcError, StubError
 from pbbackend.pool import messages
@@ -34,10 +34,13 @@ class Exchange:
         channel, now = stub.channel, 0.0
         encoded = channel.encode(call.request, call.id)
         if call.timeout_s is not None:
-            if (now := time.monotonic()) >= call.ends_at:
+            if (now := running_time()) >= call.ends_at:
                 self._table.finish(call, error=call.never_started())
                 return
             call.kill_at = now + call.timeout_s
+            if and_receive and call.kill_at < self._loop.next_check_at:
+                with self._table.lock:
+                    self._loop.check_at(call.kill_at)  # The loop notices a suspension only while it has a timer.
         call.is_unanswered = True
         try:
             channel.send(encoded)

@@ -5,11 +5,13 @@ import dataclasses
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from pbbackend._util.deadline import Deadline
 from pbbackend.log import Sink
 from pbbackend.pool import channel
 from pbbackend.pool._output import Output
@@ -57,8 +59,13 @@ class ForkServer:
         self.is_ready = False
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+        self.resume()
         with contextlib.suppress(channel.Closed):  # `receive` reports its death.
             channel.send_small(self.socket, message, fds)
+
+    def resume(self) -> None:
+        """If a signal has stopped it, no stub could be started, killed or reaped."""
+        self._process.send_signal(signal.SIGCONT)
 
     def receive(self) -> Message:
         """Raises Closed if it has died."""
@@ -68,8 +75,13 @@ class ForkServer:
         """Ends the process, which ends every descendant that is left. Returns its exit code. `output` stays open."""
         if self.is_ready:
             self._process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_EXIT_WAIT_S)
+            self.resume()
+            Deadline(_EXIT_WAIT_S).wait(self._has_ended)
         self._process.kill()
         self.socket.close()
         return self._process.wait()
+
+    def _has_ended(self, wait_s: float) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(wait_s)
+        return self._process.returncode is not None

@@ -52,4 +52,4 @@ class JobThreads:
             self._jobs.put(None)
         for thread in self._threads:
             if thread is not threading.current_thread():  # A future's callback may close the pool.
-                thread.join(deadline.left_s)
+                deadline.join(thread)

@@ -50,7 +50,7 @@ class LogThread:
     def _run(self) -> None:
         while True:
             try:
-                self._loop.run()
+                self._loop.run(lambda _: None)
                 return
             except Exception:  # It must go on, because restarts and `close` wait for its reports.
                 self.log.exception("the pool could not log a stub's output or death")

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
+from pbbackend._util.deadline import running_time
 from pbbackend.errors import StubError
 from pbbackend.pool._health import State, StubHealth
 from pbbackend.pool._stub import Phase, Stub
@@ -34,7 +35,7 @@ class Slot:
     def count_death(self) -> float | None:
         """Returns the seconds to wait before the next start, or None for never."""
         if (stub := self.stub) is not None:
-            if stub.has_answered or time.monotonic() - stub.ready_at > _STABLE_AFTER_S:
+            if stub.has_answered or running_time() - stub.ready_at > _STABLE_AFTER_S:
                 self.deaths_in_a_row = 0
             if stub.kill_reason is not None:  # A stub that the pool killed does not count.
                 return 0.0

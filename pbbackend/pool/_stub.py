@@ -35,6 +35,7 @@ class Stub:
         self.phase = Phase.STARTING
         self.call: PendingCall | None = None
         self.has_answered = False
+        self.is_suspended = False  # By SIGSTOP or the like. It is given no call meanwhile.
         self.pid: int | None = None
         self.ready_at = math.inf
         self.signal_at = math.inf

@@ -50,7 +50,7 @@ class StubTable:
             if not self.is_open:
                 raise PoolClosed("the pool is closed")
             stub = self._last_used
-            if stub is None or stub.call is not None or stub.phase is not _SERVING:
+            if stub is None or stub.call is not None or stub.phase is not _SERVING or stub.is_suspended:
                 stub = self._idle_stub()
             if stub is not None and not self._queue:
                 self._assign(call, stub)
@@ -252,6 +252,7 @@ class StubTable:
         with self.lock:
             self.is_open = False
             self._closing_threads.add(thread)
+            self._loop.check_at(0)
             for call in [call for call in self._queue if call.blocked_thread == thread]:
                 self._refuse(call, PoolClosed(_CLOSED_FIRST))
             return [stub for stub in self.stubs if stub.call is not None and _needs(stub.call, thread)]
@@ -263,9 +264,11 @@ class StubTable:
         def has_untaken_call(stub: Stub) -> bool:
             return stub.call is not None and not _needs(stub.call, thread) and not stub.channel.was_taken(stub.call.id)
 
-        with self.lock:
-            while (self._queue or any(map(has_untaken_call, self.stubs))) and not deadline.passed:
-                self.changed.wait(min(deadline.left_s, _POLL_S))  # A stub takes a call without notifying us, so poll.
+        def are_all_taken() -> bool:
+            return not self._queue and not any(map(has_untaken_call, self.stubs))
+
+        with self.lock:  # A stub takes a call without notifying us, so poll.
+            deadline.wait(lambda wait_s: self.changed.wait_for(are_all_taken, min(wait_s, _POLL_S)))
 
     def close(self) -> None:
         """Refuses the calls that still wait."""
@@ -276,7 +279,7 @@ class StubTable:
 
 
 def _is_idle(stub: Stub) -> bool:
-    return stub.call is None and stub.phase is _SERVING
+    return stub.call is None and stub.phase is _SERVING and not stub.is_suspended
 
 
 def _needs(call: PendingCall, thread: int) -> bool:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from pbbackend._util.deadline import Deadline
+from pbbackend._util.deadline import Deadline, running_time
 from pbbackend._util.raised import Raised
 from pbbackend.errors import StubDied, StubTimeout
 from pbbackend.log.routing import PoolHub
@@ -120,6 +120,10 @@ class Supervisor:
             for stub in self._table.stubs:
                 if stub.call is not None and stub.call.owner == IO_LOOP:
                     self._check_call(stub, stub.call, now)
+                elif stub.call is not None and stub.call.kill_at > now:
+                    self._loop.check_at(stub.call.kill_at)  # The loop notices a suspension only while it has a timer.
+        if not self._table.is_open:
+            self._resume_stopped()
         for slot in self._table.slots.values():
             if slot.stub is not None and self._is_due(slot.stub.signal_at, now):
                 self._send_next_signal(slot.stub)
@@ -149,6 +153,14 @@ class Supervisor:
         if self._is_due(stub.fail_call_at, now):
             self._table.end_call_of_dead(stub)
 
+    def _resume_stopped(self) -> None:
+        """A process that a signal has stopped would hold up closing until its deadline."""
+        if (server := self._starter.fork_server) is not None:
+            server.resume()
+        for slot in self._table.slots.values():
+            if slot.stub is not None and slot.stub.is_suspended:
+                self._signal(slot.stub, signal.SIGCONT)
+
     def _check_stop(self, deadline: Deadline) -> None:
         with self._table.lock:
             idle = [stub for stub in self._table.stubs if stub.phase is Phase.SERVING and stub.call is None]
@@ -162,7 +174,7 @@ class Supervisor:
             self._kill_all()
         if not stubs:
             self._loop.stop()
-        self._loop.check_at(time.monotonic() + min(deadline.left_s or _STOP_POLL_S, _STOP_POLL_S))
+        self._loop.check_at(running_time() + min(deadline.left_s or _STOP_POLL_S, _STOP_POLL_S))
 
     # Messages.
 
@@ -188,6 +200,10 @@ class Supervisor:
                     self._logs.follow(output)
             case messages.ForkFailed(name, reason):
                 self._on_death(self._table.slots[name], f"could not be forked: {reason}")
+            case messages.Suspended(name, is_suspended):
+                if (stub := self._table.slots[name].stub) is not None:
+                    stub.is_suspended = is_suspended
+                self._loop.check_at(0)
             case messages.Exited(name, code):
                 slot = self._table.slots[name]
                 if slot.stub is not None and code not in (-messages.STACK_SIGNAL, -signal.SIGKILL):
@@ -203,7 +219,7 @@ class Supervisor:
         except Closed:
             with self._table.lock:
                 if stub.phase is Phase.SERVING:
-                    stub.phase, stub.signal_at = Phase.DISCONNECTED, time.monotonic() + _EXIT_WAIT_S
+                    stub.phase, stub.signal_at = Phase.DISCONNECTED, running_time() + _EXIT_WAIT_S
                     self._loop.check_at(stub.signal_at)
 
     def _on_started(self, stub: Stub, message: messages.Message) -> None:
@@ -211,7 +227,7 @@ class Supervisor:
             stub.start_error = Raised(*message.raised)
             return
         with self._table.lock:
-            stub.ready_at = time.monotonic()
+            stub.ready_at = running_time()
             self._table.slots[stub.name].has_been_ready = True
             if stub.phase is Phase.STARTING:
                 stub.phase = Phase.SERVING
@@ -225,7 +241,7 @@ class Supervisor:
         with self._table.lock:
             if stub.phase not in (Phase.SERVING, Phase.DISCONNECTED):
                 return
-            now = time.monotonic()
+            now = running_time()
             stub.phase, stub.kill_reason = Phase.KILLED, reason
             stub.signal_at, stub.fail_call_at = now + _STACK_WAIT_S, now + _REPORT_WAIT_S
         self._loop.check_at(stub.signal_at)
@@ -268,7 +284,7 @@ class Supervisor:
             slot.start_at, was_stopping = math.inf, False
             if (stub := slot.stub) is not None:
                 was_stopping, stub.phase = stub.phase is Phase.STOPPING, Phase.EXITED
-                stub.fail_call_at = min(stub.fail_call_at, time.monotonic() + _REPORT_WAIT_S)
+                stub.fail_call_at = min(stub.fail_call_at, running_time() + _REPORT_WAIT_S)
                 self._loop.check_at(stub.fail_call_at)
         if stub is not None:
             self._read_stub(stub)  # It may have answered just before it died.
@@ -280,7 +296,7 @@ class Supervisor:
             stub, slot.stub = slot.stub, None
             slot.empty_since, slot.has_failed = time.monotonic(), death.restart_in_s is None
             if death.restart_in_s is not None:
-                slot.start_at = slot.empty_since + death.restart_in_s
+                slot.start_at = running_time() + death.restart_in_s
             if not death.is_clean:
                 raised = None if stub is None else stub.start_error
                 slot.last_death = (

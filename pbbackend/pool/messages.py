@@ -129,3 +129,11 @@ class ForkFailed(NamedTuple):
 class Exited(NamedTuple):
     stub: str
     exit_code: int  # Negative for a signal.
+
+
+@kind(100)
+class Suspended(NamedTuple):
+    """A signal has stopped the stub, or has continued it."""
+
+    stub: str
+    is_suspended: bool

@@ -10,7 +10,7 @@ import pytest
 
 import pbbackend as pb
 from support.logs import until
-from support.pools import WORKER_FILE, descendants, descriptors, line_of, parent_of, state_of, taking_at_least
+from support.pools import WORKER_FILE, descendants, descriptors, line_of, parent_of, taking_at_least
 
 CAUSES = {
     "SIGKILL": "was killed by SIGKILL",
@@ -109,10 +109,8 @@ def test_other_stubs_serve_after_one_is_given_up(rig):
 
 @pytest.mark.parametrize("way", ["call", "submit"])
 @pytest.mark.parametrize("value", [1, bytes(1 << 20)], ids=["small", "large"])
-def test_call_that_a_dead_stub_never_saw_goes_to_its_replacement(pool, way, value):
-    pid = pool.call("pid")
-    os.kill(pid, signal.SIGSTOP)
-    until(lambda: state_of(pid) == "T")
+def test_call_that_a_dead_stub_never_saw_goes_to_its_replacement(rig, pool, way, value):
+    pid = rig.hang_next_stub(pool)
     with ThreadPoolExecutor(1) as thread:
         first = thread.submit(pool.call, "note", value) if way == "call" else pool.submit("note", value)
         until(lambda: pool.health().stubs[0].state == "busy")

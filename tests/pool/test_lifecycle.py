@@ -8,7 +8,7 @@ import pytest
 
 import pbbackend as pb
 from support.logs import WAIT_S, until
-from support.pools import descendants, parent_of, state_of, taking_at_least
+from support.pools import descendants, parent_of, taking_at_least
 
 
 def states(pool):
@@ -172,9 +172,7 @@ def test_hub_and_eight_idle_stubs_use_under_one_percent_of_a_core(rig):
 
 def test_a_drain_gives_a_call_that_its_dead_stub_never_took_to_another(rig):
     pool = rig.start(stubs=2)
-    next_pid = pool.call("pid")  # The stub that was used last is used next.
-    os.kill(next_pid, signal.SIGSTOP)
-    until(lambda: state_of(next_pid) == "T")
+    next_pid = rig.hang_next_stub(pool)
     future = pool.submit("pid")
     with ThreadPoolExecutor(1) as threads:
         closing = threads.submit(pool.close)

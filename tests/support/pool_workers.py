@@ -157,6 +157,11 @@ class Worker:
         signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
         return os.getpid()
 
+    def hang_on_signal(self):
+        """After SIGUSR1 it takes no call, though it looks idle."""
+        signal.signal(signal.SIGUSR1, lambda *_: self.hold("hanging"))
+        return os.getpid()
+
     def leave_a_file_open(self):
         self.file = (self.folder / "open-file").open("w")
         self.file.write("buffered")

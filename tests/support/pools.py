@@ -98,6 +98,13 @@ class Rig:
         self.announced(name)
         return future
 
+    def hang_next_stub(self, pool: pb.StubPool) -> int:
+        """The stub that is sent the next call will never take it. Returns its process's id."""
+        pid = pool.call("hang_on_signal")  # The stub that was used last is used next.
+        until(lambda: state_of(pid) == "S")
+        os.kill(pid, signal.SIGUSR1)
+        return self.announced("hanging")
+
     def release(self, name: str = "held") -> None:
         self.create(f"{name}.go")
 
