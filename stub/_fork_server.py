@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
+from pbbackend._util.raised import is_a_shortage
 from pbbackend.pool import channel, messages
 
 from . import _kernel, _worker
@@ -69,7 +70,9 @@ class _ForkServer:
     def _handle_request(self) -> None:
         message, fds = channel.receive_small(self._parent)
         match message:
-            case messages.Fork(name):
+            case messages.Fork(name) if fds is None:
+                self._send(messages.ForkFailed(name, "the fork server has too many open files"))
+            case messages.Fork(name) if fds is not None:
                 self._fork(name, fds)
             case messages.SendSignal(name, number):
                 for pid, stub in self._stubs.items():  # Not yet reaped, so the pid is still theirs.
@@ -102,7 +105,8 @@ class _ForkServer:
             os.close(self._signals)
             os.close(self._signal_writer)
             status = _worker.main(name, fds, hub=self._hub)
-        except BaseException:
+        except BaseException as error:
+            status = messages.SHORTAGE_STATUS if is_a_shortage(error) else 1
             os.write(2, traceback.format_exc().encode(errors="backslashreplace"))
         finally:
             os._exit(status)

@@ -16,7 +16,7 @@ from typing import Any
 import pbbackend as pb
 from pbbackend._core import native
 from pbbackend._util import user_code
-from pbbackend._util.raised import Raised
+from pbbackend._util.raised import Raised, is_a_shortage
 from pbbackend.errors import BadType, BadValue
 from pbbackend.log.fields import replace_fields
 from pbbackend.log.routing import join_hub
@@ -53,9 +53,11 @@ def main(name: str, fds: Sequence[int], *, hub: str) -> int:
         worker = _Worker(setup.target)
         worker.call_if_defined("initialize", setup.args)
     except BaseException as error:
-        log.error("cannot start the worker", exc_info=error)
+        is_shortage = is_a_shortage(error)
+        if not is_shortage:  # The pool logs a shortage once, however often it tries.
+            log.error("cannot start the worker", exc_info=error)
         channel.send(channel.encode(_failure(error)))
-        return 1
+        return messages.SHORTAGE_STATUS if is_shortage else 1
     del setup
     capture.flush()
     with contextlib.suppress(Closed):

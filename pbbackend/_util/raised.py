@@ -1,10 +1,13 @@
 """An exception in users' code, as data that can leave its process."""
 
+import errno
 from typing import NamedTuple, Self
 
 from pbbackend._util import user_code
 from pbbackend._util.text import format_exception, safely
 from pbbackend.errors import StubError
+
+_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS, errno.ENOSPC, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN}
 
 
 class Raised(NamedTuple):
@@ -29,3 +32,11 @@ class Raised(NamedTuple):
 
     def as_error(self, kind: type[StubError], message: str, *, stub: str = "") -> StubError:
         return kind(message, stub=stub, **self._asdict())
+
+
+def is_a_shortage(error: BaseException) -> bool:
+    """Whether it, or an error that led to it, is a lack of descriptors, space, memory or processes."""
+    chain = [error]
+    for link in chain:
+        chain += [other for other in (link.__cause__, link.__context__) if other is not None and other not in chain]
+    return any(isinstance(link, OSError) and link.errno in _SHORTAGES for link in chain)

@@ -48,7 +48,7 @@ class Death:
 
 
 def describe_death(
-    slot: Slot, cause: str, last_line_of: Output | None, *, was_stopping: bool, is_closing: bool
+    slot: Slot, cause: str, last_line_of: Output | None, *, was_stopping: bool, is_closing: bool, is_shortage: bool
 ) -> Death:
     """Also counts it against the slot's restarts."""
     stub = slot.stub
@@ -61,6 +61,9 @@ def describe_death(
     if is_closing:
         level = logging.WARNING if (was_stopping or call is not None) and not is_clean else None
         restart_in_s, plan = None, ""
+    elif is_shortage and slot.has_been_ready:
+        level = None if slot.shortages_in_a_row else logging.ERROR
+        restart_in_s, plan = slot.count_shortage(), "trying again until the shortage has passed"
     else:
         level, restart_in_s = logging.ERROR, slot.count_death()
         plan = _describe_restart(slot, restart_in_s)

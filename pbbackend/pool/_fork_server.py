@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import json
+import math
 import os
 import signal
 import subprocess
@@ -57,6 +58,7 @@ class ForkServer:
             self.output.pid = self._process.pid
             undo.pop_all()
         self.is_ready = False
+        self.ready_by = math.inf
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         self.resume()

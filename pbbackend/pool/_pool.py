@@ -1,5 +1,6 @@
 """StubPool: the public class, which checks its options and leaves the work to a Dispatcher."""
 
+import math
 import os
 import sys
 import threading
@@ -30,7 +31,8 @@ class StubPool:
     Stubs log to `hub`; by default, to wherever this process logs. They are forked from a clean process that has
     imported `preload` (by default numpy and torch, if this process has), use `threads` threads each for torch, and
     have `env` added to their environment. A stub that dies is replaced, up to `max_restarts` times in a row. Calls
-    get a stub in the order that they were made; while `max_queue` of them wait, another raises PoolFull.
+    get a stub in the order that they were made; while `max_queue` of them wait, another raises PoolFull. A stub
+    that takes more than `start_timeout_s` to import and initialize its worker is killed.
 
     Any thread may use it. `async with` starts and closes it without blocking the event loop.
     """
@@ -47,10 +49,13 @@ class StubPool:
         env: Mapping[str, str] | None = None,
         max_restarts: int = 5,
         max_queue: int | None = 10_000,
+        start_timeout_s: float | None = 1800.0,
     ) -> None:
         self._stubs = _count("stubs", usable_cpus() if stubs is None else stubs, least=1)
         self._max_restarts = _count("max_restarts", max_restarts, least=0)
         self._max_queue = None if max_queue is None else _count("max_queue", max_queue, least=0)
+        if start_timeout_s is not None and not (isinstance(start_timeout_s, int | float) and start_timeout_s > 0):
+            raise BadValue(f"start_timeout_s is {start_timeout_s!r}, but must be a number of seconds above 0, or None")
         if preload is None:
             preload = [name for name in ("numpy", "torch") if name in sys.modules]
         setup = messages.Setup(
@@ -62,6 +67,7 @@ class StubPool:
             setup=pack(messages.Setup, *setup),
             preload=[preload] if isinstance(preload, str) else list(preload),
             env=dict(env or {}),
+            start_timeout_s=math.inf if start_timeout_s is None else start_timeout_s,
         )
         for text in *self._settings.preload, *self._settings.env, *self._settings.env.values():
             if not isinstance(text, str):

@@ -1,5 +1,6 @@
 """A named position in a pool, which one stub after another fills, and the rule for when to restart it."""
 
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from pbbackend.pool._stub import Phase, Stub
 
 _FIRST_BACKOFF_S = 0.1
 _MAX_BACKOFF_S = 5.0
+_MAX_SHORTAGE_BACKOFF_S = 2.0
 _STABLE_AFTER_S = 60.0  # A stub that served this long was not in a crash loop.
 
 
@@ -27,6 +29,7 @@ class Slot:
     start_at: float = 0.0  # Infinite unless it is waiting to start a stub.
     empty_since: float = field(default_factory=time.monotonic)
     deaths_in_a_row: int = 0
+    shortages_in_a_row: int = 0  # Starts that failed for lack of descriptors, memory or processes.
     restarts: int = 0
     has_been_ready: bool = False
     has_failed: bool = False  # It gets no more stubs.
@@ -37,7 +40,7 @@ class Slot:
         if (stub := self.stub) is not None:
             if stub.has_answered or running_time() - stub.ready_at > _STABLE_AFTER_S:
                 self.deaths_in_a_row = 0
-            if stub.kill_reason is not None:  # A stub that the pool killed does not count.
+            if stub.kill_reason is not None and stub.ready_at < math.inf:  # Killed for a call, which does not count.
                 return 0.0
         self.deaths_in_a_row += 1
         if not self.has_been_ready or self.deaths_in_a_row > self.max_restarts:
@@ -45,6 +48,11 @@ class Slot:
         if self.deaths_in_a_row == 1:
             return 0.0
         return min(_FIRST_BACKOFF_S * 2.0 ** min(self.deaths_in_a_row - 2, 20), _MAX_BACKOFF_S)
+
+    def count_shortage(self) -> float:
+        """Returns the seconds to wait before the next start."""
+        self.shortages_in_a_row += 1
+        return min(_FIRST_BACKOFF_S * self.shortages_in_a_row, _MAX_SHORTAGE_BACKOFF_S)
 
     def health(self, *, is_closing: bool) -> StubHealth:
         stub = self.stub

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from pbbackend._util.deadline import Deadline
+from pbbackend._util.deadline import Deadline, running_time
 from pbbackend.errors import Error
 from pbbackend.pool import messages
 from pbbackend.pool._event_loop import EventLoop
@@ -24,6 +24,7 @@ class StubSettings:
     setup: Outgoing
     preload: Sequence[str]
     env: Mapping[str, str]
+    start_timeout_s: float
 
 
 class Starter:
@@ -36,7 +37,7 @@ class Starter:
         *,
         hub_name: str,
         on_fork_server_readable: Callable[[], None],
-        on_failure: Callable[[Slot, str], None],
+        on_failure: Callable[[Slot, Exception], None],
     ) -> None:
         self.fork_server: ForkServer | None = None
         self._table = table
@@ -55,8 +56,10 @@ class Starter:
             try:
                 self.fork_server = ForkServer(hub=self._hub_name, preload=preload, env=env, sink=self._logs.sink)
             except (OSError, ValueError, Error) as error:
-                self._on_failure(slot, f"could not be started: {error}")
+                self._on_failure(slot, error)
                 return
+            self.fork_server.ready_by = running_time() + self._settings.start_timeout_s
+            self._loop.check_at(self.fork_server.ready_by)
             self._loop.watch(self.fork_server.socket.fileno(), self._on_fork_server_readable)
             self._logs.follow(self.fork_server.output)
         elif self.fork_server.is_ready:
@@ -75,7 +78,7 @@ class Starter:
         except Exception as error:
             if stub is not None:
                 stub.discard()
-            self._loop.post(partial(self._on_failure, slot, f"could not be started: {error}"))
+            self._loop.post(partial(self._on_failure, slot, error))
         else:
             self._loop.post(partial(self._fork, slot, stub))
 
@@ -92,7 +95,7 @@ class Starter:
         try:
             self.fork_server.send(messages.Fork(stub.name), stub.child_fds)
         except OSError as error:
-            self._on_failure(slot, f"could not be started: {error}")
+            self._on_failure(slot, error)
         finally:
             stub.close_child_fds()
 

@@ -37,6 +37,7 @@ class Stub:
         self.has_answered = False
         self.is_suspended = False  # By SIGSTOP or the like. It is given no call meanwhile.
         self.pid: int | None = None
+        self.ready_by = math.inf  # When it is killed if it is still starting.
         self.ready_at = math.inf
         self.signal_at = math.inf
         self.fail_call_at = math.inf  # When its call stops waiting for the report of its death.

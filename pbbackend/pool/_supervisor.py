@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from pbbackend._util.deadline import Deadline, running_time
-from pbbackend._util.raised import Raised
+from pbbackend._util.raised import Raised, is_a_shortage
 from pbbackend.errors import StubDied, StubTimeout
 from pbbackend.log.routing import PoolHub
 from pbbackend.pool import messages
@@ -47,6 +47,7 @@ class Supervisor:
         self._exchange = exchange
         self._stop_deadline: Deadline | None = None
         self._has_stopped = False
+        self._start_timeout_s = settings.start_timeout_s
         self._logs = LogThread(hub)
         self._starter = Starter(
             table,
@@ -55,7 +56,7 @@ class Supervisor:
             settings,
             hub_name=hub.name,
             on_fork_server_readable=self._read_fork_server,
-            on_failure=self._on_death,
+            on_failure=self._on_start_failure,
         )
         self._thread = threading.Thread(target=self._run, name="pbbackend-pool", daemon=True)
         try:
@@ -124,6 +125,7 @@ class Supervisor:
                     self._loop.check_at(stub.call.kill_at)  # The loop notices a suspension only while it has a timer.
         if not self._table.is_open:
             self._resume_stopped()
+        self._check_starts(now)
         for slot in self._table.slots.values():
             if slot.stub is not None and self._is_due(slot.stub.signal_at, now):
                 self._send_next_signal(slot.stub)
@@ -152,6 +154,16 @@ class Supervisor:
                 self._kill(stub, call.missed_deadline())
         if self._is_due(stub.fail_call_at, now):
             self._table.end_call_of_dead(stub)
+
+    def _check_starts(self, now: float) -> None:
+        limit = f"took more than start_timeout_s={self._start_timeout_s:g}"
+        server = self._starter.fork_server
+        if server is not None and not server.is_ready and self._is_due(server.ready_by, now):
+            self._end_fork_server(has_died=False, cause=f"could not be started: importing `preload` {limit}")
+        for stub in self._table.stubs:
+            if stub.phase is Phase.STARTING and self._is_due(stub.ready_by, now):
+                stub.ready_by = math.inf
+                self._kill(stub, f"importing and initializing its worker {limit}")
 
     def _resume_stopped(self) -> None:
         """A process that a signal has stopped would hold up closing until its deadline."""
@@ -193,13 +205,14 @@ class Supervisor:
             case messages.Forked(name, pid):
                 stub = self._table.slots[name].stub
                 assert stub is not None
-                stub.pid = pid
+                stub.pid, stub.ready_by = pid, running_time() + self._start_timeout_s
+                self._loop.check_at(stub.ready_by)
                 self._loop.watch(stub.channel.socket.fileno(), partial(self._read_stub, stub), once=True)
                 for output in stub.outputs:
                     output.pid = pid
                     self._logs.follow(output)
             case messages.ForkFailed(name, reason):
-                self._on_death(self._table.slots[name], f"could not be forked: {reason}")
+                self._on_death(self._table.slots[name], f"could not be forked: {reason}", is_shortage=True)
             case messages.Suspended(name, is_suspended):
                 if (stub := self._table.slots[name].stub) is not None:
                     stub.is_suspended = is_suspended
@@ -208,7 +221,8 @@ class Supervisor:
                 slot = self._table.slots[name]
                 if slot.stub is not None and code not in (-messages.STACK_SIGNAL, -signal.SIGKILL):
                     slot.stub.kill_reason = None  # It died by itself first.
-                self._on_death(slot, describe_exit(code))
+                is_starting = slot.stub is not None and slot.stub.ready_at == math.inf
+                self._on_death(slot, describe_exit(code), is_shortage=is_starting and code == messages.SHORTAGE_STATUS)
 
     def _read_stub(self, stub: Stub) -> None:
         try:
@@ -227,8 +241,10 @@ class Supervisor:
             stub.start_error = Raised(*message.raised)
             return
         with self._table.lock:
-            stub.ready_at = running_time()
-            self._table.slots[stub.name].has_been_ready = True
+            if stub.phase is Phase.KILLED:
+                return
+            slot = self._table.slots[stub.name]
+            stub.ready_at, slot.has_been_ready, slot.shortages_in_a_row = running_time(), True, 0
             if stub.phase is Phase.STARTING:
                 stub.phase = Phase.SERVING
             self._table.serve_queue()
@@ -239,7 +255,7 @@ class Supervisor:
     def _kill(self, stub: Stub, reason: str) -> None:
         """Ends the stub with its stack in the log."""
         with self._table.lock:
-            if stub.phase not in (Phase.SERVING, Phase.DISCONNECTED):
+            if stub.phase not in (Phase.STARTING, Phase.SERVING, Phase.DISCONNECTED):
                 return
             now = running_time()
             stub.phase, stub.kill_reason = Phase.KILLED, reason
@@ -263,7 +279,7 @@ class Supervisor:
             stub.kill_reason = stub.kill_reason or _POOL_CLOSED
         self._end_fork_server(has_died=False)
 
-    def _end_fork_server(self, *, has_died: bool) -> None:
+    def _end_fork_server(self, *, has_died: bool, cause: str = "") -> None:
         if self._starter.fork_server is None:
             return
         code, output = self._starter.end_fork_server()
@@ -276,9 +292,15 @@ class Supervisor:
             elif (has_died or code) and stub.pid is not None:  # The code is 0 in a host that reaps every child itself.
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(stub.pid, signal.SIGKILL)  # The fork server had no chance to.
-            self._on_death(slot, f"ended with its fork server, which {describe_exit(code)}", output if code else None)
+            ended = f"ended with its fork server, which {describe_exit(code)}"
+            self._on_death(slot, cause or ended, output if code else None)
 
-    def _on_death(self, slot: Slot, cause: str, last_line_of: Output | None = None) -> None:
+    def _on_start_failure(self, slot: Slot, error: Exception) -> None:
+        self._on_death(slot, f"could not be started: {error}", is_shortage=is_a_shortage(error))
+
+    def _on_death(
+        self, slot: Slot, cause: str, last_line_of: Output | None = None, *, is_shortage: bool = False
+    ) -> None:
         """Has the death logged. Only then does its caller learn of it, and its slot become free."""
         with self._table.lock:
             slot.start_at, was_stopping = math.inf, False
@@ -288,7 +310,14 @@ class Supervisor:
                 self._loop.check_at(stub.fail_call_at)
         if stub is not None:
             self._read_stub(stub)  # It may have answered just before it died.
-        death = describe_death(slot, cause, last_line_of, was_stopping=was_stopping, is_closing=self._table.is_closing)
+        death = describe_death(
+            slot,
+            cause,
+            last_line_of,
+            was_stopping=was_stopping,
+            is_closing=self._table.is_closing,
+            is_shortage=is_shortage,
+        )
         self._logs.report(death, lambda report: self._loop.post(partial(self._on_death_logged, slot, death, report)))
 
     def _on_death_logged(self, slot: Slot, death: Death, report: str) -> None:

@@ -78,16 +78,15 @@ def send_small(sock: socket.socket, message: Message, fds: Sequence[int] = ()) -
         raise Closed from None
 
 
-def receive_small(sock: socket.socket) -> tuple[Message, Sequence[int]]:
-    """Blocks for what `send_small` sent. The descriptors are the caller's to close."""
+def receive_small(sock: socket.socket) -> tuple[Message, Sequence[int] | None]:
+    """Blocks for what `send_small` sent. The descriptors are the caller's to close, or None if there was no room."""
     try:
         data, control, flags, _ = sock.recvmsg(_FRAME_BYTES, _CONTROL_BYTES, _CLOSE_ON_EXEC)
     except ConnectionError:
         raise Closed from None
     if not data:
         raise Closed
-    if (fds := _descriptors(control, flags)) is None:
-        raise IpcError(_NO_ROOM)
+    fds = _descriptors(control, flags)
     number, *values = codec.unpack(data)
     return _new(KINDS[number], values), fds
 

@@ -3,12 +3,14 @@
 A kind of message is a named tuple with a number of its own. Its fields can hold whatever the codec can send.
 """
 
+import os
 import signal
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 STACK_SIGNAL = signal.SIGUSR2  # A stub answers it by printing every thread's stack and ending, even without the GIL.
+SHORTAGE_STATUS = os.EX_TEMPFAIL  # A stub exits with it if it could not start for lack of descriptors or memory.
 # Importing numpy or torch starts threads unless these are 1, and a process with threads is not safe to fork.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 

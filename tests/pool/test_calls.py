@@ -235,6 +235,7 @@ def test_each_stub_has_its_name_environment_and_random_numbers(rig):
     [
         ({"stubs": 0}, "stubs is 0"),
         ({"max_queue": -1}, "max_queue is -1"),
+        ({"start_timeout_s": 0}, "start_timeout_s is 0"),
         ({"threads": 1.5}, "threads is 1.5"),
         ({"env": {"A": 1}}, "only strings"),
         ({"hub": "name"}, "must be a LogHub"),

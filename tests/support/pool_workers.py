@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import ctypes
+import errno
 import itertools
 import logging
 import logging.handlers
@@ -47,6 +48,8 @@ def end(how):
         os.abort()
     if how == "exit":
         os._exit(0)
+    if how == "shortage":
+        raise OSError(errno.ENOSPC, "No space left on device")
     import no_such_module  # noqa: F401
 
 
