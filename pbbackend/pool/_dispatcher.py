@@ -46,7 +46,7 @@ class Dispatcher:
     def call(self, call: BlockingCall, max_queue: int | None) -> Any:
         thread = call.blocked_thread = threading.get_ident()
         try:
-            self.table.enter(call, max_queue)
+            self.table.enter(call, thread, max_queue)
             while not call.is_finished:
                 if call.owner == thread:
                     self._exchange.send(call, True)
@@ -72,12 +72,11 @@ class Dispatcher:
         thread = threading.get_ident()
         try:
             with self.table.lock:
-                if not self.table.enter(call, max_queue):
+                if not self.table.enter(call, thread, max_queue):
                     return future
                 if call.request.is_slow_to_copy:
                     call.start()
                     return future
-                call.owner = thread
                 call.mark_running()
             try:
                 self._exchange.send(call, False)

@@ -44,8 +44,8 @@ class StubTable:
 
     # For calls.
 
-    def enter(self, call: PendingCall, max_queue: int | None) -> bool:
-        """True if the call has a stub at once. Otherwise it is started or finished later, or already has been."""
+    def enter(self, call: PendingCall, thread: int, max_queue: int | None) -> bool:
+        """True if the call has a stub at once, and `thread` owns it. Otherwise it is queued, or has been refused."""
         with self.lock:
             if not self.is_open:
                 raise PoolClosed("the pool is closed")
@@ -53,7 +53,7 @@ class StubTable:
             if stub is None or stub.call is not None or stub.phase is not _SERVING or stub.is_suspended:
                 stub = self._idle_stub()
             if stub is not None and not self._queue:
-                self._assign(call, stub)
+                self._assign(call, stub, thread)
                 return True
             if max_queue is not None and len(self._queue) >= max_queue and self._is_full(max_queue):
                 raise PoolFull(
@@ -144,7 +144,7 @@ class StubTable:
             return
         while self._queue and not self.is_closing and (stub := self._idle_stub()) is not None:
             call, _ = self._queue.popitem(last=False)
-            self._assign(call, stub)
+            self._assign(call, stub, call.blocked_thread or IO_LOOP)
             call.start()
         if self._queue and (self.is_closing or self._has_failed()):
             for call in list(self._queue):
@@ -173,11 +173,11 @@ class StubTable:
                 return stub
         return None
 
-    def _assign(self, call: PendingCall, stub: Stub) -> None:
+    def _assign(self, call: PendingCall, stub: Stub, owner: int) -> None:
         call.started_at = time.monotonic()
         call.id = self._last_call_id = self._last_call_id + 1
         call.stub, stub.call = stub, call
-        call.owner = call.blocked_thread or IO_LOOP  # Last, because a blocked caller reads it without the lock.
+        call.owner = owner  # Last, because a blocked caller reads it without the lock.
 
     def _enqueue(self, call: PendingCall, *, is_next: bool) -> None:
         if self.is_closing or self._has_failed():
