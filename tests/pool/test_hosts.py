@@ -2,10 +2,12 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
 
 import pbbackend as pb
+from pbbackend._util import machine
 from support.logs import messages, until
 from support.pools import WORKER, WORKER_FILE, descendants, state_of
 
@@ -241,3 +243,21 @@ def test_stub_imports_its_parents_pbbackend_and_not_another_on_the_path(rig, mon
     monkeypatch.chdir(rig.folder)
     monkeypatch.syspath_prepend("")
     assert rig.start(env={"PYTHONPATH": str(rig.folder)}).call("evaluate", "pb.__file__") == pb.__file__
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "stubs"),
+    [
+        ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "max 100000"}, 1),
+        ("3:cpu,cpuacct:/a", {"cpu,cpuacct/cpu.cfs_quota_us": "900", "cpu,cpuacct/cpu.cfs_period_us": "1000"}, 1),
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 4096),
+    ],
+    ids=["an ancestor's", "version 1", "rounded up", "no quota"],
+)
+def test_default_number_of_stubs_follows_the_cpu_quota(tmp_path, monkeypatch, membership, files, stubs):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "ControlGroups", partial(machine.ControlGroups, tmp_path / "membership", tmp_path))
+    assert len(pb.StubPool(WORKER).health().stubs) == min(stubs, len(os.sched_getaffinity(0)))
