@@ -38,7 +38,7 @@ def main(name: str, fds: Sequence[int], *, hub: str) -> int:
         os.dup2(fd, standard_fd)
         os.close(fd)
     channel = Channel.attach(channel_fds)
-    os.environ["PBBACKEND_STUB"] = name
+    os.environ[messages.STUB_VARIABLE] = name
     faulthandler.enable(2)
     signal.signal(messages.STACK_SIGNAL, signal.SIG_DFL)
     faulthandler.register(messages.STACK_SIGNAL, 2, chain=True)
@@ -49,7 +49,7 @@ def main(name: str, fds: Sequence[int], *, hub: str) -> int:
         assert isinstance(setup, messages.Setup)
         join_hub(hub, worker=name)
         capture = Capture()
-        _set_up_libraries(setup.threads)
+        _set_up_libraries(setup)
         worker = _Worker(setup.target)
         worker.call_if_defined("initialize", setup.args)
     except BaseException as error:
@@ -74,14 +74,15 @@ def main(name: str, fds: Sequence[int], *, hub: str) -> int:
     return 0
 
 
-def _set_up_libraries(threads: int) -> None:
+def _set_up_libraries(setup: messages.Setup) -> None:
     """Sets their threads, and seeds them: a fork gives every stub the fork server's random state."""
-    os.environ.update(dict.fromkeys(messages.THREAD_VARIABLES, str(threads)))
+    os.environ.update(setup.thread_variables)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:
         sys.modules["torch"].manual_seed(random.getrandbits(63))
-        sys.modules["torch"].set_num_threads(threads)
+        if setup.torch_threads is not None:
+            sys.modules["torch"].set_num_threads(setup.torch_threads)
 
 
 class _Worker:

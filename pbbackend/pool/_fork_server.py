@@ -14,9 +14,9 @@ from pathlib import Path
 
 from pbbackend._util.deadline import Deadline
 from pbbackend.log import Sink
-from pbbackend.pool import channel
+from pbbackend.pool import _environment, channel
 from pbbackend.pool._output import Output
-from pbbackend.pool.messages import THREAD_VARIABLES, Launch, Message
+from pbbackend.pool.messages import Launch, Message
 
 _EXIT_WAIT_S = 2.0
 
@@ -40,7 +40,7 @@ class ForkServer:
             child_ends.callback(os.close, self.output.child_fd)
             launch = Launch(
                 package_folder=str(Path(__file__).parents[1]),
-                sys_path=[os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
+                sys_path=_environment.import_path(env),
                 parent_pid=os.getpid(),
                 socket_fd=theirs.fileno(),
                 hub=hub,
@@ -52,7 +52,7 @@ class ForkServer:
                 stdout=self.output.child_fd,
                 stderr=self.output.child_fd,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **env, **dict.fromkeys(THREAD_VARIABLES, "1")},
+                env=_environment.for_fork_server(env),
                 start_new_session=True,  # Ctrl-C is for the host to act on.
             )
             self.output.pid = self._process.pid

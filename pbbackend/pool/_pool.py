@@ -14,7 +14,7 @@ from pbbackend._util.machine import usable_cpus
 from pbbackend.errors import BadType, BadValue, HubError, PoolClosed
 from pbbackend.log import LogHub
 from pbbackend.log.routing import current_hub, start_private_hub
-from pbbackend.pool import messages
+from pbbackend.pool import _environment, messages
 from pbbackend.pool._call import BlockingCall
 from pbbackend.pool._dispatcher import Dispatcher
 from pbbackend.pool._future import FutureCall
@@ -44,7 +44,7 @@ class StubPool:
         stubs: int | None = None,
         hub: LogHub | None = None,
         args: object = None,
-        threads: int = 1,
+        threads: int | None = None,
         preload: Sequence[str] | None = None,
         env: Mapping[str, str] | None = None,
         max_restarts: int = 5,
@@ -58,20 +58,24 @@ class StubPool:
             raise BadValue(f"start_timeout_s is {start_timeout_s!r}, but must be a number of seconds above 0, or None")
         if preload is None:
             preload = [name for name in ("numpy", "torch") if name in sys.modules]
+        preload, env = [preload] if isinstance(preload, str) else list(preload), dict(env or {})
+        for text in *preload, *env, *env.values():
+            if not isinstance(text, str):
+                raise BadType(f"preload and env take only strings, not {text!r}")
+        _environment.check(env)
+        threads = None if threads is None else _count("threads", threads, least=1)
         setup = messages.Setup(
             target=user_code.resolve(worker),
-            threads=_count("threads", threads, least=1),
+            torch_threads=_environment.torch_threads(env, threads),
+            thread_variables=_environment.thread_variables(env, threads),
             args={} if args is None else args,
         )
         self._settings = StubSettings(
             setup=pack(messages.Setup, *setup),
-            preload=[preload] if isinstance(preload, str) else list(preload),
-            env=dict(env or {}),
+            preload=preload,
+            env=env,
             start_timeout_s=math.inf if start_timeout_s is None else start_timeout_s,
         )
-        for text in *self._settings.preload, *self._settings.env, *self._settings.env.values():
-            if not isinstance(text, str):
-                raise BadType(f"preload and env take only strings, not {text!r}")
         if hub is not None and not isinstance(hub, LogHub):
             raise BadType(f"hub must be a LogHub or None, not {hub!r}")
         self._hub = hub

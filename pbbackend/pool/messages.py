@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 STACK_SIGNAL = signal.SIGUSR2  # A stub answers it by printing every thread's stack and ending, even without the GIL.
 SHORTAGE_STATUS = os.EX_TEMPFAIL  # A stub exits with it if it could not start for lack of descriptors or memory.
-# Importing numpy or torch starts threads unless these are 1, and a process with threads is not safe to fork.
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+STUB_VARIABLE = "PBBACKEND_STUB"  # Holds the name of the stub.
 
 Message = tuple[Any, ...]
 KINDS: dict[int, type[Message]] = {}
@@ -40,7 +39,8 @@ class Setup(NamedTuple):
     """The first message. The stub answers with Ready or Failure."""
 
     target: str
-    threads: int
+    torch_threads: int | None
+    thread_variables: Mapping[str, str]
     args: object
 
 

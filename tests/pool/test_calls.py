@@ -238,6 +238,7 @@ def test_each_stub_has_its_name_environment_and_random_numbers(rig):
         ({"start_timeout_s": 0}, "start_timeout_s is 0"),
         ({"threads": 1.5}, "threads is 1.5"),
         ({"env": {"A": 1}}, "only strings"),
+        ({"env": {"PBBACKEND_STUB": "mine"}}, "cannot set PBBACKEND_STUB"),
         ({"hub": "name"}, "must be a LogHub"),
         ({"args": {"lock": object()}}, "cannot send"),
     ],
@@ -261,3 +262,26 @@ def test_file_named_like_a_library_imports_its_neighbour_and_the_library(rig):
 
 def test_worker_can_be_named_by_its_module(rig):
     assert rig.start(worker="support.pool_workers:Worker").call("echo", 1) == 1
+
+
+def test_pythonpath_in_env_comes_before_the_hosts_path(rig, monkeypatch):
+    for name in "given", "hosts":
+        (rig.folder / name).mkdir()
+        rig.create(f"{name}/plugin.py", f"class Worker:\n    def where(self): return {name!r}")
+    monkeypatch.syspath_prepend(rig.folder / "hosts")
+    assert rig.start(worker="plugin:Worker", env={"PYTHONPATH": f"/absent:{rig.folder}/given"}).call("where") == "given"
+
+
+@pytest.mark.parametrize(
+    ("options", "at_preload", "in_stub"),
+    [
+        ({"env": {"OMP_NUM_THREADS": "3"}}, "333", "333"),
+        ({"env": {"OPENBLAS_NUM_THREADS": "3"}, "threads": 2}, "131", "232"),
+    ],
+)
+def test_thread_variables_in_env_are_used(rig, monkeypatch, options, at_preload, in_stub):
+    read = "''.join(os.environ[f'{name}_NUM_THREADS'] for name in ('OMP', 'OPENBLAS', 'MKL'))"
+    rig.create("early.py", f"import os; seen = {read}")
+    monkeypatch.syspath_prepend(rig.folder)
+    pool = rig.start(preload=["early"], **options)
+    assert pool.call("evaluate", f"sys.modules['early'].seen, {read}") == (at_preload, in_stub)
