@@ -10,8 +10,9 @@ from typing import Any, Self
 
 from pbbackend._util import user_code
 from pbbackend._util.deadline import Deadline
+from pbbackend._util.green_threads import refuse_green_threads
 from pbbackend._util.machine import usable_cpus
-from pbbackend.errors import BadType, BadValue, HubError, PoolClosed
+from pbbackend.errors import BadType, BadValue, Error, HubError, PoolClosed
 from pbbackend.log import LogHub
 from pbbackend.log.routing import current_hub, start_private_hub
 from pbbackend.pool import _environment, messages
@@ -97,6 +98,7 @@ class StubPool:
             dispatcher = self._dispatcher
             if dispatcher is not None and dispatcher.table.is_open and dispatcher.pid == os.getpid():
                 return dispatcher
+            _refuse_patched_modules()
             if self._hub is not None and not self._hub.is_open:
                 raise HubError("the pool's hub is not open: start it first")
             shared = self._hub or current_hub()
@@ -201,6 +203,19 @@ class StubPool:
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await _await_on_a_thread(lambda: self.__exit__(kind), interrupt=self._close_at_once)
+
+
+def _refuse_patched_modules() -> None:
+    """The pool's threads need the real ones, even where threads themselves are not patched."""
+    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
+    if gevent is not None and any(map(gevent.is_module_patched, ("socket", "select", "subprocess", "queue"))):
+        library = "gevent"
+    elif eventlet is not None and any(map(eventlet.is_monkey_patched, ("socket", "select"))):
+        library = "eventlet"
+    else:
+        refuse_green_threads("a StubPool", Error)
+        return
+    raise Error(f"a StubPool cannot run where {library} has patched the standard library: use another process")
 
 
 def _count(name: str, value: object, *, least: int) -> int:

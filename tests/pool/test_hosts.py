@@ -261,3 +261,15 @@ def test_default_number_of_stubs_follows_the_cpu_quota(tmp_path, monkeypatch, me
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(machine, "ControlGroups", partial(machine.ControlGroups, tmp_path / "membership", tmp_path))
     assert len(pb.StubPool(WORKER).health().stubs) == min(stubs, len(os.sched_getaffinity(0)))
+
+
+@pytest.mark.parametrize("options", ["", "thread=False, queue=False"])
+def test_host_that_gevent_has_patched_is_refused_by_name(box, options):
+    assert "gevent" in box.ask(f"""
+        import gevent.monkey
+        gevent.monkey.patch_all({options})
+        try:
+            {pool_of()}.start()
+        except pb.Error as error:
+            say(str(error))
+    """)
