@@ -9,13 +9,13 @@ from typing import Any, BinaryIO, TextIO
 
 import pbbackend as pb
 from pbbackend.log.routing import LevelMirror
-
-_LINE_CHARACTERS = 1 << 16
+from pbbackend.pool.lines import Lines
 
 
 class _PerThread(threading.local):
-    unfinished = ""
-    is_logging = False
+    def __init__(self) -> None:
+        self.lines = Lines()
+        self.is_logging = False
 
 
 class _Stream(io.TextIOBase):
@@ -38,26 +38,25 @@ class _Stream(io.TextIOBase):
         self._written.add(self)
         if state.is_logging:  # With no hub, a record falls back on `logging`, which may print it.
             return self._raw.write(text)
-        lines, newline, state.unfinished = (state.unfinished + text).rpartition("\n")
-        if newline:
-            self._emit(lines)
-        if len(state.unfinished) > _LINE_CHARACTERS:
-            lines, state.unfinished = state.unfinished, ""
+        if lines := state.lines.add(text):
             self._emit(lines)
         return len(text)
 
     def flush(self) -> None:
-        state = self._state
-        if state.unfinished:
-            line, state.unfinished = state.unfinished, ""
-            self._emit(line)
+        """A progress bar flushes after each drawing, so a line that is being redrawn stays unfinished."""
+        if not self._state.lines.is_redrawn:
+            self._emit(self._state.lines.finish())
 
-    def _emit(self, lines: str) -> None:
-        if not lines.strip():
+    def finish_line(self) -> None:
+        self._emit(self._state.lines.finish())
+
+    def _emit(self, lines: list[str]) -> None:
+        text = "\n".join(lines)
+        if not text.strip():
             return
         self._state.is_logging = True
         try:
-            self._log.log(self._level, lines.strip("\r\n"), stacklevel=3)
+            self._log.log(self._level, text.strip("\n"), stacklevel=3)
         finally:
             self._state.is_logging = False
 
@@ -105,4 +104,4 @@ class Capture:
     def flush(self) -> None:
         self.written.clear()
         for stream in self._streams:
-            stream.flush()
+            stream.finish_line()

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pbbackend._util.text import one_line
+from pbbackend.log import Record
 from pbbackend.log.routing import PoolHub
 from pbbackend.pool._output import Output
 from pbbackend.pool._slot import Slot
@@ -23,6 +24,7 @@ class Death:
     last_line_of: Output | None  # The output of a fork server that failed. Its last line completes the cause.
     outputs: Sequence[Output]
     fields: Mapping[str, object]  # Of the call that it was running.
+    method: str | None  # Of the call that it died in by itself.
     level: int | None  # None if it is not worth a record.
     is_clean: bool  # It was told to stop, and did.
     restart_in_s: float | None  # None for never.
@@ -32,6 +34,20 @@ class Death:
         who = f"{self.name} (pid {self.pid})" if self.pid else self.name
         tail = self.last_line_of.tail if self.last_line_of is not None else None
         return f"{who} {self.cause}" + (f" after printing: {tail[-1]}" if tail else "")
+
+    def record(self) -> Record:
+        """With the Python stack that it printed as it died, in place of an exception's."""
+        assert self.level is not None
+        message = self.summary() + (f" during {self.method}()" if self.method else "")
+        return Record(
+            __file__,
+            Death.record.__code__.co_firstlineno,
+            self.level,
+            f"{message}; {self.plan}" if self.plan else message,
+            logger="pbbackend.pool",
+            fields={**self.fields, "stub": self.name},
+            exception="\n".join(self.outputs[-1].stack if self.outputs else ()) or None,
+        )
 
     def last_output(self, hub: PoolHub) -> str:
         """Its last records and standard error. Waits a moment for the hub to read them."""
@@ -73,6 +89,7 @@ def describe_death(
         cause=cause,
         last_line_of=last_line_of,
         outputs=() if stub is None else stub.outputs,
+        method=None if call is None or stub is None or stub.kill_reason is not None else call.method,
         fields={} if call is None else call.fields,
         level=level,
         is_clean=is_clean,

@@ -1,10 +1,10 @@
 """The thread that does all of a pool's logging, so that a stalled hub holds up no reply and no deadline."""
 
+import math
 import threading
 from collections.abc import Callable
 from functools import partial
 
-from pbbackend.log.fields import context
 from pbbackend.log.routing import Forward, PoolHub
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._exit_report import Death
@@ -19,6 +19,7 @@ class LogThread:
         self.sink = Forward(hub.route)
         self.log = hub.get_logger("pbbackend.pool")
         self._hub = hub
+        self._holding_stacks: set[Output] = set()
         self._loop = EventLoop()
         self._thread = threading.Thread(target=self._run, name="pbbackend-output", daemon=True)
         try:
@@ -32,13 +33,13 @@ class LogThread:
 
     def close_output(self, output: Output) -> None:
         """Logs all that is left in it."""
-        self._loop.post(partial(self._loop.unwatch, output.fd))
-        self._loop.post(output.close)
+        self._loop.post(partial(self._close_output, output))
+        self._loop.post(output.log_stack)
 
     def report(self, death: Death, on_logged: Callable[[str], None]) -> None:
         """Logs the death after all that the stub logged or printed. Then `on_logged` gets the message for its error."""
         for output in death.outputs:
-            self.close_output(output)
+            self._loop.post(partial(self._close_output, output))
         self._loop.post(partial(self._report, death, on_logged))
 
     def close(self) -> None:
@@ -50,7 +51,7 @@ class LogThread:
     def _run(self) -> None:
         while True:
             try:
-                self._loop.run(lambda _: None)
+                self._loop.run(self._log_due_stacks)
                 return
             except Exception:  # It must go on, because restarts and `close` wait for its reports.
                 self.log.exception("the pool could not log a stub's output or death")
@@ -59,13 +60,31 @@ class LogThread:
     def _read(self, output: Output) -> None:
         if not output.read():
             self._loop.unwatch(output.fd)
+        if output.stack_due_at < math.inf:
+            self._holding_stacks.add(output)
+            self._loop.check_at(output.stack_due_at)
+
+    def _log_due_stacks(self, now: float) -> None:
+        holding, self._holding_stacks = self._holding_stacks, set()
+        for output in holding:
+            if output.stack_due_at <= now:
+                output.log_stack()
+            elif output.stack_due_at < math.inf:
+                self._holding_stacks.add(output)
+                self._loop.check_at(output.stack_due_at)
+
+    def _close_output(self, output: Output) -> None:
+        self._holding_stacks.discard(output)
+        self._loop.unwatch(output.fd)
+        output.close()
 
     def _report(self, death: Death, on_logged: Callable[[str], None]) -> None:
         summary, last_output = death.summary(), ""
         try:
             last_output = death.last_output(self._hub)
             if death.level is not None and not self.is_muted:
-                with context(**{**death.fields, "stub": death.name}):
-                    self.log.log(death.level, "%s", f"{summary}; {death.plan}" if death.plan else summary)
+                self.sink.emit([death.record()])
+            elif death.outputs:
+                death.outputs[-1].log_stack()
         finally:
             on_logged(summary + last_output)

@@ -3,16 +3,25 @@
 The parent reads the pipes, because a thread inside the child would die with it and lose a segfault's stack.
 """
 
+import codecs
 import fcntl
 import logging
+import math
 import os
+import re
 from collections import deque
 from typing import Literal
 
+from pbbackend._util.deadline import running_time
 from pbbackend.log import Record, Sink
+from pbbackend.pool.lines import Lines
 
-_LINE_BYTES = 1 << 16
 _TAIL_LINES = 120  # A stack is printed innermost frame first, and has up to 100.
+_STACK_WAIT_S = 2.0  # For the death that usually follows a stack.
+_MAX_STACK_LINES = 20_000  # faulthandler prints up to 100 frames for each of up to 100 threads.
+# What faulthandler prints. It may begin in the middle of an unfinished line.
+_STACK_START = re.compile(r"Fatal Python error: |(Stack|(Current t|T)hread 0x[0-9a-f]+.*) \(most recent call first\):")
+_STACK_LINE = re.compile(rf"{_STACK_START.pattern}|  |Extension modules: |Python runtime state: ")
 
 
 class Output:
@@ -25,7 +34,11 @@ class Output:
         self._stream = stream
         self._worker = worker
         self._sink = sink
-        self._unfinished = b""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._lines = Lines()
+        self.stack: list[str] = []  # The Python stack that the output ends with, if it ends with one.
+        self.stack_due_at = math.inf  # Until then that stack is kept for the record of a death, and not logged.
+        self._logged_stack_lines = 0
 
     def read(self) -> bool:
         """Logs the whole lines that the pipe holds. False once it has no writer."""
@@ -33,26 +46,50 @@ class Output:
             data = os.read(self.fd, fcntl.fcntl(self.fd, fcntl.F_GETPIPE_SZ))
         except BlockingIOError:
             return True
-        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
-        if len(self._unfinished) >= _LINE_BYTES:
-            lines.append(self._unfinished)
-            self._unfinished = b""
-        self._log(lines)
+        self._log(self._lines.add(self._decoder.decode(data)))
         return bool(data)
 
     def close(self) -> None:
-        """Logs all that is left."""
+        """Logs all that is left, but for `stack`."""
         self.read()
-        self._log([self._unfinished])
+        self._log([*self._lines.add(self._decoder.decode(b"", final=True)), *self._lines.finish()])
         os.close(self.fd)
 
-    def _log(self, lines: list[bytes]) -> None:
+    def log_stack(self) -> None:
+        """As one record, for a stack that no death has followed."""
+        lines = self.stack[self._logged_stack_lines :]
+        self._logged_stack_lines, self.stack_due_at = len(self.stack), math.inf
+        self._emit(["\n".join(lines)])
+
+    def _log(self, lines: list[str]) -> None:
+        texts: list[str] = []
+        for line in filter(str.strip, lines):
+            self.tail.append(line[:300])
+            if self.stack and _STACK_LINE.match(line) and len(self.stack) < _MAX_STACK_LINES:
+                self._add_to_stack(line)
+                continue
+            if self.stack:
+                self.log_stack()
+                self.stack, self._logged_stack_lines = [], 0
+            if self._stream == "stderr" and (start := _STACK_START.search(line)):
+                self._emit([*texts, line[: start.start()]])
+                self._add_to_stack(line[start.start() :])
+                texts.clear()
+            else:
+                texts.append(line)
+        self._emit(texts)
+
+    def _add_to_stack(self, line: str) -> None:
+        self.stack.append(line)
+        if self.stack_due_at == math.inf:
+            self.stack_due_at = running_time() + _STACK_WAIT_S
+
+    def _emit(self, texts: list[str]) -> None:
         level = logging.INFO if self._stream == "stdout" else logging.WARNING
-        texts = [line.removesuffix(b"\r").decode(errors="backslashreplace") for line in lines if line.strip()]
-        self.tail.extend(text[:300] for text in texts)
         self._sink.emit(
             [
                 Record(self.file, 0, level, text, pid=self.pid, worker=self._worker, logger=self._stream)
                 for text in texts
+                if text.strip()
             ]
         )

@@ -101,3 +101,36 @@ def test_with_no_hub_and_no_handlers_records_go_to_the_console(box):
     done = box.run(f'with {START} as pool: pool.call("speak")')
     assert len(done.stderr.splitlines()) == 5
     assert f"stub-0 pool_workers.py:{line_of('ours')} ours\n" in done.stderr
+
+
+@pytest.mark.parametrize("write", ["print(text, end='', flush=True, file=sys.stderr)", "os.write(2, text.encode())"])
+@pytest.mark.parametrize(
+    "drawing", ["\r{}%", "{}%\r", "\r\x1b[K{}%", "\n\r{}%\x1b[A"], ids=["bar", "counter", "erasing", "nested"]
+)
+def test_redrawn_line_costs_its_first_and_last_drawings(rig, pool, write, drawing):
+    texts = [*map(drawing.format, range(200)), "\r\n", "complaint\r\n"]
+    pool.call("evaluate", f"[{write} for text in texts]", texts=texts)
+    pool.close()
+    assert len(rig.messages()) <= 3
+    assert rig.messages()[-2:] == ["199%", "complaint"]
+
+
+def test_redrawn_line_is_logged_as_it_stands_when_the_call_ends(rig, pool):
+    pool.call("evaluate", r"[print(index, end='\r', flush=True) for index in range(200)]")
+    assert rig.messages() == ["0", "199"]
+
+
+def test_crash_is_one_error_with_its_stack_and_the_calls_context(rig, pool):
+    with pb.context(request="r1"), pytest.raises(pb.StubDied):
+        pool.call("end", "SIGSEGV")
+    (crash,) = (record for record in rig.logged() if record.level > logging.INFO)
+    assert (crash.level, crash.fields) == (logging.ERROR, {"request": "r1", "stub": "stub-0"})
+    assert "was killed by SIGSEGV during end()" in crash.message
+    assert f'File "{WORKER_FILE}", line {line_of("segfault")} in end' in crash.exception
+
+
+def test_stack_that_no_death_follows_is_one_record(rig, pool):
+    pool.call("evaluate", "__import__('faulthandler').dump_traceback(2)")
+    until(rig.logged)
+    (record,) = rig.logged()
+    assert (record.file, "in evaluate" in record.message, "in main" in record.message) == ("<stderr>", True, True)
