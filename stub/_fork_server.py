@@ -15,17 +15,22 @@ from pbbackend._util.raised import is_a_shortage
 from pbbackend.pool import channel, messages
 
 from . import _kernel, _worker
+from ._pinned_sources import PinnedSources
 
 
 def main(launch: messages.Launch) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     _kernel.signal_on_death_of(launch.parent_pid, signal.SIGKILL)  # A handler might never run during an import.
     os.set_inheritable(launch.socket_fd, False)
+    os.set_inheritable(launch.sources_fd, False)
+    sources = PinnedSources(launch.sources_fd)
+    sources.install()
     gc.disable()
     for name in launch.preload:
         importlib.import_module(name)
     gc.freeze()  # The collector would otherwise write to, and so copy, every page of these modules in each stub.
     gc.enable()
+    sources.warn = _worker.log.warning  # From here on only stubs import, and they have a hub.
 
     server = _ForkServer(socket.socket(fileno=launch.socket_fd), launch.hub)
     _kernel.adopt_orphans()

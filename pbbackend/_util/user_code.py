@@ -5,7 +5,9 @@ import importlib.util
 import sys
 import traceback
 import zlib
+from collections.abc import Callable
 from functools import reduce
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,6 +20,7 @@ PACKAGE_FOLDER = str(Path(__file__).parents[1])
 ALWAYS_INSTALLED = ("pbbackend", "cloudpickle", "torch", "numpy", "ray")
 
 root = ""  # On a Ray node with copies of users' files: the prefix that turns a file's own path into that of its copy.
+adapt_spec: Callable[[ModuleSpec], None] | None = None  # In a stub: does for a file what its import finder would.
 
 
 def resolve(target: str) -> str:
@@ -67,6 +70,8 @@ def _import_file(path: Path) -> ModuleType:
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
+        if adapt_spec is not None:
+            adapt_spec(spec)
         assert spec.loader is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:

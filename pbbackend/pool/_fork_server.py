@@ -30,7 +30,9 @@ def _program() -> Path:
 class ForkServer:
     """The kernel ends the process when the thread that made this object ends."""
 
-    def __init__(self, *, hub: str, preload: Sequence[str], env: Mapping[str, str], sink: Sink) -> None:
+    def __init__(
+        self, *, hub: str, preload: Sequence[str], env: Mapping[str, str], sources_fd: int, sink: Sink
+    ) -> None:
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as child_ends:
             self.socket, theirs = channel.socket_pair()
             undo.enter_context(self.socket)
@@ -43,6 +45,7 @@ class ForkServer:
                 sys_path=_environment.import_path(env),
                 parent_pid=os.getpid(),
                 socket_fd=theirs.fileno(),
+                sources_fd=sources_fd,
                 hub=hub,
                 preload=list(preload),
             )
@@ -51,7 +54,7 @@ class ForkServer:
                 stdin=subprocess.DEVNULL,
                 stdout=self.output.child_fd,
                 stderr=self.output.child_fd,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), sources_fd],
                 env=_environment.for_fork_server(env),
                 start_new_session=True,  # Ctrl-C is for the host to act on.
             )

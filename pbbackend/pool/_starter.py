@@ -1,6 +1,8 @@
 """Starts the fork server when there is none, and has it fork a stub for an empty slot. It runs on the I/O loop."""
 
+import fcntl
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -48,13 +50,13 @@ class Starter:
         self._on_fork_server_readable = on_fork_server_readable
         self._on_failure = on_failure
         self._setup_thread = JobThreads("pbbackend-setup", max_threads=1)
+        self._sources_fd: int | None = None  # Kept here, so that it outlives a fork server.
 
     def start(self, slot: Slot) -> None:
         """If the fork server is not ready, the slot stays due, and it must be called again."""
         if self.fork_server is None:
-            preload, env = self._settings.preload, self._settings.env
             try:
-                self.fork_server = ForkServer(hub=self._hub_name, preload=preload, env=env, sink=self._logs.sink)
+                self.fork_server = self._new_fork_server()
             except (OSError, ValueError, Error) as error:
                 self._on_failure(slot, error)
                 return
@@ -68,6 +70,17 @@ class Starter:
                 self._setup_thread.run(partial(self._prepare, slot))
             else:
                 self._prepare(slot)
+
+    def _new_fork_server(self) -> ForkServer:
+        if self._sources_fd is None:
+            fd = os.memfd_create("pbbackend-sources")
+            try:
+                fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
+                self._sources_fd = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)  # Above a child's standard streams.
+            finally:
+                os.close(fd)
+        preload, env, sink = self._settings.preload, self._settings.env, self._logs.sink
+        return ForkServer(hub=self._hub_name, preload=preload, env=env, sources_fd=self._sources_fd, sink=sink)
 
     def _prepare(self, slot: Slot) -> None:
         """Makes a stub's channel and puts Setup in it. It shares nothing until it posts, so any thread can run it."""
@@ -111,3 +124,5 @@ class Starter:
     def close(self) -> None:
         """Waits for the stubs that are being prepared. The loop must then run the jobs that they have posted."""
         self._setup_thread.close(Deadline(None))
+        if self._sources_fd is not None:
+            os.close(self._sources_fd)

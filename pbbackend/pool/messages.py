@@ -88,6 +88,7 @@ class Launch:
     sys_path: list[str]
     parent_pid: int
     socket_fd: int
+    sources_fd: int  # The versions of the files that the pool's processes have imported.
     hub: str
     preload: list[str]
 
