@@ -96,7 +96,7 @@ class _Loader(SourceFileLoader):
         super().__init__(name, path)
         self._sources = sources
 
-    def get_code(self, fullname: str | None) -> CodeType | None:
+    def get_code(self, fullname: str) -> CodeType | None:
         current = self.get_data(self.path)
         source = self._sources.source_to_run(self.path, current)
         if source == current:

@@ -1,7 +1,9 @@
 """Builds the log record and the error message for a stub that died."""
 
 import logging
+import os
 import signal
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -44,6 +46,8 @@ class Death:
             Death.record.__code__.co_firstlineno,
             self.level,
             f"{message}; {self.plan}" if self.plan else message,
+            time=time.time(),
+            pid=os.getpid(),
             logger="pbbackend.pool",
             fields={**self.fields, "stub": self.name},
             exception="\n".join(self.outputs[-1].stack if self.outputs else ()) or None,

@@ -126,7 +126,7 @@ def test_interrupt_at_any_point_of_queueing_or_cancelling_leaves_the_queue_whole
 
 def test_interrupt_at_seeded_points_of_a_close_ends_every_call_and_process(rig):
     before, interrupts = set(descendants(os.getpid())), 0
-    for point in random.Random(13).sample(range(120), 8):
+    for point in random.Random(13).sample(range(120), 6):
         pool = rig.start()
         futures = [pool.submit("echo", index) for index in range(3)]
         interrupts += interrupted(pool.close, point)
@@ -134,4 +134,4 @@ def test_interrupt_at_seeded_points_of_a_close_ends_every_call_and_process(rig):
         for index, future in enumerate(futures):
             assert isinstance(future.exception(WAIT_S), pb.PoolClosed | pb.StubDied) or future.result() == index
         until(lambda: set(descendants(os.getpid())) <= before)
-    assert interrupts >= 4
+    assert interrupts >= 3

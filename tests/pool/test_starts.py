@@ -61,7 +61,7 @@ def test_stub_is_replaced_once_the_host_has_descriptors_again(box):
             pb.LogHub([pb.FileSink("run.log")]) as hub,
             pb.StubPool("{WORKER}", stubs=1, args={{"folder": "."}}, max_restarts=1) as pool,
         ):
-            log.info("so that this process's ring is open")
+            hub.get_logger("pool").info("so that the ring for notices is open")
             hub.flush()
             limits = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
