@@ -85,7 +85,7 @@ def test_stub_that_holds_the_gil_is_left_alone_and_one_past_its_deadline_is_repl
         pool.call("hold_gil", 600, "late", timeout_s=1)
     stack = f'File "{WORKER_FILE}", line {line_of("holds")} in hold_gil'
     assert stack in str(caught.value)
-    assert any(stack in message for message in rig.messages())
+    assert any(stack in (record.exception or "") for record in rig.logged())
     assert unhurried.result() == unhurried_pid
     until(pool.health)
     pids = {stub.pid for stub in pool.health().stubs}
