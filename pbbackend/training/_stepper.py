@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,26 +22,27 @@ class Stepper:
         self._start = start
         self._places = places
         self._depth = 0  # An optimizer that wraps or extends another takes one step, not two.
+        self._uses_hooks = False
 
     def step(self, optimizer: Any) -> None:
-        """The step of `Client.train`. An optimizer that is not torch's is corrected only through `in_every_step`."""
-        if not self._correction or not isinstance(optimizer, PlainSgd | torch.optim.Optimizer):
-            optimizer.step()
-            return
-        self._enter(optimizer)
-        try:
-            optimizer.step()
-        finally:
-            self._depth -= 1
+        """The step of `Client.train`.
+
+        A user's optimizer is left to the hooks: it may be a wrapper that changes gradients, or skips the real step.
+        """
+        if self._correction and (isinstance(optimizer, PlainSgd) or not self._uses_hooks):
+            self._correct(optimizer)
+        optimizer.step()
 
     @contextlib.contextmanager
     def in_every_step(self) -> Iterator[None]:
         """For users' code that steps an optimizer of its own. torch has only process-wide hooks to find those."""
-        thread = threading.get_ident()
+        thread, self._uses_hooks = threading.get_ident(), True
 
         def enter(optimizer: torch.optim.Optimizer, *_: object) -> None:
             if threading.get_ident() == thread:
-                self._enter(optimizer)
+                if not self._depth:
+                    self._correct(optimizer)
+                self._depth += 1
 
         def leave(*_: object) -> None:
             self._depth -= threading.get_ident() == thread
@@ -52,13 +53,9 @@ class Stepper:
                 hooks.enter_context(register_optimizer_step_post_hook(leave))
             yield
 
-    def _enter(self, optimizer: PlainSgd | torch.optim.Optimizer) -> None:
-        if not self._depth:
-            self._correct(parameter for group in optimizer.param_groups for parameter in group["params"])
-        self._depth += 1
-
     @torch.no_grad()
-    def _correct(self, parameters: Iterable[Tensor]) -> None:
+    def _correct(self, optimizer: PlainSgd | torch.optim.Optimizer) -> None:
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
         proximal, shift = self._correction.proximal, self._correction.shift
         ours = [parameter for parameter in parameters if id(parameter) in self._places]
         self.corrected_steps += bool(ours)

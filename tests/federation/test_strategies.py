@@ -109,6 +109,27 @@ def test_fedprox_pulls_every_step_towards_the_start(solve, mu, client):
     assert w == weights
 
 
+def test_a_wrapping_optimizer_is_corrected_only_when_the_one_inside_it_steps(solve):
+    class Wrapper:
+        """Takes every second step."""
+
+        def __init__(self, parameters, lr):
+            self.inner, self.calls = torch.optim.SGD(parameters, lr=lr), 0
+            self.zero_grad, self.param_groups = self.inner.zero_grad, self.inner.param_groups
+
+        def step(self):
+            self.calls += 1
+            if self.calls % 2 == 0:
+                self.inner.step()
+
+    class DerivedWrapper(Wrapper, torch.optim.Optimizer):
+        pass
+
+    plain = solve("scaffold")[1]
+    for wrapper in Wrapper, DerivedWrapper:
+        assert solve("scaffold", settings={"train.epochs": 2 * STEPS}, optimizer=wrapper)[1].expected == plain
+
+
 def test_a_clients_own_reg_is_the_same_pull(solve):
     class Regular(Client):
         def run(self):
