@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pbbackend._util.addresses import hide_in_text
 from pbbackend.config import Config
 from pbbackend.errors import BadValue
 from pbbackend.log import Logger
@@ -112,7 +113,10 @@ class Strategy:
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if isinstance(value, _KEPT)}
+        """Leaves out text that holds a password. On a resume, such an attribute stays as it was made."""
+        state = {
+            name: value for name, value in vars(self).items() if isinstance(value, _KEPT) and not _has_password(value)
+        }
         return state if self._total_weight else state | {"_sum": None}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -122,6 +126,10 @@ class Strategy:
                 made.update(value)
             else:
                 vars(self)[name] = value
+
+
+def _has_password(value: object) -> bool:
+    return isinstance(value, str) and hide_in_text(value) != value
 
 
 def unsaved_attributes(strategy: Strategy) -> list[str]:

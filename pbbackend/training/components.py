@@ -43,12 +43,12 @@ class Components:
         builtins = {name: partial(make, shape, outputs) for name, make in _MODELS.items()}
         make = self._choose("model", self._config.model.name, builtins)
         seeds.reseed(self._config.seed, "model")
-        args = self._config.to_dict()["model"]["args"]
         try:
-            model = make(**args)
+            model = make(**self._config.to_dict()["model"]["args"])
         except TypeError as error:
             if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                 raise  # From inside the model's own code, whose line says more.
+            args = self._config.without_secrets().to_dict()["model"]["args"]
             raise ConfigError(f"model.args is {args}, which the model does not take: {error}") from None
         if not isinstance(model, nn.Module):
             raise ConfigError(f"the model must be a torch.nn.Module, not {type(model).__name__}")

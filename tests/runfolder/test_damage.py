@@ -240,8 +240,15 @@ def test_the_folder_records_the_strategys_real_settings_and_no_password(run):
     (start,) = json.loads((out / "environment.json").read_text())["starts"]
     own = {"class": Stepping.__qualname__, "size": 0.25, "store": "s3://me:***@host/bucket"}
     assert start["strategy"] == own | {"weighting": "samples", "proximal": 0.0, "buffer": None}
-    assert not [path for path in out.glob("**/*.json*") if b"plum" in path.read_bytes()]
-    assert resume(out, strategy=Stepping()).run().rounds == 4
+    assert not [path for path in out.rglob("*") if path.is_file() and b"plum" in path.read_bytes()]
+    with_new_password = Stepping(store="s3://me:pear@host/bucket")
+    assert resume(out, strategy=with_new_password).run().rounds == 4
+    assert with_new_password.store == "s3://me:pear@host/bucket"
+
+
+def test_the_error_for_arguments_that_the_model_does_not_take_has_no_password(run):
+    with pytest.raises(Error, match=r"model\.args is \{'store': 's3://me@host/bucket'\}, which"):
+        run({"model.args": {"store": "s3://me:plum@host/bucket"}})
 
 
 def test_the_folder_records_versions_and_the_cpu_and_a_resume_on_others_says_so(run):
