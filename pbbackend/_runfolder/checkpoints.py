@@ -27,7 +27,7 @@ class ModelState(TypedDict):
     buffers_sum: Tensor
     total_weight: float
     readers: dict[int, int]  # By version, how many tasks in flight have downloaded it.
-    held: dict[int, Any]  # Those versions, as they were published.
+    held: dict[int, Any]  # Those versions, each a Download as a message.
 
 
 class RoundsState(TypedDict):
@@ -40,7 +40,7 @@ IN_FLIGHT_KEYS = ("finish_s", "client", "number", "round", "draw", "version", "s
 
 
 class ClientsState(TypedDict):
-    """Each is by client."""
+    """Each array has an element for each client."""
 
     losses: NDArray[np.float64]
     global_steps: NDArray[np.int64]
@@ -80,7 +80,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> Path:
 def read_checkpoint(path: Path) -> Checkpoint:
     with parsing(path):
         stored, has_checksum = state_files.load(path)
-        # Without a checksum, only format 1 is believed: any other number may be a damaged 1.
+        # Without a checksum, only format 1 is accepted: any other number may be a damaged 1.
         if not has_checksum and stored["format"] != 1:
             raise Damaged(path, "it has no checksum")
         check_format(path, stored["format"])

@@ -16,7 +16,7 @@ from pbbackend._util.whole_files import sync
 
 @dataclass
 class ClientState:
-    """What follows a client from task to task."""
+    """What is kept of a client between its tasks."""
 
     state: dict[str, Any] | None = None  # `Client.state`. None before its first task.
     callbacks: dict[str, Any] = field(default_factory=dict)  # By the callback's name.

@@ -1,4 +1,4 @@
-"""A run's hold on its folder: claiming it, marking how far the run has got, and undoing a start that failed."""
+"""Claims a run's folder, records the run's state in it, and undoes a start that failed."""
 
 import contextlib
 import itertools

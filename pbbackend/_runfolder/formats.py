@@ -50,7 +50,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Turns what goes wrong in making sense of the file into `Damaged`."""
+    """Turns an error in parsing the file into `Damaged`."""
     try:
         yield
     except (

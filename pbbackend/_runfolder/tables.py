@@ -34,7 +34,7 @@ class RoundRow(NamedTuple):
 
     @property
     def measures(self) -> dict[str, float]:
-        """Those that were taken in this round."""
+        """The measures that were taken in this round."""
         return {name: value for name in MEASURES if (value := getattr(self, name)) is not None}
 
 

@@ -206,7 +206,7 @@ def _variables(owners: Sequence[Any]) -> Iterator[tuple[str, object]]:
         elif not isinstance(owner, ModuleType):
             kind = owner if isinstance(owner, type) else type(owner)
             for name, value in getattr(owner, "__dict__", {}).items():
-                if not name.startswith(("__", "_abc_")):  # cloudpickle has its own ways with those of a class.
+                if not name.startswith(("__", "_abc_")):  # cloudpickle handles these specially for a class.
                     yield f"the attribute `{name}` of {kind.__qualname__}", value
 
 

@@ -50,7 +50,7 @@ def reseed(seed: int, purpose: str, *numbers: int) -> None:
 
 
 @contextlib.contextmanager
-def borrowed() -> Iterator[None]:
+def preserved() -> Iterator[None]:
     """Restores the host's global generators afterwards. A run on another thread waits until then."""
     import numpy as np
 
@@ -69,6 +69,6 @@ def borrowed() -> Iterator[None]:
 @contextlib.contextmanager
 def seeded(seed: int, purpose: str, *numbers: int) -> Iterator[None]:
     """Seeds the global generators for users' code in the host's process, and restores them afterwards."""
-    with borrowed():
+    with preserved():
         reseed(seed, purpose, *numbers)
         yield

@@ -59,7 +59,7 @@ def execute(config: "Config", out: Path, *, resume: bool = False, config_warning
 
 @contextlib.contextmanager
 def _stopping_on_signals(federation: "Federation") -> Iterator[list[int]]:
-    """The first signal stops the run in good order. A second does not wait for that."""
+    """The first signal stops the run, which writes its results. A second exits at once."""
     received: list[int] = []
 
     def handle(number: int, _: object) -> None:

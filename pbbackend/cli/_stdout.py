@@ -23,6 +23,6 @@ def writing(what: str) -> Iterator[None]:
 
 
 def say(*lines: str) -> None:
-    """Control characters are spelt out, so that a path cannot break a line or drive the terminal."""
+    """Control characters are spelt out, so that a path cannot break a line or control the terminal."""
     with writing("to standard output"):
         console.write(sys.stdout, "".join(f"{one_line(line)}\n" for line in lines))

@@ -7,13 +7,13 @@ from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from pbbackend._util.seeds import borrowed, derive, reseed
+from pbbackend._util.seeds import derive, preserved, reseed
 
 
 @contextlib.contextmanager
 def seeded(seed: int, purpose: str) -> Iterator[None]:
     """The draws inside are the same whether or not torch was loaded before, and the host's generators are put back."""
-    with borrowed(), contextlib.ExitStack() as undo:
+    with preserved(), contextlib.ExitStack() as undo:
         reseed(seed, purpose)
         if "torch" not in sys.modules:
             finder = _TorchFinder(derive(seed, purpose), undo)

@@ -53,7 +53,7 @@ class Split:
         rng = generator(self._seed, "data.draw", client, 0 if self._is_static else draw)
         return self._groups.take_at_random(self._partition.sample_groups(np.array([client]), draw, rng), rng)
 
-    def dealt(self) -> tuple[Ints, Ints]:
+    def assigned_rows(self) -> tuple[Ints, Ints]:
         """The rows that were assigned at the start, as (the client of each row, the rows), ordered by client.
 
         They belong to clients 0, 1, ... without gaps; the others draw theirs in `indices`. Do not change the arrays.

@@ -11,15 +11,15 @@ from pbbackend.config import Config
 from pbbackend.federation._client_store import ClientStore, tasks_named_by
 from pbbackend.log import Logger
 
-_SHARE_OF_TIME = 0.02
-# A guess at the first one's cost. Later ones go by what the last took.
+_MAX_SHARE_OF_TIME = 0.02  # That checkpoints may take, unless checkpoint.every is set.
+# An estimate of the first checkpoint's time. For later ones, the last one's measured time is used.
 _FIXED_COST_S = 0.005
-_BYTES_A_SECOND = 200e6
+_BYTES_PER_SECOND = 200e6
 
 
 class _Kept(NamedTuple):
     path: Path
-    last_to_need: list[int]  # The tasks whose state files this checkpoint names, and no later one.
+    expiring_tasks: list[int]  # The tasks whose state files this checkpoint names, and no later one.
 
 
 class Checkpoints:
@@ -28,7 +28,7 @@ class Checkpoints:
         self._settings = config.checkpoint
         self._clients = clients
         self._log = log
-        self._cost_s = _FIXED_COST_S + model_bytes / _BYTES_A_SECOND
+        self._cost_s = _FIXED_COST_S + model_bytes / _BYTES_PER_SECOND
         self._last_at = time.monotonic()
         self._kept: deque[_Kept] = deque()  # Oldest first.
         self.last_round = 0
@@ -36,24 +36,24 @@ class Checkpoints:
     def is_due(self, round: int) -> bool:
         if self._settings.every is not None:
             return round % self._settings.every == 0
-        return (time.monotonic() - self._last_at) * _SHARE_OF_TIME >= self._cost_s
+        return (time.monotonic() - self._last_at) * _MAX_SHARE_OF_TIME >= self._cost_s
 
     def save(self, checkpoint: Checkpoint, *, began_at: float) -> None:
-        """Its work follows the clients that have trained since the last one, and not all that have a state."""
+        """Also removes old checkpoints. It touches only the files of clients that have trained since the last."""
         replaced = self._clients.prepare_checkpoint()
         path = write_checkpoint(self._folder, checkpoint)
         if self._kept:
-            self._kept[-1].last_to_need.extend(replaced)
+            self._kept[-1].expiring_tasks.extend(replaced)
         self._kept.append(_Kept(path, []))
         while len(self._kept) > self._settings.keep:
             oldest = self._kept.popleft()
             oldest.path.unlink(missing_ok=True)
-            self._clients.files.remove(oldest.last_to_need)
+            self._clients.files.remove(oldest.expiring_tasks)
         self.last_round, self._last_at = checkpoint["round"], time.monotonic()
         self._cost_s = self._last_at - began_at
 
     def load_newest(self) -> Checkpoint | None:
-        """The newest that is whole, with all its clients' states, which go into the client store.
+        """The newest checkpoint that is undamaged and has all its clients' states. Loads it into the client store.
 
         Later ones are set aside: a run can always be repeated from an earlier checkpoint, or from its start.
         """

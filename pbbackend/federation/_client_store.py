@@ -12,7 +12,7 @@ _NO_STATE = 0  # Tasks are numbered from 1.
 
 
 def tasks_named_by(state: ClientsState) -> set[int]:
-    """Those whose files a checkpoint needs."""
+    """The tasks whose state files a checkpoint needs."""
     return set(state["state_tasks"][state["state_tasks"] != _NO_STATE].tolist())
 
 
@@ -59,7 +59,7 @@ class ClientStore:
         )
 
     def load_state_dict(self, state: ClientsState) -> None:
-        """Reads every file that it names. Raises Damaged for a bad one, and then changes nothing."""
+        """Checks every file that `state` names. Raises Damaged for a bad one, and then changes nothing."""
         tasks, checksums = state["state_tasks"], state.get("state_checksums", np.zeros_like(self._checksums))
         for client in np.flatnonzero(tasks != _NO_STATE).tolist():
             if "state_checksums" in state:

@@ -19,17 +19,17 @@ class Links:
         self._moved_kb = model_kb * (upload_bytes / model_bytes + settings.download_share)
         total = config.clients.total
         self._mean_speeds = seeds.generator(self._seed, "link").uniform(settings.min_speed, settings.max_speed, total)
-        self._seconds_a_sample = np.zeros(total)
+        self._seconds_per_sample = np.zeros(total)
         if settings.min_compute is not None and settings.max_compute is not None:
             speeds = seeds.generator(self._seed, "compute").uniform(settings.min_compute, settings.max_compute, total)
-            self._seconds_a_sample = self._epochs / speeds
+            self._seconds_per_sample = self._epochs / speeds
 
     def link(self, client: int, samples: int) -> Link:
         mean = float(self._mean_speeds[client])
         return Link(mean, self._delay(client, samples, mean))
 
     def est_delays(self, samples: NDArray[np.int64]) -> NDArray[np.float64]:
-        return self._moved_kb / self._mean_speeds + samples * self._seconds_a_sample
+        return self._moved_kb / self._mean_speeds + samples * self._seconds_per_sample
 
     def draw_delay(self, client: int, samples: int, draw: int) -> float:
         settings = self._settings
@@ -37,4 +37,4 @@ class Links:
         return self._delay(client, samples, min(max(speed, settings.min_speed), settings.max_speed))
 
     def _delay(self, client: int, samples: int, speed: float) -> float:
-        return float(self._moved_kb / speed + samples * self._seconds_a_sample[client])
+        return float(self._moved_kb / speed + samples * self._seconds_per_sample[client])

@@ -14,7 +14,7 @@ from pbbackend._util.platform_info import cpu_model, version_of
 from pbbackend.federation._strategy import Strategy
 from pbbackend.log import Logger
 
-_DECIDE_THE_BITS = ("torch", "numpy", "cpu", "cpu_capability")
+_KEYS_THAT_AFFECT_RESULTS = ("torch", "numpy", "cpu", "cpu_capability")
 
 
 def record_start(folder: Path, strategy: Strategy, *, after_round: int, log: Logger) -> None:
@@ -27,7 +27,7 @@ def record_start(folder: Path, strategy: Strategy, *, after_round: int, log: Log
         log.warning("%s. It is written anew", str(error))
         earlier = []
     here = _platform()
-    for name in _DECIDE_THE_BITS if earlier else ():
+    for name in _KEYS_THAT_AFFECT_RESULTS if earlier else ():
         if (before := earlier[-1]["platform"].get(name)) != here[name]:
             message = "the run had %s %s, and now has %s: it may end with other bits than an unbroken run"
             log.warning(message, name, str(before), here[name])

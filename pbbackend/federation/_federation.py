@@ -172,7 +172,7 @@ def _recording_failure(folder: RunFolder, hub: LogHub) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _as_config_error() -> Iterator[None]:
-    """Users' code that cannot even be set up is a fault of the settings, and gets one line."""
+    """Turns an exception from setting up users' code into a one-line ConfigError."""
     try:
         yield
     except StubError as error:

@@ -19,7 +19,7 @@ def label_mix(config: Config, data: DataInfo, targets: NDArray[Any]) -> tuple[La
     labels = _label_of_each_row(targets, data, info)
     if data.client_names:
         info["client_names"] = data.client_names
-    owners, rows = data.split.dealt()
+    owners, rows = data.split.assigned_rows()
     counts = [_count(owners, labels[rows])]
     first_drawn = int(owners.max(initial=-1)) + 1
     for client in range(first_drawn, min(first_drawn + _DRAWN_CLIENTS, config.clients.total)):

@@ -52,7 +52,7 @@ class Rounds:
         self._clients = clients
         self._history = history
         self._in_flight: list[ScheduledTask] = []  # A heap. Empty between synchronous rounds.
-        self._busy: set[int] = set()  # Their clients.
+        self._busy: set[int] = set()  # The clients of those tasks.
 
     def run(self, round: int) -> RoundTotals:
         totals = RoundTotals(round)
@@ -82,7 +82,7 @@ class Rounds:
             self._finish(task, totals)
         if self._model.pending:
             self._model.step()
-        # The server waits for the slowest; under a deadline, until then for any that never report.
+        # The round lasts until its slowest client has finished, or until the deadline if a client does not report.
         deadline_s = self._config.train.deadline_s
         everyone_reports = deadline_s is None or all(task.runs for task in tasks)
         self.clock_s += max(task.delay_s for task in tasks) if everyone_reports else deadline_s or 0.0

@@ -35,7 +35,7 @@ class Selection:
 
     def choose(self, count: int, *, draw: int, losses: Floats, busy: Collection[int] = ()) -> list[int]:
         rng = seeds.generator(self._seed, "select", draw)
-        if self._score is None:  # In time that does not depend on how many clients there are.
+        if self._score is None:  # This takes no longer for a larger clients.total.
             drawn = rng.choice(self._total, min(count + len(busy), self._total), replace=False)
         else:
             shuffled = rng.permutation(self._total)  # Decides ties, such as those between unseen clients.

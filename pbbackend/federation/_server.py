@@ -73,7 +73,7 @@ class Server:
             strategy.start(self._model.weights.parameters, config)
         self._round = 0
         self._metrics: dict[str, float] = {}
-        self._end_reason: str | None = None  # For ending before the last round.
+        self._end_reason: str | None = None  # Set if the run is to end before its last round.
         self._copy: nn.Module | None = None
 
     def run(self, folder: RunFolder, hub: LogHub, observer: Observer, *, resume: bool) -> Result:
@@ -167,7 +167,7 @@ class Server:
         return True
 
     def _track_inputs(self, images: torch.Tensor) -> None:
-        framed = nn.functional.pad(images, (1, 1, 1, 1), value=float(images.min()))  # Or small ones run together.
+        framed = nn.functional.pad(images, (1, 1, 1, 1), value=float(images.min()))  # A border separates them.
         with self._history.scope(0):
             TBWriter().add_images("inputs", framed.unsqueeze(1) if images.ndim == 3 else framed, 0)
 
@@ -219,7 +219,7 @@ class Server:
 
     def _model_copy(self) -> nn.Module:
         if self._copy is None:
-            with seeds.borrowed():  # So that a callback's draws do not depend on whether it is the first to look.
+            with seeds.preserved():  # So that a callback's draws do not depend on whether it is the first to look.
                 self._copy = self._components.model(self._data.model_info.input_shape, self._data.model_info.outputs)
         self._copy.load_state_dict(self._exchange.state_dict(self._model.weights))
         return self._copy

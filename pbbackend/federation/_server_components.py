@@ -24,7 +24,7 @@ def make_strategy(config: Config, given: object) -> Strategy:
         raise ConfigError(
             f"train.deadline_s is set, but {type(strategy).__name__} is asynchronous and waits for nobody"
         )
-    strategy._sum, strategy._total_weight = None, 0.0  # An earlier run may have left it half a buffer.
+    strategy._sum, strategy._total_weight = None, 0.0  # An earlier run may have left updates in the sum.
     return strategy
 
 

@@ -133,7 +133,7 @@ def _has_password(value: object) -> bool:
 
 
 def unsaved_attributes(strategy: Strategy) -> list[str]:
-    """Those that may hold state, and that a checkpoint leaves out."""
+    """The attributes that may hold state, and that a checkpoint leaves out."""
     if type(strategy).state_dict is not Strategy.state_dict:
         return []
     return [name for name, value in vars(strategy).items() if not isinstance(value, _KEPT + _STATELESS)]

@@ -1,4 +1,4 @@
-"""Client tasks, from their place on the virtual clock to their update: a few at a time, and again if a stub dies."""
+"""Schedules client tasks on the virtual clock, runs a few at a time, and retries one whose stub dies."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -77,9 +77,9 @@ class Tasks:
 
     @property
     def window(self) -> int:
-        """How many tasks may be under way. Updates are used in a fixed order, so others go on behind a slow one."""
+        """How many tasks may run at once. It exceeds the workers, so that none idles while a slow task is awaited."""
         workers, affordable = self._executor.workers, _WINDOW_BYTES // self._model.weights.parameters.nbytes
-        return max(workers + 1, min(self._executor.tasks_a_worker * workers, affordable))
+        return max(workers + 1, min(self._executor.tasks_per_worker * workers, affordable))
 
     def schedule(self, client: int, *, round: int, now_s: float) -> ScheduledTask:
         self.count += 1

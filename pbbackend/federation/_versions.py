@@ -14,7 +14,7 @@ _IDLE_ARENAS = 16  # Versions that may stay in shared memory while no stub is re
 
 
 class ArenaPool:
-    """Arenas are used again and again, so their pages are faulted in once."""
+    """Reuses arenas, so that their pages are faulted in only once."""
 
     def __init__(self) -> None:
         self._all: list[Arena] = []
@@ -46,14 +46,14 @@ class Versions:
         self.current = 0
         self.readers: Counter[int] = Counter()  # Tasks in flight, by version.
         self._download = download
-        self._started: Counter[int] = Counter()  # Those of them that an executor has.
+        self._started: Counter[int] = Counter()  # The tasks among them that were sent to an executor.
         self._shared: dict[int, Arena] = {}
         self._private: dict[int, Any] = {}
         self._arenas = ArenaPool()
         self._arenas.give_back(spare)
 
     def shared(self, number: int) -> Version:
-        """The current version is copied when it is first asked for. An older one must be held."""
+        """Puts the version into shared memory, unless it is there. It must be the current one, or be held."""
         if number not in self._shared:
             assert number in self._private or number == self.current
             self._shared[number], _ = self._arenas.take()
@@ -91,7 +91,7 @@ class Versions:
         self._arenas.give_back(self._shared.pop(number))
 
     def parameters_of(self, number: int) -> Tensor:
-        """A view, for a task that has started."""
+        """A view of shared memory. A task of this version must have been started, and not released."""
         return Download.from_message(self._shared[number].view()).weights.parameters
 
     def held(self) -> dict[int, Any]:

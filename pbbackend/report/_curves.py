@@ -21,7 +21,7 @@ _AXES = {"round": ("round", "round"), "virtual_s": ("virtual time", "virtual sec
 
 
 class Pen(NamedTuple):
-    """Both are words that CSS knows too."""
+    """A line's colour and dashes. Both values are also valid in CSS."""
 
     color: str
     dashes: str

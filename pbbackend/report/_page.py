@@ -71,7 +71,7 @@ def _data_url(content: bytes, kind: str) -> Markup:
 
 
 def _settings(runs: Sequence[Run]) -> list[Setting]:
-    """A run that was killed before it wrote its settings differs from none."""
+    """A run that was killed before it wrote its settings does not count as differing."""
     settings = []
     for key in dict.fromkeys(key for run in runs for key in run.settings):
         values = [_written(run.settings.get(key)) for run in runs]

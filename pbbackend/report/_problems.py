@@ -12,7 +12,7 @@ from pbbackend.log.reader import LogReader
 from pbbackend.report._words import cut
 
 _MAX_KINDS = 100  # Of warnings, and as many of errors.
-_MAX_KINDS_A_PLACE = 20  # So that one line of code cannot crowd out the others.
+_MAX_KINDS_PER_LINE = 20  # So that one line of code cannot crowd out the others.
 _MAX_VARIANTS = 4
 _MAX_CLIENTS = 8
 _HEADLINE_CHARACTERS = 400
@@ -76,7 +76,7 @@ class Problems:
         # One `except` may log the same words for several exceptions, which a traceback's last line tells apart.
         key = is_error, place, _NUMBER.sub("0", headline + rest[-_HEADLINE_CHARACTERS:].rpartition("\n")[2])
         if key not in self._kinds:
-            if self._taken[is_error, None] >= _MAX_KINDS or self._taken[is_error, place] >= _MAX_KINDS_A_PLACE:
+            if self._taken[is_error, None] >= _MAX_KINDS or self._taken[is_error, place] >= _MAX_KINDS_PER_LINE:
                 self.left_out += 1
                 return
             self._taken.update([(is_error, None), (is_error, place)])
@@ -97,7 +97,7 @@ def read_problems(path: Path, notes: list[str]) -> Problems:
     damaged = unranked = 0
     for batch in LogReader(path).batches(follow=False):
         for raw in batch:
-            if not raw or _ROUTINE.fullmatch(raw):  # Most lines, at a tenth of the cost.
+            if not raw or _ROUTINE.fullmatch(raw):  # Skips most lines, at a tenth of the cost of parsing.
                 continue
             if (line := Line.parse(raw)) is None:
                 damaged += 1

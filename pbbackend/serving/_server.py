@@ -47,7 +47,7 @@ class ModelServer:
         self._hub = hub
         self._limits = limits.Limits(max_body_bytes=max_body_bytes, max_queue=max_queue, timeout_s=timeout_s)
         self._log_settings = LogSettings(verbose=verbose)
-        self._parts: tuple[ModelSet | Codec, ...] = ()  # What has stubs, in the order in which it is closed.
+        self._services: tuple[ModelSet | Codec, ...] = ()  # Each has stubs. They are closed in this order.
         self._app: ASGIApp = _NOT_RUNNING
         self._lock = threading.Lock()  # Not held while models initialize, so that they can be closed meanwhile.
         self._start_lock = threading.Lock()
@@ -61,22 +61,22 @@ class ModelServer:
 
     def _start(self, is_wanted: Callable[[], bool]) -> Self:
         with self._start_lock:
-            if self._parts:
+            if self._services:
                 return self
             sources = find_models(self._repository)
             models = ModelSet(sources, limits=self._limits, log_settings=self._log_settings, hub=self._hub)
             codec = Codec(sources, limits=self._limits, hub=self._hub)
-            parts = models, codec
+            services = models, codec
             try:
                 with self._lock:
-                    self._parts = parts
-                    for part in parts if is_wanted() else ():
-                        part.launch()
-                for part in parts:
-                    part.wait_until_ready()
+                    self._services = services
+                    for service in services if is_wanted() else ():
+                        service.launch()
+                for service in services:
+                    service.wait_until_ready()
                 app = http_app(models, codec, max_body_bytes=self._limits.max_body_bytes)
                 with self._lock:
-                    if self._parts is not parts:
+                    if self._services is not services:
                         raise PoolClosed("the model server was closed while it was starting")
                     self._app = app
             except BaseException:
@@ -87,10 +87,10 @@ class ModelServer:
     def close(self, *, timeout_s: float | None = 30.0) -> None:
         """Finishes the requests that the models have, and lets them finalize. What runs after `timeout_s` is killed."""
         deadline = Deadline(timeout_s)
-        with self._lock, contextlib.ExitStack() as stack:  # Closes every part, even if one is interrupted.
-            parts, self._parts, self._app = self._parts, (), _NOT_RUNNING
-            for part in reversed(parts):
-                stack.callback(lambda part: part.close(timeout_s=deadline.left_s), part)
+        with self._lock, contextlib.ExitStack() as stack:  # Closes them all, even if one is interrupted.
+            services, self._services, self._app = self._services, (), _NOT_RUNNING
+            for service in reversed(services):
+                stack.callback(lambda service: service.close(timeout_s=deadline.left_s), service)
 
     def __enter__(self) -> Self:
         return self.start()

@@ -29,9 +29,9 @@ class ReusableModel:
         self.tensors: dict[str, Tensor] = model.state_dict(keep_vars=True)
         self._model = model
         self._modules = [(module, _copy_attributes(vars(module))) for module in model.modules()]
-        loose = [value for _, attributes in self._modules for value in attributes.values() if isinstance(value, Tensor)]
+        plain = [value for _, attributes in self._modules for value in attributes.values() if isinstance(value, Tensor)]
         saved = {id(tensor) for tensor in self.tensors.values()}
-        unsaved = [tensor for tensor in (*model.buffers(), *loose) if id(tensor) not in saved and tensor.is_leaf]
+        unsaved = [tensor for tensor in (*model.buffers(), *plain) if id(tensor) not in saved and tensor.is_leaf]
         self._constants = [(tensor, tensor.detach().clone()) for tensor in unsaved if tensor.is_contiguous()]
         self._leaves = [(tensor, tensor.data, tensor.requires_grad) for tensor in self.tensors.values()]
         self._hooks = {key for tensor in self.tensors.values() for hooks in _hooks_of(tensor) for key in hooks}

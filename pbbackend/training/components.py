@@ -65,7 +65,7 @@ class Components:
         return loss() if isinstance(loss, type) else loss  # type: ignore[no-any-return]
 
     def optimizer(self, parameters: Iterable[nn.Parameter], *, is_private: bool) -> Any:
-        """`is_private` says that no user code will look at it, so it need not be one of torch's."""
+        """`is_private` says that no user code will see the optimizer, so it need not be one of torch's."""
         train = self._config.train
         sgd = PlainSgd if is_private else torch.optim.SGD
         builtins = {

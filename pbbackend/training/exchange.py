@@ -54,7 +54,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     is_tied: bool  # To an earlier entry, whose place it shares.
-    has_infinities: bool  # As it was built, as a mask may.
+    has_infinities: bool  # In the newly built model. An attention mask may have them.
 
     @property
     def place(self) -> slice:

@@ -17,8 +17,8 @@ from typer.testing import CliRunner
 from pbbackend.cli import _app
 from support import federation_parts
 from support.federation import (
+    ALL_FEATURES,
     FINDS_PARTS,
-    INTRICATE,
     ON_STUBS,
     PARTS,
     Runs,
@@ -140,13 +140,13 @@ def test_clients_that_raise_in_stubs_are_traced_and_fail_the_command(box, pbback
 
 @pytest.mark.parametrize(("number", "strategy"), [(signal.SIGINT, "scaffold"), (signal.SIGTERM, "fedbuff")])
 def test_a_signal_mid_round_ends_everything_and_the_run_resumes(box, pbbackend, number, strategy):
-    mischief, out = box / "mischief", box / "my run"
-    mischief.mkdir()
+    faults, out = box / "faults", box / "my run"
+    faults.mkdir()
     for action in "hang", "die":
-        (mischief / action).touch()
-    write_config(box / "run.json", INTRICATE[strategy] | ON_STUBS)
-    program = pbbackend("run", "run.json", "--out", out, env={"MISCHIEF": str(mischief)})
-    until(lambda: list(mischief.glob("hanging-*")) and list(out.glob("checkpoints/round-000002.*")))
+        (faults / action).touch()
+    write_config(box / "run.json", ALL_FEATURES[strategy] | ON_STUBS)
+    program = pbbackend("run", "run.json", "--out", out, env={"FAULTS_FOLDER": str(faults)})
+    until(lambda: list(faults.glob("hanging-*")) and list(out.glob("checkpoints/round-000002.*")))
     os.killpg(program.pid, number)
     done = program.finish(128 + number)
 
@@ -161,9 +161,9 @@ def test_a_signal_mid_round_ends_everything_and_the_run_resumes(box, pbbackend, 
     if number == signal.SIGINT:
         pbbackend(*advice, "--set", "runtime.executor=inline").finish()
     else:
-        run(INTRICATE[strategy], out=out, resume=True)
+        run(ALL_FEATURES[strategy], out=out, resume=True)
     assert f"resuming after round {saved}" in said(out, "INFO")
-    assert outcome(out) == outcome(run(INTRICATE[strategy]).out)
+    assert outcome(out) == outcome(run(ALL_FEATURES[strategy]).out)
 
 
 def test_the_keys_of_an_flsim_config_that_have_no_effect_are_in_the_log_and_once_on_the_terminal(box, pbbackend):

@@ -219,8 +219,8 @@ def test_client_out_of_range_is_refused(client):
 
 
 @pytest.mark.parametrize(("loading", "dealt"), [("static", 60), ("dynamic", 0)])
-def test_dealt_gives_the_rows_of_the_clients_that_the_data_can_fill(loading, dealt):
+def test_rows_are_assigned_to_the_clients_that_the_data_can_fill(loading, dealt):
     split = divide(80, size=100, loading=loading)
-    clients, rows = split.dealt()
+    clients, rows = split.assigned_rows()
     assert clients.tolist() == [client for client in range(dealt) for _ in range(100)]
     assert rows.tolist() == [row for client in range(dealt) for row in split.indices(client, 0)]

@@ -11,7 +11,7 @@ import torch
 from pbbackend.errors import ConfigError, RunError
 from pbbackend.federation import Strategy
 from pbbackend.training import CounterCallback, Event
-from support.federation import FINDS_PARTS, INTRICATE, ON_STUBS, curves, logged, outcome, said, table, write_config
+from support.federation import ALL_FEATURES, FINDS_PARTS, ON_STUBS, curves, logged, outcome, said, table, write_config
 
 TRACKED = {"tracking.tensorboard": True}
 
@@ -30,7 +30,7 @@ def interrupt(round):
 
 @pytest.fixture
 def interrupted_run(run, tmp_path):
-    """Runs until round 5 has been played, which is after the checkpoints of rounds 2 and 4."""
+    """Runs until round 5 has ended, which is after the checkpoints of rounds 2 and 4."""
 
     def interrupted_run(settings, **given):
         with pytest.raises(Interrupted):
@@ -42,14 +42,14 @@ def interrupted_run(run, tmp_path):
 
 @pytest.mark.parametrize(("strategy", "stubs"), [("fedasync", 1), ("fedbuff", 2), ("scaffold", 4)])
 def test_stubs_that_delay_and_die_give_what_inline_gives(run, tmp_path, monkeypatch, strategy, stubs):
-    inline = run(INTRICATE[strategy] | TRACKED).out
-    monkeypatch.setenv("MISCHIEF", str(tmp_path))
-    out = run(INTRICATE[strategy] | TRACKED | ON_STUBS | {"runtime.stubs": stubs}).out
+    inline = run(ALL_FEATURES[strategy] | TRACKED).out
+    monkeypatch.setenv("FAULTS_FOLDER", str(tmp_path))
+    out = run(ALL_FEATURES[strategy] | TRACKED | ON_STUBS | {"runtime.stubs": stubs}).out
     assert outcome(out) == outcome(inline)
     assert sum(text.startswith("trying client") for text in said(out, "WARNING")) == 1
 
-    # The attempt that died left its points in the record, and none on a curve.
-    assert "last words" in (out / "metrics.jsonl").read_text()
+    # The attempt that died left its points in the metrics file, and none on a curve.
+    assert "before dying" in (out / "metrics.jsonl").read_text()
     assert curves(out) == curves(inline)
 
     processes = defaultdict(set)
@@ -91,9 +91,9 @@ KILLED_TWICE = """
 
     import torch._dynamo
     endings = []
-    for leg in in_round_4, while_saving_round_6, to_the_end:
+    for stage in in_round_4, while_saving_round_6, to_the_end:
         if not os.fork():
-            leg()
+            stage()
             os._exit(0)
         endings.append(os.waitstatus_to_exitcode(os.wait()[1]))
     say(endings)
@@ -103,9 +103,9 @@ KILLED_TWICE = """
 @pytest.mark.parametrize("strategy", ["scaffold", "fedbuff"])
 def test_a_run_killed_mid_round_and_mid_save_ends_as_an_unbroken_one(run, box, strategy):
     box.isolate()
-    write_config(box / "run.json", INTRICATE[strategy] | TRACKED | ON_STUBS)
+    write_config(box / "run.json", ALL_FEATURES[strategy] | TRACKED | ON_STUBS)
     killed = box.start(KILLED_TWICE, env=FINDS_PARTS)
-    unbroken, out = run(INTRICATE[strategy] | TRACKED).out, box / "out"
+    unbroken, out = run(ALL_FEATURES[strategy] | TRACKED).out, box / "out"
     assert killed.hear() == [-signal.SIGKILL, -signal.SIGKILL, 0]
 
     assert outcome(out) == outcome(unbroken)
@@ -127,7 +127,7 @@ def files(folder):
 
 @pytest.mark.parametrize("name", ["fedavgm", "fedyogi", "fedprox", "fedasync"])
 def test_a_strategys_state_survives_a_resume(run, interrupted_run, name):
-    settings = INTRICATE["scaffold"] | {"strategy.name": name}
+    settings = ALL_FEATURES["scaffold"] | {"strategy.name": name}
     assert outcome(run(settings, out=interrupted_run(settings), resume=True).out) == outcome(run(settings).out)
 
 
@@ -165,23 +165,25 @@ def test_a_resume_names_strategy_state_that_it_could_not_bring_back(run):
 
 def test_runs_on_two_threads_do_not_disturb_each_other(run, tmp_path):
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        results = list(threads.map(lambda name: run(INTRICATE["fedadam"], out=tmp_path / name), "ab"))
-    assert {result.weights_sha256 for result in results} == {run(INTRICATE["fedadam"]).weights_sha256}
+        results = list(threads.map(lambda name: run(ALL_FEATURES["fedadam"], out=tmp_path / name), "ab"))
+    assert {result.weights_sha256 for result in results} == {run(ALL_FEATURES["fedadam"]).weights_sha256}
 
 
 @pytest.mark.parametrize("strategy", ["scaffold", "fedbuff"])
 def test_a_finished_run_can_be_given_more_rounds(run, strategy):
-    out = run(INTRICATE[strategy] | {"train.rounds": 3}).out
-    assert outcome(run(INTRICATE[strategy], out=out, resume=True).out) == outcome(run(INTRICATE[strategy]).out)
+    out = run(ALL_FEATURES[strategy] | {"train.rounds": 3}).out
+    assert outcome(run(ALL_FEATURES[strategy], out=out, resume=True).out) == outcome(run(ALL_FEATURES[strategy]).out)
 
 
 @pytest.mark.parametrize("damaged", [[4], [2, 4]])
 def test_a_damaged_checkpoint_is_set_aside_for_an_earlier_one(run, interrupted_run, damaged):
-    out = interrupted_run(INTRICATE["scaffold"])
+    out = interrupted_run(ALL_FEATURES["scaffold"])
     for round in damaged:
         path = out / "checkpoints" / f"round-{round:06d}.safetensors"
         path.write_bytes(path.read_bytes()[:-100])
-    assert outcome(run(INTRICATE["scaffold"], out=out, resume=True).out) == outcome(run(INTRICATE["scaffold"]).out)
+    assert outcome(run(ALL_FEATURES["scaffold"], out=out, resume=True).out) == outcome(
+        run(ALL_FEATURES["scaffold"]).out
+    )
     assert sum("is damaged, and is set aside" in text for text in said(out, "WARNING")) == len(damaged)
 
 

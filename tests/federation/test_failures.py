@@ -10,7 +10,7 @@ from pbbackend.errors import RunError
 from pbbackend.federation import Strategy
 from support import federation_parts
 from support.federation import ON_STUBS, column, line_with, logged, said, table
-from support.federation_parts import Adder, CrashesOrHangs, LeftoverChecker, Noisy, Number, Raiser, report_with
+from support.federation_parts import Adder, BatchNormNet, CrashesOrHangs, LeftoverChecker, Number, Raiser, report_with
 
 THREE = {"clients.total": 3, "clients.per_round": 3, "train.rounds": 1}
 FOUR = {"clients.total": 4, "clients.per_round": 4, "train.rounds": 1}
@@ -138,6 +138,6 @@ def test_buffers_are_averaged_and_not_optimised(run):
 @pytest.mark.parametrize("strategy", ["fedadam", "fedbuff"])
 def test_variances_stay_positive_under_large_or_stale_steps(run, strategy):
     settings = {"strategy.name": strategy, "strategy.server_lr": 2.0 if strategy == "fedbuff" else 0.3}
-    weights = run(settings | {"train.rounds": 10, "train.epochs": 5}, model=Noisy).load_weights()
+    weights = run(settings | {"train.rounds": 10, "train.epochs": 5}, model=BatchNormNet).load_weights()
     assert weights["2.running_var"].min() > 0
     assert weights["2.running_mean"].abs().max() > 0

@@ -17,7 +17,7 @@ import pbbackend as pb
 from pbbackend.errors import HubError, RunError
 from pbbackend.federation import Config, Federation, Strategy
 from pbbackend.training import CounterCallback, Event
-from support.federation import INTRICATE, ON_STUBS, column, is_running, outcome, said, small_config
+from support.federation import ALL_FEATURES, ON_STUBS, column, is_running, outcome, said, small_config
 from support.federation_parts import Number, Waiter
 from support.logs import Collector, until
 
@@ -102,12 +102,12 @@ def test_stop_ends_a_run_whose_code_hangs_while_stubs_import_it(tmp_path):
 @pytest.mark.parametrize("event", [Event.ON_ROUND_START, Event.ON_ROUND_END])
 def test_a_stopped_run_resumes_to_the_same_end(run, tmp_path, event):
     stop = CounterCallback(event, lambda context: federation.stop(), "stop", 3)
-    federation = Federation(small_config(INTRICATE["fedbuff"]), out=tmp_path / "out", callbacks=[stop])
+    federation = Federation(small_config(ALL_FEATURES["fedbuff"]), out=tmp_path / "out", callbacks=[stop])
     result = federation.run()
     assert (result.finished, result.reason) == (False, "was asked to stop")
     assert column(result.out, "history", "round")[-1] == result.rounds
-    run(INTRICATE["fedbuff"], out=result.out, resume=True)
-    assert outcome(result.out) == outcome(run(INTRICATE["fedbuff"]).out)
+    run(ALL_FEATURES["fedbuff"], out=result.out, resume=True)
+    assert outcome(result.out) == outcome(run(ALL_FEATURES["fedbuff"]).out)
 
 
 def test_a_closed_hub_is_refused(run):
@@ -129,14 +129,16 @@ def host_state():
 def test_the_hosts_threads_generators_and_descriptors_are_as_before(run):
     during = set()
 
-    class Noisy(Strategy):
+    class RandomStep(Strategy):
         def apply(self, weights, mean_delta):
             during.add(torch.get_num_threads())
             weights.add_(mean_delta * torch.rand(()))
 
     def attempt():
         peek = CounterCallback(Event.ON_ROUND_END, lambda context: (context.model, random.random()), "peek")
-        return run(INTRICATE["fedadam"] | {"strategy.name": "fedavg"}, strategy=Noisy, callbacks=[peek]).weights_sha256
+        return run(
+            ALL_FEATURES["fedadam"] | {"strategy.name": "fedavg"}, strategy=RandomStep, callbacks=[peek]
+        ).weights_sha256
 
     expected, threads = attempt(), torch.get_num_threads()
     torch.set_num_threads(3)

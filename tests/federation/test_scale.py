@@ -12,17 +12,17 @@ WATCHED = """
     from pbbackend.federation import Config, Federation
     from pbbackend.training import CounterCallback, Event
 
-    def family(pid):
+    def process_tree(pid):
         yield pid
         for thread in os.listdir(f"/proc/{pid}/task"):
             with open(f"/proc/{pid}/task/{thread}/children") as file:
                 for child in file.read().split():
-                    yield from family(child)
+                    yield from process_tree(child)
 
     def measure(context):
         if context.round in (10, 500):
             memory = descriptors = 0
-            for pid in family(os.getpid()):
+            for pid in process_tree(os.getpid()):
                 with open(f"/proc/{pid}/status") as file:
                     memory += sum(int(line.split()[1]) for line in file if line.startswith(("RssAnon", "RssShmem")))
                 descriptors += len(os.listdir(f"/proc/{pid}/fd"))
@@ -36,7 +36,7 @@ WATCHED = """
 """
 
 
-def test_memory_and_descriptors_follow_neither_clients_nor_rounds(box):
+def test_memory_and_descriptors_grow_with_neither_clients_nor_rounds(box):
     # A copy of this 400 kB model for each client or each round would be 200 MB or more.
     settings = ON_STUBS | {"model.name": f"{PARTS}:Wide", "model.args": {"parameters": 100_000}, "data.size": 10}
     settings |= {"clients.per_round": 2, "train.eval_every": 10, "train.rounds": 500, "clients.total": 10_000}
@@ -47,7 +47,7 @@ def test_memory_and_descriptors_follow_neither_clients_nor_rounds(box):
     (few,), (early, late), (early_async, late_async) = program.hear(), program.hear(), program.hear()
     for (before_mb, before_fds), (after_mb, after_fds) in (few, early), (early, late), (early_async, late_async):
         assert after_mb < before_mb + 20
-        assert after_fds <= before_fds + 12  # A stub may not have met each of the few slots by round 10.
+        assert after_fds <= before_fds + 12  # A stub may not have mapped each of the few slots by round 10.
 
 
 @pytest.mark.timeout(300)
@@ -73,7 +73,9 @@ def test_eight_stubs_train_a_100_mb_model_with_64_mb_of_shared_memory(box):
 
 
 @pytest.mark.parametrize("strategy", ["fedasync", "fedbuff"])
-def test_descriptors_do_not_follow_the_clients_in_flight_and_the_bits_do_not_depend_on_it(run, monkeypatch, strategy):
+def test_descriptors_do_not_grow_with_the_clients_in_flight_and_the_bits_do_not_depend_on_it(
+    run, monkeypatch, strategy
+):
     def count(context):
         counts.append(len(os.listdir("/proc/self/fd")))
 

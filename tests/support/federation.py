@@ -27,9 +27,9 @@ _SMALL = {
 }
 
 # All that could make two runs differ: dropout layers, buffers, drop-outs, fresh data, and state on every side.
-_INTRICATE = {
-    "model.name": f"{PARTS}:Noisy",
-    "clients.class": f"{PARTS}:Unruly",
+_ALL_FEATURES = {
+    "model.name": f"{PARTS}:BatchNormNet",
+    "clients.class": f"{PARTS}:RandomStatefulClient",
     "clients.callbacks": [f"{PARTS}:count_batches"],
     "clients.per_round": 4,
     "clients.dropout": 0.15,
@@ -39,11 +39,11 @@ _INTRICATE = {
     "train.callbacks": [f"{PARTS}:count_rounds"],
     "checkpoint.every": 2,
 }
-INTRICATE = {
-    "scaffold": _INTRICATE | {"strategy.name": "scaffold"},
-    "fedadam": _INTRICATE | {"strategy.name": "fedadam", "train.momentum": 0.5},
-    "fedasync": _INTRICATE | {"strategy.name": "fedasync", "clients.selection": "random"},
-    "fedbuff": _INTRICATE | {"strategy.name": "fedbuff", "strategy.buffer": 3},
+ALL_FEATURES = {
+    "scaffold": _ALL_FEATURES | {"strategy.name": "scaffold"},
+    "fedadam": _ALL_FEATURES | {"strategy.name": "fedadam", "train.momentum": 0.5},
+    "fedasync": _ALL_FEATURES | {"strategy.name": "fedasync", "clients.selection": "random"},
+    "fedbuff": _ALL_FEATURES | {"strategy.name": "fedbuff", "strategy.buffer": 3},
 }
 
 

@@ -15,9 +15,9 @@ from pbbackend.training import Client, CounterCallback, Event, Report
 
 
 def is_first_to(action: str) -> bool:
-    """True once, across processes, if the test has made a folder for mischief."""
+    """True once, across processes, if the test has set FAULTS_FOLDER."""
     try:
-        Path(os.environ["MISCHIEF"], action).touch(exist_ok=False)
+        Path(os.environ["FAULTS_FOLDER"], action).touch(exist_ok=False)
     except (KeyError, FileExistsError):
         return False
     return True
@@ -60,13 +60,13 @@ class LeftoverChecker(Adder):
         self.model.eval().note = "mine"
 
 
-class Noisy(nn.Sequential):
+class BatchNormNet(nn.Sequential):
     def __init__(self) -> None:
         super().__init__(nn.Flatten(), nn.Linear(64, 16), nn.BatchNorm1d(16), nn.Dropout(0.3), nn.Linear(16, 10))
 
 
-class Unruly(Client):
-    """Its weights depend on its state and on every global generator. Under mischief it dawdles, and dies once."""
+class RandomStatefulClient(Client):
+    """Its weights depend on its state and on every global generator. With FAULTS_FOLDER it is slow, and dies once."""
 
     def train(self, reg=None):
         self.state["visits"] = self.state.get("visits", 0) + 1
@@ -74,16 +74,16 @@ class Unruly(Client):
         TBWriter().add_scalar("visits", self.state["visits"], self.state["visits"])
         super().train(reg)
         self.model[-1].bias.data += 0.01 * self.state["drift"] * (random.random() + np.random.rand())
-        if "MISCHIEF" in os.environ and "PBBACKEND_STUB" in os.environ:
+        if "FAULTS_FOLDER" in os.environ and "PBBACKEND_STUB" in os.environ:
             threading.Event().wait(random.SystemRandom().random() * 0.02)
             if self.state["visits"] == 2 and is_first_to("die"):
                 self.state["visits"] = 99
-                TBWriter().add_scalar("last words", 1, 1)
+                TBWriter().add_scalar("before dying", 1, 1)
                 os.kill(os.getpid(), signal.SIGKILL)
-            if self.round >= 4 and Path(os.environ["MISCHIEF"], "hang").exists():
+            if self.round >= 4 and Path(os.environ["FAULTS_FOLDER"], "hang").exists():
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
                 self.log.info("hanging")
-                Path(os.environ["MISCHIEF"], f"hanging-{os.getpid()}").touch()
+                Path(os.environ["FAULTS_FOLDER"], f"hanging-{os.getpid()}").touch()
                 threading.Event().wait()
 
 

@@ -23,12 +23,12 @@ ONE = {"clients.total": 1, "clients.per_round": 1, "train.rounds": 1}
 THREE = {"clients.total": 3, "clients.per_round": 3}
 
 
-def witness(seen, look=lambda context: None):
-    class Witness(Callback):
+def recorder(seen, look=lambda context: None):
+    class Recorder(Callback):
         def on_event(self, event, context):
             seen.append((event.value.removeprefix("on_"), look(context)))
 
-    return Witness()
+    return Recorder()
 
 
 def fail(context):
@@ -43,7 +43,7 @@ def test_a_client_fires_epochs_and_batches(run):
     seen = []
     run(
         ONE | {"train.epochs": 2},
-        client_callbacks=[witness(seen, lambda context: (context.epoch, context.global_step))],
+        client_callbacks=[recorder(seen, lambda context: (context.epoch, context.global_step))],
     )
     assert seen == [
         ("train_start", (0, 0)),
@@ -67,7 +67,9 @@ def test_the_server_fires_rounds_with_a_copy_of_the_model(run):
         return context.round, w, sorted(context.metrics)
 
     seen, metrics = [], ["accuracy", "loss", "train_loss"]
-    run(THREE | {"train.rounds": 2, "train.eval_every": 2}, model=Number, client=Adder, callbacks=[witness(seen, look)])
+    run(
+        THREE | {"train.rounds": 2, "train.eval_every": 2}, model=Number, client=Adder, callbacks=[recorder(seen, look)]
+    )
     assert seen == [
         ("train_start", (0, 10, [])),
         ("round_start", (1, 10, [])),
@@ -84,7 +86,7 @@ def test_the_server_fires_rounds_with_a_copy_of_the_model(run):
 def test_an_exception_is_announced_in_place_of_the_end(run, side, event):
     seen = []
     with pytest.raises(Exception, match="on purpose"):
-        run(ONE, **{side: [witness(seen, lambda context: repr(context.exception)), CounterCallback(event, fail, "f")]})
+        run(ONE, **{side: [recorder(seen, lambda context: repr(context.exception)), CounterCallback(event, fail, "f")]})
     assert seen[-1] == ("exception", "KeyError('on purpose')")
     assert "train_end" not in dict(seen)
 
@@ -133,7 +135,7 @@ def test_stop_ends_a_clients_training_or_the_run(run):
     assert result.accuracy is not None
 
 
-def test_ready_callbacks_write_scalars_images_and_models(run):
+def test_built_in_callbacks_write_scalars_images_and_models(run):
     result = run(
         ONE | {"train.rounds": 2, "tracking.images": True},
         client_callbacks=[LogScalars(event_freq=2), LogImages(tag="seen", max_images=3), SaveModel(Event.ON_TRAIN_END)],

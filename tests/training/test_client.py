@@ -13,7 +13,7 @@ from pbbackend.errors import BadType, RunError
 from pbbackend.training import Client, Samples, _models
 from pbbackend.training._sgd import PlainSgd
 from support.federation import column, small_config, table
-from support.federation_parts import Noisy
+from support.federation_parts import BatchNormNet
 
 ONE = {"clients.total": 1, "clients.per_round": 1, "train.rounds": 1}
 STEPS = "set_link set_delay set_bias set_shard set_data async_configure configure run train test get_report".split()  # noqa: SIM905
@@ -64,13 +64,13 @@ def test_a_report_tells_what_the_task_did(finished):
         assert client.version == applied - row["staleness"]
 
 
-def pictures(samples):
+def inputs_of(samples):
     return {x.numpy().tobytes() for x, _ in samples}
 
 
 def test_a_client_never_trains_on_what_it_holds_back(finished):
     first, second = finished(ONE | {"clients.do_test": True, "train.rounds": 2})
-    assert pictures(first.testset) == pictures(second.testset) == pictures(first.data) - pictures(first.trainset)
+    assert inputs_of(first.testset) == inputs_of(second.testset) == inputs_of(first.data) - inputs_of(first.trainset)
     x, y = second.testset[:]
     assert second.accuracy == (second.model(x).argmax(1) == y).sum().item() / 4
 
@@ -156,10 +156,10 @@ def test_the_cnn_learns_the_digits(run):
 
 
 def test_batch_normalisation_is_never_given_a_batch_of_one(run):
-    assert column(run({"data.size": 21}, model=Noisy).out, "history", "failed") == [0, 0, 0]
+    assert column(run({"data.size": 21}, model=BatchNormNet).out, "history", "failed") == [0, 0, 0]
 
 
-class Awkward(nn.Module):
+class UnusualTensors(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = nn.Linear(64, 64), nn.Linear(64, 64)
@@ -174,8 +174,11 @@ class Awkward(nn.Module):
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "fedadam", "scaffold", "fedasync"])
-def test_tied_frozen_narrow_and_constant_tensors_keep_their_nature(run, strategy):
-    weights, built = run({"strategy.name": strategy}, model=Awkward).load_weights(), Awkward().state_dict()
+def test_tied_frozen_narrow_and_constant_tensors_keep_their_dtypes_and_ties(run, strategy):
+    weights, built = (
+        run({"strategy.name": strategy}, model=UnusualTensors).load_weights(),
+        UnusualTensors().state_dict(),
+    )
     assert {name: each.dtype for name, each in weights.items()} == {name: each.dtype for name, each in built.items()}
     assert torch.equal(weights["first.weight"], weights["second.weight"])
     assert all(torch.equal(weights[name], built[name]) for name in ("frozen", "mask", "flags"))

@@ -33,7 +33,7 @@ class Executor:
     """Calls the Runner's methods. An exception in one comes back as StubError, and a lost worker as StubDied."""
 
     workers = 1
-    tasks_a_worker = 4  # How many tasks to keep submitted for each worker, where memory allows.
+    tasks_per_worker = 4  # How many tasks to keep submitted for each worker, where memory allows.
 
     def __init__(self, should_stop: Callable[[], bool]) -> None:
         self.data = Arena()

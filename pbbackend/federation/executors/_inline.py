@@ -40,7 +40,7 @@ class InlineExecutor(Executor):
     def _run(self, call: Callable[[], Any]) -> Any:
         self.check_stop()
         try:
-            with seeds.borrowed(), self._with_gradients():
+            with seeds.preserved(), self._with_gradients():
                 return call()
         except (Exception, SystemExit) as error:
             raised = Raised.of(error)

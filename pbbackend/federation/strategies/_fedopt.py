@@ -39,7 +39,7 @@ class FedAdam(Strategy, pure=True):
 
 
 class FedYogi(FedAdam, pure=True):
-    """FedAdam whose v moves by a step that does not depend on how far it has to go."""
+    """FedAdam with v -= (1 - beta2) * delta^2 * sign(v - delta^2)."""
 
     def _update_v(self, square: Tensor) -> None:
         self.v.addcmul_(square, torch.sign(self.v - square), value=-(1 - self.beta2))

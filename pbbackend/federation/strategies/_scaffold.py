@@ -42,7 +42,7 @@ class Scaffold(Strategy, pure=True):
 
     def add(self, update: Update, weight: float) -> None:
         super().add(update, weight)
-        self.c.add_(update.values["c_i_change"], alpha=1 / self._clients)  # This round's clients have their copy.
+        self.c.add_(update.values["c_i_change"], alpha=1 / self._clients)  # This round's clients use a copy of c.
 
     def apply(self, weights: Tensor, mean_delta: Tensor) -> None:
         weights.add_(mean_delta, alpha=self.server_lr)

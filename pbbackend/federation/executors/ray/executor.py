@@ -38,7 +38,7 @@ _JOIN_ADVICE = ": check that it is Ray's head, and that this machine is a node (
 class RayExecutor(Executor):
     """Connects at once, so that the nodes start their stubs while the parent reads the data."""
 
-    tasks_a_worker = _messages.MAX_TASKS_PER_STUB
+    tasks_per_worker = _messages.MAX_TASKS_PER_STUB
 
     def __init__(
         self, config: Config, given: Mapping[str, Any], *, hub: LogHub, out: Path, should_stop: Callable[[], bool]

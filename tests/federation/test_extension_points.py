@@ -1,4 +1,4 @@
-"""Each joint of training takes a second member, with no change to the code around it."""
+"""Each extension point of training takes a second implementation, with no change to the code around it."""
 
 import copy
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from pbbackend.training.exchange import Exchange, Role
 from pbbackend.training.task import Failed, Link, Rejected, Task, Trained, result_from_message, result_to_message
 from pbbackend.training.transform import UpdateTransform
 from support.federation import ON_STUBS, column, said, table
-from support.federation_parts import Adder, Noisy, Number
+from support.federation_parts import Adder, BatchNormNet, Number
 
 THREE = {"clients.total": 3, "clients.per_round": 3, "train.rounds": 1}
 
@@ -99,7 +99,7 @@ def test_another_kind_of_batch_is_trained_on_and_scored():
 
 
 def test_the_exchange_sends_parameters_as_changes_and_buffers_as_values():
-    model = Noisy()
+    model = BatchNormNet()
     exchange = Exchange.from_message(through_shared_memory(Exchange.of(model).to_message()))
     buffers = {name for name, entry in exchange.entries.items() if entry.role is Role.BUFFER}
     assert buffers == {"2.running_mean", "2.running_var", "2.num_batches_tracked"}
@@ -114,15 +114,15 @@ def test_the_exchange_sends_parameters_as_changes_and_buffers_as_values():
 
 
 class Halving(UpdateTransform):
-    """Sends half of what it owes and keeps the rest for the next task. The server doubles what arrives."""
+    """Sends half of its change and keeps the rest for the next task. The server doubles what arrives."""
 
     def on_client(self, update):
         delta = update.weights.parameters
         if delta.item() == 6:
             raise Rejected("it is too large")
-        delta += update.state.get("owed", 0)
+        delta += update.state.get("unsent", 0)
         delta /= 2
-        update.state["owed"] = delta.clone()
+        update.state["unsent"] = delta.clone()
 
     def on_server(self, update):
         update.parameters.mul_(2)
@@ -203,7 +203,7 @@ def test_a_strategy_sees_the_buffers_and_may_keep_them_though_its_base_is_pure(r
             kept.append(update.buffers)
 
     kept = []
-    weights = run(THREE | {"train.rounds": 2}, model=Noisy, strategy=Keeper).load_weights()
+    weights = run(THREE | {"train.rounds": 2}, model=BatchNormNet, strategy=Keeper).load_weights()
     assert len({tuple(buffers.tolist()) for buffers in kept}) == 6
     torch.testing.assert_close(torch.stack(kept[3:]).mean(0)[:16].float(), weights["2.running_mean"])
 
