@@ -55,13 +55,16 @@ def test_the_reported_accuracy_and_loss_are_the_saved_models(run):
 
 
 def test_a_run_in_progress_cannot_be_overwritten_or_resumed(run, tmp_path):
-    def intrude(context):
+    def start_another(context):
         with pytest.raises(RunError, match="already holds a run"):
             run(out=context.out)
         with pytest.raises(pb.Error, match=r"run\.log"):
             run(out=context.out, resume=True)
+        refused_in.append(context.round)
 
-    result = run(callbacks=[CounterCallback(Event.ON_ROUND_END, intrude, "intrude", 2)])
+    refused_in = []
+    result = run(callbacks=[CounterCallback(Event.ON_ROUND_END, start_another, "start_another", 2)])
+    assert refused_in == [2]
     assert outcome(result.out) == outcome(run().out)
 
 

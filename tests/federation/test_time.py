@@ -135,6 +135,7 @@ def test_the_joint_policy_trades_loss_against_a_fifth_of_delay(simulate):
     settings = VARIED_LINKS | {"clients.total": 30, "train.rounds": 14}
     rounds = selected(simulate(settings | {"clients.selection": "short_latency_high_loss_first"}))
     delays, losses = np.array([simulate.links[client].est_delay for client in range(30)]), np.full(30, 10.0)
+    assert len(rounds) == 14
     for clients in rounds:
         scores = (losses - losses.min()) / (np.ptp(losses) or 1) - 0.2 * (delays - delays.min()) / np.ptp(delays)
         assert clients == set(np.argsort(scores)[-3:])

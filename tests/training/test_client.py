@@ -35,6 +35,7 @@ def finished(run):
     def finished(settings, **given):
         recording = type("Recording", (Client,), {name: recorded(name) for name in STEPS})
         finished.out = run(settings, client=recording, **given).out
+        assert len(clients) == len(table(finished.out, "clients")) > 0
         return clients
 
     clients = []
