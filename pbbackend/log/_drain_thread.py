@@ -26,7 +26,7 @@ _DROP_REPORT_S = 0.9  # Just under the period at which the drain returns to repo
 class _Flush:
     request: int
     closing: bool
-    was_extended: bool = False
+    was_extended: bool = False  # It has been requested again, to wait for notices too.
     served: threading.Event = field(default_factory=threading.Event)
     sinks_done: list[threading.Event] = field(default_factory=list)
 
@@ -50,7 +50,7 @@ class DrainThread:
         self._must_write = must_write
         self._new_flushes: deque[_Flush] = deque()
         self._flushes: list[_Flush] = []
-        self._has_unreadable = False
+        self._has_unreadable = False  # A ring whose records cannot be taken for now, as when descriptors are short.
         self._drops_due = Deadline(0)
         self._sinks_closed: list[threading.Event] = []
         self._stopped = False

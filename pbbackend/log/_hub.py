@@ -35,7 +35,8 @@ class LogHub:
 
     `level` applies to every logger that `levels` does not name. A writer whose ring of `ring_bytes` is full waits,
     or with `when_full="drop"` drops the record and counts it. A sink that does not answer for `sink_timeout_s` is
-    skipped. While the hub is open it sets PBBACKEND_HUB, unless `export` is false.
+    skipped. While the hub is open it sets PBBACKEND_HUB, unless `export` is false, and a SIGTERM that the program
+    does not handle waits a few seconds for the sinks.
     """
 
     def __init__(

@@ -35,7 +35,7 @@ class SinkThread:
         self._offered = self._skipped = 0  # The hub's thread.
         self._written = self._failed = 0  # The sink's thread.
         self._full_queue_wait_s = stall_s
-        self._busy_since: float | None = None
+        self._busy_since: float | None = None  # In `running_time`.
         self._abandoned = False
         self._finished = threading.Event()
         self.thread = threading.Thread(target=self._run, name=f"pbbackend-sink-{self.name}", daemon=True)

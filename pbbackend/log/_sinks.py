@@ -18,10 +18,13 @@ from pbbackend.log._styles import Style, style_named
 
 
 class FileSink(BuiltinSink):
-    """Appends a line a record to a file, which one hub at a time may use. Missing folders are made.
+    """Appends a line a record to a file, which unrelated hubs cannot share. Missing folders are made.
+
+    A file that is moved or deleted is opened anew at the next record.
 
     With `max_bytes`, the file becomes `path.1` before it would pass that size, `path.1` becomes `path.2`, and so on.
-    Only the newest `keep` of those stay; by default all do.
+    Only the newest `keep` of those stay. By default all do, and those past `path.20` are numbered down from
+    `path.999999`, so that they need no more renaming. A higher number is always an older file.
     """
 
     def __init__(

@@ -9,6 +9,8 @@ import time
 import psutil
 import pytest
 
+import pbbackend as pb
+from pbbackend._util.deadline import Deadline
 from support.logs import WAIT_S, counts_in_order, messages, until
 
 ENDLESS = """
@@ -157,6 +159,32 @@ def test_a_suspension_counts_against_neither_a_sink_nor_a_flush(box):
     assert program.hear() is True
     program.finish()
     assert messages(box / "run.log") == ["a 0"]
+
+
+def test_a_deadline_passes_although_every_wait_overruns():
+    assert not Deadline(0.5).wait(lambda _: time.sleep(0.4))
+    unwatched = Deadline(0.4)
+    time.sleep(0.4)
+    assert unwatched.passed
+
+
+def test_a_stopped_worker_keeps_nobody_from_joining_or_from_setting_levels(box, hub, log, logged):
+    worker = box.start("""
+        from pbbackend.log._control import Control
+        control = Control.open(os.environ["PBBACKEND_HUB"]).native
+        say("reading")
+        while True:
+            control.read_levels()
+    """)
+    worker.hear()
+    for i in range(100):
+        worker.freeze()
+        hub.set_level("DEBUG" if i % 2 else "INFO")
+        pb.attach(hub.name)
+        log.debug("%d", i)
+        worker.thaw()
+        time.sleep(0.001)  # So that it is stopped at another place.
+    assert [record.message for record in logged()] == [str(i) for i in range(1, 100, 2)]
 
 
 @pytest.mark.parametrize("sinks", ["pb.ConsoleSink()", "pb.ConsoleSink(), pb.FileSink('run.log')"])

@@ -13,6 +13,7 @@ void pb_output_set_file(pb_output *output, int fd, uint64_t max_bytes) {
     if (fstat(fd, &status) < 0) status = (struct stat){0};
     output->file_bytes = (uint64_t)status.st_size;
     output->device = status.st_dev, output->inode = status.st_ino;
+    if (output->error == ENOENT) output->error = 0; /* That was about a deleted file. */
     output->must_rotate = output->must_reopen = output->is_moved = false;
 }
 

@@ -47,7 +47,7 @@ static PyObject *catch_sigterm(PyObject *Py_UNUSED(module), PyObject *args) {
         atomic_store(&was_signalled, false);
         owner = getpid();
     }
-    atomic_store(&is_awaited, true);
+    if (!atomic_exchange(&is_awaited, true)) sem_trywait(&wake_up); /* Left over if no thread could be started. */
     sigaction(SIGTERM, &(struct sigaction){.sa_handler = on_sigterm, .sa_flags = SA_RESTART | SA_ONSTACK}, NULL);
     Py_RETURN_TRUE;
 }
