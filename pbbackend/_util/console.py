@@ -33,7 +33,7 @@ def write(stream: TextIO, text: str) -> None:
         stream.write(data.decode(encoding))
         stream.flush()
         return
-    # Past the stream's buffer: a thread that holds its lock during a fork leaves the child unable to print.
+    # Bypass the stream's buffer: a thread that holds its lock during a fork leaves the child unable to print.
     write_all(stream.fileno(), data)
 
 

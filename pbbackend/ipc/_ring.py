@@ -84,7 +84,7 @@ class Ring(NamedObject):
                 if error.errno != errno.EBADMSG:  # From a signal handler, such as an alarm's TimeoutError.
                     raise
                 raise IpcError(f"{self.name} is damaged: some of its bytes were overwritten") from error
-            # Both were seen before that last attempt, so nothing that the peer did in time is missed.
+            # `gone` and `late` date from before that attempt, so it saw all that the peer did in time.
             if gone:
                 raise PeerGone(f"the {peer.name.lower()} of {self.name} has closed it or died")
             if late:

@@ -59,5 +59,5 @@ class HubConnection(native.HubConnection):
             raise HubError(f"cannot join the hub {control.name}: {error.strerror}") from None
 
     def threshold(self, name: str) -> int:
-        """The level below which a logger's records are not sent. The native log call asks after each change."""
+        """The level below which a logger's records are not sent. The native log call caches it until levels change."""
         return self.control.levels.threshold(name)

@@ -74,7 +74,7 @@ class Logger(native.Logger):
             self._stdlib = logging.getLogger(self.name)
         return self._stdlib
 
-    # The native methods call those below. `with_exception` is true for `exception`.
+    # The native log call uses the methods below. `with_exception` is true for a call of `Logger.exception`.
 
     def _pack(self, context: dict[str, object] | None) -> bytes:
         return pack_fields(context | self._bound if context else self._bound)

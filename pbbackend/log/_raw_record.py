@@ -1,4 +1,4 @@
-"""Records in Python's hands: those that it sends to a hub, and those that a hub hands to a sink."""
+"""Records as tuples of encoded values: what Python sends to a hub, and what a hub gives a Python sink."""
 
 import logging
 import time

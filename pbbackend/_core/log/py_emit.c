@@ -70,7 +70,7 @@ static bool has_reader(pb_connection *connection) {
     return atomic_load(&connection->slot->in_use) && pb_claim_is_held(connection->claim, HUB_BYTE);
 }
 
-/* One slice of waiting for room. False with an exception from a signal handler. */
+/* Waits for room, for PB_SLICE_NS at most. False with an exception from a signal handler. */
 static bool wait_for_room(pb_route *route, pb_connection *connection, size_t size, uint64_t spare) {
     pb_cond *space = &connection->writer.ring.header->space;
     uint32_t ticket = pb_cond_ticket(space);
