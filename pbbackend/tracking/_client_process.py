@@ -23,7 +23,7 @@ from pbbackend.tracking import _client_main
 from pbbackend.tracking._client_main import Reply, Request
 from pbbackend.tracking._receiver import SessionContext
 
-_PROXY_VARIABLES = "http_proxy", "https_proxy", "all_proxy"
+_ADDRESS_VARIABLES = "http_proxy", "https_proxy", "all_proxy", "wandb_base_url"
 
 Call = Callable[..., Any]  # Makes a request, from the name of a method and its arguments.
 
@@ -137,10 +137,10 @@ class _Process:
 def _environment() -> dict[str, str]:
     """Unlike `os.environ.copy()`, this does not fail if another thread removes a variable meanwhile.
 
-    A library would take a part of a proxy's unescaped password for its port, and quote that in an error.
+    A library would take a part of an unescaped password for the port, and quote that in an error.
     """
     return {
-        name: with_escaped_password(value) if name.lower() in _PROXY_VARIABLES else value
+        name: with_escaped_password(value) if name.lower() in _ADDRESS_VARIABLES else value
         for name in os.environ
         if (value := os.environ.get(name)) is not None
     }

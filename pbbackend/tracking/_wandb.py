@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from pbbackend._util.addresses import hide_in_value
+from pbbackend._util.addresses import hide_in_value, without_password
 from pbbackend._util.extras import require_installed
 from pbbackend.errors import BadValue
 from pbbackend.tracking import _checks, _wandb_client
@@ -74,7 +74,9 @@ class _WandBSession(Session):
 
     def _set_up(self, request: Call) -> None:
         self._has_run = False
-        request("set_up", _settings_of_host() | ({"mode": self._mode} if self._mode else {}))
+        base_url = request("set_up", _settings_of_host() | ({"mode": self._mode} if self._mode else {}))
+        # W&B sends its API key in place of this password, and would write the password to a log in the run's folder.
+        request("set_base_url", without_password(base_url))
 
     def cursor_path(self) -> Path:
         self._mode = self._client.request("mode")

@@ -50,10 +50,15 @@ class Client:
         if self._run is not None:
             self.finish_run(KILLED_EXIT_CODE)
 
-    def set_up(self, settings: dict[str, str]) -> None:
+    def set_up(self, settings: dict[str, str]) -> str:
+        """Returns the server's address."""
         os.environ.pop("WANDB_SERVICE", None)  # The host's service may end before this run does.
         self._wandb = sys.modules["wandb"]
         self._settings = self._wandb.setup(self._wandb.Settings(**settings)).settings
+        return str(self._settings.base_url)
+
+    def set_base_url(self, url: str) -> None:
+        self._settings.base_url = url
 
     def mode(self) -> str:
         return str(self._settings.mode)

@@ -61,17 +61,18 @@ def catch_up(path, receiver):
     pb.LogHub([MetricsSink(path, [receiver])]).start().close(timeout_s=None)
 
 
-def test_ten_thousand_points_go_in_batches_with_their_times_and_not_to_the_hosts_run(
+def test_ten_thousand_points_and_long_values_go_in_batches_with_their_times_and_not_to_the_hosts_run(
     proxy, path, name, store, tmp_path
 ):
     import mlflow
 
+    params = {f"p{number}": "\N{GRINNING FACE}" * (5000 if number < 20 else 1) for number in range(250)}
     mlflow.set_tracking_uri(store)
     try:
         with mlflow.start_run() as hosts:
             hub = pb.LogHub([MetricsSink(path, [MLflowReceiver(proxy.uri, name=name, timeout_s=200)])]).start()
             write(range(10_000))
-            MLflowWriter().log_params({f"p{number}": number for number in range(250)})
+            MLflowWriter().log_params(params)
             TBWriter().add_image("picture", [[0.0, 1.0]], 1)
             hub.close(timeout_s=None)
             assert (mlflow.active_run().info.run_id, mlflow.get_tracking_uri()) == (hosts.info.run_id, store)
@@ -85,7 +86,8 @@ def test_ten_thousand_points_go_in_batches_with_their_times_and_not_to_the_hosts
     assert max(len(batch.get("metrics", ())) for batch in proxy.batches) == 1000
     assert max(len(batch.get("params", ())) for batch in proxy.batches) <= 100
     runs = MLflowRuns(proxy.uri, name)
-    assert len(runs.runs["server"].data.params) == 250
+    assert (runs.runs["server"].data.params, runs.statuses()) == (params, {"server": "FINISHED"})
+    assert max(len(json.dumps(batch)) for batch in proxy.batches) < 1_000_000
     assert pixels(runs.artifact("server", "images/picture/1.png", tmp_path)).tolist() == [[[0] * 3, [255] * 3]]
 
 
@@ -107,7 +109,7 @@ def test_each_outage_gets_one_warning_and_each_point_arrives_once_after_it(proxy
 
 
 @pytest.mark.parametrize("outage", ["lose runs/create", "lose runs/log-batch"])
-def test_a_later_hub_repeats_nothing_that_arrived_without_an_answer(proxy, path, name, log, outage):
+def test_a_later_hub_repeats_nothing_that_arrived_without_an_answer(proxy, path, name, log, outage, capfd):
     proxy.outage = outage
     receiver = MLflowReceiver(proxy.uri.replace("//", f"//me:{PASSWORD}@"), name=name, timeout_s=200)
     with pb.LogHub([MetricsSink(path, [receiver]), log]) as hub:
@@ -121,6 +123,7 @@ def test_a_later_hub_repeats_nothing_that_arrived_without_an_answer(proxy, path,
     assert [text for text in [*log.messages, *stored] if "zq7" in text or "jx9" in text] == []
     proxy.outage = None
     catch_up(path, receiver)
+    assert capfd.readouterr() == ("", "")
     assert_has_each_once(proxy, name, 40)
 
 
@@ -287,17 +290,6 @@ def test_an_outage_in_a_clients_task_leaves_the_weights_alone(proxy, tmp_path):
     run = functools.partial(Runs(tmp_path), model=Number, client=Drawer)
     settings = {"clients.per_round": 1, "train.rounds": 2}
     assert run(settings | {"tracking.mlflow": proxy.uri}).weights_sha256 == run(settings).weights_sha256
-
-
-def test_long_values_keep_a_request_under_a_megabyte_and_nothing_is_printed(proxy, path, name, capfd):
-    values = {f"p{number}": "\N{GRINNING FACE}" * 5000 for number in range(20)}
-    with pb.LogHub([MetricsSink(path)]):
-        MLflowWriter().log_params(values)
-    catch_up(path, MLflowReceiver(proxy.uri, name=name, timeout_s=200))
-    assert capfd.readouterr() == ("", "")
-    run = MLflowRuns(proxy.uri, name).runs["server"]
-    assert (run.data.params, run.info.status) == (values, "FINISHED")
-    assert max(len(json.dumps(batch)) for batch in proxy.batches) < 1_000_000
 
 
 @pytest.mark.parametrize("place", ["http://me:{}@host:1", "postgresql://me:{}@host:1", "mysql://host:1?passwd={}"])

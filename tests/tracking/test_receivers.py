@@ -35,11 +35,11 @@ def sending(path, receivers, *sinks):
         hub.close(timeout_s=None)
 
 
-def start_many_clients(box, count, *, tensorboard=False, mlflow=None, wandb=None, name="run"):
-    """It may open 256 descriptors. After 10 clients and after all, it says its number of threads and waits."""
+def start_many_clients(box, count, *, descriptors=256, tensorboard=False, mlflow=None, wandb=None, name="run"):
+    """It may open only `descriptors`. After 10 clients and after all, it says its number of threads and waits."""
     return box.start(f"""
         import resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        resource.setrlimit(resource.RLIMIT_NOFILE, ({descriptors}, {descriptors}))
         from pathlib import Path
         from pbbackend.tracking import MetricsSink, TBWriter, runs
         from pbbackend._runfolder.logs import receivers_for
@@ -74,7 +74,7 @@ def test_a_thousand_clients_need_few_descriptors_and_no_more_threads(box):
 @pytest.mark.timeout(600)
 def test_mlflow_needs_no_more_descriptors_or_threads_for_more_clients(box, store, name):
     """A client costs MLflow three slow requests, so there are just more of them than descriptors."""
-    program, counts = start_many_clients(box, 300, mlflow=store, name=name), []
+    program, counts = start_many_clients(box, 80, descriptors=64, mlflow=store, name=name), []
     for _ in range(2):
         host_threads = program.hear()
         [child] = client_processes(program.pid)
@@ -83,7 +83,7 @@ def test_mlflow_needs_no_more_descriptors_or_threads_for_more_clients(box, store
     assert program.finish().stderr == ""
     assert all(many <= few for few, many in zip(*counts, strict=True)), counts
     latest = {site: run.data.metrics for site, run in MLflowRuns(store, name).runs.items()}
-    assert latest == {"server": {}} | {f"client-{client}": {"loss": client} for client in range(300)}
+    assert latest == {"server": {}} | {f"client-{client}": {"loss": client} for client in range(80)}
 
 
 def test_tensorboard_follows_a_live_run_and_a_flush_waits_for_it(path, tmp_path):

@@ -1,6 +1,7 @@
 """How a run that failed, was resumed or was killed shows in MLflow and W&B."""
 
 import json
+import signal
 import sys
 
 import pytest
@@ -50,3 +51,16 @@ def test_a_replay_of_a_killed_run_goes_to_its_experiment_and_does_not_show_it_as
 def test_an_unknown_state_is_refused():
     with pytest.raises(ValueError, match="'done', but must be one of finished, stopped, failed"):
         runs.ended(process_route, state="done")
+
+
+def test_a_replay_shows_a_hub_that_was_killed_as_killed(box, store, name):
+    box.isolate()
+    box.start(f"""
+        from pbbackend.tracking import MetricsSink, MLflowReceiver, TBWriter
+        pb.LogHub([MetricsSink("metrics.jsonl", [MLflowReceiver({store!r})])]).start()
+        TBWriter().add_scalar("loss", 1.0, 1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """).finish(-signal.SIGKILL)
+    options = "--mlflow", store, "--experiment", name
+    box.command(sys.executable, "-m", "pbbackend", "replay", "metrics.jsonl", *options, "--name", name).finish()
+    assert MLflowRuns(store, name, experiment=name).statuses() == {"server": "KILLED"}

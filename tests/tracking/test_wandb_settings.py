@@ -1,12 +1,14 @@
-"""W&B's own settings: its mode, its login and its sweeps. Its server's address is a closed port on loopback."""
+"""W&B's own settings: its mode, its login and its sweeps. Its server is on loopback, and refuses every request."""
 
-import socket
+import contextlib
 
 import pytest
 
 import pbbackend as pb
 from pbbackend.tracking import MetricsSink, TBWriter, WandBReceiver
+from support.logs import until
 from support.tracking import WandBRun
+from support.tracking_server import Proxy
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -14,21 +16,16 @@ SWEEP = {"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "trial1", "WANDB_PROJECT": 
 
 
 @pytest.fixture(autouse=True)
-def _no_mode_and_no_key(monkeypatch, tmp_path):
+def server(monkeypatch, tmp_path):
+    """The environment has its address, with a password, but no mode and no key."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     for name in "WANDB_MODE", "WANDB_API_KEY":
         monkeypatch.delenv(name, raising=False)
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("WANDB_BASE_URL", f"http://me:zq7-jx9@127.0.0.1:{closed.getsockname()[1]}")
-        yield
-
-
-def send(path, log):
-    with pb.LogHub([MetricsSink(path, [WandBReceiver("tests")]), log]) as hub:
-        TBWriter().add_scalar("loss", 0.5, 1)
-        hub.close(timeout_s=None)
+    with contextlib.closing(Proxy(0)) as server:
+        server.outage = 401
+        monkeypatch.setenv("WANDB_BASE_URL", server.uri.replace("//", "//me:zq7@/#jx9@"))
+        yield server
 
 
 def test_the_mode_of_wandb_offline_is_used_and_a_sweep_gets_the_run_for_its_trial(path, log, tmp_path, monkeypatch):
@@ -36,16 +33,17 @@ def test_the_mode_of_wandb_offline_is_used_and_a_sweep_gets_the_run_for_its_tria
     (tmp_path / "wandb/settings").write_text("[default]\nmode = offline\n")
     for name, value in SWEEP.items():
         monkeypatch.setenv(name, value)
-    send(path, log)
+    with pb.LogHub([MetricsSink(path, [WandBReceiver("tests")]), log]) as hub:
+        TBWriter().add_scalar("loss", 0.5, 1)
+        hub.close(timeout_s=None)
     run = WandBRun(path.parent)
     assert (run.ids, run.sweeps, run.series()) == (["trial1"], {"sweep1"}, {("server", "loss"): [(1, 0.5)]})
     assert log.messages == []
-    assert [file for file in path.parent.rglob("*") if file.is_file() and b"zq7" in file.read_bytes()] == []
 
 
-def test_in_a_sweep_the_hosts_own_run_is_left_alone_and_its_settings_are_used(box):
+def test_in_a_sweep_the_hosts_own_run_is_left_alone_and_its_settings_are_used(box, server):
     assert box.ask(f"""
-        os.environ.update({SWEEP!r})
+        os.environ.update({SWEEP!r}, WANDB_BASE_URL={server.uri!r})
         import wandb
         from pbbackend.tracking import MetricsSink, TBWriter, WandBReceiver
         wandb.setup(wandb.Settings(mode="offline", silent=True))
@@ -62,7 +60,14 @@ def test_in_a_sweep_the_hosts_own_run_is_left_alone_and_its_settings_are_used(bo
     assert ours.ids != hosts.ids
 
 
-def test_with_no_key_there_is_a_warning_and_no_prompt(path, log, capfd):
-    send(path, log)
+def test_there_is_no_prompt_for_a_key_and_the_servers_password_is_in_no_file(path, log, capfd, server, monkeypatch):
+    with pb.LogHub([MetricsSink(path, [WandBReceiver("tests")]), log]) as hub:
+        TBWriter().add_scalar("loss", 0.5, 1)
+        until(lambda: log.messages)
+        monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
+        hub.close(timeout_s=None)
     assert [("wandb login" in message, "zq7" in message) for message in log.messages] == [(True, False)]
     assert capfd.readouterr() == ("", "")
+    assert server.refused
+    stored = b"".join(file.read_bytes() for file in path.parent.rglob("*") if file.is_file())
+    assert (f":{server.server_port}".encode() in stored, b"zq7" in stored) == (True, False)
