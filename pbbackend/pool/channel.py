@@ -115,8 +115,8 @@ class Channel:
         self.socket = sock
         self._is_stub = is_stub
         self._last_taken = 0
-        # The parent may have to import each to decode its first array or tensor, which its I/O loop must not do.
-        self._unsent_libraries = {"numpy", "torch"} if is_stub else set()
+        # The parent may have to import numpy or torch to decode the first of each, which its I/O loop must not do.
+        self._has_sent_array = self._has_sent_tensor = not is_stub
         self._outgoing = outgoing
         self._incoming = incoming
         self._page = native.Mapping(page_fd, mmap.PAGESIZE).view().cast("Q")
@@ -160,9 +160,10 @@ class Channel:
             return _pack_header(message.number, _PLAIN, False, 0, call_id) + message.plain, (), ()
         packed = message.packed
         arenas, is_slow = packed.attachments, message.is_slow_to_copy
-        if self._unsent_libraries and packed.block_bytes and (library := self._new_library(message)):
-            self._unsent_libraries -= {"numpy", library}  # torch imports numpy.
-            is_slow = True
+        if packed.block_bytes and not self._has_sent_tensor:
+            is_first_tensor = "torch" in sys.modules and holds_tensor(message.fields)
+            is_slow = is_slow or is_first_tensor or not self._has_sent_array
+            self._has_sent_array, self._has_sent_tensor = True, is_first_tensor  # torch imports numpy.
         if arenas and len(arenas) > MAX_ARENAS:
             raise BadValue(f"cannot send {len(arenas)} arenas at once: the limit is {MAX_ARENAS}")
         if message.fits_frame:
@@ -179,11 +180,6 @@ class Channel:
             spare.put_packed(packed)
             data = _pack_header(message.number, _IN_SPARE_ARENA, is_slow, 0, call_id)
         return data, arenas, [arena.fileno() for arena in arenas] if arenas else ()
-
-    def _new_library(self, message: Outgoing) -> str | None:
-        if "torch" in sys.modules and holds_tensor(message.fields):
-            return "torch"
-        return "numpy" if "numpy" in self._unsent_libraries else None
 
     def send(self, encoded: Encoded) -> None:
         data, _, fds = encoded
@@ -241,6 +237,8 @@ class Channel:
             if form == _IN_ARENA:
                 self._page[self._theirs_unread] = 0
         data, message_at = frame.data, _HEADER_BYTES + frame.block_bytes
+        if not frame.block_bytes:
+            return codec.unpack(data[message_at:], attachments=arenas)
         blocks = memoryview(bytearray(data[_HEADER_BYTES:message_at]))  # torch warns about read-only memory.
         return codec.unpack(data[message_at:], blocks, attachments=arenas)
 
