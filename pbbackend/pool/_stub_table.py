@@ -112,6 +112,8 @@ class StubTable:
     def leave(self, call: PendingCall) -> None:
         """For the thread that made the call, after an interrupt at any step. It may be repeated."""
         with self.lock:
+            if not call.id and call not in self._queue:  # It was refused, which under overload must stay cheap.
+                return
             if call.owner == IO_LOOP and call.stub is not None and not call.blocked_thread:
                 self.hand_over(call)  # A future's call goes on. The interrupt may have cut its hand-over short.
             elif call.owner != COPY_THREAD:
