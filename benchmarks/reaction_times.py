@@ -31,8 +31,13 @@ ROWS = {
     "stub-child": Row("A killed stub's child ends", pool.child_of_killed_stub, 3),
     "killed-host": Row("A killed host's descendants end", partial(pool.signalled_host, signal.SIGKILL), 3),
     "ctrl-c": Row("After Ctrl-C, a host and its stubs end", partial(pool.signalled_host, signal.SIGINT), 6),
+    "sigterm": Row("After SIGTERM, a host and its stubs end", partial(pool.signalled_host, signal.SIGTERM), 6),
     "waiting-call": Row("A queued call with timeout_s=0.1 fails", partial(pool.waiting_call, timeout_s=0.1), 2),
-    "running-call": Row("A hanging call with timeout_s=1 fails", partial(pool.running_call, timeout_s=1), 3.5),
+    "waiting-future": Row("A queued future with timeout_s=0.1 fails", partial(pool.waiting_future, timeout_s=0.1), 2),
+    "sleeping-call": Row("A sleeping call with timeout_s=1 fails", partial(pool.running_call, "sleep", timeout_s=1), 2),
+    "running-call": Row(
+        "A call that blocks signals, with timeout_s=1, fails", partial(pool.running_call, "hang", timeout_s=1), 3.5
+    ),
     "close-calls": Row("pool.close(1), with four hanging calls", partial(pool.close_in_calls, timeout_s=1), 3.5),
     "close-finalize": Row(
         "pool.close(0.3), with a hanging finalize", partial(pool.close_in_finalize, timeout_s=0.3), 5

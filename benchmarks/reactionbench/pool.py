@@ -87,9 +87,15 @@ def waiting_call(*, timeout_s: float) -> float:
         return seconds_to_raise(pb.StubTimeout, partial(pool.call, "pid", timeout_s=timeout_s))
 
 
-def running_call(*, timeout_s: float) -> float:
+def waiting_future(*, timeout_s: float) -> float:
     with _pool() as pool:
-        return seconds_to_raise(pb.StubTimeout, partial(pool.call, "hang", timeout_s=timeout_s))
+        _hang_every_stub(pool)
+        return seconds_to_raise(pb.StubTimeout, lambda: pool.submit("pid", timeout_s=timeout_s).result())
+
+
+def running_call(method: str, *, timeout_s: float) -> float:
+    with _pool() as pool:
+        return seconds_to_raise(pb.StubTimeout, partial(pool.call, method, timeout_s=timeout_s))
 
 
 def full_queue() -> float:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 
@@ -34,6 +35,9 @@ class Worker:
 
     def start_child(self) -> int:
         return subprocess.Popen(["sleep", "600"]).pid
+
+    def sleep(self) -> None:
+        time.sleep(600)
 
     def hang(self) -> None:
         _hang()
