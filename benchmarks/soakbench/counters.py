@@ -1,14 +1,17 @@
 """Numbered records, and a count of the calls that returned, kept in a mapped file that outlives a kill."""
 
+import itertools
 import mmap
 import os
 import re
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from soakbench.plan import RING_BYTES, Plan
 
 _LARGE_EVERY = 2000
+_STUB_STDERR = " <stderr>:0 "
 _LINE = re.compile(r" numbered (\S+) (\d+) (.*)")
 
 
@@ -56,3 +59,21 @@ def numbered(lines: Iterable[str]) -> Iterator[tuple[str, int, bool]]:
     for line in lines:
         if not line.startswith(" ") and (found := _LINE.search(line)):
             yield found[1], int(found[2]), found[3] == payload(int(found[2]))
+
+
+def with_fallbacks(
+    read_log: Callable[[], Iterable[str]], printed: Iterable[str] = ()
+) -> Iterator[tuple[str, int, bool]]:
+    """As `numbered`, with the records of processes that could not reach their hub put in their places by number.
+
+    A writer prints those to standard error. A stub's standard error is in the log, but comes a moment late.
+    """
+    fallbacks: defaultdict[str, deque[tuple[str, int, bool]]] = defaultdict(deque)
+    for record in numbered(itertools.chain(printed, (line for line in read_log() if _STUB_STDERR in line))):
+        fallbacks[record[0]].append(record)
+    for record in numbered(line for line in read_log() if _STUB_STDERR not in line):
+        waiting = fallbacks[record[0]]
+        while waiting and waiting[0][1] < record[1]:
+            yield waiting.popleft()
+        yield record
+    yield from itertools.chain.from_iterable(fallbacks.values())

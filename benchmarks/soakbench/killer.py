@@ -20,15 +20,18 @@ _LONGEST_WAIT_S = 0.3
 
 @dataclass(frozen=True)
 class Kill:
-    at: float  # Just before the signal, on the monotonic clock.
+    at: float  # Just before the signal, as in time.time().
     kind: str
     pids: tuple[int, ...]  # A fork server's stubs die with it.
 
 
-def kill_at_random(host: int, seed: int, over: threading.Event, is_on_time: Callable[[], bool]) -> list[Kill]:
+def kill_at_random(
+    host: int, seed: int, over: threading.Event, *, is_on_time: Callable[[], bool], sparing_training: threading.Lock
+) -> list[Kill]:
     """Takes the kinds of process in shuffled turns, so that even a short soak has each.
 
     Fork servers are spared while rounds are late: on a busy machine they would be killed faster than they start.
+    Training's processes are spared while another thread holds `sparing_training`.
     """
     chance = random.Random(seed)
     kills: list[Kill] = []
@@ -39,8 +42,12 @@ def kill_at_random(host: int, seed: int, over: threading.Event, is_on_time: Call
             if chance.random() < _FORK_SERVER_CHANCE and is_on_time():
                 kind = kind.replace("stub", "fork server")
             which, delay_s = chance.random(), chance.uniform(0, _DELAY_S)
-            if victims := [member for member in processes.under(host) if member.kind == kind]:
-                with contextlib.suppress(psutil.NoSuchProcess):
+            with contextlib.ExitStack() as stack, contextlib.suppress(psutil.NoSuchProcess):
+                if kind.startswith("training"):
+                    if not sparing_training.acquire(blocking=False):
+                        continue
+                    stack.callback(sparing_training.release)
+                if victims := [member for member in processes.under(host) if member.kind == kind]:
                     kills.append(_kill(victims[int(which * len(victims))], delay_s))
 
 
@@ -55,6 +62,6 @@ def _kill(victim: processes.Member, delay_s: float) -> Kill:
         while process.status() != psutil.STATUS_RUNNING and time.monotonic() < until:
             time.sleep(0.002)
     time.sleep(delay_s)
-    kill = Kill(time.monotonic(), victim.kind, (process.pid, *victim.stubs))
+    kill = Kill(time.time(), victim.kind, (process.pid, *victim.stubs))
     process.kill()
     return kill

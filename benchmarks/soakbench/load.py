@@ -14,7 +14,7 @@ _GAP_S = 0.02
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    at: float  # When it came, on the monotonic clock.
+    at: float  # When it came, as in time.time().
     input_id: int
     status: int  # 0 if there was no answer in HTTP.
     body: str
@@ -33,5 +33,5 @@ def ask_steadily(port: int, over: threading.Event) -> list[Reply]:
             except (OSError, http.client.HTTPException) as error:
                 status, body = 0, repr(error)
                 connection.close()
-            replies.append(Reply(time.monotonic(), input_id, status, body))
+            replies.append(Reply(time.time(), input_id, status, body))
     return replies

@@ -14,6 +14,7 @@ WRITERS = 3
 STUBS = 2  # For training, and as many for serving.
 INPUTS = 8  # The inputs that requests choose from.
 RING_BYTES = 64 << 10  # Small, so that writers are also killed while they wait for room.
+TIMEOUT_S = 300.0  # Without a new round, or for a start, an end or a fault.
 
 _VARIABLE = "SOAK_PLAN"
 
@@ -27,6 +28,24 @@ class Plan:
     @property
     def rounds(self) -> int:
         return max(round(self.minutes * 60 * ROUNDS_A_SECOND), 1)
+
+    @property
+    def host_log(self) -> Path:
+        return self.folder / "host.log"
+
+    @property
+    def removed_logs(self) -> Path:
+        """The folder for each `host_log` that was moved or deleted."""
+        return self.folder / "removed-logs"
+
+    @property
+    def errors(self) -> Path:
+        return self.folder / "stderr"
+
+    @property
+    def training_ended(self) -> Path:
+        """An empty file, which is there from the run's end or stop until it is resumed."""
+        return self.folder / "training-ended"
 
     def start(self, part: str, **options: Any) -> subprocess.Popen[bytes]:
         """Runs a module of this package. It and its descendants find the plan with `inherited`."""

@@ -9,6 +9,7 @@ import psutil
 from common import process_tree
 
 SERVING_VARIABLE = "SOAK_SERVING"  # Set in the processes of the pool that serves requests.
+CONSOLE_READER = "cat"
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,15 @@ class Member:
 
 
 def under(host: int) -> list[Member]:
-    """Its writers, its fork servers and their stubs. One that is between fork and exec, or has ended, is left out."""
+    """Its console, writers, fork servers and stubs. One that is between fork and exec, or has ended, is left out."""
     found = []
     with contextlib.suppress(psutil.NoSuchProcess):
         for child in psutil.Process(host).children():
             with contextlib.suppress(psutil.Error):
                 command = " ".join(child.cmdline())
-                if "soakbench.writer" in command:
+                if command == CONSOLE_READER:
+                    found.append(Member(child, "console"))
+                elif "soakbench.writer" in command:
                     found.append(Member(child, "writer"))
                 elif "stub/__main__.py" in command:
                     job, stubs = "serving" if SERVING_VARIABLE in child.environ() else "training", child.children()

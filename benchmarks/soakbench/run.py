@@ -1,4 +1,4 @@
-"""Runs the host under load and kills, beside the undisturbed run, and watches it from outside."""
+"""Runs the host under load, kills and other faults, beside the undisturbed run, and watches it from outside."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import select
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import IO
@@ -15,22 +15,23 @@ import psutil
 
 from common import BenchmarkError, process_tree, show_progress
 from soakbench import processes
+from soakbench.faults import Fault, Injector
 from soakbench.killer import Kill, kill_at_random
 from soakbench.load import Reply, ask_steadily
-from soakbench.plan import ROUNDS_A_SECOND, STUBS, WRITERS, Plan
+from soakbench.plan import ROUNDS_A_SECOND, STUBS, TIMEOUT_S, WRITERS, Plan
 from soakbench.shm import Segments
 
 _CONNECTIONS = 2
 _SAMPLE_S = 1.0
-_WHOLE_TREE = WRITERS + 2 * (1 + STUBS)
+_WHOLE_TREE = 1 + WRITERS + 2 * (1 + STUBS)
 _LATE_S = 10.0
-_TIMEOUT_S = 300.0  # Without a new round, or for a start or an end.
 
 
 @dataclass(frozen=True)
 class Observations:
     elapsed_s: float
     kills: list[Kill]
+    faults: list[Fault]
     connections: list[list[Reply]]
     samples: list[dict[str, float]]
     processes_left: list[int]
@@ -43,19 +44,18 @@ def undisturbed(plan: Plan) -> Plan:
 
 @contextlib.contextmanager
 def _running(plan: Plan, part: str) -> Iterator[subprocess.Popen[bytes]]:
-    """Leaving the block closes its standard input and waits for it. It must exit with 0 and an empty stderr."""
+    """Leaving the block closes its standard input and waits for it. It must exit with 0."""
     plan.folder.mkdir(parents=True, exist_ok=True)
-    errors = plan.folder / "stderr"
-    with errors.open("wb") as file:
+    with plan.errors.open("ab") as file:
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0, "start_new_session": True}
         process = plan.start(part, stderr=file, **options)
     yield process
     try:
-        process.communicate(timeout=_TIMEOUT_S)
+        process.communicate(timeout=TIMEOUT_S)
     except subprocess.TimeoutExpired:
-        raise BenchmarkError(f"the {part} process did not end within {_TIMEOUT_S:g} s") from None
-    if process.returncode or errors.stat().st_size:
-        raise BenchmarkError(f"the {part} process ended with status {process.returncode}:\n{errors.read_text()}")
+        raise BenchmarkError(f"the {part} process did not end within {TIMEOUT_S:g} s") from None
+    if process.returncode:
+        raise BenchmarkError(f"the {part} process ended with status {process.returncode}:\n{plan.errors.read_text()}")
 
 
 def _reap_orphans(*, but: tuple[int, ...] = ()) -> None:
@@ -69,13 +69,22 @@ def _is_readable(pipe: IO[bytes], timeout_s: float) -> bool:
     return bool(select.select([pipe], [], [], timeout_s)[0])
 
 
-def soak(plan: Plan) -> Observations:
+def _happens_within(condition: Callable[[], bool], timeout_s: float) -> bool:
+    until = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > until:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def soak(plan: Plan, kinds: Sequence[str]) -> Observations:
     """Whatever happens, no process is left when it returns."""
     process_tree.adopt_orphans()
     segments = Segments()
     try:
         with _running(undisturbed(plan), "undisturbed") as other, _running(plan, "host") as host:
-            observed = _disturb(plan, host, segments, ours=(host.pid, other.pid))
+            observed = _disturb(plan, kinds, host, segments, ours=(host.pid, other.pid))
         _reap_orphans()
         return replace(
             observed, processes_left=[each.pid for each in process_tree.descendants()], segments_left=segments.present()
@@ -85,31 +94,42 @@ def soak(plan: Plan) -> Observations:
         segments.remove()
 
 
-def _disturb(plan: Plan, host: subprocess.Popen[bytes], segments: Segments, *, ours: tuple[int, ...]) -> Observations:
+def _disturb(
+    plan: Plan, kinds: Sequence[str], host: subprocess.Popen[bytes], segments: Segments, *, ours: tuple[int, ...]
+) -> Observations:
     assert host.stdout is not None
-    if not _is_readable(host.stdout, _TIMEOUT_S) or not (port := host.stdout.readline()):
-        raise BenchmarkError(f"the host did not start:\n{(plan.folder / 'stderr').read_text()}")
+    if not _is_readable(host.stdout, TIMEOUT_S) or not (port := host.stdout.readline()):
+        raise BenchmarkError(f"the host did not start:\n{plan.errors.read_text()}")
     began_at, over, samples = time.monotonic(), threading.Event(), []
     history = plan.folder / "run" / "history.csv"
 
     def is_on_time() -> bool:
         return history.read_bytes().count(b"\n") / ROUNDS_A_SECOND > time.monotonic() - began_at - _LATE_S
 
+    def has_ended() -> bool:
+        if host.poll() is not None or (faults.done() and faults.exception()):
+            return True
+        return injector.has_made_each.is_set() and not sparing_training.locked() and plan.training_ended.exists()
+
     segments.note(host.pid)
-    with ThreadPoolExecutor(1 + _CONNECTIONS) as threads:
-        kills = threads.submit(kill_at_random, host.pid, plan.seed, over, is_on_time)
+    sparing_training = threading.Lock()
+    injector = Injector(plan, host, sparing_training=sparing_training)
+    with ThreadPoolExecutor(2 + _CONNECTIONS) as threads:
+        kills = threads.submit(
+            kill_at_random, host.pid, plan.seed, over, is_on_time=is_on_time, sparing_training=sparing_training
+        )
+        faults = threads.submit(injector.run, kinds, over)
         connections = [threads.submit(ask_steadily, int(port), over) for _ in range(_CONNECTIONS)]
         try:
-            while not _is_readable(host.stdout, _SAMPLE_S):
+            while not _happens_within(has_ended, _SAMPLE_S):
                 if len(others := processes.under(host.pid)) >= _WHOLE_TREE:  # A missing one could hide a leak.
                     samples.append(processes.measure(psutil.Process(host.pid), others))
                 _reap_orphans(but=ours)
                 show_progress(f"{(time.monotonic() - began_at) / 60:.1f} of {plan.minutes:g} minutes")
-                if time.time() - history.stat().st_mtime > _TIMEOUT_S:
-                    raise BenchmarkError(f"no round has ended for {_TIMEOUT_S:g} s")
+                if time.time() - history.stat().st_mtime > TIMEOUT_S:
+                    raise BenchmarkError(f"no round has ended for {TIMEOUT_S:g} s")
         finally:
             over.set()
             show_progress()
-    return Observations(
-        time.monotonic() - began_at, kills.result(), [each.result() for each in connections], samples, [], []
-    )
+    replies = [each.result() for each in connections]
+    return Observations(time.monotonic() - began_at, kills.result(), faults.result(), replies, samples, [], [])

@@ -36,6 +36,19 @@ def make_private() -> None:
             )
 
 
+def _hubs_of(host: int) -> set[str]:
+    return set(re.findall(rf"{FOLDER}/(pbbackend-\w+-\w+)", Path(f"/proc/{host}/maps").read_text()))
+
+
+def remove_names(host: int) -> None:
+    """Of the host's hubs and their rings, as systemd does at a logout."""
+    assert is_private()
+    hubs = _hubs_of(host)
+    for path in FOLDER.iterdir():
+        if path.name.partition(".")[0] in hubs:
+            path.unlink(missing_ok=True)
+
+
 class Segments:
     """In a /dev/shm that is shared, ours are those of the hubs that the host has mapped."""
 
@@ -43,7 +56,7 @@ class Segments:
         self._hubs: set[str] = set()
 
     def note(self, host: int) -> None:
-        self._hubs.update(re.findall(rf"{FOLDER}/(pbbackend-\w+-\w+)", Path(f"/proc/{host}/maps").read_text()))
+        self._hubs |= _hubs_of(host)
 
     def present(self) -> list[str]:
         return sorted(name for name in os.listdir(FOLDER) if is_private() or name.partition(".")[0] in self._hubs)

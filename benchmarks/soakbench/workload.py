@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import os
+import sys
 import time
 
 import torch
@@ -17,6 +19,7 @@ from soakbench.plan import CLIENTS_A_ROUND, STUBS, Plan
 
 _IMAGE_EVERY = 5
 _PREDICT_S = 0.01
+_PROGRESS_STEPS = 200
 
 log = pb.get_logger("soak")
 
@@ -84,3 +87,9 @@ class Predictor:
         self._counter.log(log.info)
         time.sleep(_PREDICT_S)  # So that kills also land inside calls.
         return {"version": version, "digest": answer(self._model, input_id)}
+
+    def show_progress(self) -> None:
+        token = os.urandom(4).hex()
+        for step in range(1, _PROGRESS_STEPS + 1):
+            print(f"\rprogress {token} {step}/{_PROGRESS_STEPS}", end="", file=sys.stderr, flush=True)
+        print(file=sys.stderr)
