@@ -24,7 +24,7 @@ from pbbackend.federation import Config, Federation
 from pbbackend.training import Callback
 
 _FACTOR = 10
-_MOST_GROWTH = 12  # The factor, and room for noise.
+MOST_GROWTH = 12  # The factor, and room for noise.
 _MOST_NEW_DESCRIPTORS = 4
 _FILE_BYTES = 4096
 _PADDING = "x" * 3000  # So that a file holds one record.
@@ -138,7 +138,7 @@ def main() -> int:
             small, large = costs = [_measure(row, each, run.folder) for each in sizes]
             for each, cost in zip(sizes, costs, strict=True):
                 table.append([row.label, f"{each:,}", f"{cost.cpu_s:.3f}", str(cost.descriptors or "")])
-            targets.append(target(f"{row.label}: CPU time", "at most", _MOST_GROWTH, large.cpu_s / small.cpu_s))
+            targets.append(target(f"{row.label}: CPU time", "at most", MOST_GROWTH, large.cpu_s / small.cpu_s))
             if small.descriptors and large.descriptors:
                 added = large.descriptors - small.descriptors
                 targets.append(
