@@ -113,7 +113,7 @@ class Row:
 
 
 ROWS = {
-    "rotations": Row("Rotated files that are kept", rotations, 100),
+    "rotations": Row("Rotated files that are kept", rotations, 50),
     "asynchronous": Row("Clients at work in an asynchronous round", asynchronous_clients, 100),
     "checkpoints": Row("Stateful clients, with a checkpoint every round", stateful_clients, 200),
 }
