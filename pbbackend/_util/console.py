@@ -6,7 +6,8 @@ import os
 import select
 import sys
 import threading
-from typing import TextIO
+from pathlib import Path
+from typing import Any, TextIO
 
 from pbbackend._util.text import indented
 
@@ -69,6 +70,15 @@ def _is_plain(stream: object) -> bool:
 def warn(message: str) -> None:
     """For trouble that cannot go through the log."""
     write_error(f"pbbackend: {indented(message)}\n")
+
+
+def identity(stream: Any) -> str | None:
+    """The same in every process for streams, or paths, that lead to the same file. None if there is no such file."""
+    try:
+        status = os.stat(stream if isinstance(stream, Path) else stream.fileno())
+    except (AttributeError, OSError, TypeError, ValueError):
+        return None
+    return f"{status.st_dev}:{status.st_ino}"
 
 
 def wants_color(stream: TextIO) -> bool:

@@ -1,5 +1,6 @@
 """The destinations that are not regular files: a text stream, a pipe or device, and an object with `emit`."""
 
+import contextlib
 import itertools
 import json
 import logging
@@ -57,16 +58,24 @@ class DeviceAdapter(LineAdapter):
     def __init__(self, name: str, filter: Filter, line_format: bytes, path: Path) -> None:
         super().__init__(name, filter, line_format)
         self._path = path
-        self._fd: int | None = None
+        self._opened: tuple[int, os.stat_result] | None = None
+
+    def _own_fd(self) -> int | None:
+        """None also if the program has closed the descriptor, whose number may then be another file's."""
+        with contextlib.suppress(OSError):
+            if self._opened is not None and os.path.samestat(os.fstat(self._opened[0]), self._opened[1]):
+                return self._opened[0]
+        return None
 
     def _write(self, lines: bytes) -> None:
-        if self._fd is None:  # Not earlier: opening a named pipe waits for its reader.
-            self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC)
-        console.write_all(self._fd, lines)
+        if (fd := self._own_fd()) is None:  # Not earlier: opening a named pipe waits for its reader.
+            fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC)
+            self._opened = fd, os.fstat(fd)
+        console.write_all(fd, lines)
 
     def close(self) -> None:
-        if self._fd is not None:
-            os.close(self._fd)
+        if (fd := self._own_fd()) is not None:
+            os.close(fd)
 
 
 class RecordAdapter(SinkAdapter):

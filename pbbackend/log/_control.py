@@ -63,6 +63,7 @@ class Manifest:
     drops_when_full: bool
     files: list[FileSettings]
     takes_points: bool
+    consoles: list[str]  # The `console.identity` of each stream that shows an uncaught exception's record.
     journal: Filter | None  # Which records the journal has, if there is one.
     program: str  # Stands for the command line of the hub's process.
 

@@ -46,10 +46,11 @@ class FileOutput:
         if must_rotate or must_reopen:
             has_partner = self._drain.begin_turn()
             try:
-                is_replaced = self._reopen(has_partner) if self.log.is_moved() else must_rotate and self._rotate()
+                is_lost = not self.log.is_open() or self.log.is_moved()
+                is_replaced = self._reopen(has_partner) if is_lost else must_rotate and self._rotate()
                 if is_replaced:
                     self._drain.set_file(self._output, self.log.fd, self._max_bytes)
-                elif must_rotate:  # Grow, and try again later.
+                elif must_rotate and self.log.is_open():  # Grow, and try again later.
                     self._drain.set_file(self._output, self.log.fd, self._max_bytes + self.log.size_bytes)
             finally:
                 self._drain.end_turn()
@@ -64,22 +65,27 @@ class FileOutput:
         return True
 
     def _reopen(self, has_partner: bool) -> bool:
-        is_deleted = not os.fstat(self.log.fd).st_nlink
+        is_closed = not self.log.is_open()
+        is_deleted = not is_closed and not os.fstat(self.log.fd).st_nlink
         try:
             self.log.reopen(may_share=has_partner)
         except (OSError, InUse) as problem:
-            if is_deleted:  # Each write then fails with ENOENT.
+            if is_closed:  # Each write then fails with EBADF.
+                self._report_once(errno.EBADF, self, f"was closed by the program, and cannot be opened: {problem}")
+            elif is_deleted:  # Each write then fails with ENOENT.
                 self._report_once(
                     errno.ENOENT, self, f"was deleted, and misses records until it can be made: {problem}"
                 )
             else:
                 self._report_once("moved", None, f"was moved, and is written there until it can be made: {problem}")
             return False
-        self._reported -= {errno.ENOENT, "moved"}
+        self._reported -= {errno.ENOENT, errno.EBADF, "moved"}
         self.error = 0
         self.log.end_line()
         is_partners_doing = has_partner and (self.log.is_shared() or self.log.size_bytes > 0)
-        if not is_partners_doing:
+        if is_closed:
+            self._report(None, f"{self.name} was closed by the program, and has been opened anew")
+        elif not is_partners_doing:
             self._report(None, f"{self.name} was {'deleted' if is_deleted else 'moved'}, and has been opened anew")
         return True
 

@@ -33,7 +33,8 @@ class _ClaimedFile:
                         "or join the running hub with pb.attach(name)"
                     )
                 # Its holder may have rotated it away between the opening and the claim.
-                if os.fstat(self.fd).st_ino == self._claim.inode() == path.stat().st_ino:
+                self.status = os.fstat(self.fd)
+                if self.status.st_ino == self._claim.inode() == path.stat().st_ino:
                     undo.pop_all()
                     return
 
@@ -43,9 +44,18 @@ class _ClaimedFile:
     def is_shared(self) -> bool:
         return any(map(self._claim.is_held, CLAIMED_BYTES))
 
+    def is_open(self) -> bool:
+        """False once the program has closed the descriptor, whose number may then be another file's."""
+        try:
+            return os.path.samestat(os.fstat(self.fd), self.status)
+        except OSError:
+            return False
+
     def close(self) -> None:
         self._claim.close()
-        os.close(self.fd)
+        fd, self.fd = self.fd if self.is_open() else -1, -1
+        if fd >= 0:
+            os.close(fd)
 
 
 class LogFile:
@@ -75,6 +85,9 @@ class LogFile:
     def is_shared(self) -> bool:
         return self._file.is_shared()
 
+    def is_open(self) -> bool:
+        return self._file.is_open()
+
     def is_moved(self) -> bool:
         """Whether the path names another file, or none."""
         try:
@@ -84,7 +97,10 @@ class LogFile:
 
     def reopen(self, *, may_share: bool) -> None:
         """Goes on with the file that is at the path, or a new one. After OSError or InUse, the old one stays open."""
-        self._replace(self._open(may_share, os.fstat(self.fd).st_mode & 0o777))
+        if not (was_open := self.is_open()):
+            self._file.close()  # Its claim is still held, and the new descriptor may get its number.
+        status = os.fstat(self.fd) if was_open else self._file.status
+        self._replace(self._open(may_share, status.st_mode & 0o777))
 
     def end_line(self) -> None:
         """Keeps the first record from running into half a line that something else left."""

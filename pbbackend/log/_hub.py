@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Literal, Self
@@ -12,7 +13,7 @@ from pbbackend._util.deadline import Deadline
 from pbbackend._util.green_threads import refuse_green_threads
 from pbbackend.errors import BadType, BadValue, HubError, IpcError
 from pbbackend.ipc.shm import check_capacity
-from pbbackend.log import _levels, _process, _sigterm, _succession, recovery
+from pbbackend.log import _levels, _process, _sigterm, _succession, _uncaught, recovery
 from pbbackend.log._connection import HubConnection
 from pbbackend.log._control import Control, Manifest, runs_here
 from pbbackend.log._drain_thread import DrainThread
@@ -96,7 +97,7 @@ class LogHub:
             self._names[:] = [self.name]
             self.route.redirect()
             _open_hubs[self.name] = self
-            atexit.register(self.__exit__)
+            atexit.register(self._close_at_exit)
             try:
                 _sigterm.register(self._running[1].finish_or_leave)
                 self._start_followers(outputs, self._running[1])
@@ -132,6 +133,7 @@ class LogHub:
                 drops_when_full=self._drops_when_full,
                 files=outputs.files,
                 takes_points=outputs.take(native.KIND_POINT),
+                consoles=outputs.consoles,
                 journal=outputs.journal(),
                 program=_succession.program(),
             )
@@ -233,7 +235,7 @@ class LogHub:
         return drain_thread.finish(deadline)
 
     def _detach(self, deadline: Deadline) -> None:
-        atexit.unregister(self.__exit__)
+        atexit.unregister(self._close_at_exit)
         _sigterm.unregister(self._started()[1].finish_or_leave)
         del _open_hubs[self.name]
         _process.detach(self.name)
@@ -245,8 +247,24 @@ class LogHub:
     def __enter__(self) -> Self:
         return self.start()
 
-    def __exit__(self, *_: object) -> None:
+    def _close_at_exit(self) -> None:
+        """multiprocessing waits for its children in an exit handler that may come later. They log until then."""
+        util = sys.modules.get("multiprocessing.util")
+        if util is not None and not util.is_exiting() and sys.modules["multiprocessing"].active_children():
+            util.Finalize(None, self.__exit__, exitpriority=-1)  # Below 0, it runs once they have ended.
+        else:
+            self.__exit__()
+
+    def __exit__(self, _kind: object = None, error: BaseException | None = None, _frames: object = None) -> None:
         was_open = self.is_open
+        try:
+            # A hub that is not exported serves one part of a program, which reports its own failures.
+            if isinstance(error, Exception) and self._export and current_hub() is self:
+                _uncaught.report_leaving_hub(error)
+        finally:
+            self._close_or_warn(was_open)
+
+    def _close_or_warn(self, was_open: bool) -> None:
         try:
             self.close()
         finally:

@@ -46,6 +46,9 @@ class LoggingSink(BuiltinSink):
 
     def _add_to(self, outputs: Outputs) -> None:
         outputs.adapters.append(RecordAdapter(repr(self), self, skips=_came_through_our_logging))
+        for handler in logging.root.handlers:
+            if isinstance(handler, logging.StreamHandler) and not handler.filters:
+                outputs.note_console(handler.stream, max(self.level, handler.level, logging.root.level))
 
 
 def _came_through_our_logging(flags: int, record: Record) -> bool:

@@ -3,10 +3,12 @@
 The destination is a regular file, which the hub writes itself, or a SinkAdapter.
 """
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from pbbackend._util import console
 from pbbackend._util.deadline import Deadline
 from pbbackend.log._control import LOG_RECORDS, FileSettings, Filter
 
@@ -49,6 +51,12 @@ class Outputs:
     files: list[FileSettings] = field(default_factory=list)
     adapters: list[SinkAdapter] = field(default_factory=list)
     follower_starts: list[Callable[[Warn], FileFollowers | None]] = field(default_factory=list)  # Once files are open.
+    consoles: list[str] = field(default_factory=list)
+
+    def note_console(self, stream: object, min_level: int) -> None:
+        """Python need not print an uncaught exception to a stream or device that shows its record."""
+        if min_level <= logging.CRITICAL and (identity := console.identity(stream)) is not None:
+            self.consoles.append(identity)
 
     def take(self, kind: int) -> bool:
         """Whether any output gets records of this kind."""

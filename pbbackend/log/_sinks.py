@@ -62,6 +62,7 @@ class FileSink(BuiltinSink):
         filter = Filter(min_level=self.level)
         if self._is_stream():
             outputs.adapters.append(DeviceAdapter(repr(self), filter, self._line_format, self.path))
+            outputs.note_console(self.path, self.level)
             return
         path = os.path.realpath(self.path)
         outputs.files.append(
@@ -112,6 +113,7 @@ class ConsoleSink(BuiltinSink):
 
     def _add_to(self, outputs: Outputs) -> None:
         style, filter = self._style, Filter(min_level=self.level)
+        outputs.note_console(self._stream(), self.level)
         color = wants_color(self._stream()) if self._color is None else self._color
         line_format = style.colored if color and style.colored else style.plain
         outputs.adapters.append(

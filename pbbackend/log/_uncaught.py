@@ -10,6 +10,8 @@ from collections.abc import Callable
 from types import ModuleType, TracebackType
 from typing import Any
 
+from pbbackend._core import native
+from pbbackend._util import console
 from pbbackend.log import _fallback, _process, _tracebacks
 from pbbackend.log._connection import HubConnection
 from pbbackend.log._handler import Handler
@@ -52,7 +54,16 @@ def _report(error: BaseException, what: str, *, flags: int = 0) -> HubConnection
 
 def _would_show_twice(connection: HubConnection | None) -> bool:
     """Whether Python's own printing would repeat the record that this connection took."""
-    return connection is not None and getattr(sys.stderr, "logs_to_hub", False)
+    if connection is None:
+        return False
+    is_logged = getattr(sys.stderr, "logs_to_hub", False)
+    return is_logged or console.identity(sys.stderr) in connection.control.manifest.consoles
+
+
+def report_leaving_hub(error: Exception) -> None:
+    """For an error that closes the hub on its way up. Python may yet print it, so then only files get the record."""
+    flags = native.RECORD_ECHO if _would_show_twice(_process.route.connection()) else 0
+    _report(error, "the hub's `with` block", flags=flags)
 
 
 class _Hook:

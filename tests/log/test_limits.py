@@ -122,7 +122,7 @@ def test_a_writer_that_does_not_fit_says_so_and_falls_back_on_logging(box):
     parent, env = box.start_hub('[pb.FileSink("run.log")]')
     complaint, *rest = box.run("log.warning('one'); log.warning('two')", env=env).stderr.splitlines()
     assert re.search(NO_ROOM, complaint)
-    assert rest == ["one", "two"]
+    assert [line.split(" ", 4)[4] for line in rest] == ["one", "two"]
     close(parent)
 
 

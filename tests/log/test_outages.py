@@ -267,3 +267,39 @@ def test_a_formatter_that_prints_and_a_record_that_fails_do_not_recurse(box, log
     done = box.run(INTO_LOGGING.replace("TARGET", "logging.error") + source)
     assert [record.message for record in logged()] == ["formatting", "formatting", "whole"]
     assert done.stderr.count("is lost: Traceback") == 1
+
+
+def test_a_hub_that_closes_at_exit_waits_for_multiprocessings_children(box):
+    name = box.ask("""
+        import atexit, multiprocessing
+        context = multiprocessing.get_context("fork")
+        manager, exiting = context.Manager(), context.Event()  # A manager's process ends only when it is told to.
+        atexit.register(exiting.set)  # It runs after the hub's exit handler, and before multiprocessing's.
+        say(pb.LogHub([pb.FileSink("run.log")]).start().name)
+        context.Process(target=lambda: (exiting.wait(), log.info("late"))).start()
+    """)
+    assert (messages(box / "run.log"), box.segments(name)) == (["late"], [])
+
+
+@pytest.mark.parametrize("own_files", [0, 16])
+def test_a_hubs_process_that_closes_every_descriptor_keeps_its_log_and_its_own_files(box, own_files):
+    source = """
+        with pb.LogHub([pb.FileSink("run.log"), pb.FileSink("other.log"), pb.FileSink("/dev/stdout")]) as hub:
+            log.info("a 0")
+            hub.flush()
+            os.closerange(3, 256)
+            files = [os.open(f"{number}.own", os.O_RDWR | os.O_CREAT) for number in range(int(sys.argv[1]))]
+            log.info("a 1")
+            assert hub.flush()
+            if os.fork() == 0:
+                log.info("a 2")
+                os._exit(0)
+            os.wait()
+        for fd in files:
+            os.write(fd, b"mine")
+    """
+    done = box.run(source, own_files)
+    assert (done.stderr, done.stdout.count(" a ")) == ("", 3)
+    assert [path.read_bytes() for path in box.folder.glob("*.own")] == [b"mine"] * own_files
+    for name in "run.log", "other.log":
+        assert counts_in_order(text for text in messages(box / name) if "opened anew" not in text) == {"a": 3}

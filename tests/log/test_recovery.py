@@ -309,7 +309,8 @@ def test_a_writer_that_rarely_logs_falls_back_on_logging_when_the_hub_dies(isola
     parent.kill()
     parent.wait()
     writer.tell()
-    assert writer.finish().stderr == "after\n"
+    notice, record = writer.finish().stderr.splitlines()
+    assert (notice.endswith("has closed or died"), record.split(" ", 4)[4]) == (True, "after")
     isolated.recover()
     assert messages(isolated / "run.log") == ["before"]
 
@@ -324,6 +325,7 @@ def test_a_second_hub_on_the_same_file_is_refused(box, log):
             for name in "run.log", "alias.log":
                 with pytest.raises(pb.HubError, match="already in use by a hub"):
                     pb.LogHub([pb.JsonSink(box / name)]).start()
-        assert "already in use by a hub" in box.start(NEXT_HUB, ONE_FILE).finish(1).stderr
+        unrelated = box.start(NEXT_HUB, ONE_FILE, env={"PBBACKEND_HUB": ""})  # A child would log its own crash.
+        assert "already in use by a hub" in unrelated.finish(1).stderr
     box.run(NEXT_HUB, ONE_FILE)
     assert counts_in_order(messages(path)) == {"a": 10, "next": 1}

@@ -115,3 +115,23 @@ def test_the_hooks_are_as_before_once_the_last_hub_has_closed():
     assert sys.excepthook is not before[0]
     second.close()
     assert (sys.excepthook, threading.excepthook) == before
+
+
+@pytest.mark.parametrize("console", ["pb.ConsoleSink()", "pb.LoggingSink()", "pb.FileSink('/dev/stderr')", ""])
+def test_each_traceback_is_once_in_the_file_and_once_on_stderr(box, console):
+    source = f"""
+        import multiprocessing
+        logging.basicConfig()
+        def fail(what):
+            raise ValueError("in a " + what)
+        with pb.LogHub([pb.FileSink("run.log"), {console}]):
+            for what, kind in ("process", multiprocessing.get_context("fork").Process), ("thread", threading.Thread):
+                (worker := kind(target=fail, args=[what])).start()
+                worker.join()
+                say(getattr(worker, "exitcode", None))
+            fail("block")
+    """
+    done = box.start(source).finish(1)
+    assert done.stdout.split() == ["1", "null"]
+    for text in done.stderr, (box / "run.log").read_text():
+        assert [text.count(f"ValueError: in a {what}") for what in ("process", "thread", "block")] == [1, 1, 1]

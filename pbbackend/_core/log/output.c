@@ -17,10 +17,17 @@ void pb_output_set_file(pb_output *output, int fd, uint64_t max_bytes) {
     output->must_rotate = output->must_reopen = output->is_moved = false;
 }
 
+/* A program that turns into a daemon closes every descriptor, and the number may then be another file's. */
+static bool has_descriptor(const pb_output *output, struct stat *status) {
+    return fstat(output->fd, status) == 0 && status->st_dev == output->device && status->st_ino == output->inode;
+}
+
 bool pb_output_check_path(pb_output *output) {
     struct stat status;
     if (!output->path.size) return true;
-    if (stat((const char *)output->path.data, &status) < 0) {
+    if (!has_descriptor(output, &status)) {
+        output->is_moved = true;
+    } else if (stat((const char *)output->path.data, &status) < 0) {
         output->is_moved = errno == ENOENT || errno == ENOTDIR;
     } else {
         output->is_moved = status.st_dev != output->device || status.st_ino != output->inode;
@@ -95,7 +102,7 @@ static int append(pb_output *output, uint64_t commit) {
     pb_span batch = pb_contents(&output->pending);
     pb_intent *intent = output->intent;
     struct stat status;
-    if (fstat(output->fd, &status) < 0) return errno; /* Asked each time: the file may be truncated from outside. */
+    if (!has_descriptor(output, &status)) return EBADF; /* Asked each time: the file may be truncated from outside. */
     if (output->is_moved && !status.st_nlink) return ENOENT; /* Deleted, and it could not be made again. */
     intent->inode = status.st_ino;
     intent->start = output->file_bytes = (uint64_t)status.st_size;
