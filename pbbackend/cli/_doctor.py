@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 import typer
 
-from pbbackend._util.machine import usable_cpus
+from pbbackend._util.machine import ControlGroups, usable_cpus
 from pbbackend._util.wording import counted
-from pbbackend.cli._limits import ControlGroups
 from pbbackend.cli._stdout import say
 from pbbackend.ipc import shm
 from pbbackend.log import LogHub, survey

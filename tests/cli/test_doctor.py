@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pbbackend.cli._limits import Allowance, ControlGroups
+from pbbackend._util.machine import Allowance, ControlGroups
 
 HOST = """
 import multiprocessing, os, signal, subprocess, sys

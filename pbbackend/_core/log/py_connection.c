@@ -68,6 +68,8 @@ static PyObject *connection_max_record_bytes(pb_connection *self, PyObject *Py_U
     return PyLong_FromUnsignedLongLong(pb_ring_max_payload(&self->writer.ring));
 }
 
+static PyObject *connection_recent(pb_connection *self, PyObject *args) { return pb_recent_lines(self->control, args); }
+
 PyTypeObject pb_connection_type = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "pbbackend._core.native.HubConnection",
     .tp_basicsize = sizeof(pb_connection),
@@ -78,7 +80,7 @@ PyTypeObject pb_connection_type = {
     .tp_methods =
         (PyMethodDef[]){
             PB_METHOD("positions", connection_positions, METH_VARARGS, NULL),
-            PB_METHOD("recent", pb_connection_recent, METH_VARARGS, NULL),
+            PB_METHOD("recent", connection_recent, METH_VARARGS, NULL),
             PB_METHOD("max_record_bytes", connection_max_record_bytes, METH_NOARGS, NULL),
             {0},
         },

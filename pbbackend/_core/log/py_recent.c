@@ -60,7 +60,7 @@ static void put_lines(const char *name, uint32_t generation, pb_line_format *for
     pb_source_close(&source);
 }
 
-PyObject *pb_connection_recent(pb_connection *self, PyObject *args) {
+PyObject *pb_recent_lines(pb_control *control, PyObject *args) {
     const char *hub;
     unsigned pid;
     const uint8_t *description;
@@ -69,8 +69,8 @@ PyObject *pb_connection_recent(pb_connection *self, PyObject *args) {
     pb_line_format format = {0};
     pb_buffer lines = {0};
     int error = pb_line_format_compile(&format, (pb_span){description, (size_t)size}, &(uint32_t){0});
-    for (uint32_t number = 0; !error && number < pb_slot_count(self->control); number++) {
-        pb_slot *slot = &self->control->slots[number];
+    for (uint32_t number = 0; !error && number < pb_slot_count(control); number++) {
+        pb_slot *slot = &control->slots[number];
         uint32_t generation = atomic_load(&slot->generation);
         if (!atomic_load(&slot->in_use) || atomic_load(&slot->pid) != pid) continue;
         char name[NAME_MAX + 1];

@@ -1,7 +1,8 @@
 /* Reading another writer's last records from its ring, for a process that does not run the hub. */
 #pragma once
 
-#include "log/py_connection.h"
+#include "ipc/py_common.h"
+#include "log/hub_layout.h"
 
-/* A method of HubConnection. */
-PyObject *pb_connection_recent(pb_connection *self, PyObject *args);
+/* Takes the arguments of HubConnection.recent. */
+PyObject *pb_recent_lines(pb_control *control, PyObject *args);
