@@ -4,8 +4,19 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from pbbackend._util.addresses import hide_in_text
+
 
 class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """A usage error quotes the argument, which may be an address with a password."""
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if "message" in vars(error):
+                vars(error)["message"] = hide_in_text(vars(error)["message"])
+            raise
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = [each for each in self.get_params(ctx) if each.param_type_name == "argument"]
         return ["[OPTIONS]", *(f"{each.metavar}{'' if each.nargs == 1 else '...'}" for each in arguments)]

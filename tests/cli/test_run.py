@@ -194,3 +194,9 @@ def test_output_that_nobody_reads_ends_a_command_quietly(pbbackend):
 
 def test_the_version_can_be_asked_for(pbbackend):
     assert pbbackend("--version").finish().stdout == f"pbbackend {importlib.metadata.version('pbbackend')}\n"
+
+
+def test_a_usage_error_does_not_show_a_password():
+    shown = CliRunner().invoke(_app(), ["replay", "run", "http://me:plum@tracker.invalid"]).output
+    assert "unexpected extra argument" in shown
+    assert "http://me:***@tracker.invalid" in shown

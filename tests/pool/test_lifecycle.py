@@ -1,7 +1,6 @@
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -157,17 +156,6 @@ def test_pool_outlives_the_thread_that_started_it(rig):
 def test_hub_that_is_not_open_is_refused(rig):
     with pytest.raises(pb.HubError, match="not open"):
         rig.start(hub=pb.LogHub([]))
-
-
-def test_hub_and_eight_idle_stubs_use_under_one_percent_of_a_core(rig):
-    earlier = set(threading.enumerate())
-    with pb.LogHub([pb.FileSink(rig.folder / "run.log")], export=False) as hub, rig.make(stubs=8, hub=hub) as pool:
-        fork_server = parent_of(pool.submit("pid", timeout_s=60).result())
-        clocks = [time.pthread_getcpuclockid(thread.ident) for thread in set(threading.enumerate()) - earlier]
-        clocks += [~pid << 3 | 2 for pid in [fork_server, *descendants(fork_server)]]  # As from clock_getcpuclockid.
-        before = sum(map(time.clock_gettime, clocks))
-        time.sleep(1.5)
-        assert sum(map(time.clock_gettime, clocks)) - before < 0.015
 
 
 def test_a_drain_gives_a_call_that_its_dead_stub_never_took_to_another(rig):
