@@ -7,7 +7,7 @@ C_FILES := $(wildcard $(CORE)/*.c $(CORE)/*/*.[ch])
 WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 
 .PHONY: demo test test-wheel test-git test-oldest lint soak install
-.PHONY: bench bench-calls bench-tracking bench-federation bench-ray
+.PHONY: bench bench-calls bench-tracking bench-federation bench-ray bench-scaling
 .NOTPARALLEL:
 
 demo: install
@@ -49,6 +49,9 @@ bench-calls: $(VENV)/.dev install
 
 bench-tracking: $(VENV)/.dev install
 	$(BIN)/python benchmarks/tracking.py
+
+bench-scaling: $(VENV)/.dev install
+	$(BIN)/python benchmarks/scaling.py
 
 bench-federation: .venv-peers/.installed install
 	$(BIN)/python benchmarks/federation.py

@@ -57,7 +57,6 @@ def main() -> int:
         "--seed", type=count(1 << 62, least=0), default=1, help="for the training and the faults (default: 1)"
     )
     parser.add_names("--faults", faults.KINDS)
-    parser.set_defaults(faults=faults.DEFAULT_KINDS)
     parser.add_argument("--keep", action="store_true", help="keep the files of a soak that passes too")
     options = parser.parse_args()
     shm.make_private()

@@ -215,5 +215,3 @@ KINDS: dict[str, Callable[[Injector], None]] = {
     "crash": Injector.crash_stub,
     "resume": Injector.damage_and_resume,
 }
-# A process that starts just after "names", before the hub has made its name again, loses points and cannot attach.
-DEFAULT_KINDS = [kind for kind in KINDS if kind != "names"]

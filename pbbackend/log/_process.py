@@ -73,7 +73,7 @@ def attach(name: str, *, worker: str | None = None) -> None:
     if worker is not None:
         _route.name_this_worker(worker)
     try:
-        connection = _route.open_connection(name)
+        connection = _route.open_connection_patiently(name)
     except IpcError as error:
         raise (HubGone if isinstance(error, shm.NoSuchSegment) else HubError)(str(error)) from None
     choose(name, connection)

@@ -5,11 +5,13 @@ import errno
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pbbackend._core import native
 from pbbackend._util.console import warn
+from pbbackend._util.deadline import Deadline
 from pbbackend._util.text import format_message, to_utf8
 from pbbackend.errors import Error, IpcError
 from pbbackend.ipc import shm
@@ -21,6 +23,8 @@ from pbbackend.log._raw_record import RawRecord
 
 MAX_RECORD_BYTES = 64 << 20
 RETRY_S = 0.1  # Between searches for a hub that cannot be reached.
+
+NAME_WAIT_S = 2.0  # A live hub makes its names again within this time, if the system has removed them.
 
 _SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOMEM
 
@@ -81,6 +85,18 @@ def open_connection(hub: str) -> HubConnection:
         if spare is not None and not isinstance(error, HubGone):
             _opened_as_root[hub] = spare
         raise
+
+
+def open_connection_patiently(hub: str) -> HubConnection:
+    """For callers that may block. A hub whose name is missing gets the time to make it again."""
+    deadline = Deadline(NAME_WAIT_S if _control.is_hub_name(hub) and hub not in _closed_here else 0)
+    while True:
+        try:
+            return open_connection(hub)
+        except shm.NoSuchSegment:
+            if deadline.passed:
+                raise
+        time.sleep(RETRY_S)
 
 
 class Route(native.Route):

@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from pbbackend._core import native
-from pbbackend.errors import BadValue
+from pbbackend.errors import BadValue, Error
 from pbbackend.log._control import POINTS, FileSettings, Filter
 from pbbackend.log._line_format import Has, json_string, line_format, literal, only_with, value
 from pbbackend.log._logger import make_logger
 from pbbackend.log._outputs import FileFollowers, Outputs, Warn
 from pbbackend.log._raw_record import RawRecord
-from pbbackend.log._route import MAX_RECORD_BYTES, Route
+from pbbackend.log._route import MAX_RECORD_BYTES, Route, open_connection_patiently
 from pbbackend.log._sinks import FileSink
 from pbbackend.log._styles import TIMESTAMP
 
@@ -92,13 +92,21 @@ def send(route: Route, fields: bytes, file: bytes = b"") -> None:
 
 
 def send_raw(route: Route, point: RawRecord) -> None:
-    """Sends a point of any size. Warns once if there is no hub, or one that keeps no points."""
-    connection = route.connection()
+    """Sends a point of any size. Warns once if there is no hub, or one that keeps no points.
+
+    A log record can go to standard error, but a point has nowhere else to go. So the first one waits for its hub.
+    """
+    connection, outage = route.connection(), route.outage
+    if connection is None and outage is not None and outage.hub not in _warned_hubs:
+        try:
+            route.redirect(connection := open_connection_patiently(outage.hub))
+        except (Error, OSError) as error:
+            _warn_once(route, outage.hub, f"metrics are discarded while their hub cannot be reached: {error}")
     if connection is not None and not connection.control.manifest.takes_points:
         _warn_once(
             route, connection.control.name, "the hub has no MetricsSink, so metrics are discarded: add one to its sinks"
         )
-    elif not route.send(point, may_drop=False):
+    elif not route.send(point, may_drop=False) and outage is None:
         _warn_once(route, "", "there is no hub, so metrics are discarded: open pb.LogHub([MetricsSink(path)]) first")
 
 
