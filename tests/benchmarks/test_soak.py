@@ -30,7 +30,7 @@ def record_problems(lines, *, returned, killed=()):
 
 def test_a_short_soak_passes(box):
     """Without a resume, which would import torch once more."""
-    flags = "--minutes", 0.05, "--faults", ",".join(kind for kind in faults.DEFAULT_KINDS if kind != "resume")
+    flags = "--minutes", 0.05, "--faults", ",".join(kind for kind in faults.KINDS if kind != "resume")
     done = box.command(sys.executable, soak.__file__, *flags, env={"TMPDIR": str(box.folder)}).finish()
     results = [line.split("|")[2].strip() for line in done.stdout.splitlines() if line.startswith("|")][2:]
     assert results == ["ok"] * 21
