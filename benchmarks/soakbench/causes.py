@@ -12,14 +12,17 @@ from soakbench.killer import Kill
 _NOTICED_WITHIN_S = 10.0
 _STUB_KILLED = re.compile(r"stub-\d+ \(pid (\d+)\) was killed by SIGKILL")
 _FORK_SERVER_KILLED = re.compile(r"stub-\d+ (?:\(pid \d+\) )?ended with its [a-z ]+, which was killed by SIGKILL")
-_FALLBACK_NOTICE = re.compile(r"pbbackend: process \d+ cannot use the hub, .*: pbbackend-hub-\w+ does not exist")
-_FALLBACK_RECORD = re.compile(r"(?:^|<stderr>:0 )(\S+Z) INFO ")
+_FALLBACK_NOTICES = {
+    "names": re.compile(r"pbbackend: process \d+ cannot use the hub, .*: pbbackend-hub-\w+ does not exist"),
+    "descriptors": re.compile(r"pbbackend: process \d+ cannot use the hub, .* maximum number of files open"),
+}
+_FALLBACK_RECORD = re.compile(r"(?:^|<stderr>:0 )(\S+Z) (INFO|WARNING|ERROR) ")
 # By kind of fault. A pid must be one that the fault may have ended. A stop and a suspension may cause nothing.
 _EFFECTS = {
     "move": re.compile(r"host\.log was moved, and has been opened anew"),
     "delete": re.compile(r"host\.log was deleted, and has been opened anew"),
     "names": re.compile(r"the hub's shared memory was removed from /dev/shm, and has been made again"),
-    "descriptors": re.compile(r"Too many open files"),
+    "descriptors": re.compile(r"Too many open files|maximum number of files open"),
     "console": re.compile(r"ConsoleSink\(\) has not answered"),
     "interrupt": re.compile(r"stub-\d+ \(pid (\d+)\) was killed because its caller stopped waiting"),
     "progress": re.compile(r" progress \w+ \d+/\d+$"),
@@ -51,11 +54,15 @@ class Causes:
         return _names_a_kill(line, self.kills) or self._names_a_fault(line, at - _NOTICED_WITHIN_S, at)
 
     def explain_fallback(self, line: str) -> bool:
-        """A process that starts before its hub has made its name again logs to standard error, with one notice."""
+        """A process that cannot connect, for want of a name or a descriptor, says so and logs to standard error."""
         if found := _FALLBACK_RECORD.search(line):
             at = datetime.fromisoformat(found[1]).timestamp()
-            return self.has_fault("names", since=at - _NOTICED_WITHIN_S, until=at)
-        return _FALLBACK_NOTICE.search(line) is not None and self.has_fault("names", since=0, until=math.inf)
+            since = at - _NOTICED_WITHIN_S
+            if found[2] != "INFO" and not (_names_a_kill(line, self.kills) or self._names_a_fault(line, since, at)):
+                return False
+            return any(self.has_fault(kind, since=since, until=at) for kind in _FALLBACK_NOTICES)
+        kinds = [kind for kind, notice in _FALLBACK_NOTICES.items() if notice.search(line)]
+        return any(self.has_fault(kind, since=0, until=math.inf) for kind in kinds)
 
     def explain_refusal(self, error: str, *, since: float, until: float) -> bool:
         """With a second to spare, since a process dies a moment after its signal is noted."""
