@@ -1,6 +1,7 @@
 """How soon the log and tracking react to a hung sink, a dead hub and a tracker's outage."""
 
 import contextlib
+import io
 import itertools
 import logging
 import os
@@ -55,12 +56,12 @@ def dead_hub(*, ring_is_full: bool) -> float:
             pb.get_logger("app").warning("one of many")
             time.sleep(0 if ring_is_full else 0.01)
 
-    def note_and_drop(_: logging.LogRecord) -> bool:
-        fell_back.set()
-        return False
+    class Fallback(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            fell_back.set()
 
     fell_back = threading.Event()
-    logging.getLogger("app").addFilter(note_and_drop)
+    logging.getLogger("app").addHandler(Fallback())
     host = fork(serve)
     seconds_until(Path("name").exists)
     pb.attach(Path("name").read_text())
@@ -70,10 +71,10 @@ def dead_hub(*, ring_is_full: bool) -> float:
         host.suspend()
         time.sleep(0.1)  # The ring fills in a few milliseconds.
     require(not fell_back.is_set(), "the writer left a live hub")
-    host.kill()
-    taken_s = seconds_until(fell_back.is_set)
-    seconds_until(lambda: have_ended([host]))
-    with contextlib.redirect_stderr(None):
+    with contextlib.redirect_stderr(io.StringIO()):
+        host.kill()
+        taken_s = seconds_until(fell_back.is_set)
+        seconds_until(lambda: have_ended([host]))
         pb.LogHub([pb.FileSink("run.log")]).start().close()  # Frees the shared memory of the killed hub.
     return taken_s
 
