@@ -13,8 +13,10 @@ WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 demo: install
 	$(BIN)/pbbackend demo
 
-# Three on two cores, because many tests spend their time waiting.
+# Three on two cores, because many tests spend their time waiting. Where Python may not write bytecode, each of the
+# tests' processes would compile the package anew.
 test: $(VENV)/.dev install
+	$(BIN)/python -m compileall -q pbbackend stub benchmarks tests/support
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-wheel: $(VENV)/.dev install
