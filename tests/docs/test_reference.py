@@ -194,7 +194,7 @@ def report_limits():
     yield f"{constant('report', 'MAX_TAGS')} tags, from the server and {constant('report', 'MAX_SITES')} clients"
     yield f"at {constant('report', 'MAX_STEPS')} steps, in {constant('report', 'MAX_SIDE')} pixels a side"
     yield f"{constant('report', 'MAX_KINDS')} kinds of warning"
-    yield f"{constant('report', 'MAX_KINDS_A_PLACE')} from one line"
+    yield f"{constant('report', 'MAX_KINDS_PER_LINE')} from one line"
     yield f"{constant('report', 'HEADLINE_CHARACTERS')} characters of the first line"
     yield f"{constant('report', 'BODY_CHARACTERS'):,} of the rest"
 

@@ -42,7 +42,8 @@ def venv(wheel, tmp_path_factory):
 def test_the_wheel_holds_the_package_and_nothing_else(wheel, sources):
     names = {name for name in wheel.root.namelist() if ".dist-info/" not in name and not name.endswith("/")}
     files = [path.relative_to(sources) for top in ("pbbackend", "stub") for path in (sources / top).rglob("*.*")]
-    expected = {f"pbbackend/{str(file).removeprefix('pbbackend/')}" for file in files if "native" not in file.parts}
+    files = [file for file in files if file.suffix not in (".c", ".h")]
+    expected = {f"pbbackend/{str(file).removeprefix('pbbackend/')}" for file in files}
     assert names == expected | {f"pbbackend/_core/native{sysconfig.get_config_var('EXT_SUFFIX')}"}
     needed = "py.typed _core/native.pyi stub/__main__.py data/digits.npz data/digits.LICENSE report/*.html report/*.css"
     assert [each for each in needed.split() if not any(fnmatch(name, f"pbbackend/{each}") for name in names)] == []

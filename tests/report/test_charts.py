@@ -20,7 +20,14 @@ def test_curves_plot_each_run_s_history_and_the_settings_that_differ_are_named(p
                 x, y = chart.curve(index)
                 assert x == pytest.approx(column(out, "history", against), abs=1e-4)
                 assert y == pytest.approx(column(out, "history", measure), abs=1e-4)
-    assert page.rows("differences") == [["Setting", "fedavg", "fedasync"], ["strategy.name", "fedavg", "fedasync"]]
+    assert page.rows("differences") == [
+        ["Setting", "fedavg", "fedasync"],
+        ["strategy.name", "fedavg", "fedasync"],
+        ["strategy.weighting", "samples", "\N{EN DASH}"],
+        ["strategy.alpha", "\N{EN DASH}", "0.6"],
+        ["strategy.rho", "\N{EN DASH}", "0.005"],
+        ["strategy.staleness", "\N{EN DASH}", "polynomial"],
+    ]
     assert page.states == ["finished", "finished"]
     accuracy = json.loads((pair[0] / "summary.json").read_text())["accuracy"]
     assert f"{accuracy:.1%} test accuracy after round 4" in page.texts("runs", "article")[0]

@@ -35,7 +35,7 @@ def test_it_has_the_labels_that_clients_are_given(run, settings):
     info, rows = saved(run(settings | {"clients.per_round": 6, "train.rounds": 1}, client=Counting).out)
     assert rows == sorted((*pair, count) for pair, count in given.items())
     dynamic = "data.loading" in settings
-    assert info == {"format": 1, "clients": 6, "dynamic": dynamic, "kind": "classes", "labels": 10, "names": None}
+    assert info == {"format": 2, "clients": 6, "dynamic": dynamic, "kind": "classes", "labels": 10, "names": None}
 
 
 def test_of_a_great_many_clients_only_a_few_draw_their_samples_for_it(run, monkeypatch):
@@ -60,7 +60,7 @@ def test_real_targets_are_counted_by_range(run, tmp_path, targets, expected, tot
     np.savez(tmp_path / "data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
     settings = {"data.source": str(tmp_path / "data.npz"), "data.size": None, "train.loss": "mse", "train.rounds": 1}
     info, rows = saved(run(settings | {"train.lr": 1e-4}).out)
-    assert info == {"format": 1, "clients": 6, "dynamic": False, **expected}
+    assert info == {"format": 2, "clients": 6, "dynamic": False, **expected}
     _, labels, samples = zip(*rows, strict=True)
     assert np.bincount(labels, samples).tolist() == totals
 
