@@ -66,6 +66,8 @@ class Client:
     def start_run(self, address: list[Any], name: str, folder: str, may_be_trial: bool) -> Started:
         """In a sweep, W&B puts the trial's own run in place of `address`, unless it is kept from knowing of that."""
         settings, wanted = self._settings, RunAddress(*address)
+        if not settings.api_key and (key := os.environ.get("WANDB_API_KEY")):
+            settings.api_key = key  # Older versions of W&B read it only in `setup`.
         if not may_be_trial:
             settings.sweep_id, settings.sweep_param_path, settings.launch = None, None, False
         self._run = run = self._wandb.init(

@@ -66,7 +66,9 @@ def test_there_is_no_prompt_for_a_key_and_the_servers_password_is_in_no_file(pat
         until(lambda: log.messages)
         monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
         hub.close(timeout_s=None)
-    assert [("wandb login" in message, "zq7" in message) for message in log.messages] == [(True, False)]
+    [message] = log.messages
+    assert "wandb login" in message or "wandb.login(" in message  # W&B's own advice, which differs by version.
+    assert "zq7" not in message
     assert capfd.readouterr() == ("", "")
     assert server.refused
     stored = b"".join(file.read_bytes() for file in path.parent.rglob("*") if file.is_file())
