@@ -32,10 +32,12 @@ RECORD_CUT: Final[int]
 RECORD_VIA_LOGGING: Final[int]
 RECORD_FROM_SINK: Final[int]
 RECORD_ECHO: Final[int]
+RECORD_SHOWN: Final[int]
+MAX_SHOWN: Final[int]
 
 context_var: Final[ContextVar[dict[str, object] | None]]
 
-_RawRecord: TypeAlias = tuple[int, str, str, int, str, int, str, int, int, int, bytes, bytes, bytes, str]
+_RawRecord: TypeAlias = tuple[int, str, str, int, str, int, str, int, int, int, bytes, bytes, bytes, str, bytes]
 
 def encode_record(record: _RawRecord, worker: str, /) -> bytes:
     """For `Drain.inject` and `Route.emit_spilled`. `worker` is for a record that names none."""
@@ -61,6 +63,28 @@ def wait_for_sigterm() -> bool:
 def end_by_sigterm() -> NoReturn: ...
 def set_record_class(kind: type, attribute_count: int, pack_fields: Callable[..., bytes], /) -> None:
     """Says which LogRecords Route.forward may take. `pack_fields` gets the context, and for `extra` the attributes."""
+
+def set_origin_source(source: Callable[[int], tuple[Watch, bytes | Callable[[], bytes]]], /) -> None: ...
+def origin(wants: int, /) -> bytes:
+    """The running thread's, from the source."""
+
+def type_version(instance: object, /) -> int:
+    """For a Watch. It changes when an attribute of the object's class, or of a base, is set."""
+
+@final
+class Watch:
+    """Takes dictionaries with the values of some keys (Ellipsis means absent, and as a key the size), lists with their
+    members, and objects with their `type_version`."""
+
+    def __new__(
+        cls,
+        dicts: tuple[tuple[dict[Any, Any], dict[Any, Any]], ...],
+        lists: tuple[tuple[list[Any], tuple[Any, ...]], ...],
+        objects: tuple[tuple[object, int], ...],
+        /,
+    ) -> Self: ...
+    def holds(self) -> bool:
+        """Whether all are still so, by identity."""
 
 @final
 class Mapping:
@@ -140,6 +164,8 @@ class HubConnection:
     A subclass provides `threshold(name)`, the level of a logger.
     """
 
+    wants: int
+    redactor: Any
     def __new__(
         cls, control: Control, claim: Claim, mapping: Mapping, slot: int, drops_when_full: bool, worker: str
     ) -> Self: ...
@@ -219,7 +245,7 @@ class Logger:
 @final
 class Drain:
     def __new__(cls, control: Control, name: str, *, recent_format: bytes, must_write: bool) -> Self: ...
-    def add_output(self, kinds: int, min_level: int, line_format: bytes, file: int, /) -> int:
+    def add_output(self, kinds: int, min_level: int, line_format: bytes, file: int, skipped_flags: int = 0, /) -> int:
         """`kinds` has a bit for each kind. `file` numbers the hub's files; with -1, `take` empties the output."""
 
     def add_journal(self, kinds: int, min_level: int, line_format: bytes, offset: int, /) -> None:

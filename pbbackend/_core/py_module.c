@@ -12,8 +12,10 @@
 #include "log/py_emit.h"
 #include "log/py_forward.h"
 #include "log/py_logger.h"
+#include "log/py_origin.h"
 #include "log/py_route_type.h"
 #include "log/py_sigterm.h"
+#include "log/py_watch.h"
 
 /* Runs for a fork from C too, which os.register_at_fork would miss. */
 static void after_fork_in_child(void) {
@@ -31,6 +33,9 @@ static PyModuleDef definition = {
             PB_METHOD("encode_record", pb_encode_record, METH_VARARGS, NULL),
             PB_METHOD("levels_changed", pb_levels_changed, METH_NOARGS, NULL),
             PB_METHOD("mark_hub_thread", pb_mark_hub_thread, METH_VARARGS, NULL),
+            PB_METHOD("origin", pb_origin_function, METH_O, NULL),
+            PB_METHOD("set_origin_source", pb_set_origin_source, METH_O, NULL),
+            PB_METHOD("type_version", pb_type_version_of, METH_O, NULL),
             PB_METHOD("set_record_class", pb_set_record_class, METH_VARARGS, NULL),
             {0},
         },
@@ -50,11 +55,13 @@ static const struct {
     CONSTANT(SENT), CONSTANT(DROPPED), CONSTANT(NO_HUB), CONSTANT(TOO_LARGE),
     CONSTANT(KIND_LOG), CONSTANT(KIND_NOTICE), CONSTANT(KIND_POINT),
     CONSTANT(RECORD_CUT), CONSTANT(RECORD_VIA_LOGGING), CONSTANT(RECORD_FROM_SINK), CONSTANT(RECORD_ECHO),
+    CONSTANT(RECORD_SHOWN), CONSTANT(MAX_SHOWN),
 };
 
 static bool fill(PyObject *module) {
     PyTypeObject *types[] = {&pb_mapping_type, &pb_claim_type, &pb_mutex_type, &pb_futex_type, &pb_frames_type,
-                             &pb_control_type, &pb_connection_type, &pb_route_type, &pb_logger_type, &pb_drain_type};
+                             &pb_control_type, &pb_connection_type, &pb_route_type, &pb_logger_type, &pb_drain_type,
+                             &pb_watch_type};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i]) < 0) return false;
     for (size_t i = 0; i < sizeof constants / sizeof *constants; i++)

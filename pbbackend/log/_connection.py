@@ -6,6 +6,7 @@ from pbbackend._core import native
 from pbbackend.errors import HubError, IpcError
 from pbbackend.ipc import shm
 from pbbackend.log._control import Control
+from pbbackend.log._redaction import Redactor
 
 FIRST_SLOT_BYTE = shm.OWNER_BYTE + 1
 
@@ -27,7 +28,9 @@ class HubConnection(native.HubConnection):
             if not control.claim.take(FIRST_SLOT_BYTE + slot):
                 continue
             if (self := cls._take_slot(control, slot, worker)) is not None:
-                self.control = control
+                self.control, self.wants = control, control.manifest.wants
+                if control.manifest.redact:
+                    self.redactor = Redactor(control.manifest.redact)
                 return self
             control.claim.give_up(FIRST_SLOT_BYTE + slot)
         raise HubError(f"the hub {control.name} already has {native.MAX_SLOTS:,} writers")

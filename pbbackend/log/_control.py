@@ -22,6 +22,9 @@ ENVIRONMENT_VARIABLE = "PBBACKEND_HUB"
 LOG_RECORDS = 1 << native.KIND_LOG | 1 << native.KIND_NOTICE
 POINTS = 1 << native.KIND_POINT
 
+# What a line format needs of a record's origin (_core/log/origin.h). Any of them brings the thread and the process.
+WANTS_THREAD, WANTS_TASK, WANTS_TRACE = 1, 2, 4
+
 _MANIFEST_SIZE = struct.Struct("<I")
 _MANIFEST_AT = native.CONTROL_BYTES + _MANIFEST_SIZE.size
 
@@ -65,6 +68,10 @@ class Manifest:
     takes_points: bool
     consoles: list[str]  # The `console.identity` of each stream that shows an uncaught exception's record.
     journal: Filter | None  # Which records the journal has, if there is one.
+    console_sinks: list[tuple[str, int]]  # The identity and the level of each sink that writes lines to a stream.
+    first_levels: dict[str, int]
+    wants: int
+    redact: list[tuple[str, int]]
     program: str  # Stands for the command line of the hub's process.
 
 

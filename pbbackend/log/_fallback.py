@@ -4,11 +4,13 @@ import logging
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pbbackend._util import console
 from pbbackend.log import _levels
 from pbbackend.log._record import Record
+from pbbackend.log._redaction import Redactor
+from pbbackend.log.fields import plain_fields
 from pbbackend.log.lines import Line
 
 _announced: dict[tuple[int, str], object] = {}  # By pid and hub.
@@ -16,14 +18,23 @@ _announced: dict[tuple[int, str], object] = {}  # By pid and hub.
 
 @dataclass(frozen=True, kw_only=True)
 class Outage:
-    """This process has a hub, but cannot reach it. Until it can, the hub's last levels apply."""
+    """This process has a hub, but cannot reach it. Until it can, the hub's last levels and its `redact` apply."""
 
     hub: str
     cause: str
     levels: Mapping[str, int]
+    redactor: Redactor | None
 
     def threshold(self, name: str) -> int:
         return _levels.threshold(self.levels, name)
+
+    def redacted(self, record: Record) -> Record:
+        if (redactor := self.redactor) is None:
+            return record
+        message, exception = redactor.text(record.message), record.exception and redactor.text(record.exception)
+        return replace(
+            record, message=message, fields=redactor.fields(plain_fields(record.fields)), exception=exception
+        )
 
     def announce(self) -> None:
         """Says why records miss the hub, once for each process and outage."""

@@ -35,6 +35,7 @@ class Forward(BuiltinSink):
         logger = logging.getLogger(record.logger)
         if (outage := self._route.outage) is not None:
             outage.announce()
+            record = outage.redacted(record)
             would_be_lost = not _fallback.logging_takes(logger, record.level)
         else:  # A Handler ignores what comes from a LoggingSink.
             has_hub_handler = any(isinstance(each, _fallback.WritesToHub) for each in _fallback.handlers_of(logger))

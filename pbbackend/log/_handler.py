@@ -6,7 +6,7 @@ import os
 from pbbackend._core import native
 from pbbackend._util import console
 from pbbackend._util.text import format_exception, format_message, safely
-from pbbackend.log import _fallback, _process
+from pbbackend.log import _fallback, _origin, _process
 from pbbackend.log._logging_sink import PLAIN_ATTRIBUTES, RESERVED, is_from_hub
 from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._record import Record
@@ -82,10 +82,11 @@ class Handler(_fallback.WritesToHub, logging.Handler):
             levels = connection or route.outage
             if levels is not None and record.levelno < levels.threshold(str(record.name)):
                 return
-            if connection is None or not route.send(
-                RawRecord.of(self._convert(record), flags=native.RECORD_VIA_LOGGING)
-            ):
-                self._fall_back(record, route.outage)
+            if connection is not None:
+                raw = RawRecord.of(self._convert(record), flags=native.RECORD_VIA_LOGGING)
+                if route.send(raw._replace(origin=_origin.of_log_record(record)) if connection.wants else raw):
+                    return
+            self._fall_back(record, route.outage)
         except Exception:
             self.handleError(record)
 
@@ -94,7 +95,7 @@ class Handler(_fallback.WritesToHub, logging.Handler):
         if outage is not None:
             outage.announce()
             if not _fallback.has_other_handler(logger, record.levelno):
-                _fallback.show(self._convert(record))
+                _fallback.show(outage.redacted(self._convert(record)))
         elif logging.lastResort is not None and not _fallback.has_other_handler(logger):
             converted = self._convert(record)
             console.write_error("\n".join(filter(None, [converted.message, converted.exception])) + "\n")

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterable, Mapping
@@ -13,7 +14,7 @@ from pbbackend._util.deadline import Deadline
 from pbbackend._util.green_threads import refuse_green_threads
 from pbbackend.errors import BadType, BadValue, HubError, IpcError
 from pbbackend.ipc.shm import check_capacity
-from pbbackend.log import _levels, _process, _sigterm, _succession, _uncaught, recovery
+from pbbackend.log import _levels, _process, _redaction, _sigterm, _succession, _uncaught, recovery
 from pbbackend.log._connection import HubConnection
 from pbbackend.log._control import Control, Manifest, runs_here
 from pbbackend.log._drain_thread import DrainThread
@@ -34,18 +35,20 @@ _INTERRUPTED_CLOSE_S = 1.0
 class LogHub:
     """Gathers the records of this process and its descendants, and writes them to the sinks.
 
-    `level` applies to every logger that `levels` does not name. A writer whose ring of `ring_bytes` is full waits,
-    or with `when_full="drop"` drops the record and counts it. A sink that does not answer for `sink_timeout_s` is
-    skipped. While the hub is open it sets PBBACKEND_HUB, unless `export` is false, and a SIGTERM that the program
-    does not handle waits a few seconds for the sinks.
+    `level`, by default INFO, applies to every logger that `levels` does not name. `redact` lists the words and regular
+    expressions that no sink may get. A writer whose ring of `ring_bytes` is full waits, or with `when_full="drop"`
+    drops the record and counts it. A sink that does not answer for `sink_timeout_s` is skipped. While the hub is open
+    it sets PBBACKEND_HUB, unless `export` is false, and a SIGTERM that the program does not handle waits a few seconds
+    for the sinks.
     """
 
     def __init__(
         self,
         sinks: Iterable[Sink | FileSink | ConsoleSink],
         *,
-        level: int | str = "INFO",
+        level: int | str | None = None,
         levels: Mapping[str, int | str] | None = None,
+        redact: Iterable[str | re.Pattern[str]] = (),
         when_full: Literal["block", "drop"] = "block",
         ring_bytes: int = 512 << 10,
         sink_timeout_s: float = 5.0,
@@ -59,7 +62,8 @@ class LogHub:
             raise BadType(f"sinks must be a list, such as [pb.FileSink(path)], not {type(sinks).__name__}")
         check_capacity("ring_bytes", ring_bytes, 4096)
         self._sinks = [checked_sink(sink) for sink in sinks]
-        self._levels = {_levels.ROOT: _levels.parse(level)}
+        self._redact = _redaction.sources(redact)
+        self._levels = {} if level is None else {_levels.ROOT: _levels.parse(level)}
         self._levels |= {_levels.key(name): _levels.parse(each) for name, each in (levels or {}).items()}
         self._drops_when_full = when_full == "drop"
         self._ring_bytes = ring_bytes
@@ -135,6 +139,10 @@ class LogHub:
                 takes_points=outputs.take(native.KIND_POINT),
                 consoles=outputs.consoles,
                 journal=outputs.journal(),
+                console_sinks=outputs.console_sinks,
+                first_levels=self._levels,
+                wants=outputs.wants,
+                redact=self._redact,
                 program=_succession.program(),
             )
             control = Control.create(manifest)

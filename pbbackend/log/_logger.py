@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from pbbackend._core import native
-from pbbackend._util.text import format_stack, to_utf8
+from pbbackend._util.text import format_message, format_stack, to_utf8
 from pbbackend.errors import BadType
 from pbbackend.log import _fallback, _levels, _process
 from pbbackend.log._connection import HubConnection
@@ -124,6 +124,9 @@ class Logger(native.Logger):
         logger, outage = self._fallback_logger(), self._route.outage
         if outage is not None:
             outage.announce()
+        if outage is not None and (redactor := outage.redactor) is not None:
+            text = "\n".join(filter(None, [format_message(msg, args), traceback_text(keywords.pop("exc_info"))]))
+            msg, args, keywords["extra"] = redactor.text(text), (), redactor.fields(keywords["extra"])
         with _fallback.nesting as is_too_deep:
             if is_too_deep or (outage is not None and not _fallback.logging_takes(logger, level)):
                 logger = logging.Logger(self.name)  # Outside the tree of loggers, so it has no level and no parent.

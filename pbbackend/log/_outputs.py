@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from pbbackend._core import native
 from pbbackend._util import console
 from pbbackend._util.deadline import Deadline
 from pbbackend.log._control import LOG_RECORDS, FileSettings, Filter
@@ -18,6 +19,7 @@ Chunk = tuple[int, Callable[[], object]]  # How many records it counts for, and 
 class SinkAdapter:
     """Takes batches of rendered records to a destination that may block or fail. It runs on a thread of its own."""
 
+    skipped_flags = 0  # It gets no record that has any of these.
     may_wait = False  # For room in a ring. A sink that waited for its own hub would be waiting for itself.
 
     def __init__(self, name: str, filter: Filter, line_format: bytes) -> None:
@@ -46,12 +48,26 @@ class FileFollowers(Protocol):
 Warn = Callable[[str], None]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outputs:
     files: list[FileSettings] = field(default_factory=list)
     adapters: list[SinkAdapter] = field(default_factory=list)
     follower_starts: list[Callable[[Warn], FileFollowers | None]] = field(default_factory=list)  # Once files are open.
     consoles: list[str] = field(default_factory=list)
+    console_sinks: list[tuple[str, int]] = field(default_factory=list)
+    wants: int = 0
+
+    def want(self, bits: int) -> None:
+        """Has the writers send that part of each record's origin."""
+        self.wants |= bits
+
+    def add_console(self, adapter: SinkAdapter, stream: object) -> None:
+        """For a sink that writes lines to a stream or device, to which a `logging` handler may write too."""
+        self.adapters.append(adapter)
+        self.note_console(stream, adapter.filter.min_level)
+        if (identity := console.identity(stream)) is not None and len(self.console_sinks) < native.MAX_SHOWN:
+            adapter.skipped_flags = native.RECORD_SHOWN << len(self.console_sinks)
+            self.console_sinks.append((identity, adapter.filter.min_level))
 
     def note_console(self, stream: object, min_level: int) -> None:
         """Python need not print an uncaught exception to a stream or device that shows its record."""

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import msgpack
@@ -33,6 +33,7 @@ class RawRecord(NamedTuple):
     fields: bytes = b""
     exception: bytes = b""
     level_name: str = ""  # By default, what `logging` calls the level.
+    origin: bytes = b""  # By default the sending thread's, if the hub wants one and the record is this process's.
 
     @classmethod
     def of(cls, record: Record, *, kind: int = native.KIND_LOG, flags: int = 0) -> Self:
@@ -53,16 +54,23 @@ class RawRecord(NamedTuple):
             level_name=record.own_level_name,
         )
 
+    def redacted(self, redactor: Callable[[bytes, bytes, bytes], tuple[bytes, bytes, bytes]] | None) -> Self:
+        if redactor is None or self.kind == native.KIND_POINT:
+            return self
+        message, fields, exception = redactor(self.message, self.fields, self.exception)
+        return self._replace(message=message, fields=fields, exception=exception)
+
     def cut(self, max_bytes: int) -> Self:
         """A marked copy that encodes to at most `max_bytes`."""
-        room = max_bytes - _CUT_OVERHEAD_BYTES
+        origin = self.origin if len(self.origin) <= max_bytes // 8 else b""
+        room = max_bytes - _CUT_OVERHEAD_BYTES - len(origin)
         site = {name: getattr(self, name)[-(room // 32) :] for name in ("logger", "file", "function", "worker")}
         room -= sum(len(to_utf8(text)) for text in site.values())
         fields = self.fields if len(self.fields) <= room // 4 else pack_fields({"cut_bytes": len(self.fields)})
         exception = _shorten(self.exception, max(room // 4, room - len(fields) - len(self.message)))
         message = _shorten(self.message, room - len(fields) - len(exception))
         flags = self.flags | native.RECORD_CUT
-        return self._replace(message=message, fields=fields, exception=exception, flags=flags, **site)
+        return self._replace(message=message, fields=fields, exception=exception, flags=flags, origin=origin, **site)
 
 
 def _shorten(text: bytes, size: int) -> bytes:
@@ -97,7 +105,7 @@ def unpack_raw_records(batch: bytes) -> Iterator[RawRecord]:
     """From the line format PACKED."""
     for level, logger, file, line, function, pid, worker, *rest, level_name in _unpacker(batch, raw=True):
         logger, file, function, worker, level_name = map(from_utf8, (logger, file, function, worker, level_name))
-        values = level, logger, file, line, function, pid, worker, *rest, level_name
+        values = level, logger, file, line, function, pid, worker, *rest, level_name, b""
         yield RawRecord._make(values)
 
 

@@ -20,6 +20,7 @@ from pbbackend.log._connection import HubConnection, HubGone
 from pbbackend.log._fallback import Outage, end_outage
 from pbbackend.log._levels import LevelStore
 from pbbackend.log._raw_record import RawRecord
+from pbbackend.log._redaction import Redactor
 
 MAX_RECORD_BYTES = 64 << 20
 RETRY_S = 0.1  # Between searches for a hub that cannot be reached.
@@ -110,6 +111,7 @@ class Route(native.Route):
         self._changes = 0
         self._last_hub = ""
         self._last_levels: LevelStore | Mapping[str, int] = {}
+        self._last_redactor: Redactor | None = None
         self.outage: Outage | None = None
 
     def redirect(self, connection: HubConnection | None = None) -> None:
@@ -124,6 +126,7 @@ class Route(native.Route):
     def _use(self, connection: HubConnection) -> None:
         # `outage` stays, for a thread whose record has just found no hub.
         self._last_hub, self._last_levels = connection.control.name, connection.control.levels
+        self._last_redactor = connection.redactor
         end_outage(connection.control.name)
         self.resolve(connection)
 
@@ -163,13 +166,19 @@ class Route(native.Route):
             try:
                 connection = open_connection(hub)
             except (Error, OSError) as error:
-                outage = outage or Outage(hub=hub, cause=str(error), levels=levels if hub == self._last_hub else {})
+                levels_of_hub = levels if hub == self._last_hub else {}
+                outage = outage or Outage(hub=hub, cause=str(error), levels=levels_of_hub, redactor=self._last_redactor)
                 refusal = refusal if isinstance(error, HubGone | shm.NoSuchSegment) else str(error)
                 continue
             if refusal is not None:
                 warn(f"process {os.getpid()} logs to the hub {hub}, because it cannot use its first choice: {refusal}")
             return connection
         return outage
+
+    def redacted(self, text: str) -> str:
+        """For text that is quoted outside the log, and has not been through a ring."""
+        self.connection()
+        return text if self._last_redactor is None else self._last_redactor.text(text)
 
     def _render(self, msg: object, args: tuple[object, ...]) -> bytes:
         return to_utf8(format_message(msg, args))
@@ -179,12 +188,20 @@ class Route(native.Route):
 
     def send(self, record: RawRecord, *, may_drop: bool = True) -> bool:
         """Sends a record of any size, whatever its level. False if there is no hub."""
-        if len(record.message) + len(record.fields) + len(record.exception) > MAX_RECORD_BYTES:
-            record = record.cut(MAX_RECORD_BYTES)
         while (connection := self.connection()) is not None:
-            outcome = self.emit(connection, record, may_drop)
+            ready = record.redacted(connection.redactor)
+            if (
+                connection.wants
+                and not ready.origin
+                and ready.kind == native.KIND_LOG
+                and ready.pid in (0, os.getpid())
+            ):
+                ready = ready._replace(origin=native.origin(connection.wants))
+            if len(ready.message) + len(ready.fields) + len(ready.exception) > MAX_RECORD_BYTES:
+                ready = ready.cut(MAX_RECORD_BYTES)
+            outcome = self.emit(connection, ready, may_drop)
             if outcome == native.TOO_LARGE:
-                outcome = self._spill(connection, record, may_drop)
+                outcome = self._spill(connection, ready, may_drop)
             if outcome != native.NO_HUB:
                 return True
         return False

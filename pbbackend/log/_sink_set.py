@@ -17,6 +17,7 @@ from pbbackend.log._files import LogFile
 from pbbackend.log._outputs import SinkAdapter
 from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._record import Record
+from pbbackend.log._redaction import Redactor
 from pbbackend.log._sink_thread import SinkThread
 from pbbackend.log._stderr import StderrAdapter, warn
 
@@ -37,6 +38,7 @@ class SinkSet:
         self.notices: deque[Record] = deque()  # Not yet in the log.
         self._drain = drain
         self._control = control
+        self._redactor = Redactor(control.manifest.redact) if control.manifest.redact else None
         self._stall_s = stall_s
         self._must_write = must_write
         self._is_closed = False
@@ -45,7 +47,8 @@ class SinkSet:
         try:
             self.files = [FileOutput(drain, number, log, self.report) for number, log in enumerate(files)]
             self._outputs = [
-                drain.add_output(each.filter.kinds, each.filter.min_level, each.line_format, -1) for each in adapters
+                drain.add_output(each.filter.kinds, each.filter.min_level, each.line_format, -1, each.skipped_flags)
+                for each in adapters
             ]
         except ValueError as error:
             raise BadValue(str(error)) from None
@@ -150,8 +153,8 @@ class SinkSet:
     def inject_notices(self) -> None:
         """Leaves those that must wait for a rotation."""
         while self.notices:
-            encoded = native.encode_record(RawRecord.of(self.notices[0], kind=native.KIND_NOTICE), "hub")
-            if not self._drain.inject(encoded):
+            notice = RawRecord.of(self.notices[0], kind=native.KIND_NOTICE).redacted(self._redactor)
+            if not self._drain.inject(native.encode_record(notice, "hub")):
                 return
             self.notices.popleft()
 

@@ -61,8 +61,7 @@ class FileSink(BuiltinSink):
     def _add_to(self, outputs: Outputs) -> None:
         filter = Filter(min_level=self.level)
         if self._is_stream():
-            outputs.adapters.append(DeviceAdapter(repr(self), filter, self._line_format, self.path))
-            outputs.note_console(self.path, self.level)
+            outputs.add_console(DeviceAdapter(repr(self), filter, self._line_format, self.path), self.path)
             return
         path = os.path.realpath(self.path)
         outputs.files.append(
@@ -113,12 +112,10 @@ class ConsoleSink(BuiltinSink):
 
     def _add_to(self, outputs: Outputs) -> None:
         style, filter = self._style, Filter(min_level=self.level)
-        outputs.note_console(self._stream(), self.level)
         color = wants_color(self._stream()) if self._color is None else self._color
         line_format = style.colored if color and style.colored else style.plain
-        outputs.adapters.append(
-            ConsoleAdapter(repr(self), filter, line_format, self._stream, has_json_strings=style.has_json_strings)
-        )
+        adapter = ConsoleAdapter(repr(self), filter, line_format, self._stream, has_json_strings=style.has_json_strings)
+        outputs.add_console(adapter, self._stream())
 
 
 class _UserSink(BuiltinSink):

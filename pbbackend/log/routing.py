@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import time
 import weakref
 from collections.abc import Mapping
@@ -80,7 +81,10 @@ def start_private_hub() -> PoolHub:
     if connection is not None:
         with contextlib.suppress(HubError, IpcError):
             return AttachedHub(connection.control.name, route_to(connection.control.name))
-        hub = LogHub([Forward(process_route)], levels=connection.control.levels.read(), export=False)
+        levels, redact = connection.control.levels.read(), connection.control.manifest.redact
+        hub = LogHub(
+            [Forward(process_route)], levels=levels, redact=[re.compile(*each) for each in redact], export=False
+        )
     else:
         sink = Forward(process_route) if logging.root.handlers else ConsoleSink()
         hub = LogHub([sink], level=min(logging.root.level, logging.INFO), export=False)
@@ -107,9 +111,12 @@ class LevelMirror:
 
     def __init__(self) -> None:
         self._copied: Mapping[str, int] = {}
+        self._has_copied = False
 
     def update(self) -> None:
         connection = process_route.connection()
         if connection is not None and (levels := connection.control.levels.read()) is not self._copied:
-            _levels.copy_to_logging(levels, previous=self._copied)
+            root = {_levels.ROOT: logging.INFO}
+            _levels.copy_to_logging(root | dict(levels), previous=root | dict(self._copied) if self._has_copied else {})
+            self._has_copied = True
             self._copied = levels

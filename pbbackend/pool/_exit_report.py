@@ -61,7 +61,7 @@ class Death:
         recent = hub.recent_lines(self.pid, timeout_s=_LAST_RECORDS_WAIT_S) if self.pid else ""
         sections = {
             "Its last records": [line for line in recent.splitlines() if f" {errors.file}:0 " not in line],
-            "Its last output on standard error": map(one_line, errors.tail),
+            "Its last output on standard error": [one_line(hub.route.redacted(line)) for line in errors.tail],
         }
         texts = {title: "".join(f"\n  {line}" for line in lines) for title, lines in sections.items()}
         return "".join(f"\n{title}:{text}" for title, text in texts.items() if text)

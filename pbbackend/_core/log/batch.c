@@ -88,8 +88,8 @@ static outcome add_spilled(pb_drain *drain, pb_span frame) {
     return result;
 }
 
-static bool is_spilled(pb_span frame) { return frame.data[offsetof(pb_record_head, flags)] & PB_RECORD_SPILLED; }
-static uint8_t kind_of(pb_span frame) { return frame.data[offsetof(pb_record_head, kind)]; }
+static bool is_spilled(pb_span frame) { return pb_head_of(frame.data).flags & PB_RECORD_SPILLED; }
+static uint8_t kind_of(pb_span frame) { return pb_head_of(frame.data).kind; }
 
 static void sift_down(pb_drain *drain, uint32_t at) {
     pb_source **heap = drain->heap, *sinking = heap[at];

@@ -62,6 +62,7 @@ void pb_outputs_undo(pb_output *outputs, int count, pb_control *control) {
 static bool wants(const pb_output *output, const pb_record *record) {
     const pb_record_head *head = &record->head;
     if (head->flags & PB_RECORD_ECHO && head->kind != PB_KIND_POINT && !output->intent) return false;
+    if (head->flags & output->filter.skipped_flags) return false;
     return output->filter.kinds >> head->kind & 1 && record->site->head.level >= output->filter.min_level;
 }
 

@@ -9,6 +9,7 @@
 typedef struct {
     unsigned kinds; /* A bit for each pb_kind that passes. */
     int min_level;
+    unsigned skipped_flags; /* A record with any of these does not pass. */
 } pb_filter;
 
 typedef struct {

@@ -50,6 +50,7 @@ static void connection_dealloc(PyObject *object) {
     Py_DECREF(self->claim);
     Py_DECREF(self->mapping);
     Py_XDECREF(self->worker);
+    Py_XDECREF(self->redactor);
     Py_XDECREF(self->point_site);
     Py_TYPE(self)->tp_free(self);
 }
@@ -76,7 +77,13 @@ PyTypeObject pb_connection_type = {
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = connection_new,
     .tp_dealloc = connection_dealloc,
-    .tp_members = (PyMemberDef[]){{"worker", T_OBJECT, offsetof(pb_connection, worker), READONLY, NULL}, {0}},
+    .tp_members =
+        (PyMemberDef[]){
+            {"worker", T_OBJECT, offsetof(pb_connection, worker), READONLY, NULL},
+            {"wants", T_UINT, offsetof(pb_connection, wants), 0, NULL},
+            {"redactor", T_OBJECT, offsetof(pb_connection, redactor), 0, NULL},
+            {0},
+        },
     .tp_methods =
         (PyMethodDef[]){
             PB_METHOD("positions", connection_positions, METH_VARARGS, NULL),

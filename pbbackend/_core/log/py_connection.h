@@ -15,6 +15,8 @@ typedef struct {
     int64_t probed_ns; /* When the hub was last known to live. */
     uint32_t generation, sites_used;
     int drops_when_full;
+    unsigned wants;     /* What the hub's formats need of a record's origin. */
+    PyObject *redactor; /* See log/_redaction.py. NULL if the hub redacts nothing. */
     PyObject *control_object, *claim, *mapping;
     PyObject *worker;     /* The name on its records. */
     PyObject *point_site; /* The description of its points' site, or NULL before the first point. */

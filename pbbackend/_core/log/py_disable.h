@@ -2,20 +2,15 @@
  * until any attribute of its manager changes. */
 #pragma once
 
-#include "ipc/py_common.h"
+#include "log/py_watch.h"
 
 extern struct pb_disable {
     long level;           /* Records up to this level are disabled. LONG_MIN if none are. */
     uint64_t seen_change; /* What PB_MANAGER_CHANGE was before `level` was read. */
-    uint64_t changes;     /* Counted by a dictionary watcher, from Python 3.12 on. */
     PyObject *manager, *attributes;
 } pb_disable;
 
-#if PY_VERSION_HEX < 0x030C0000
-#define PB_MANAGER_CHANGE (((PyDictObject *)pb_disable.attributes)->ma_version_tag)
-#else
-#define PB_MANAGER_CHANGE (pb_disable.changes)
-#endif
+#define PB_MANAGER_CHANGE PB_DICT_VERSION(pb_disable.attributes)
 
 /* False with an exception. */
 bool pb_disable_init(PyObject *logging);

@@ -57,10 +57,10 @@ PyObject *pb_draft_raw_record(pb_draft *record, PyObject *raw, PyObject *worker)
     pb_site_values site = {0};
     long long time_ns;
     unsigned kind, flags;
-    PyObject *message, *fields, *exception;
-    if (!PyArg_ParseTuple(raw, "O&UUO&UIULIISSSU", clamp_to_int32, &site.head.level, &site.logger, &site.file,
+    PyObject *message, *fields, *exception, *origin;
+    if (!PyArg_ParseTuple(raw, "O&UUO&UIULIISSSUS", clamp_to_int32, &site.head.level, &site.logger, &site.file,
                           clamp_to_int32, &site.head.line, &site.function, &site.head.pid, &site.worker, &time_ns,
-                          &kind, &flags, &message, &fields, &exception, &site.level_name))
+                          &kind, &flags, &message, &fields, &exception, &site.level_name, &origin))
         return NULL;
     if (kind >= PB_KIND_COUNT) return PyErr_Format(PyExc_ValueError, "%u is not a kind of record", kind);
     if (!site.head.pid) site.head.pid = (uint32_t)pb_pid;
@@ -71,6 +71,7 @@ PyObject *pb_draft_raw_record(pb_draft *record, PyObject *raw, PyObject *worker)
     pb_draft_add_bytes(record, PyBytes_AS_STRING(message), PyBytes_GET_SIZE(message));
     pb_draft_add_optional(record, fields, PB_RECORD_FIELDS);
     pb_draft_add_optional(record, exception, PB_RECORD_EXCEPTION);
+    pb_draft_add_optional(record, origin, PB_RECORD_ORIGIN);
     return pb_describe_site(&site);
 }
 

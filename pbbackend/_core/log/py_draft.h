@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
     int64_t time_ns;
     uint64_t site, flags, kind, tags; /* Those of pb_record_head. */
-    pb_draft_part parts[PB_MAX_ARGS + 2];
+    pb_draft_part parts[PB_MAX_ARGS + 3];
     int part_count;
     size_t size;       /* Of the parts and the padding. */
     size_t padding;    /* Zeros after the parts. */
@@ -33,7 +33,7 @@ static inline pb_span pb_bytes_span(PyObject *bytes) {
 static inline void pb_draft_start(pb_draft *record, pb_kind kind, int64_t time_ns, unsigned flags) {
     record->time_ns = time_ns;
     record->kind = kind;
-    record->flags = (uint8_t)flags;
+    record->flags = flags;
     record->site = record->tags = 0;
     record->part_count = 0;
     record->skips_wakeup = false;
@@ -73,7 +73,7 @@ static inline size_t pb_draft_size(const pb_draft *record, PyObject *description
 static inline void pb_draft_write(uint8_t *at, const pb_draft *record, PyObject *description) {
     /* Two whole words, so that the checksum's loads are served from these stores and do not wait for the cache. */
     memcpy(at, &record->time_ns, sizeof record->time_ns);
-    uint64_t rest = record->site | record->flags << 16 | record->kind << 24 | record->tags << 32;
+    uint64_t rest = record->site | record->flags << 16 | record->kind << 30 | record->tags << 32;
     memcpy(at + sizeof rest, &rest, sizeof rest);
     at += sizeof(pb_record_head);
     if (description)

@@ -51,11 +51,13 @@ static void drain_dealloc(PyObject *object) {
 }
 
 static PyObject *drain_add_output(drain_object *self, PyObject *args) {
-    pb_filter filter;
+    pb_filter filter = {0};
     const uint8_t *format;
     Py_ssize_t format_size;
     int file;
-    if (!PyArg_ParseTuple(args, "Iiy#i", &filter.kinds, &filter.min_level, &format, &format_size, &file)) return NULL;
+    if (!PyArg_ParseTuple(args, "Iiy#i|I", &filter.kinds, &filter.min_level, &format, &format_size, &file,
+                          &filter.skipped_flags))
+        return NULL;
     int error = pb_drain_add_output(self->drain, filter, (pb_span){format, (size_t)format_size}, file);
     if (error == E2BIG)
         return PyErr_Format(PyExc_ValueError, "a hub takes up to %d sinks, %d of them files", PB_MAX_OUTPUTS,
@@ -64,7 +66,7 @@ static PyObject *drain_add_output(drain_object *self, PyObject *args) {
 }
 
 static PyObject *drain_add_journal(drain_object *self, PyObject *args) {
-    pb_filter filter;
+    pb_filter filter = {0};
     const uint8_t *format;
     Py_ssize_t size;
     unsigned long long offset;

@@ -4,6 +4,7 @@
 #include "ipc/py_mapping.h"
 #include "ipc/segment.h"
 #include "log/py_draft.h"
+#include "log/py_origin.h"
 
 #define PROBE_NS (250 * PB_MILLISECOND)
 #define HUB_BYTE 0 /* Of the control segment: the hub's claim. */
@@ -89,22 +90,23 @@ static bool wait_for_room(pb_route *route, pb_connection *connection, size_t siz
     return status == 0;
 }
 
-/* Where a record comes from: a call site, or else a description that holds for one connection. */
+/* The connection that a record was drafted for, and its call site or else that site's description. */
 typedef struct {
     pb_call_site *site;
     pb_connection *connection;
     PyObject *description;
-} origin;
+} source;
 
 /* Inlined, so that the log call pays nothing for the other ways in. */
 __attribute__((always_inline))
-static inline pb_sent emit(pb_route *route, pb_draft *record, origin from, bool may_drop) {
+static inline pb_sent emit(pb_route *route, pb_draft *record, source from, bool may_drop) {
     pb_call_site *site = from.site;
     const pb_thread_state thread = pb_thread;
     record->flags |= thread.record_flags;
     for (;;) {
         pb_connection *connection = pb_route_connection(route);
-        if (!connection || (!site && connection != from.connection)) return PyErr_Occurred() ? PB_FAILED : PB_NO_HUB;
+        if (!connection) return PyErr_Occurred() ? PB_FAILED : PB_NO_HUB;
+        if (connection != from.connection) return PB_MOVED;
         if ((uint64_t)record->time_ns - (uint64_t)connection->probed_ns + PROBE_NS > 2 * PROBE_NS) {
             connection->probed_ns = record->time_ns;
             if (!has_reader(connection)) pb_route_disconnect(route, connection);
@@ -158,37 +160,76 @@ static PyObject *or_empty(PyObject *bytes) { return bytes ? Py_NewRef(bytes) : P
 static pb_sent send_large(pb_call_site *site, const pb_call *call, PyObject *rendered) {
     PyObject *sent = PyObject_GetAttr((PyObject *)site->key.route, pb_names._send_large);
     if (sent)
-        Py_SETREF(sent, PyObject_CallFunction(sent, "iOOiOisLiIONN", site->key.level, site->key.name, site->file,
+        Py_SETREF(sent, PyObject_CallFunction(sent, "iOOiOisLiIONNsN", site->key.level, site->key.name, site->file,
                                               site->line, site->function, 0, "", (long long)call->time_ns, PB_KIND_LOG,
-                                              call->flags, rendered, or_empty(call->fields),
-                                              or_empty(call->exception)));
+                                              call->flags, rendered, or_empty(call->fields), or_empty(call->exception),
+                                              "", or_empty(call->origin)));
     pb_sent result = !sent ? PB_FAILED : sent == Py_True ? PB_SENT : PB_NO_HUB;
     Py_XDECREF(sent);
     return result;
 }
 
-pb_sent pb_emit_call(pb_call_site *site, const pb_call *call) {
-    pb_route *route = site->key.route;
-    PyObject *rendered = NULL;
-    pb_draft record;
-    pb_draft_start(&record, PB_KIND_LOG, call->time_ns, call->flags);
-    if (!add_message(&record, site, call)) {
-        if (!(rendered = render(route, call))) return PB_FAILED;
+static inline void add_rest(pb_draft *record, PyObject *fields, PyObject *exception, PyObject *origin) {
+    pb_draft_add_optional(record, fields, PB_RECORD_FIELDS);
+    pb_draft_add_optional(record, exception, PB_RECORD_EXCEPTION);
+    pb_draft_add_optional(record, origin, PB_RECORD_ORIGIN);
+}
+
+/* For a message that the hub cannot render, or that must be redacted. */
+static pb_sent emit_rendered(pb_call_site *site, const pb_call *call, pb_connection *connection) {
+    PyObject *rendered = render(site->key.route, call), *redacted = NULL;
+    if (!rendered) return PB_FAILED;
+    PyObject *message = rendered, *fields = call->fields, *exception = call->exception;
+    if (connection->redactor) {
+        redacted = PyObject_CallFunction(connection->redactor, "ONN", message, or_empty(fields), or_empty(exception));
+        if (!redacted || !PyArg_ParseTuple(redacted, "SSS", &message, &fields, &exception)) message = NULL;
+    }
+    pb_sent sent = PB_FAILED;
+    if (message) {
+        pb_draft record;
         pb_draft_start(&record, PB_KIND_LOG, call->time_ns, call->flags | PB_RECORD_TEXT);
-        pb_draft_add_bytes(&record, PyBytes_AS_STRING(rendered), PyBytes_GET_SIZE(rendered));
+        pb_draft_add_bytes(&record, PyBytes_AS_STRING(message), PyBytes_GET_SIZE(message));
+        add_rest(&record, fields, exception, call->origin);
+        sent = emit(site->key.route, &record, (source){site, connection, NULL}, true);
     }
-    pb_draft_add_optional(&record, call->fields, PB_RECORD_FIELDS);
-    pb_draft_add_optional(&record, call->exception, PB_RECORD_EXCEPTION);
-    pb_sent sent = emit(route, &record, (origin){.site = site}, true);
-    if (sent == PB_TOO_LARGE) {
-        if (!rendered) rendered = render(route, call);
-        sent = rendered ? send_large(site, call, rendered) : PB_FAILED;
-    }
-    Py_XDECREF(rendered);
+    if (sent == PB_TOO_LARGE) sent = send_large(site, call, rendered);
+    Py_XDECREF(redacted);
+    Py_DECREF(rendered);
     return sent;
 }
 
-static PyObject *outcome_of(pb_sent sent) { return sent == PB_FAILED ? NULL : PyLong_FromLong(sent); }
+static inline pb_sent emit_on(pb_call_site *site, const pb_call *call, pb_connection *connection) {
+    pb_draft record;
+    pb_draft_start(&record, PB_KIND_LOG, call->time_ns, call->flags);
+    if (connection->redactor || !add_message(&record, site, call)) return emit_rendered(site, call, connection);
+    add_rest(&record, call->fields, call->exception, call->origin);
+    pb_sent sent = emit(site->key.route, &record, (source){site, connection, NULL}, true);
+    return sent == PB_TOO_LARGE ? emit_rendered(site, call, connection) : sent;
+}
+
+pb_sent pb_emit_call(pb_call_site *site, pb_call *call) {
+    PyObject *origin = NULL, *given_origin = call->origin;
+    pb_sent sent;
+    do {
+        pb_connection *connection = pb_route_connection(site->key.route);
+        if (!connection) {
+            sent = PyErr_Occurred() ? PB_FAILED : PB_NO_HUB;
+            break;
+        }
+        Py_INCREF(connection);
+        bool needs_origin = connection->wants && !call->origin;
+        if (needs_origin) call->origin = origin = pb_current_origin(connection->wants);
+        sent = needs_origin && !origin ? PB_FAILED : emit_on(site, call, connection);
+        Py_DECREF(connection);
+    } while (sent == PB_MOVED);
+    call->origin = given_origin;
+    Py_XDECREF(origin);
+    return sent;
+}
+
+static PyObject *outcome_of(pb_sent sent) {
+    return sent == PB_FAILED ? NULL : PyLong_FromLong(sent == PB_MOVED ? PB_NO_HUB : sent);
+}
 
 PyObject *pb_route_emit(pb_route *route, PyObject *args) {
     pb_connection *connection;
@@ -198,7 +239,7 @@ PyObject *pb_route_emit(pb_route *route, PyObject *args) {
     pb_draft record;
     PyObject *description = pb_draft_raw_record(&record, raw, connection->worker);
     if (!description) return NULL;
-    pb_sent sent = emit(route, &record, (origin){NULL, connection, description}, may_drop);
+    pb_sent sent = emit(route, &record, (source){NULL, connection, description}, may_drop);
     Py_DECREF(description);
     return outcome_of(sent);
 }
@@ -220,7 +261,7 @@ PyObject *pb_route_emit_point(pb_route *route, PyObject *const *args, Py_ssize_t
         else
             connection->point_site = made;
     }
-    pb_sent sent = emit(route, &record, (origin){NULL, connection, connection->point_site}, false);
+    pb_sent sent = emit(route, &record, (source){NULL, connection, connection->point_site}, false);
     return sent == PB_FAILED ? NULL : PyBool_FromLong(sent == PB_SENT || sent == PB_DROPPED);
 }
 
@@ -249,5 +290,5 @@ PyObject *pb_route_emit_spilled(pb_route *route, PyObject *args) {
     /* The padding makes a ring full after a few of these, which bounds what they take from /dev/shm. */
     size_t padded_size = connection->writer.ring.capacity / 4, used = pb_draft_size(&record, NULL);
     record.size += record.padding = padded_size > used ? padded_size - used : 0;
-    return outcome_of(emit(route, &record, (origin){NULL, connection, NULL}, may_drop));
+    return outcome_of(emit(route, &record, (source){NULL, connection, NULL}, may_drop));
 }

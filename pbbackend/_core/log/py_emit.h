@@ -11,12 +11,13 @@ typedef struct {
     PyObject *const *args;
     Py_ssize_t arg_count;
     PyObject *fields, *exception; /* bytes, or NULL. */
+    PyObject *origin;             /* bytes. NULL for the running thread's, if the hub wants one. */
 } pb_call;
 
-typedef enum { PB_FAILED = -1, PB_SENT, PB_DROPPED, PB_NO_HUB, PB_TOO_LARGE } pb_sent;
+typedef enum { PB_FAILED = -1, PB_SENT, PB_DROPPED, PB_NO_HUB, PB_TOO_LARGE, PB_MOVED } pb_sent;
 
-/* Never PB_TOO_LARGE: such a record is handed to the route's Python. */
-pb_sent pb_emit_call(pb_call_site *site, const pb_call *call);
+/* Never PB_TOO_LARGE, since such a record is handed to the route's Python, nor PB_MOVED. */
+pb_sent pb_emit_call(pb_call_site *site, pb_call *call);
 
 /* Methods of Route. */
 PyObject *pb_route_emit(pb_route *route, PyObject *args);

@@ -75,12 +75,13 @@ static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_e
     if (!site && !(site = pb_site_add(&key, items[FILE_NAME], line, items[FUNCTION], items[MSG]))) return PB_FAILED;
     int is_usual = has_usual_level_name(site, items[LEVEL_NAME]);
     pb_sent sent = is_usual >= 0 && pb_level_cache_update(&site->levels, route, items[NAME]) ? PB_NO_HUB : PB_FAILED;
-    if (sent != PB_FAILED && is_usual && site->levels.has_hub && site->function == items[FUNCTION]) {
+    if (sent != PB_FAILED && is_usual && site->levels.has_hub && site->function == items[FUNCTION] &&
+        route->connection && !route->connection->wants) {
         sent = PB_SENT;
         if (level >= site->levels.threshold) {
             pb_call call = {(int64_t)(created_s * 1e6 + 0.5) * 1000, PB_RECORD_VIA_LOGGING, items[MSG],
                             PySequence_Fast_ITEMS(items[ARGS]), PyTuple_GET_SIZE(items[ARGS]),
-                            packed_fields(with_extra), NULL};
+                            packed_fields(with_extra), NULL, NULL};
             sent = call.fields ? pb_emit_call(site, &call) : PB_FAILED;
             Py_XDECREF(call.fields);
         }

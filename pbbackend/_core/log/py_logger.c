@@ -93,7 +93,8 @@ static PyObject *log_enabled(logger *self, int level, bool with_exception, const
     if (!given->count) return call_python(self, pb_names._by_keyword, level, with_exception, given, 0);
     if (!self->levels.has_hub) return call_python(self, pb_names._fall_back, level, with_exception, given, 0);
 
-    pb_call call = {pb_now_ns(CLOCK_REALTIME), 0, given->values[0], given->values + 1, given->count - 1, NULL, NULL};
+    pb_call call = {pb_now_ns(CLOCK_REALTIME), 0, given->values[0], given->values + 1, given->count - 1,
+                    NULL, NULL, NULL};
     int stack_level = 1;
     PyObject *details;
     if (given->keywords || with_exception) {

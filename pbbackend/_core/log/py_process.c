@@ -1,6 +1,7 @@
 #include "log/py_process.h"
 
 #include "log/py_disable.h"
+#include "log/record_layout.h"
 
 struct pb_names pb_names;
 PyObject *pb_context_var, *pb_logging;
@@ -25,7 +26,7 @@ void pb_process_reset_in_child(void) {
 
 PyObject *pb_mark_hub_thread(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "I", &pb_thread.record_flags)) return NULL;
-    pb_thread.record_flags &= UINT8_MAX;
+    pb_thread.record_flags &= PB_HISTORY_FLAGS;
     pb_thread.never_waits = true;
     Py_RETURN_NONE;
 }

@@ -19,7 +19,7 @@ static void find_last_frames(pb_source *source) {
             pos = pb_ring_resync(ring, pos, end_pos);
             continue;
         }
-        if (frame.size >= sizeof(pb_record_head) && frame.data[offsetof(pb_record_head, kind)] == PB_KIND_LOG)
+        if (frame.size >= sizeof(pb_record_head) && pb_head_of(frame.data).kind == PB_KIND_LOG)
             source->taken_pos[source->taken_count++ % PB_RECENT] = pos;
         pos += pb_frame_bytes(frame.size);
     }

@@ -25,6 +25,7 @@ typedef struct {
     pb_record_head head;
     pb_site *site;
     pb_span message, fields, exception;
+    pb_span origin; /* For pb_origin_read. */
     bool is_plain; /* The message is known to need no escaping, and lies in a pb_buffer. */
     bool has_file; /* A point that carries one. */
 } pb_record;
@@ -59,9 +60,10 @@ static inline bool pb_record_read(pb_record *record, pb_span rest, pb_buffer *sc
         rest = (pb_span){rest.data + used, rest.size - used};
         record->message = pb_contents(scratch);
     }
-    record->fields.data = record->exception.data = rest.data;
-    record->fields.size = record->exception.size = 0;
+    record->fields = record->exception = record->origin = (pb_span){rest.data, 0};
+    if (!rest.size) return !(flags & (PB_RECORD_FIELDS | PB_RECORD_EXCEPTION | PB_RECORD_ORIGIN));
     if (flags & PB_RECORD_FIELDS && !pb_take_sized(&rest, &record->fields)) return false;
     if (flags & PB_RECORD_EXCEPTION && !pb_take_sized(&rest, &record->exception)) return false;
+    if (flags & PB_RECORD_ORIGIN && !pb_take_sized(&rest, &record->origin)) return false;
     return rest.size == 0;
 }

@@ -5,11 +5,13 @@
  *   the message              if PB_RECORD_TEXT; otherwise one value for each tag, for the site's format
  *   msgpack fields           if PB_RECORD_FIELDS
  *   the exception's text     if PB_RECORD_EXCEPTION
+ *   the origin               if PB_RECORD_ORIGIN: see origin.h
  *
  * Numbers take 8 bytes; everything else follows its 32-bit length. Text is UTF-8 that may hold lone surrogates. */
 #pragma once
 
 #include <stdint.h>
+#include <string.h>
 
 #define PB_SITE_INLINE UINT16_MAX
 #define PB_MAX_ARGS 16
@@ -24,10 +26,14 @@ enum {
     PB_RECORD_VIA_LOGGING = 1 << 5, /* Has already been through its process's `logging`. */
     PB_RECORD_FROM_SINK = 1 << 6,   /* Logged by a sink. */
     PB_RECORD_ECHO = 1 << 7,        /* Logged by a sink about such a record. Only files get it, so it cannot loop. */
+    PB_RECORD_ORIGIN = 1 << 8,
+    PB_RECORD_SHOWN = 1 << 9, /* Its process has written it to the hub's first console. The next bits: the others. */
 };
+#define PB_MAX_SHOWN 4
+#define PB_ALL_SHOWN (PB_RECORD_SHOWN * ((1 << PB_MAX_SHOWN) - 1))
 
 /* The flags that say what a record has been through. The others say how it is laid out. */
-#define PB_HISTORY_FLAGS (PB_RECORD_CUT | PB_RECORD_VIA_LOGGING | PB_RECORD_FROM_SINK | PB_RECORD_ECHO)
+#define PB_HISTORY_FLAGS (PB_RECORD_CUT | PB_RECORD_VIA_LOGGING | PB_RECORD_FROM_SINK | PB_RECORD_ECHO | PB_ALL_SHOWN)
 
 typedef enum {
     PB_KIND_LOG,
@@ -44,10 +50,17 @@ enum { PB_ARG_END, PB_ARG_INT, PB_ARG_FLOAT, PB_ARG_TEXT };
 typedef struct {
     int64_t time_ns;
     uint16_t site;
-    uint8_t flags, kind;
+    uint16_t flags : 14, kind : 2;
     uint32_t tags; /* Two bits an argument, the first lowest. */
 } pb_record_head;
 _Static_assert(sizeof(pb_record_head) == 16, "the layout changed: raise PB_LAYOUT_VERSION");
+
+/* `payload` has room for a head. */
+static inline pb_record_head pb_head_of(const uint8_t *payload) {
+    pb_record_head head;
+    memcpy(&head, payload, sizeof head);
+    return head;
+}
 
 typedef struct {
     uint64_t token, size, checksum;
