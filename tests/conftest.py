@@ -1,4 +1,5 @@
 import contextlib
+import time
 
 import pytest
 
@@ -26,3 +27,11 @@ def caplog(caplog, monkeypatch):
     """Without W&B's debug log, which goes only to its own files. pytest taps it if an earlier test imported W&B."""
     monkeypatch.setattr(caplog.handler, "filters", [lambda record: record.name.partition(".")[0] != "wandb"])
     return caplog
+
+
+@pytest.fixture
+def set_time_zone():
+    """Sets this process's time zone, and that of its children, until the test ends."""
+    with pytest.MonkeyPatch.context() as patch:
+        yield lambda name: (patch.setenv("TZ", name), time.tzset())
+    time.tzset()

@@ -15,6 +15,7 @@
 #include "log/py_origin.h"
 #include "log/py_route_type.h"
 #include "log/py_sigterm.h"
+#include "log/repr.h"
 #include "log/py_watch.h"
 
 /* Runs for a fork from C too, which os.register_at_fork would miss. */
@@ -70,7 +71,11 @@ static bool fill(PyObject *module) {
     return PyModule_AddObjectRef(module, "context_var", pb_context_var) == 0;
 }
 
+/* It only reads a table, so it needs no GIL. */
+static bool is_printable(uint32_t character) { return Py_UNICODE_ISPRINTABLE(character); }
+
 PyMODINIT_FUNC PyInit_native(void) {
+    pb_repr_init(is_printable);
     if (!pb_process_init()) return NULL;
     if (!pb_number_init() || pthread_atfork(NULL, NULL, after_fork_in_child)) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);

@@ -15,6 +15,9 @@ Encoding = Literal[
     "lines",  # Control characters are escaped, and further lines are indented so that none can pass for a record.
     "one_line",  # The same, but a newline becomes \n.
     "json",  # The inside of a JSON string.
+    "strict_json",  # The same, but a lone surrogate becomes the text of its escape, since protobuf refuses one.
+    "controls",  # Control characters are escaped, except newlines and tabs.
+    "surrogates",  # Only lone surrogates are, as by errors="backslashreplace".
     "msgpack",
     "raw",  # Not for text from users, which may hold anything.
 ]
@@ -22,21 +25,46 @@ Encoding = Literal[
 Value = Literal[
     "level",
     "level_name",
+    "lower_level_name",
     "pid",
     "worker",
     "logger",
     "file",
     "file_name",  # Without its folders.
+    "module",  # Without its extension too.
     "line",
     "function",
     "time_ns",
+    "utc_strftime",  # The argument is the pattern.
+    "local_strftime",
+    "utc_offset",  # Of the local time: +01:00
+    "created",  # This and the next six are as in a LogRecord.
+    "msecs",
+    "relative_created",
+    "thread",
+    "thread_name",
+    "process_name",
+    "task_name",
+    "relative_created_by_floats",  # With the rounding that it had before Python 3.13.
+    "trace_id",  # This and the next two are empty outside a span.
+    "span_id",
+    "trace_flags",
     "kind",
     "flags",
     "message",
-    "exception",
+    "line_end",  # A newline, unless the record's text ends with one.
+    "exception",  # The traceback and the stack.
+    "traceback",
+    "stack",
+    "exception_type",
+    "exception_class",  # Without its module.
+    "exception_message",
+    "field",  # The argument is its name. A dash if the record lacks it.
+    "field_or_worker",
     "fields_pairs",  # client=3 peer="a b"
     "fields_json",  # {"client":3,"peer":"a b"}
-    "fields_members",  # ,"client":3,"peer":"a b"
+    "fields_members",  # ,"client":3,"peer":"a b". The argument is from _key_rules.py.
+    "fields_otlp",  # ,{"key":"client","value":{"intValue":"3"}}. Likewise.
     "fields_packed",  # msgpack bytes that hold a msgpack map.
     "point_file",  # The name under which the file that a point carries is saved.
 ]
@@ -52,6 +80,18 @@ class Has(enum.IntFlag):
     FILE = 4
 
 
+class Conversion(NamedTuple):
+    """How Python's `%` or `str.format` would write a value. _core/log/conversion.h explains the parts."""
+
+    kind: str = "s"
+    align: str = ""
+    sign: str = ""
+    has_prefix: bool = False
+    fill: str = " "
+    width: int = 0
+    precision: int = -1
+
+
 class _Piece(NamedTuple):
     """In the order that _core/log/piece.c reads."""
 
@@ -61,6 +101,9 @@ class _Piece(NamedTuple):
     needs: int = 0
     min_level: int = _LOWEST_LEVEL
     max_level: int = _HIGHEST_LEVEL
+    before: bytes = b""
+    after: bytes = b""
+    conversion: tuple[int, ...] = ()
 
 
 Part: TypeAlias = str | list[_Piece]  # Text stands for itself.
@@ -70,12 +113,18 @@ def literal(text: bytes, encoding: Encoding = "raw") -> Part:
     return [_Piece("literal", encoding, text)]
 
 
-def value(name: Value, encoding: Encoding = "raw") -> Part:
-    return [_Piece(name, encoding)]
+def value(name: Value, encoding: Encoding = "raw", argument: bytes = b"", conversion: Conversion | None = None) -> Part:
+    numbers = (ord(each or "\0") if isinstance(each, str) else int(each) for each in conversion or ())
+    return [_Piece(name, encoding, argument, conversion=tuple(numbers))]
 
 
-def json_string(name: Value) -> Part:
-    return list(_pieces('"', value(name, "json"), '"'))
+def json_string(name: Value, encoding: Encoding = "json") -> Part:
+    return list(_pieces('"', value(name, encoding), '"'))
+
+
+def if_any(before: str, name: Value, encoding: Encoding, after: str) -> Part:
+    """The value between two texts, which are left out if it is empty."""
+    return [_Piece(name, encoding, before=before.encode(), after=after.encode())]
 
 
 def utc_time(pattern: str) -> Part:
@@ -83,9 +132,13 @@ def utc_time(pattern: str) -> Part:
     return [_Piece("time", text=pattern.encode())]
 
 
+def fraction(digits: int) -> Part:
+    """The first digits, up to six, of the second's fraction."""
+    return [_Piece("fraction", text=b"0" * digits)]
+
+
 def microseconds() -> Part:
-    """Six digits."""
-    return [_Piece("microseconds")]
+    return fraction(6)
 
 
 def by_level(texts: Mapping[int, str]) -> Part:
@@ -112,3 +165,11 @@ def line_format(*parts: Part) -> bytes:
     """The description, packed for the hub."""
     packer = msgpack.Packer(use_bin_type=False, buf_size=256)
     return b"".join(map(packer.pack, _pieces(*parts)))
+
+
+def preamble(*, hub_fields: bytes, time_zone: bytes = b"") -> bytes:
+    """Goes before a description. The packed fields are added to every record but a point, and its own ones win.
+
+    `time_zone`, from _time_zone.py, stands in for that of the process that writes the lines.
+    """
+    return line_format([_Piece("hub_fields", text=hub_fields), _Piece("time_zone", text=time_zone)])

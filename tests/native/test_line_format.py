@@ -66,7 +66,7 @@ def test_any_order_of_pieces_follows_each_change_of_second_site_and_fields():
 @pytest.mark.parametrize(
     "description",
     [
-        line_format(value("thread")),
+        line_format(value("colour")),
         line_format(value("message", "base64")),
         line_format(utc_time("%j")),
         line_format(utc_time("%")),

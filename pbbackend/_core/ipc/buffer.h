@@ -33,6 +33,16 @@ static inline bool pb_take_sized(pb_span *from, pb_span *taken) {
     return pb_take_value(from, &size, sizeof size) && pb_take(from, size, taken);
 }
 
+static inline pb_span pb_span_of(const char *text) { return (pb_span){(const uint8_t *)text, strlen(text)}; }
+
+static inline bool pb_starts_with(pb_span text, pb_span start) {
+    return start.size <= text.size && memcmp(text.data, start.data, start.size) == 0;
+}
+
+static inline bool pb_span_equals(pb_span one, pb_span other) {
+    return one.size == other.size && pb_starts_with(one, other);
+}
+
 /* What follows the last slash. */
 pb_span pb_base_name(pb_span path);
 

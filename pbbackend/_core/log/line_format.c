@@ -4,19 +4,20 @@
 #include <stdlib.h>
 
 #include "ipc/clock.h"
+#include "log/fields.h"
 #include "log/number.h"
 #include "log/piece.h"
 
 #define NO_SECOND (UINT64_C(1) << 63) /* More than a second away from every time that is shown. */
-#define MICROSECOND_DIGITS 6
 
 typedef enum {
     END,
-    PER_SECOND, /* Kept until the second changes. The microseconds are written over the copy. */
+    PER_SECOND, /* Kept until the second changes. Its fraction is written over the copy. */
     PER_SITE,   /* Kept in the site. */
     PER_FIELDS, /* Kept until the fields change: bound fields repeat from record to record. */
     MESSAGE,    /* The message as text, and the literals after it. */
     PER_RECORD, /* Not kept. */
+    LINE_END,   /* A newline, unless the record's text ends with one. */
 } step_kind;
 
 struct pb_step {
@@ -25,14 +26,14 @@ struct pb_step {
     unsigned has;
     pb_buffer kept;
     uint64_t second_ns;
-    bool has_microseconds;
-    size_t microseconds_at;
+    size_t fraction_digits, fraction_at;
     uint32_t site_slot;
     pb_buffer fields;
 };
 
 static step_kind kind_for(const pb_piece *piece) {
-    if (piece->value == PB_VALUE_message && piece->encoding < PB_ENCODING_RAW) return MESSAGE;
+    if (piece->value == PB_VALUE_message && piece->encoding < PB_ENCODING_RAW && piece->is_bare) return MESSAGE;
+    if (piece->value == PB_VALUE_line_end) return LINE_END;
     switch (piece->scope) {
     case PB_SCOPE_SECOND: return PER_SECOND;
     case PB_SCOPE_FIELDS: return PER_FIELDS;
@@ -44,17 +45,19 @@ static step_kind kind_for(const pb_piece *piece) {
 /* Adds the piece to the step, unless it has to start a new one. `is_constant`: the step holds only literals. */
 static bool join(pb_step *step, const pb_piece *piece, bool is_constant) {
     step_kind kind = kind_for(piece);
-    bool is_microseconds = piece->value == PB_VALUE_microseconds;
+    bool is_fraction = piece->value == PB_VALUE_fraction;
     if (step->kind == END) {
         step->kind = kind, step->first = piece;
+    } else if (step->kind == LINE_END || kind == LINE_END) {
+        return false;
     } else if (piece->scope != PB_SCOPE_CONSTANT) {
         if (kind == MESSAGE || (kind != step->kind && !is_constant)) return false;
-        if (is_microseconds && step->has_microseconds) return false;
+        if (is_fraction && step->fraction_digits) return false;
         step->kind = kind;
     } else if (step->kind == MESSAGE) {
         pb_piece_put(piece, &(pb_record){0}, &step->kept);
     }
-    step->has_microseconds |= is_microseconds;
+    if (is_fraction) step->fraction_digits = piece->text.size;
     step->end = piece + 1;
     return true;
 }
@@ -81,10 +84,13 @@ static bool compile_steps(pb_line_format *format, unsigned has, uint32_t *site_s
 
 int pb_line_format_compile(pb_line_format *format, pb_span description, uint32_t *site_slots) {
     pb_put_span(&format->description, description);
-    for (pb_span rest = pb_contents(&format->description); rest.size;) {
+    for (pb_span rest = pb_contents(&format->description), periods = {0}; rest.size;) {
         pb_piece piece;
         if (!pb_piece_parse(&piece, &rest)) return EINVAL;
-        pb_put(&format->pieces, &piece, sizeof piece);
+        piece.zone_periods = periods;
+        if (piece.value == PB_VALUE_time_zone) periods = piece.text;
+        else if (piece.value == PB_VALUE_hub_fields) format->hub_fields = piece.text;
+        else pb_put(&format->pieces, &piece, sizeof piece);
         format->needs |= piece.needs;
     }
     if (format->description.failed || format->pieces.failed) return ENOMEM;
@@ -101,6 +107,8 @@ void pb_line_format_free(pb_line_format *format) {
         }
         free(format->steps[has]);
     }
+    pb_buffer_free(&format->own_fields);
+    pb_buffer_free(&format->merged);
     pb_buffer_free(&format->pieces);
     pb_buffer_free(&format->description);
     *format = (pb_line_format){0};
@@ -109,7 +117,7 @@ void pb_line_format_free(pb_line_format *format) {
 __attribute__((noinline)) static void put_pieces(pb_step *step, const pb_record *record, pb_buffer *out) {
     for (const pb_piece *piece = step->first; piece < step->end; piece++) {
         if (piece->needs & ~step->has) continue;
-        if (piece->value == PB_VALUE_microseconds) step->microseconds_at = out->size;
+        if (piece->value == PB_VALUE_fraction) step->fraction_at = out->size;
         pb_piece_put(piece, record, out);
     }
 }
@@ -135,9 +143,12 @@ static inline void put_per_second(pb_step *step, const pb_record *record, pb_buf
     }
     size_t start = out->size;
     pb_put_buffered(out, step->kept.data, step->kept.size);
-    if (!step->has_microseconds || out->failed) return;
+    if (!step->fraction_digits || out->failed) return;
     uint64_t digits = (pb_digits_of((uint32_t)(time_ns - step->second_ns) / 1000) | PB_ZEROS) >> 16;
-    memcpy(out->data + start + step->microseconds_at, &digits, MICROSECOND_DIGITS);
+    uint8_t *at = out->data + start + step->fraction_at;
+    if (step->fraction_digits == 6) memcpy(at, &digits, 6); /* A copy of a known size needs no call. */
+    else if (step->fraction_digits == 3) memcpy(at, &digits, 3);
+    else memcpy(at, &digits, step->fraction_digits);
 }
 
 static inline void put_per_site(pb_step *step, const pb_record *record, pb_buffer *out) {
@@ -164,7 +175,32 @@ static inline void put_message(const pb_step *step, const pb_record *record, pb_
     pb_put_buffered(out, step->kept.data, step->kept.size);
 }
 
+static void end_line(pb_buffer *out, size_t start) {
+    if (out->size == start || out->data[out->size - 1] != '\n') pb_put_byte(out, '\n');
+}
+
+/* A record's own fields alone, if they cannot be read. */
+static pb_span with_hub_fields(pb_line_format *format, pb_span own, pb_buffer *out) {
+    if (!own.size) return format->hub_fields;
+    if (!format->merged.size || !pb_buffer_equals(&format->own_fields, own)) {
+        pb_buffer_clear(&format->own_fields);
+        pb_buffer_clear(&format->merged);
+        pb_put_span(&format->own_fields, own);
+        bool is_merged = pb_merge_fields(&format->merged, format->hub_fields, pb_contents(&format->own_fields));
+        out->failed |= format->merged.failed || format->own_fields.failed;
+        if (!is_merged || out->failed) format->merged.size = 0;
+    }
+    return format->merged.size ? pb_contents(&format->merged) : own;
+}
+
 void pb_line_format_put(pb_line_format *format, const pb_record *record, pb_buffer *out) {
+    pb_record extended;
+    if (format->hub_fields.size && record->head.kind != PB_KIND_POINT) {
+        extended = *record;
+        extended.fields = with_hub_fields(format, record->fields, out);
+        record = &extended;
+    }
+    size_t start = out->size;
     /* Not a switch: most formats have their steps in this order, and then one round of the loop writes the line. */
     for (pb_step *step = format->steps[pb_record_has(record) & format->needs]; step->kind != END;) {
         if (step->kind == PER_SECOND) put_per_second(step++, record, out);
@@ -172,5 +208,6 @@ void pb_line_format_put(pb_line_format *format, const pb_record *record, pb_buff
         if (step->kind == PER_FIELDS) put_per_fields(step++, record, out);
         if (step->kind == MESSAGE) put_message(step++, record, out);
         if (step->kind == PER_RECORD) put_pieces(step++, record, out);
+        if (step->kind == LINE_END) end_line(out, start), step++;
     }
 }

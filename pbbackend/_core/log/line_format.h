@@ -14,6 +14,8 @@ typedef struct {
     pb_buffer pieces;               /* Of pb_piece. */
     pb_step *steps[PB_HAS_ALL + 1]; /* A list for each combination of what a record has. */
     unsigned needs;                 /* The PB_HAS_ bits that make a difference. */
+    pb_span hub_fields;             /* Every record but a point gets them, under its own. */
+    pb_buffer own_fields, merged;   /* Those of the last record that had its own. */
 } pb_line_format;
 
 /* Returns 0, EINVAL or ENOMEM, and must be followed by pb_line_format_free in each case.

@@ -30,6 +30,23 @@ bool pb_take_item(pb_span *from, pb_item *it) {
     return it->kind != PB_ITEM_TEXT || pb_take(from, it->number, &it->text);
 }
 
+bool pb_take_packed(pb_span *from, pb_span *packed) {
+    pb_span rest = *from;
+    for (uint64_t left = 1; left; left--) {
+        pb_item it;
+        if (left > rest.size || !pb_take_item(&rest, &it)) return false;
+        if (it.kind == PB_ITEM_ARRAY || it.kind == PB_ITEM_MAP) left += it.number << (it.kind == PB_ITEM_MAP);
+    }
+    return pb_take(from, from->size - rest.size, packed);
+}
+
+bool pb_take_text(pb_span *from, pb_span *text) {
+    pb_item it;
+    if (!pb_take_item(from, &it) || it.kind != PB_ITEM_TEXT) return false;
+    *text = it.text;
+    return true;
+}
+
 void pb_pack_int(pb_buffer *out, int64_t value) {
     uint64_t swapped = __builtin_bswap64((uint64_t)value);
     pb_put_byte(out, 0xD3);

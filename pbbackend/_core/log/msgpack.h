@@ -13,6 +13,10 @@ typedef enum {
     PB_ITEM_MAP,
 } pb_item_kind;
 
+enum { PB_MSGPACK_NULL = 0xC0, PB_MSGPACK_FALSE = 0xC2, PB_MSGPACK_TRUE = 0xC3 };
+
+#define PB_MAX_DEPTH 32 /* Of arrays and maps, for the functions that call themselves. */
+
 /* An array's or a map's members follow it. */
 typedef struct {
     pb_item_kind kind;
@@ -22,6 +26,18 @@ typedef struct {
 
 /* False if the bytes end early, or hold a type that is not listed above. */
 bool pb_take_item(pb_span *from, pb_item *it);
+
+/* The same, but it splits off a whole value with all its members. */
+bool pb_take_packed(pb_span *from, pb_span *packed);
+
+/* False also if the item is not text. */
+bool pb_take_text(pb_span *from, pb_span *text);
+
+static inline double pb_item_double(const pb_item *it) {
+    double value;
+    memcpy(&value, &it->number, sizeof value);
+    return value;
+}
 
 enum { PB_MSGPACK_BYTES = 0xC6, PB_MSGPACK_TEXT = 0xDB };
 
