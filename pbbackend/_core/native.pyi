@@ -144,7 +144,16 @@ class Control:
         """Changes whenever the levels do."""
 
     def read_levels(self) -> bytes: ...
-    def write_levels(self, packed: bytes, /) -> None: ...
+    def write_levels(self, packed: bytes, epoch: int, /) -> bool:
+        """False, with no change, if `epoch` is no longer the current one or another process is writing."""
+
+    def ask_flush(self) -> int:
+        """Wakes the hub, and returns the number of this request."""
+
+    def answer_flushes(self, number: int, outcome: int, /) -> None: ...
+    def flushes(self) -> tuple[int, int, int]:
+        """The numbers of the last request and of the last that was answered, and the outcome of that or a later one."""
+
     def succeed(self, predecessor: Control, predecessor_id: int, own_id: int, /) -> None:
         """Makes the two hubs partners, which take turns at their files."""
 
@@ -172,11 +181,8 @@ class HubConnection:
     @property
     def worker(self) -> str: ...
     def max_record_bytes(self) -> int: ...
-    def positions(self, ring: Mapping = ..., /) -> tuple[int, int]:
-        """Bytes that the hub has written out and released, and bytes published, by default in this ring.
-
-        Wakes the hub.
-        """
+    def positions(self) -> tuple[int, int]:
+        """Bytes that the hub has written out and released, and bytes published. Wakes the hub."""
 
     def recent(self, hub: str, pid: int, line_format: bytes, /) -> str:
         """The last few records that are still in the rings of that process."""

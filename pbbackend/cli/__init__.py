@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pbbackend._util.console import warn
-from pbbackend.cli import _demo, _doctor, _logs, _recover, _replay, _report, _run, _serve
+from pbbackend.cli import _demo, _doctor, _level, _logs, _recover, _replay, _report, _run, _serve
 from pbbackend.cli._help import Command
 from pbbackend.cli._stdout import say
 from pbbackend.errors import Error
@@ -19,6 +19,7 @@ _COMMANDS = (
     _report.report,
     _serve.serve,
     _logs.logs,
+    _level.level,
     _doctor.doctor,
     _recover.recover,
     _replay.replay,

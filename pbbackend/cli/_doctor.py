@@ -93,7 +93,7 @@ def _live_hubs(groups: list[survey.SegmentGroup]) -> Iterator[_Finding]:
     for group in groups:
         if group.is_live and (manifest := group.manifest) is not None:
             files = ", ".join(file.path for file in manifest.files) or "no file"
-            yield _Finding(f"{group.name}: pid {manifest.pid}, {counted(group.writers, 'writer')}, writes {files}")
+            yield _Finding(f"{group.title}: pid {manifest.pid}, {counted(group.writers, 'writer')}, writes {files}")
         elif group.is_live and group.error is not None:
             yield _Finding(f"in use, but not readable from here: {group.error}")
 
@@ -105,7 +105,7 @@ def _leftovers(groups: list[survey.SegmentGroup]) -> Iterator[_Finding]:
         size, removal = _size(group.size_bytes), f"rm {shm.FOLDER / group.name}*"
         if (manifest := group.manifest) is not None:
             files = ", ".join(file.path for file in manifest.files) or "standard output"
-            text = f"{group.name}: the hub of pid {manifest.pid} died, and holds {size}"
+            text = f"{group.title}: the hub of pid {manifest.pid} died, and holds {size}"
             yield _Finding(text, f"`pbbackend recover` frees it, and saves its unwritten records to {files}")
         elif isinstance(group.error, shm.OtherLayout):
             text = f"{group.name}: left by a pbbackend with another layout version, and holds {size}"

@@ -5,6 +5,7 @@ from typing import Self
 from pbbackend._core import native
 from pbbackend.errors import HubError, IpcError
 from pbbackend.ipc import shm
+from pbbackend.log import _succession
 from pbbackend.log._control import Control
 from pbbackend.log._redaction import Redactor
 
@@ -22,7 +23,7 @@ class HubConnection(native.HubConnection):
 
     @classmethod
     def open(cls, control: Control, worker: str) -> Self:
-        if control.native.is_closed() or not control.has_owner():
+        if not control.is_live():
             raise HubGone(f"the hub {control.name} has closed or died")
         for slot in range(native.MAX_SLOTS):
             if not control.claim.take(FIRST_SLOT_BYTE + slot):
@@ -31,6 +32,7 @@ class HubConnection(native.HubConnection):
                 self.control, self.wants = control, control.manifest.wants
                 if control.manifest.redact:
                     self.redactor = Redactor(control.manifest.redact)
+                _succession.remember(control)
                 return self
             control.claim.give_up(FIRST_SLOT_BYTE + slot)
         raise HubError(f"the hub {control.name} already has {native.MAX_SLOTS:,} writers")

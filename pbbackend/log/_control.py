@@ -4,7 +4,7 @@ import mmap
 import os
 import struct
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Self
 
@@ -61,6 +61,9 @@ class Manifest:
     """What never changes about a hub. The pid is for people and for finding a parent's hub, not for ownership."""
 
     pid: int
+    name: str  # The one that the user gave it, if any.
+    setup: str  # Stands for the settings in a `dictConfig` that made it, if one did.
+    started_at: float
     exported: bool
     ring_bytes: int
     drops_when_full: bool
@@ -73,6 +76,10 @@ class Manifest:
     wants: int
     redact: list[tuple[str, int]]
     program: str  # Stands for the command line of the hub's process.
+
+    @property
+    def paths(self) -> set[str]:
+        return {file.path for file in self.files}
 
 
 class Control:
@@ -113,6 +120,10 @@ class Control:
         """Whether a process holds the hub, not counting this object's own claim."""
         return self.claim.is_held(shm.OWNER_BYTE)
 
+    def is_live(self) -> bool:
+        """For any process but the hub's own object: whether the hub still admits writers."""
+        return not self.native.is_closed() and self.has_owner()
+
     def has_partner(self) -> bool:
         """Whether the hub that this one shares its files with has neither closed nor been recovered."""
         return exists(f"{shm.PREFIX}{KIND}-{self.native.partner_id():016x}")
@@ -133,9 +144,9 @@ class Control:
         """Makes the two hubs take turns at their files."""
         self.native.succeed(predecessor.native, _id_of(predecessor.name), _id_of(self.name))
 
-    def write_levels(self, levels: Mapping[str, int]) -> None:
+    def change_level(self, name: str, level: int | None) -> None:
         with self._renewing:
-            self.levels.write(levels)
+            self.levels.change(name, level)
 
     def close(self) -> None:
         """Admits no more writers, and sends those that it has elsewhere."""
@@ -200,6 +211,11 @@ def readable_hubs() -> Iterator[Control]:
             yield Control.open(name)
         except IpcError:
             continue
+
+
+def live_hubs() -> list[Control]:
+    """This user's, the newest first."""
+    return sorted(filter(Control.is_live, readable_hubs()), key=lambda control: -control.manifest.started_at)
 
 
 def runs_here(control: Control) -> bool:

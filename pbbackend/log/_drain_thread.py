@@ -15,6 +15,7 @@ from pbbackend.log import _styles
 from pbbackend.log._control import Control
 from pbbackend.log._files import LogFile
 from pbbackend.log._outputs import SinkAdapter
+from pbbackend.log._remote_flush import RemoteFlushes
 from pbbackend.log._results import Flushed
 from pbbackend.log._sink_set import SinkSet
 from pbbackend.log._stderr import warn
@@ -57,6 +58,7 @@ class DrainThread:
         self._close_is_served = False
         self._old_claim: native.Claim | None = None  # On a control that has lost its name, until its rings are empty.
         self._is_nameless = False
+        self._remote_flushes = RemoteFlushes(lambda: self.flush(Deadline(None)))
         self._sinks = SinkSet(self.drain, control, files, adapters, stall_s=stall_s, must_write=must_write)
         if not must_write:
             self.drain.start_upkeep(control.claim.inode() or 0)
@@ -84,6 +86,7 @@ class DrainThread:
         if not result.timed_out:
             for sink_thread in self._sinks.threads:
                 sink_thread.thread.join()
+            self._remote_flushes.join()
         return Flushed(self.unwritten(with_waiting=True), result.timed_out)
 
     def finish_or_leave(self, deadline: Deadline) -> None:
@@ -137,6 +140,7 @@ class DrainThread:
             self._take_new_flushes()
             for flush in self._flushes:
                 flush.served.set()
+            self._remote_flushes.stop()
             self._sinks.warn_of_notices()
 
     def _goes_on(self) -> bool:
@@ -176,6 +180,8 @@ class DrainThread:
             return
         self._sinks.offer_batches()
         self._keep_name()
+        if not self._must_write:
+            self._remote_flushes.take_requests(self._control.native)
         self._take_new_flushes()
         due = [flush for flush in self._flushes if flush.request <= served]
         self._report_losses(at_flush=any(not flush.was_extended for flush in due), closing=any(f.closing for f in due))

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import threading
+import time
 from collections.abc import Iterable, Mapping
 from typing import Literal, Self
 
@@ -14,7 +15,7 @@ from pbbackend._util.deadline import Deadline
 from pbbackend._util.green_threads import refuse_green_threads
 from pbbackend.errors import BadType, BadValue, HubError, IpcError
 from pbbackend.ipc.shm import check_capacity
-from pbbackend.log import _levels, _process, _redaction, _sigterm, _succession, _uncaught, recovery
+from pbbackend.log import _levels, _names, _process, _redaction, _sigterm, _succession, _uncaught, recovery
 from pbbackend.log._connection import HubConnection
 from pbbackend.log._control import Control, Manifest, runs_here
 from pbbackend.log._drain_thread import DrainThread
@@ -39,13 +40,14 @@ class LogHub:
     expressions that no sink may get. A writer whose ring of `ring_bytes` is full waits, or with `when_full="drop"`
     drops the record and counts it. A sink that does not answer for `sink_timeout_s` is skipped. While the hub is open
     it sets PBBACKEND_HUB, unless `export` is false, and a SIGTERM that the program does not handle waits a few seconds
-    for the sinks.
+    for the sinks. Other processes find it by `name`, which no other live hub of this user may have.
     """
 
     def __init__(
         self,
         sinks: Iterable[Sink | FileSink | ConsoleSink],
         *,
+        name: str | None = None,
         level: int | str | None = None,
         levels: Mapping[str, int | str] | None = None,
         redact: Iterable[str | re.Pattern[str]] = (),
@@ -62,9 +64,11 @@ class LogHub:
             raise BadType(f"sinks must be a list, such as [pb.FileSink(path)], not {type(sinks).__name__}")
         check_capacity("ring_bytes", ring_bytes, 4096)
         self._sinks = [checked_sink(sink) for sink in sinks]
+        self._given_name = "" if name is None else _names.checked(name)
+        self._setup = ""
         self._redact = _redaction.sources(redact)
         self._levels = {} if level is None else {_levels.ROOT: _levels.parse(level)}
-        self._levels |= {_levels.key(name): _levels.parse(each) for name, each in (levels or {}).items()}
+        self._levels |= {_levels.key(logger): _levels.parse(each) for logger, each in (levels or {}).items()}
         self._drops_when_full = when_full == "drop"
         self._ring_bytes = ring_bytes
         self._sink_timeout_s = sink_timeout_s
@@ -78,15 +82,19 @@ class LogHub:
 
     @property
     def name(self) -> str:
-        """What `pb.attach` takes."""
+        """What `pb.attach` takes. It is this hub's alone, whatever name the hub was given."""
         return self._started()[0].name
 
     def start(self, *, attach: bool = True) -> Self:
         """Opens the sinks, after saving what a dead hub on the same files left. Does nothing if already open.
 
-        Raises HubError if a file cannot be written or another hub has it, if /dev/shm has no room, or under gevent.
-        With `attach=False`, this process's own loggers go on logging to where they did.
+        Raises HubError if a file cannot be written or another hub has it or the name, if /dev/shm has no room, or
+        under gevent. With `attach=False`, this process's own loggers go on logging to where they did.
         """
+        return self._start(attach=attach, replacing=None)
+
+    def _start(self, *, attach: bool, replacing: Control | None) -> Self:
+        """The hub that it is `replacing` may have the same name and files."""
         with self._lock:
             if self._running is not None and self._closed is None:
                 return self
@@ -95,7 +103,7 @@ class LogHub:
             for sink in self._sinks:
                 sink._add_to(outputs)
             try:
-                self._running, self._closed = self._open(outputs), None
+                self._running, self._closed = self._open(outputs, replacing), None
             except IpcError as error:
                 raise HubError(str(error)) from None
             self._names[:] = [self.name]
@@ -120,18 +128,21 @@ class LogHub:
             if (followers := start(drain_thread.notice)) is not None:
                 self._followers.append(followers)
 
-    def _open(self, outputs: Outputs) -> tuple[Control, DrainThread]:
+    def _open(self, outputs: Outputs, replacing: Control | None) -> tuple[Control, DrainThread]:
         paths = {each.path for each in outputs.files}
         recovery.recover_files(paths)
-        predecessor = _succession.predecessor(paths)
-        shared = set() if predecessor is None else {each.path for each in predecessor.manifest.files}
-        with contextlib.ExitStack() as undo:
+        predecessor = replacing or _succession.predecessor(self._given_name, paths)
+        shared = set() if predecessor is None else predecessor.manifest.paths & paths
+        with _names.reserving(self._given_name, predecessor), contextlib.ExitStack() as undo:
             files = [
                 undo.enter_context(contextlib.closing(LogFile(each, may_share=each.path in shared)))
                 for each in outputs.files
             ]
             manifest = Manifest(
                 pid=os.getpid(),
+                name=self._given_name,
+                setup=self._setup,
+                started_at=time.time(),
                 exported=self._export,
                 ring_bytes=self._ring_bytes,
                 drops_when_full=self._drops_when_full,
@@ -147,8 +158,8 @@ class LogHub:
             )
             control = Control.create(manifest)
             undo.callback(control.remove)
-            control.write_levels(self._levels)
-            if predecessor is not None:
+            control.levels.write(self._levels)
+            if predecessor is not None and shared:
                 control.succeed(predecessor)
             drain_thread = DrainThread(control, files, outputs.adapters, stall_s=self._sink_timeout_s)
             undo.pop_all()
@@ -198,13 +209,11 @@ class LogHub:
         if level is None and name == _levels.ROOT:
             raise BadValue("the default level cannot be None")
         control = None if self._running is None else self._started_here()[0]
+        number = None if level is None else _levels.parse(level)
         with self._lock:
-            levels = {other: each for other, each in self._levels.items() if other != name}
-            if level is not None:
-                levels[name] = _levels.parse(level)
             if control is not None:
-                control.write_levels(levels)
-            self._levels = levels
+                control.change_level(name, number)
+            self._levels = _levels.changed(self._levels, name, number)
 
     def close(self, *, timeout_s: float | None = 30.0) -> Flushed:
         """Writes all that was logged, closes the sinks and frees the shared memory. Later records go to `logging`.

@@ -1,14 +1,17 @@
 """Levels: their names, and the one place that stores them and says which applies to a logger."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgpack
 
 from pbbackend._core import native
+from pbbackend._util.deadline import Deadline
 from pbbackend.errors import BadValue, HubError
 
 ROOT = ""
+
+_WRITE_WAIT_S = 5.0
 
 _overrides: dict[str, int] = {}  # This process's own levels, which apply whichever hub it logs to.
 
@@ -37,7 +40,7 @@ def override(name: str, level: int) -> None:
 
 
 class LevelStore:
-    """A hub's levels by logger name, in its shared memory. Reading them takes the hub's lock only after a change."""
+    """A hub's levels by logger name, in its shared memory. They are decoded again only after a change."""
 
     def __init__(self, control: native.Control) -> None:
         self._control = control
@@ -55,14 +58,32 @@ class LevelStore:
         return self._last_read[1]
 
     def write(self, levels: Mapping[str, int]) -> None:
-        """For the hub's owner. Every process uses them from its next log call on."""
-        try:
-            self._control.write_levels(msgpack.packb(levels, unicode_errors="surrogatepass"))
-        except OSError as error:
-            raise HubError(f"cannot set levels for {len(levels):,} logger names: {error.strerror}") from None
+        """Every process uses them from its next log call on."""
+        self._update(lambda _: levels)
+
+    def change(self, name: str, level: int | None) -> int | None:
+        """Sets or removes one name's level, and keeps what others change meanwhile. Returns the level that it had."""
+        return self._update(lambda levels: changed(levels, name, level)).get(name)
+
+    def _update(self, update: Callable[[Mapping[str, int]], Mapping[str, int]]) -> Mapping[str, int]:
+        deadline = Deadline(_WRITE_WAIT_S)
+        while not deadline.passed:
+            epoch = self._control.level_epoch()
+            levels = update(before := self.read())
+            try:
+                if self._control.write_levels(msgpack.packb(levels, unicode_errors="surrogatepass"), epoch):
+                    return before
+            except OSError as error:
+                raise HubError(f"cannot set levels for {len(levels):,} logger names: {error.strerror}") from None
+        raise HubError("cannot set the levels: another process was stopped while it changed them. Continue or end it")
 
     def threshold(self, name: str) -> int:
         return threshold(self.read(), name)
+
+
+def changed(levels: Mapping[str, int], name: str, level: int | None) -> dict[str, int]:
+    others = {other: each for other, each in levels.items() if other != name}
+    return others if level is None else others | {name: level}
 
 
 def threshold(hub_levels: Mapping[str, int], name: str) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from pbbackend.errors import HubError, IpcError
 from pbbackend.ipc import shm
-from pbbackend.log import _control, _route
+from pbbackend.log import _control, _names, _route, _succession
 from pbbackend.log._connection import HubConnection, HubGone
 
 _chosen: list[str] = []  # Hubs that were started or attached to here, oldest first. A forked child inherits them.
@@ -25,7 +25,7 @@ def _named_hubs() -> list[str]:
 
 def _candidates() -> Iterator[str]:
     global _parents_hub
-    yield from _named_hubs()
+    yield from _succession.with_successors(_named_hubs())
     # A forkserver's children get the environment from when the server started, which may be before the hub did.
     process = sys.modules.get("multiprocessing.process")
     if process is not None and (parent := process.parent_process()) is not None:
@@ -68,8 +68,11 @@ def _is_exiting() -> bool:
 def attach(name: str, *, worker: str | None = None) -> None:
     """Sends this process's records to the hub of that name, which must belong to the same user.
 
-    `worker` is what the records are labelled with. Raises HubError if the hub cannot be used.
+    The name is one that was given to `LogHub`, or any hub's `name`. `worker` is what the records are labelled with.
+    Raises HubError if the hub cannot be used.
     """
+    if isinstance(name, str) and not name.startswith(shm.PREFIX):
+        name = _names.find(name)[0].name
     if worker is not None:
         _route.name_this_worker(worker)
     try:

@@ -1,12 +1,13 @@
-"""Finds the hub whose files a new hub may share: that of the process which this one was started to replace."""
+"""Hubs that take another's place: a server's next master, or a hub that is started again under the same name."""
 
-import contextlib
 import hashlib
 import os
 import sys
+from collections.abc import Iterable, Iterator
 
 from pbbackend.log import _control
 
+_places: dict[str, tuple[str, set[str]]] = {}  # The name and the files of hubs that this process has logged to.
 _imported_in = os.getpid()
 
 
@@ -15,16 +16,32 @@ def program() -> str:
     return hashlib.blake2b(ascii(sys.argv).encode(), digest_size=16).hexdigest()
 
 
-def predecessor(paths: set[str]) -> _control.Control | None:
-    """The parent's live hub on any of these files, if the parent has run its own command again, as gunicorn does."""
+def holders(name: str, paths: set[str]) -> list[_control.Control]:
+    """The live hubs that have this name or any of these files, the newest first."""
+    if not name and not paths:
+        return []
+    return [hub for hub in _control.live_hubs() if (name and hub.manifest.name == name) or paths & hub.manifest.paths]
+
+
+def predecessor(name: str, paths: set[str]) -> _control.Control | None:
+    """The parent's hub with this name or file, if the parent has run its own command again, as gunicorn does."""
     process = sys.modules.get("multiprocessing.process")
-    is_worker = _imported_in != os.getpid() or (process is not None and process.parent_process() is not None)
-    if is_worker or not paths:
+    if _imported_in != os.getpid() or (process is not None and process.parent_process() is not None):
         return None
-    for control in _control.readable_hubs():
-        manifest = control.manifest
-        is_parents = manifest.pid == os.getppid() and manifest.program == program()
-        with contextlib.closing(control.claim):
-            if is_parents and any(file.path in paths for file in manifest.files) and control.has_owner():
-                return control
-    return None
+    parent = os.getppid(), program()
+    return next((hub for hub in holders(name, paths) if (hub.manifest.pid, hub.manifest.program) == parent), None)
+
+
+def remember(control: _control.Control) -> None:
+    """Notes how to know the hub's successor. Files count only for a `dictConfig`, whose hub changes hands."""
+    manifest = control.manifest
+    if manifest.name or manifest.setup:
+        _places[control.name] = manifest.name, manifest.paths if manifest.setup else set()
+
+
+def with_successors(hubs: Iterable[str]) -> Iterator[str]:
+    """Each hub and then, only if the caller goes on, those that have taken its place."""
+    for hub in hubs:
+        yield hub
+        if hub in _places:
+            yield from [other.name for other in holders(*_places[hub]) if other.name != hub]

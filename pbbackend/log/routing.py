@@ -9,12 +9,14 @@ from collections.abc import Mapping
 
 from pbbackend._util.deadline import Deadline
 from pbbackend.errors import HubError, IpcError
-from pbbackend.log import _levels, _process
-from pbbackend.log._attached_hub import POLL_S, AttachedHub, PoolHub
+from pbbackend.log import _levels, _process, _succession
+from pbbackend.log._attached_hub import AttachedHub, PoolHub
 from pbbackend.log._connection import HubConnection, HubGone
 from pbbackend.log._forward import Forward
 from pbbackend.log._hub import LogHub, current_hub, own_hub
 from pbbackend.log._logger import make_logger
+from pbbackend.log._remote_flush import POLL_S, flush_remotely
+from pbbackend.log._results import Flushed
 from pbbackend.log._route import Route, name_this_worker, open_connection
 from pbbackend.log._sinks import ConsoleSink
 
@@ -24,6 +26,7 @@ __all__ = [
     "PoolHub",
     "Route",
     "current_hub",
+    "flush_process_hub",
     "has_hub",
     "join_hub",
     "make_logger",
@@ -41,6 +44,14 @@ _named_routes: weakref.WeakValueDictionary[str, Route] = weakref.WeakValueDictio
 def has_hub() -> bool:
     """Whether this process's records reach a hub."""
     return process_route.connection() is not None
+
+
+def flush_process_hub(*, timeout_s: float | None) -> Flushed:
+    """Flushes the hub that this process logs to, in whichever process it runs."""
+    connection = process_route.connection()
+    if (hub := own_hub(connection)) is not None:
+        return hub.flush(timeout_s=timeout_s)
+    return Flushed() if connection is None else flush_remotely(connection.control, Deadline(timeout_s))
 
 
 def join_hub(name: str, *, worker: str) -> None:
@@ -65,7 +76,7 @@ def route_to(hub: str) -> Route:
     """Callers that name the same hub share one ring. Raises HubError or IpcError if the hub is not open."""
     route = _named_routes.get(hub)
     if route is None or (connection := route.connection()) is None or connection.control.native.is_closed():
-        route = Route(lambda: [hub])
+        route = Route(lambda: _succession.with_successors([hub]))
         route.redirect(open_connection(hub))
         _named_routes[hub] = route
     return route

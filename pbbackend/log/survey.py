@@ -43,6 +43,11 @@ class SegmentGroup:
     writers: int = 0
     error: IpcError | None = None  # Why it cannot be read.
 
+    @property
+    def title(self) -> str:
+        """With the name that a hub was given."""
+        return f"{self.manifest.name} ({self.name})" if self.manifest is not None and self.manifest.name else self.name
+
 
 def segment_groups() -> list[SegmentGroup]:
     """Raises OSError if /dev/shm cannot be listed."""

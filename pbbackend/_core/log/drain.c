@@ -95,6 +95,7 @@ void pb_drain_move(pb_drain *drain, pb_control *control) {
     atomic_store(&control->journal_start, pb_journal_end(old));
     pb_buffer_clear(&drain->finished_spills);
     drain->control = control;
+    drain->flushes_seen = 0;
     drain->heap_size = drain->due_count = 0;
     drain->is_leaving = drain->has_left = drain->in_pass = false;
 }

@@ -25,6 +25,7 @@ typedef struct {
     _Atomic uint64_t requested; /* Any thread. Passes asked for. */
     _Atomic bool closing;       /* Any thread. Passes now seal the rings. */
     uint64_t serving, served;   /* The request that this pass answers, and the last one answered. */
+    uint64_t flushes_seen;      /* The control's `flushes_asked`, when Python was last told of it. */
     bool in_pass;
     bool must_write; /* A batch that a file refuses is not committed, */
     bool is_stuck;   /* and from then on the drain leaves the rings as they are. */

@@ -38,6 +38,11 @@ typedef struct {
 } pb_intent;
 
 typedef struct {
+    uint32_t size;
+    uint8_t packed[PB_LEVELS_BYTES]; /* msgpack: logger name to level. */
+} pb_levels;
+
+typedef struct {
     /* See partner.h. A hub's id is the number that ends its name, and 0 is none. Writers take no lock at all. */
     pb_lock lock;                 /* This hub and its predecessor hold it for a turn. */
     _Atomic uint64_t predecessor; /* This hub sets it before it writes. */
@@ -45,7 +50,7 @@ typedef struct {
     _Atomic uint32_t wants_turn;  /* This hub sets it while it waits, and the partner clears it when it yields. */
 
     _Alignas(128) pb_cond work;   /* The idle hub waits here, and any record wakes it. */
-    _Atomic uint32_t level_epoch; /* Hub only. Goes up when `levels` or `closed` change, or a ring is given up. */
+    _Atomic uint32_t level_epoch; /* Goes up by 1 for new `levels`, and by 2 at `closed` or when a ring is given up. */
     _Atomic uint32_t closed;      /* Hub only. */
     _Atomic uint32_t slot_count;  /* Writers only raise it. Slots from here on have never been used. */
     _Alignas(128) pb_cond urgent; /* The busy hub waits here between polls, and a ring that is filling wakes it. */
@@ -57,11 +62,14 @@ typedef struct {
     pb_intent intents[PB_MAX_FILES];
     pb_slot slots[PB_MAX_SLOTS];
 
-    _Atomic uint32_t levels_version; /* Hub only. Odd while the levels are being written. */
-    uint32_t levels_size;
-    uint8_t levels[PB_LEVELS_BYTES]; /* msgpack: logger name to level. */
+    pb_lock levels_lock; /* For changing the levels, which any process may do. Reading them takes no lock. */
+    pb_levels levels[2]; /* levels[level_epoch & 1] apply, and a change is written to the other. */
+
+    _Atomic uint64_t flushes_asked;    /* Any other process raises it, to have the sinks flushed. */
+    _Atomic uint64_t flushes_answered; /* The hub's process. Stored after `flush_outcome`. */
+    _Atomic uint64_t flush_outcome;    /* The hub's process. See _remote_flush.py. */
 } pb_control;
-_Static_assert(sizeof(pb_control) == 117248, "the layout changed: raise PB_LAYOUT_VERSION");
+_Static_assert(sizeof(pb_control) == 133760, "the layout changed: raise PB_LAYOUT_VERSION");
 
 static inline uint32_t pb_slot_count(pb_control *control) {
     uint32_t count = atomic_load(&control->slot_count);

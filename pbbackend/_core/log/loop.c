@@ -22,7 +22,7 @@ static void open_source(pb_drain *drain, uint32_t slot) {
     if (error == ENOENT || error == EPROTO) {
         source->damage++;
         pb_drain_retire(drain, slot);
-        atomic_fetch_add(&control->level_epoch, 1); /* The ring cannot be sealed, so this tells its writer. */
+        atomic_fetch_add(&control->level_epoch, 2); /* The ring cannot be sealed, so this tells its writer. */
         error = 0;
     }
     /* Anything else, such as running out of descriptors, may pass: the next pass tries again. */
@@ -89,6 +89,9 @@ static void end_pass(pb_drain *drain) {
         drain->needs_python |= drain->served != drain->serving;
         drain->served = drain->serving;
     }
+    uint64_t flushes_asked = atomic_load(&drain->control->flushes_asked);
+    drain->needs_python |= flushes_asked != drain->flushes_seen;
+    drain->flushes_seen = flushes_asked;
     if (may_retire) pb_upkeep(drain);
     drain->in_pass = false;
     drain->idle_passes = drain->pass_had_log ? 0 : drain->idle_passes + (drain->idle_passes <= POLLS_BEFORE_SLEEP);
@@ -97,6 +100,7 @@ static void end_pass(pb_drain *drain) {
 /* Whether any ring holds more than `1 / share` of its capacity; with a share of 0, anything at all. */
 static bool has_backlog(pb_drain *drain, unsigned share) {
     if (atomic_load(&drain->requested) != drain->served) return true;
+    if (atomic_load(&drain->control->flushes_asked) != drain->flushes_seen) return true;
     for (uint32_t slot = 0, count = pb_slot_count(drain->control); slot < count; slot++) {
         const pb_source *source = slot < drain->source_count ? drain->sources[slot] : NULL;
         if (source && source->open_error) continue;

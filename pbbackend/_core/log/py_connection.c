@@ -55,14 +55,10 @@ static void connection_dealloc(PyObject *object) {
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyObject *connection_positions(pb_connection *self, PyObject *args) {
-    PyObject *mapping = NULL;
-    if (!PyArg_ParseTuple(args, "|O", &mapping)) return NULL;
-    pb_ring_header *header = self->writer.ring.header;
-    if (mapping && !(header = pb_mapping_at(mapping, sizeof(pb_segment_header), sizeof *header, NULL))) return NULL;
-    uint64_t write_pos = mapping ? atomic_load(&header->write_pos) & ~PB_RING_SEALED : self->writer.write_pos;
+static PyObject *connection_positions(pb_connection *self, PyObject *Py_UNUSED(ignored)) {
     pb_wake_hub(self->control);
-    return Py_BuildValue("KK", (unsigned long long)atomic_load(&header->read_pos), (unsigned long long)write_pos);
+    return Py_BuildValue("KK", (unsigned long long)atomic_load(&self->writer.ring.header->read_pos),
+                         (unsigned long long)self->writer.write_pos);
 }
 
 static PyObject *connection_max_record_bytes(pb_connection *self, PyObject *Py_UNUSED(ignored)) {
@@ -86,7 +82,7 @@ PyTypeObject pb_connection_type = {
         },
     .tp_methods =
         (PyMethodDef[]){
-            PB_METHOD("positions", connection_positions, METH_VARARGS, NULL),
+            PB_METHOD("positions", connection_positions, METH_NOARGS, NULL),
             PB_METHOD("recent", connection_recent, METH_VARARGS, NULL),
             PB_METHOD("max_record_bytes", connection_max_record_bytes, METH_NOARGS, NULL),
             {0},

@@ -1,12 +1,11 @@
 /* Control: a hub's pb_control. No writer takes a lock, so one that is stopped holds nobody up. */
 #include "log/py_control.h"
 
-#include <sched.h>
-
+#include "ipc/clock.h"
 #include "ipc/py_mapping.h"
 #include "ipc/segment.h"
 
-#define READ_ATTEMPTS 100
+#define LOCK_WAIT_NS PB_MILLISECOND /* With the GIL held. Only a holder that is stopped keeps the lock for that long. */
 
 static PyObject *control_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *mapping;
@@ -16,6 +15,7 @@ static PyObject *control_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     pb_control *shared = pb_mapping_at(mapping, sizeof(pb_segment_header), sizeof *shared, NULL);
     if (!shared) return NULL;
     int error = create ? pb_lock_init(&shared->lock) : 0;
+    if (create && !error) error = pb_lock_init(&shared->levels_lock);
     if (error) return pb_raise_errno(error);
     pb_control_object *self = (pb_control_object *)type->tp_alloc(type, 0);
     if (self) self->mapping = Py_NewRef(mapping), self->shared = shared;
@@ -46,38 +46,64 @@ bool pb_control_enter(pb_control_object *self, uint32_t slot) {
 
 static PyObject *control_close(pb_control_object *self, PyObject *Py_UNUSED(ignored)) {
     atomic_store(&self->shared->closed, 1);
-    atomic_fetch_add(&self->shared->level_epoch, 1);
+    atomic_fetch_add(&self->shared->level_epoch, 2);
     Py_RETURN_NONE;
 }
 
-/* A copy counts if the version was even, and the same, before and after it. */
+/* A copy counts if the epoch was the same before and after it: only the levels that do not apply are written to. */
 static PyObject *control_read_levels(pb_control_object *self, PyObject *Py_UNUSED(ignored)) {
     pb_control *shared = self->shared;
-    for (int attempt = 0; attempt < READ_ATTEMPTS; attempt++, sched_yield()) {
-        uint32_t version = atomic_load(&shared->levels_version), size = shared->levels_size;
+    for (;;) {
+        uint32_t epoch = atomic_load(&shared->level_epoch), size = shared->levels[epoch & 1].size;
         if (size > PB_LEVELS_BYTES) return pb_raise_errno(EBADMSG);
-        PyObject *packed = PyBytes_FromStringAndSize((const char *)shared->levels, size);
+        PyObject *packed = PyBytes_FromStringAndSize((const char *)shared->levels[epoch & 1].packed, size);
         atomic_thread_fence(memory_order_acquire); /* Pairs with the fence in control_write_levels. */
-        if (!packed || (!(version & 1) && version == atomic_load(&shared->levels_version))) return packed;
+        if (!packed || epoch == atomic_load(&shared->level_epoch)) return packed;
         Py_DECREF(packed);
     }
-    return pb_raise_errno(EAGAIN); /* The hub stopped half way. If it goes on, the epoch makes callers ask again. */
 }
 
-/* Only the hub's process writes, and the GIL keeps its threads apart. */
+/* One increment both makes the new levels apply and tells every writer. So a process that is killed in here has changed
+ * everything or nothing. */
 static PyObject *control_write_levels(pb_control_object *self, PyObject *args) {
     const uint8_t *data;
     Py_ssize_t size;
-    if (!PyArg_ParseTuple(args, "y#", &data, &size)) return NULL;
+    unsigned epoch;
+    if (!PyArg_ParseTuple(args, "y#I", &data, &size, &epoch)) return NULL;
     if (size > PB_LEVELS_BYTES) return pb_raise_errno(E2BIG);
     pb_control *shared = self->shared;
-    uint32_t version = atomic_fetch_or(&shared->levels_version, 1) | 1;
-    atomic_thread_fence(memory_order_release);
-    memcpy(shared->levels, data, (size_t)size);
-    shared->levels_size = (uint32_t)size;
-    atomic_store(&shared->levels_version, version + 1);
-    atomic_fetch_add(&shared->level_epoch, 1);
+    int error = pb_lock_acquire(&shared->levels_lock, LOCK_WAIT_NS);
+    if (error && error != EOWNERDEAD) Py_RETURN_FALSE;
+    bool is_current = epoch == atomic_load(&shared->level_epoch);
+    if (is_current) {
+        pb_levels *next = &shared->levels[~epoch & 1];
+        atomic_thread_fence(memory_order_release);
+        memcpy(next->packed, data, (size_t)size);
+        next->size = (uint32_t)size;
+        atomic_fetch_add(&shared->level_epoch, 1);
+    }
+    pb_lock_release(&shared->levels_lock);
+    return PyBool_FromLong(is_current);
+}
+
+static PyObject *control_ask_flush(pb_control_object *self, PyObject *Py_UNUSED(ignored)) {
+    uint64_t number = atomic_fetch_add(&self->shared->flushes_asked, 1) + 1;
+    pb_wake_hub(self->shared);
+    return PyLong_FromUnsignedLongLong(number);
+}
+
+static PyObject *control_answer_flushes(pb_control_object *self, PyObject *args) {
+    unsigned long long number, outcome;
+    if (!PyArg_ParseTuple(args, "KK", &number, &outcome)) return NULL;
+    atomic_store(&self->shared->flush_outcome, outcome);
+    atomic_store(&self->shared->flushes_answered, number);
     Py_RETURN_NONE;
+}
+
+static PyObject *control_flushes(pb_control_object *self, PyObject *Py_UNUSED(ignored)) {
+    unsigned long long answered = atomic_load(&self->shared->flushes_answered);
+    return Py_BuildValue("KKK", (unsigned long long)atomic_load(&self->shared->flushes_asked), answered,
+                         (unsigned long long)atomic_load(&self->shared->flush_outcome));
 }
 
 static PyObject *control_level_epoch(pb_control_object *self, PyObject *Py_UNUSED(ignored)) {
@@ -133,6 +159,9 @@ PyTypeObject pb_control_type = {
             PB_METHOD("level_epoch", control_level_epoch, METH_NOARGS, NULL),
             PB_METHOD("read_levels", control_read_levels, METH_NOARGS, NULL),
             PB_METHOD("write_levels", control_write_levels, METH_VARARGS, NULL),
+            PB_METHOD("ask_flush", control_ask_flush, METH_NOARGS, NULL),
+            PB_METHOD("answer_flushes", control_answer_flushes, METH_VARARGS, NULL),
+            PB_METHOD("flushes", control_flushes, METH_NOARGS, NULL),
             PB_METHOD("succeed", control_succeed, METH_VARARGS, NULL),
             PB_METHOD("partner_id", control_partner_id, METH_NOARGS, NULL),
             PB_METHOD("journal_span", control_journal_span, METH_NOARGS, NULL),
