@@ -49,7 +49,7 @@ class LiveHub:
     def record(self, message: str) -> None:
         """Logs the message whatever the levels are, and waits a moment for the sinks to have it."""
         route = Route(list)
-        record = Record("<pbbackend level>", 0, logging.WARNING, message, pid=os.getpid(), logger="pbbackend")
+        record = Record("<command>", 0, logging.WARNING, message, pid=os.getpid(), logger="pbbackend")
         try:
             route.redirect(HubConnection.open(self._control, "level"))
             route.send(RawRecord.of(record), may_drop=False)

@@ -38,6 +38,7 @@ class PendingCall:
         self.id = 0  # Given with the stub.
         self.owner = IO_LOOP  # The one thread that may use the stub's channel. The loop leaves others' calls alone.
         self.blocked_thread = 0  # The id of the thread that is blocked in the call, if one is.
+        self.queued_at = 0.0  # When it first had to wait for a stub.
         self.started_at = 0.0  # When it got its stub.
         self.kill_at = _NEVER  # When its stub has had the whole of `timeout_s`.
         self.is_unanswered = False  # It has been sent, and the stub may be at work on it.
@@ -73,8 +74,8 @@ class PendingCall:
     def missed_deadline(self) -> str:
         return f"{self.method}() passed its deadline of {self.timeout_s:g} s"
 
-    def never_started(self) -> StubTimeout:
-        return StubTimeout(f"{self.missed_deadline()} before a stub could start it")
+    def never_started(self, pool: str | None) -> StubTimeout:
+        return StubTimeout(f"{self.missed_deadline()} before a stub{f' of {pool}' if pool else ''} could start it")
 
 
 NO_REQUEST = pack(messages.Call, "", [], {}, {})

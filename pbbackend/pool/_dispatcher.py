@@ -1,13 +1,15 @@
 """A pool while it is open: it puts the parts together, takes calls from callers' threads, and closes."""
 
 import atexit
+import contextlib
 import os
 import threading
 from concurrent.futures import Future
 from typing import Any
 
 from pbbackend._util.deadline import Deadline
-from pbbackend.log.routing import PoolHub
+from pbbackend.log import Flushed, LogHub
+from pbbackend.log.routing import PoolHub, flush_process_hub
 from pbbackend.pool._call import BlockingCall
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._exchange import Exchange
@@ -21,12 +23,18 @@ from pbbackend.pool._supervisor import Supervisor
 _QUICK_CLOSE_S = 2.0
 _LEAST_JOIN_S = 1.0
 
+open_dispatchers: list["Dispatcher"] = []
+os.register_at_fork(after_in_child=open_dispatchers.clear)
+
 
 class Dispatcher:
-    def __init__(self, slots: list[Slot], settings: StubSettings, hub: PoolHub, *, owns_hub: bool) -> None:
+    def __init__(
+        self, name: str | None, slots: list[Slot], settings: StubSettings, hub: PoolHub, *, owns_hub: bool
+    ) -> None:
         loop = EventLoop()
-        self.table = StubTable(slots, loop)
+        self.table = StubTable(name, slots, loop)
         self.pid = os.getpid()
+        self._hub = hub
         self._own_hub = hub if owns_hub else None
         self._copy_threads = JobThreads("pbbackend-copy", max_threads=len(slots))
         self._exchange = Exchange(self.table, loop, self._copy_threads)
@@ -42,6 +50,7 @@ class Dispatcher:
             loop.close()
             raise
         atexit.register(self.close_at_once)
+        open_dispatchers.append(self)
 
     def call(self, call: BlockingCall, max_queue: int | None) -> Any:
         thread = call.blocked_thread = threading.get_ident()
@@ -93,6 +102,14 @@ class Dispatcher:
             raise
         return future
 
+    def flush(self, deadline: Deadline) -> Flushed:
+        is_read = self._supervisor.flush_output(deadline)
+        results = [self._hub.flush(timeout_s=deadline.left_s)]
+        if isinstance(self._own_hub, LogHub):  # It passes its records on to any hub that the host logs to by now.
+            results.append(flush_process_hub(timeout_s=deadline.left_s))
+        unwritten = {sink: count for each in results for sink, count in each.unwritten.items()}
+        return Flushed(unwritten, timed_out=not is_read or any(each.timed_out for each in results))
+
     def mute_deaths(self) -> None:
         self._supervisor.mute_deaths()
 
@@ -118,6 +135,8 @@ class Dispatcher:
             if self._own_hub is not None:
                 self._own_hub.close(timeout_s=max(deadline.left_s, _QUICK_CLOSE_S))
             atexit.unregister(self.close_at_once)
+            with contextlib.suppress(ValueError):
+                open_dispatchers.remove(self)
 
     def close_at_once(self) -> None:
         """Kills the stubs that are busy, and gives the others a moment to finalize."""

@@ -35,7 +35,7 @@ class Exchange:
         encoded = channel.encode(call.request, call.id)
         if call.timeout_s is not None:
             if (now := running_time()) >= call.ends_at:
-                self._table.finish(call, error=call.never_started())
+                self._table.finish(call, error=call.never_started(self._table.name))
                 return
             call.kill_at = now + call.timeout_s
             if and_receive and call.kill_at < self._loop.next_check_at:

@@ -31,13 +31,13 @@ class ForkServer:
     """The kernel ends the process when the thread that made this object ends."""
 
     def __init__(
-        self, *, hub: str, preload: Sequence[str], env: Mapping[str, str], sources_fd: int, sink: Sink
+        self, name: str, *, hub: str, preload: Sequence[str], env: Mapping[str, str], sources_fd: int, sink: Sink
     ) -> None:
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as child_ends:
             self.socket, theirs = channel.socket_pair()
             undo.enter_context(self.socket)
             child_ends.enter_context(theirs)
-            self.output = Output("stderr", "fork-server", sink)
+            self.output = Output("stderr", name, sink)
             undo.callback(os.close, self.output.fd)
             child_ends.callback(os.close, self.output.child_fd)
             launch = Launch(

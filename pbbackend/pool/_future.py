@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -128,6 +128,7 @@ class _CallFuture(Future[Any]):
         if not self._is_ending:
             self._is_ending = True
             self._until_ended.release()
+            self._context.table.count_unstarted(call, CancelledError())
         super().cancel()
         self.leave_queue()
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from pbbackend._util.deadline import POLL_S, Deadline
 from pbbackend.log.routing import Forward, PoolHub
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._exit_report import Death
@@ -12,14 +13,16 @@ from pbbackend.pool._output import Output
 
 
 class LogThread:
-    """Its methods return at once, but for `close`, and take effect in the order called."""
+    """Its methods return at once, but for `flush` and `close`, and take effect in the order called."""
 
     def __init__(self, hub: PoolHub) -> None:
         self.is_muted = False  # Deaths leave no record.
         self.sink = Forward(hub.route)
         self.log = hub.get_logger("pbbackend.pool")
         self._hub = hub
+        self._followed: dict[Output, None] = {}
         self._holding_stacks: set[Output] = set()
+        self._closing = threading.RLock()  # Nothing may be posted while the loop closes.
         self._loop = EventLoop()
         self._thread = threading.Thread(target=self._run, name="pbbackend-output", daemon=True)
         try:
@@ -29,7 +32,7 @@ class LogThread:
             raise
 
     def follow(self, output: Output) -> None:
-        self._loop.post(partial(self._loop.watch, output.fd, partial(self._read, output)))
+        self._loop.post(partial(self._follow, output))
 
     def close_output(self, output: Output) -> None:
         """Logs all that is left in it."""
@@ -42,11 +45,23 @@ class LogThread:
             self._loop.post(partial(self._close_output, output))
         self._loop.post(partial(self._report, death, on_logged))
 
+    def flush(self, deadline: Deadline) -> bool:
+        """Blocks until all that the pipes hold now is in the hub's rings. False if time ran out."""
+        done = threading.Event()
+        with self._closing:
+            self._loop.post(self._flush)
+            self._loop.post(done.set)
+        while not Deadline(min(POLL_S, deadline.left_s)).wait(done.wait) and self._thread.is_alive():
+            if deadline.passed:
+                return False
+        return True
+
     def close(self) -> None:
         """Blocks until all is logged."""
         self._loop.post(self._loop.stop)
         self._thread.join()
-        self._loop.close()
+        with self._closing:
+            self._loop.close()
 
     def _run(self) -> None:
         while True:
@@ -56,6 +71,14 @@ class LogThread:
             except Exception:  # It must go on, because restarts and `close` wait for its reports.
                 self.log.exception("the pool could not log a stub's output or death")
                 self._loop.check_at(0)
+
+    def _follow(self, output: Output) -> None:
+        self._loop.watch(output.fd, partial(self._read, output))
+        self._followed[output] = None
+
+    def _flush(self) -> None:
+        for output in self._followed:
+            output.flush()
 
     def _read(self, output: Output) -> None:
         if not output.read():
@@ -74,6 +97,7 @@ class LogThread:
                 self._loop.check_at(output.stack_due_at)
 
     def _close_output(self, output: Output) -> None:
+        self._followed.pop(output, None)
         self._holding_stacks.discard(output)
         self._loop.unwatch(output.fd)
         output.close()

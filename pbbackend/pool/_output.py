@@ -49,6 +49,12 @@ class Output:
         self._log(self._lines.add(self._decoder.decode(data)))
         return bool(data)
 
+    def flush(self) -> None:
+        """Logs all that has been written: an unfinished line too, and a stack that waits for a death."""
+        self.read()
+        self._log(self._lines.finish())
+        self.log_stack()
+
     def close(self) -> None:
         """Logs all that is left, but for `stack`."""
         self.read()

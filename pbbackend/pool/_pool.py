@@ -8,19 +8,19 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
-from pbbackend._util import user_code
+from pbbackend._util import short_names, user_code
 from pbbackend._util.deadline import Deadline
 from pbbackend._util.green_threads import refuse_green_threads
 from pbbackend._util.machine import usable_cpus
 from pbbackend.errors import BadType, BadValue, Error, HubError, PoolClosed
-from pbbackend.log import LogHub
+from pbbackend.log import Flushed, LogHub
 from pbbackend.log.routing import current_hub, start_private_hub
-from pbbackend.pool import _environment, messages
+from pbbackend.pool import _environment, _metrics, messages
 from pbbackend.pool._call import BlockingCall
 from pbbackend.pool._dispatcher import Dispatcher
 from pbbackend.pool._future import FutureCall
 from pbbackend.pool._health import Health, StubHealth
-from pbbackend.pool._slot import Slot, stub_names
+from pbbackend.pool._slot import Slot, pool_title, stub_names
 from pbbackend.pool._starter import StubSettings
 from pbbackend.pool.outgoing import pack
 
@@ -33,7 +33,8 @@ class StubPool:
     imported `preload` (by default numpy and torch, if this process has), use `threads` threads each for torch, and
     have `env` added to their environment. A stub that dies is replaced, up to `max_restarts` times in a row. Calls
     get a stub in the order that they were made; while `max_queue` of them wait, another raises PoolFull. A stub
-    that takes more than `start_timeout_s` to import and initialize its worker is killed.
+    that takes more than `start_timeout_s` to import and initialize its worker is killed. With `name="ranker"`, the
+    stubs are ranker-0, ranker-1 and so on.
 
     Any thread may use it. `async with` starts and closes it without blocking the event loop.
     """
@@ -42,6 +43,7 @@ class StubPool:
         self,
         worker: str,
         *,
+        name: str | None = None,
         stubs: int | None = None,
         hub: LogHub | None = None,
         args: object = None,
@@ -52,6 +54,8 @@ class StubPool:
         max_queue: int | None = 10_000,
         start_timeout_s: float | None = 1800.0,
     ) -> None:
+        self.name = None if name is None else short_names.checked(name)
+        self._title = pool_title(self.name)
         self._stubs = _count("stubs", usable_cpus() if stubs is None else stubs, least=1)
         self._max_restarts = _count("max_restarts", max_restarts, least=0)
         self._max_queue = None if max_queue is None else _count("max_queue", max_queue, least=0)
@@ -100,12 +104,12 @@ class StubPool:
                 return dispatcher
             _refuse_patched_modules()
             if self._hub is not None and not self._hub.is_open:
-                raise HubError("the pool's hub is not open: start it first")
+                raise HubError(f"the hub of {self._title} is not open: start it first")
             shared = self._hub or current_hub()
             hub = shared or start_private_hub()
             try:
-                slots = [Slot(name, self._max_restarts) for name in stub_names(self._stubs)]
-                self._dispatcher = Dispatcher(slots, self._settings, hub, owns_hub=shared is None)
+                slots = [Slot(name, self._max_restarts) for name in stub_names(self.name, self._stubs)]
+                self._dispatcher = Dispatcher(self.name, slots, self._settings, hub, owns_hub=shared is None)
             except BaseException:
                 if shared is None:
                     hub.close()
@@ -122,9 +126,11 @@ class StubPool:
     def _running_dispatcher(self) -> Dispatcher:
         dispatcher = self._dispatcher
         if dispatcher is None:
-            raise PoolClosed("the pool has not been started: use `with`, or call start()")
+            raise PoolClosed(f"{self._title} has not been started: use `with`, or call start()")
         if dispatcher.pid != os.getpid():
-            raise PoolClosed(f"the pool belongs to process {dispatcher.pid}: start a pool after forking, not before")
+            raise PoolClosed(
+                f"{self._title} belongs to process {dispatcher.pid}: start a pool after forking, not before"
+            )
         return dispatcher
 
     def call(self, method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Any:
@@ -159,8 +165,22 @@ class StubPool:
         dispatcher = self._dispatcher
         if dispatcher is not None and dispatcher.pid == os.getpid():
             return dispatcher.table.health()
-        stubs = tuple(StubHealth(name, "stopped", None, 0.0, 0, None) for name in stub_names(self._stubs))
+        stubs = tuple(StubHealth(name, "stopped", None, 0.0, 0, None) for name in stub_names(self.name, self._stubs))
         return Health(stubs, queued=0, is_open=False)
+
+    def metrics(self) -> _metrics.Metrics:
+        """Counts and times of the calls since the last start. It asks no stub, and still answers after `close`."""
+        dispatcher = self._dispatcher
+        if dispatcher is not None and dispatcher.pid == os.getpid():
+            return dispatcher.table.metrics()
+        return _metrics.snapshot(self.name, {})
+
+    def flush(self, *, timeout_s: float | None = 30.0) -> Flushed:
+        """Waits until every sink, and the host's `logging`, has all that the stubs have logged or printed so far.
+
+        It does not wait for calls. The result is true if nothing is missing, as that of `LogHub.flush` is.
+        """
+        return self._running_dispatcher().flush(Deadline(timeout_s))
 
     def close(self, *, timeout_s: float | None = 30.0) -> None:
         """Refuses new calls, finishes those already made, and lets the stubs finalize. `timeout_s` ends all of that.

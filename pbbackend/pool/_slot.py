@@ -15,8 +15,13 @@ _MAX_SHORTAGE_BACKOFF_S = 2.0
 _STABLE_AFTER_S = 60.0  # A stub that served this long was not in a crash loop.
 
 
-def stub_names(stubs: int) -> list[str]:
-    return [f"stub-{index}" for index in range(stubs)]
+def stub_names(pool: str | None, stubs: int) -> list[str]:
+    return [f"{pool or 'stub'}-{index}" for index in range(stubs)]
+
+
+def pool_title(pool: str | None) -> str:
+    """How messages refer to the pool."""
+    return "the pool" if pool is None else f"the pool {pool}"
 
 
 @dataclass(eq=False)

@@ -80,7 +80,8 @@ class Starter:
             finally:
                 os.close(fd)
         preload, env, sink = self._settings.preload, self._settings.env, self._logs.sink
-        return ForkServer(hub=self._hub_name, preload=preload, env=env, sources_fd=self._sources_fd, sink=sink)
+        name = "fork-server" if self._table.name is None else f"{self._table.name}-fork-server"
+        return ForkServer(name, hub=self._hub_name, preload=preload, env=env, sources_fd=self._sources_fd, sink=sink)
 
     def _prepare(self, slot: Slot) -> None:
         """Makes a stub's channel and puts Setup in it. It shares nothing until it posts, so any thread can run it."""

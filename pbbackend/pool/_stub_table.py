@@ -7,16 +7,17 @@ from collections import OrderedDict
 
 from pbbackend._util.deadline import Deadline
 from pbbackend.errors import PoolClosed, PoolFull, StubDied, StubTimeout
+from pbbackend.pool import _metrics
 from pbbackend.pool._call import COPY_THREAD, IO_LOOP, PendingCall
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._health import Health
-from pbbackend.pool._slot import Slot
+from pbbackend.pool._slot import Slot, pool_title
 from pbbackend.pool._stub import Phase, Stub
 
 _POLL_S = 0.01
 _SWEEP_GAP_S = 0.01  # A sweep reads the whole queue, so deadlines that are close together share one.
-_CLOSED_FIRST = "the pool was closed before the call could start"
 _SERVING, _REMOVED = Phase.SERVING, Phase.REMOVED  # Looking up an enum's member is slow.
+_now = time.monotonic
 
 
 class StubTable:
@@ -27,7 +28,9 @@ class StubTable:
     Signal handlers raise only on the main thread, so that thread leaves every call but its own to the I/O loop.
     """
 
-    def __init__(self, slots: list[Slot], loop: EventLoop) -> None:
+    def __init__(self, name: str | None, slots: list[Slot], loop: EventLoop) -> None:
+        self.name = name
+        self.title = pool_title(name)
         self.slots = {slot.name: slot for slot in slots}
         self.stubs: list[Stub] = []  # Those in slots, and removed ones that still have a call.
         self.lock = threading.RLock()
@@ -41,6 +44,7 @@ class StubTable:
         self._last_used: Stub | None = None
         self._sweep_at = math.inf
         self._closing_threads: set[int] = set()
+        self._counts: dict[str, _metrics.MethodCounts] = {}
 
     # For calls.
 
@@ -48,7 +52,7 @@ class StubTable:
         """True if the call has a stub at once, and `thread` owns it. Otherwise it is queued, or has been refused."""
         with self.lock:
             if not self.is_open:
-                raise PoolClosed("the pool is closed")
+                raise self._counted(call, PoolClosed(f"{self.title} is closed"))
             stub = self._last_used
             if stub is None or stub.call is not None or stub.phase is not _SERVING or stub.is_suspended:
                 stub = self._idle_stub()
@@ -56,10 +60,11 @@ class StubTable:
                 self._assign(call, stub, thread)
                 return True
             if max_queue is not None and len(self._queue) >= max_queue and self._is_full(max_queue):
-                raise PoolFull(
+                message = (
                     f"no stub is free and {len(self._queue):,} calls are waiting, with max_queue={max_queue}: "
-                    "try again later, or give the pool more stubs"
+                    f"try again later, or give {self.title} more stubs"
                 )
+                raise self._counted(call, PoolFull(message))
             self._enqueue(call, is_next=False)
             return False
 
@@ -67,7 +72,25 @@ class StubTable:
         """Frees the stub first, so that the caller finds it free."""
         with self.lock:
             self.release(call)
+            self.settle(call, result, error)
+
+    def settle(self, call: PendingCall, result: object = None, error: BaseException | None = None) -> None:
+        """Gives the caller its outcome and counts it, unless the call is finished already. Needs the lock."""
+        if not call.is_finished:
             call.finish(result, error)
+            try:
+                counts = self._counts[call.method]
+            except (KeyError, TypeError):
+                counts = _metrics.counts_for(self._counts, call.method)
+            counts.add(error, call.queued_at, call.started_at, _now())
+
+    def count_unstarted(self, call: PendingCall, error: BaseException) -> None:
+        """For a call that ends without `settle`: it is refused at once, or cancelled. Needs the lock."""
+        _metrics.counts_for(self._counts, call.method).add(error, call.queued_at, 0.0, _now())
+
+    def _counted(self, call: PendingCall, refusal: Exception) -> Exception:
+        self.count_unstarted(call, refusal)
+        return refusal
 
     def release(self, call: PendingCall) -> None:
         """Takes the call off its stub or out of the queue, if it is in either. Needs the lock."""
@@ -102,7 +125,7 @@ class StubTable:
         with self.lock:
             if call.stub is not None and call.is_unanswered:
                 call.is_abandoned = True
-                call.finish(error=error)
+                self.settle(call, error=error)
                 self.hand_over(call)
                 return
             if call.stub is not None and call.owner == threading.get_ident():
@@ -132,10 +155,10 @@ class StubTable:
         elif call.is_finished or not has_exited or stub.channel.was_taken(call.id):
             self.finish(call, error=StubDied(report or f"{stub.name} died", stub=stub.name))
         elif call.blocked_thread in self._closing_threads:
-            self.finish(call, error=PoolClosed(_CLOSED_FIRST))
+            self.finish(call, error=self._closed_first())
         else:
             self.release(call)
-            call.is_unanswered, call.kill_at = False, math.inf
+            call.is_unanswered, call.kill_at, call.started_at = False, math.inf, 0.0
             self._enqueue(call, is_next=True)
 
     def serve_queue(self) -> None:
@@ -156,9 +179,12 @@ class StubTable:
         with self.lock:
             self.serve_queue()
 
+    def _closed_first(self) -> PoolClosed:
+        return PoolClosed(f"{self.title} was closed before the call could start")
+
     def _refusal(self) -> Exception:
         if self.is_closing:
-            return PoolClosed(_CLOSED_FIRST)
+            return self._closed_first()
         *_, last = self.slots.values()
         return StubDied(f"every stub has used up its restarts. The last: {last.last_death}", stub=last.name)
 
@@ -176,7 +202,7 @@ class StubTable:
         return None
 
     def _assign(self, call: PendingCall, stub: Stub, owner: int) -> None:
-        call.started_at = time.monotonic()
+        call.started_at = _now()
         call.id = self._last_call_id = self._last_call_id + 1
         call.stub, stub.call = stub, call
         call.owner = owner  # Last, because a blocked caller reads it without the lock.
@@ -185,6 +211,7 @@ class StubTable:
         if self.is_closing or self._has_failed():
             self._refuse(call, self._refusal())
             return
+        call.queued_at = call.queued_at or _now()
         self._queue[call] = None
         if is_next:
             self._queue.move_to_end(call, last=False)
@@ -195,7 +222,7 @@ class StubTable:
 
     def _refuse(self, call: PendingCall, error: Exception) -> None:
         self._queue.pop(call, None)
-        call.finish(error=error)
+        self.settle(call, error=error)
         self.changed.notify_all()
 
     def _has_failed(self) -> bool:
@@ -209,7 +236,7 @@ class StubTable:
     def expire_queued_calls(self, now: float) -> None:
         if self._sweep_at <= now:
             for call in [call for call in self._queue if call.ends_at <= now]:
-                self._refuse(call, call.never_started())
+                self._refuse(call, call.never_started(self.name))
             self._sweep_at = max(min((call.ends_at for call in self._queue), default=math.inf), now + _SWEEP_GAP_S)
         self._loop.check_at(self._sweep_at)
 
@@ -233,7 +260,7 @@ class StubTable:
         with self.lock:
             while not all(slot.has_been_ready for slot in self.slots.values()):
                 if self.is_closing:
-                    raise PoolClosed("the pool was closed while it was starting")
+                    raise PoolClosed(f"{self.title} was closed while it was starting")
                 for slot in self.slots.values():
                     if slot.has_failed and slot.last_death is not None:
                         raise slot.last_death
@@ -243,6 +270,13 @@ class StubTable:
         with self.lock:
             stubs = tuple(slot.health(is_closing=self.is_closing) for slot in self.slots.values())
             return Health(stubs, queued=len(self._queue), is_open=self.is_open)
+
+    def metrics(self) -> _metrics.Metrics:
+        with self.lock:
+            counts = {method: each.copy() for method, each in self._counts.items()}
+            in_flight, queued = sum(stub.call is not None for stub in self.stubs), len(self._queue)
+            restarts = sum(slot.restarts for slot in self.slots.values())
+        return _metrics.snapshot(self.name, counts, in_flight=in_flight, queued=queued, restarts=restarts)
 
     def stop_admitting(self) -> list[Stub]:
         """Refuses new calls. Returns the stubs that are busy with calls of this very thread.
@@ -256,7 +290,7 @@ class StubTable:
             self._closing_threads.add(thread)
             self._loop.check_at(0)
             for call in [call for call in self._queue if call.blocked_thread == thread]:
-                self._refuse(call, PoolClosed(_CLOSED_FIRST))
+                self._refuse(call, self._closed_first())
             return [stub for stub in self.stubs if stub.call is not None and _needs(stub.call, thread)]
 
     def wait_until_all_taken(self, deadline: Deadline) -> None:

@@ -73,6 +73,9 @@ class Supervisor:
     def mute_deaths(self) -> None:
         self._logs.is_muted = True
 
+    def flush_output(self, deadline: Deadline) -> bool:
+        return self._logs.flush(deadline)
+
     def kill_for_close(self, stubs: Sequence[Stub]) -> None:
         with self._table.lock:
             for stub in stubs:
@@ -99,7 +102,7 @@ class Supervisor:
         try:
             self._loop.run(self._check)
         except BaseException:
-            self._logs.log.exception("the pool's supervisor failed, and the pool closes")
+            self._logs.log.exception("the supervisor failed, and %s closes", self._table.title)
         finally:
             try:
                 self._table.close()
@@ -146,7 +149,7 @@ class Supervisor:
         elif stub.phase is Phase.SERVING and self._is_due(call.due_at, now):
             if call.due_at < call.kill_at:
                 message = f"{call.missed_deadline()}, part of which it spent waiting for {stub.name}"
-                call.finish(error=StubTimeout(message, stub=stub.name))
+                self._table.settle(call, error=StubTimeout(message, stub=stub.name))
                 self._loop.check_at(call.kill_at)
             else:
                 # The caller's error waits for the death, after which the stub writes to no arena that it was given.

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
+from pbbackend._util.deadline import Deadline
 from pbbackend.pool._call import BlockingCall, PendingCall
+from pbbackend.pool._dispatcher import open_dispatchers
 from pbbackend.pool._future import FutureCall
 from pbbackend.pool._pool import StubPool, on_a_thread
 
@@ -45,6 +47,12 @@ class ManagedPool(StubPool):
     def abort(self) -> None:
         self.mute_deaths()
         self._close_at_once()
+
+
+def flush_open_pools(deadline: Deadline) -> bool:
+    """Flushes every pool of this process. False if time ran out."""
+    results = [dispatcher.flush(deadline) for dispatcher in open_dispatchers.copy()]
+    return not any(flushed.timed_out for flushed in results)
 
 
 def _untimed_while_queued(call: _Call) -> _Call:
