@@ -1,5 +1,8 @@
 """Multiprocess shared-memory logging and federated training."""
 
+from typing import TYPE_CHECKING
+
+from pbbackend._util.lazy_names import lazy_names
 from pbbackend.errors import (
     ConfigError,
     DataError,
@@ -13,21 +16,15 @@ from pbbackend.errors import (
     StubError,
     StubTimeout,
 )
-from pbbackend.log import (
-    ConsoleSink,
-    FileSink,
-    Handler,
-    JsonSink,
-    Logger,
-    LoggingSink,
-    LogHub,
-    Record,
-    Sink,
-    attach,
-    context,
-    get_logger,
-)
-from pbbackend.pool import StubPool
+from pbbackend.log import Handler, Logger, Record, Sink, attach, context, get_logger
+
+if TYPE_CHECKING:
+    from pbbackend.log import ConsoleSink, FileSink, JsonSink, LoggingSink, LogHub
+    from pbbackend.pool import StubPool
+else:
+    __getattr__, __dir__ = lazy_names(
+        __name__, {"log": ["ConsoleSink", "FileSink", "JsonSink", "LoggingSink", "LogHub"], "pool": ["StubPool"]}
+    )
 
 __all__ = [
     "ConfigError",

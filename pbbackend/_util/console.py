@@ -6,7 +6,6 @@ import os
 import select
 import sys
 import threading
-from pathlib import Path
 from typing import Any, TextIO
 
 from pbbackend._util.text import indented
@@ -75,7 +74,7 @@ def warn(message: str) -> None:
 def identity(stream: Any) -> str | None:
     """The same in every process for streams, or paths, that lead to the same file. None if there is no such file."""
     try:
-        status = os.stat(stream if isinstance(stream, Path) else stream.fileno())
+        status = os.stat(stream if isinstance(stream, os.PathLike) else stream.fileno())
     except (AttributeError, OSError, TypeError, ValueError):
         return None
     return f"{status.st_dev}:{status.st_ino}"

@@ -6,6 +6,7 @@ import os
 import resource
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import typer
 
@@ -30,7 +31,7 @@ def _size(size_bytes: int) -> str:
 
 
 def _shared_memory(cpus: int) -> Iterator[_Finding]:
-    folder = shm.FOLDER
+    folder = Path(shm.FOLDER)
     if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
         yield _Finding(
             f"{folder} is missing, or this user cannot write it", f"mount -t tmpfs -o mode=1777 shm {folder}"
@@ -102,7 +103,7 @@ def _leftovers(groups: list[survey.SegmentGroup]) -> Iterator[_Finding]:
     for group in groups:
         if group.is_live:
             continue
-        size, removal = _size(group.size_bytes), f"rm {shm.FOLDER / group.name}*"
+        size, removal = _size(group.size_bytes), f"rm {shm.path(group.name)}*"
         if (manifest := group.manifest) is not None:
             files = ", ".join(file.path for file in manifest.files) or "standard output"
             text = f"{group.title}: the hub of pid {manifest.pid} died, and holds {size}"

@@ -5,14 +5,13 @@ import errno
 import os
 import re
 import struct
-from pathlib import Path
 
 import posix_ipc
 
 from pbbackend._core import native
 from pbbackend.errors import BadValue, IpcError
 
-FOLDER = Path("/dev/shm")
+FOLDER = "/dev/shm"
 PREFIX = "pbbackend-"
 OWNER_BYTE = 0
 
@@ -27,6 +26,10 @@ class NoSuchSegment(IpcError, FileNotFoundError):
 
 class OtherLayout(IpcError):
     """Another version of pbbackend made the segment."""
+
+
+def path(name: str) -> str:
+    return f"{FOLDER}/{name}"
 
 
 def names() -> list[str]:
@@ -145,7 +148,7 @@ def claim(name: str) -> native.Claim:
     """Opens the segment for taking and testing claims. Nothing is taken yet."""
     _check_name(name)
     try:
-        return native.Claim(FOLDER / name)
+        return native.Claim(path(name))
     except FileNotFoundError:
         raise NoSuchSegment(f"{name} does not exist: its owner has closed it") from None
     except PermissionError:
@@ -160,7 +163,8 @@ def body(mapping: native.Mapping) -> memoryview:
 
 def unlink(name: str) -> None:
     """Removes the name. Processes that have mapped the segment keep it."""
-    (FOLDER / name).unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path(name))
 
 
 def check_capacity(name: str, size: int, smallest: int) -> None:

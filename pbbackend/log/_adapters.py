@@ -16,7 +16,7 @@ from pbbackend._util import console
 from pbbackend.log import _levels
 from pbbackend.log._control import Filter
 from pbbackend.log._outputs import Chunk, SinkAdapter
-from pbbackend.log._raw_record import PACKED, unpack_records
+from pbbackend.log._packed import PACKED, unpack_records
 from pbbackend.log._record import Record, Sink
 
 _CHUNK_RECORDS = 64

@@ -5,8 +5,7 @@ import os
 import struct
 import threading
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import msgpack
 
@@ -29,8 +28,8 @@ _MANIFEST_SIZE = struct.Struct("<I")
 _MANIFEST_AT = native.CONTROL_BYTES + _MANIFEST_SIZE.size
 
 
-@dataclass(frozen=True)
-class Filter:
+# Every writer imports these three, and `dataclasses` would add a quarter to the time that its imports take.
+class Filter(NamedTuple):
     """Which records a sink gets."""
 
     kinds: int = LOG_RECORDS
@@ -44,8 +43,7 @@ class Filter:
         return not other.kinds & ~self.kinds and self.min_level <= other.min_level
 
 
-@dataclass(frozen=True, kw_only=True)
-class FileSettings:
+class FileSettings(NamedTuple):
     """A sink that is a regular file: all that the hub, or recovery in its place, needs to write it."""
 
     filter: Filter
@@ -56,8 +54,7 @@ class FileSettings:
     points_folder: str | None = None  # Where the files that points carry are saved.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Manifest:
+class Manifest(NamedTuple):
     """What never changes about a hub. The pid is for people and for finding a parent's hub, not for ownership."""
 
     pid: int
@@ -96,7 +93,7 @@ class Control:
 
     @classmethod
     def create(cls, manifest: Manifest) -> Self:
-        packed = msgpack.packb(asdict(manifest), unicode_errors="surrogatepass")
+        packed = msgpack.packb(_as_maps(manifest), unicode_errors="surrogatepass")
         name, mapping, claim = shm.create_owned(KIND, _MANIFEST_AT + len(packed))
         memory = native.Control(mapping, create=True)
         shm.body(mapping)[native.CONTROL_BYTES :] = _MANIFEST_SIZE.pack(len(packed)) + packed
@@ -134,7 +131,7 @@ class Control:
         size = min(max(end_pos - start_pos, 0), native.JOURNAL_BYTES)
         at = (end_pos - size) % native.JOURNAL_BYTES
         first_bytes = min(size, native.JOURNAL_BYTES - at)
-        with (shm.FOLDER / self.name).open("rb") as file:
+        with open(shm.path(self.name), "rb") as file:
             first = os.pread(file.fileno(), first_bytes, self.journal_offset + at)
             return first + os.pread(file.fileno(), size - first_bytes, self.journal_offset)
 
@@ -167,7 +164,7 @@ class Control:
                 for name in shm.names():
                     if name.removeprefix(f"{self.name}.").isdecimal():
                         shm.unlink(name)
-                (shm.FOLDER / fresh.name).replace(shm.FOLDER / self.name)
+                os.replace(shm.path(fresh.name), shm.path(self.name))
             except BaseException:
                 fresh.remove()
                 raise
@@ -184,6 +181,13 @@ class Control:
             self.claim.close()
 
 
+def _as_maps(value: object) -> object:
+    """Named tuples become maps, at any depth."""
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return {name: _as_maps(member) for name, member in value._asdict().items()}
+    return [_as_maps(member) for member in value] if isinstance(value, list) else value
+
+
 def _id_of(hub: str) -> int:
     return int(hub.rpartition("-")[2], 16)
 
@@ -197,7 +201,7 @@ def remove_segments(hub: str) -> None:
 
 
 def exists(hub: str) -> bool:
-    return (shm.FOLDER / hub).exists()
+    return os.path.exists(shm.path(hub))
 
 
 def is_hub_name(name: str) -> bool:

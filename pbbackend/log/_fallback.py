@@ -4,20 +4,19 @@ import logging
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from pbbackend._util import console
 from pbbackend.log import _levels
+from pbbackend.log._line_text import text_line
 from pbbackend.log._record import Record
 from pbbackend.log._redaction import Redactor
 from pbbackend.log.fields import plain_fields
-from pbbackend.log.lines import Line
 
 _announced: dict[tuple[int, str], object] = {}  # By pid and hub.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Outage:
+class Outage(NamedTuple):
     """This process has a hub, but cannot reach it. Until it can, the hub's last levels and its `redact` apply."""
 
     hub: str
@@ -32,9 +31,7 @@ class Outage:
         if (redactor := self.redactor) is None:
             return record
         message, exception = redactor.text(record.message), record.exception and redactor.text(record.exception)
-        return replace(
-            record, message=message, fields=redactor.fields(plain_fields(record.fields)), exception=exception
-        )
+        return record._with(message=message, fields=redactor.fields(plain_fields(record.fields)), exception=exception)
 
     def announce(self) -> None:
         """Says why records miss the hub, once for each process and outage."""
@@ -69,7 +66,7 @@ def logging_takes(logger: logging.Logger, level: int) -> bool:
 
 def show(record: Record) -> None:
     """Writes the record to standard error, as a line of a text log."""
-    console.write_error(Line.of(record).text(color=False))
+    console.write_error(text_line(record))
 
 
 class _Nesting(threading.local):

@@ -9,7 +9,8 @@ from pbbackend.log._adapters import RecordAdapter
 from pbbackend.log._control import POINTS, Filter
 from pbbackend.log._logging_sink import LoggingSink
 from pbbackend.log._outputs import BuiltinSink, Chunk, Outputs, SinkAdapter
-from pbbackend.log._raw_record import PACKED, RawRecord, unpack_raw_records
+from pbbackend.log._packed import PACKED, unpack_raw_records
+from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._record import Record
 from pbbackend.log._route import Route
 

@@ -7,7 +7,7 @@ from pbbackend._core import native
 from pbbackend._util import console
 from pbbackend._util.text import format_exception, format_message, safely
 from pbbackend.log import _fallback, _origin, _process
-from pbbackend.log._logging_sink import PLAIN_ATTRIBUTES, RESERVED, is_from_hub
+from pbbackend.log._attributes import PLAIN_ATTRIBUTES, RESERVED, is_from_hub
 from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._record import Record
 from pbbackend.log._tracebacks import traceback_text

@@ -9,9 +9,9 @@ from pbbackend._core import native
 from pbbackend._util.text import format_message, format_stack, to_utf8
 from pbbackend.errors import BadType
 from pbbackend.log import _fallback, _levels, _process
+from pbbackend.log._attributes import as_extra
 from pbbackend.log._connection import HubConnection
 from pbbackend.log._handler import as_record
-from pbbackend.log._logging_sink import as_extra
 from pbbackend.log._route import Route
 from pbbackend.log._tracebacks import traceback_text
 from pbbackend.log.fields import current_fields, pack_fields, plain_fields

@@ -2,27 +2,14 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from pbbackend._core import native
 from pbbackend.log import _levels, _tracebacks
 from pbbackend.log._adapters import RecordAdapter
+from pbbackend.log._attributes import NO_THREAD, as_extra
 from pbbackend.log._outputs import BuiltinSink, Outputs
 from pbbackend.log._record import Record
-
-PLAIN_ATTRIBUTES = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None)))
-RESERVED = PLAIN_ATTRIBUTES | {"message", "asctime", "getMessage"}
-_NO_THREAD = 0  # No thread has this id. The native `forward` tests for it too.
-
-
-def is_from_hub(record: logging.LogRecord) -> bool:
-    """Whether a LoggingSink made the record, or the one that it is a copy of. Sent to the hub, it would loop."""
-    return record.thread == _NO_THREAD
-
-
-def as_extra(fields: Mapping[str, object]) -> dict[str, object]:
-    """Fields as LogRecord attributes. One whose name is taken gets a trailing underscore."""
-    return {f"{name}_" if name in RESERVED else name: value for name, value in fields.items()}
 
 
 class LoggingSink(BuiltinSink):
@@ -64,7 +51,7 @@ def _convert(logger: logging.Logger, record: Record) -> logging.LogRecord:
     made.relativeCreated += (record.time - made.created) * 1000
     made.created, made.msecs = record.time, float(int(record.time % 1 * 1000))
     made.process, made.processName = record.pid, record.worker
-    made.thread, made.threadName = _NO_THREAD, record.worker  # A record does not carry the writer's thread.
+    made.thread, made.threadName = NO_THREAD, record.worker  # A record does not carry the writer's thread.
     traceback, stack = _tracebacks.split_stack(record.exception or "")
     made.stack_info = stack or None
     if traceback:

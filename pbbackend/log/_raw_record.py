@@ -1,17 +1,13 @@
 """Records as tuples of encoded values: what Python sends to a hub, and what a hub gives a Python sink."""
 
-import logging
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
-
-import msgpack
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 from pbbackend._core import native
-from pbbackend._util.text import from_utf8, to_utf8
-from pbbackend.log._line_format import Value, line_format, literal, value
+from pbbackend._util.text import to_utf8
 from pbbackend.log._record import Record
-from pbbackend.log.fields import pack_fields, plain_fields, unpack_fields
+from pbbackend.log.fields import pack_fields, plain_fields
 
 _CUT_OVERHEAD_BYTES = 768  # Enough for the layout's own bytes, the worker's and the level's name, and the cut marks.
 
@@ -80,51 +76,3 @@ def _shorten(text: bytes, size: int) -> bytes:
     while size and text[size] & 0xC0 == 0x80:
         size -= 1
     return text[:size] + f" [cut: {len(text) - size:,} more bytes]".encode()
-
-
-# The line format in which a hub hands records to Python: a msgpack array each, in the order of RawRecord.
-_PACKED_VALUES: tuple[Value, ...] = (
-    *("level", "logger", "file", "line", "function", "pid", "worker"),
-    *("time_ns", "kind", "flags", "message", "fields_packed", "exception", "level_name"),
-)
-PACKED = line_format(
-    literal(msgpack.Packer(buf_size=8).pack_array_header(len(_PACKED_VALUES))),
-    *(value(name, "msgpack") for name in _PACKED_VALUES),
-)
-
-
-def _unpacker(batch: bytes, *, raw: bool) -> Any:
-    unpacker = msgpack.Unpacker(
-        raw=raw, unicode_errors="surrogatepass", max_buffer_size=0, read_size=1024, use_list=False
-    )
-    unpacker.feed(batch)
-    return unpacker
-
-
-def unpack_raw_records(batch: bytes) -> Iterator[RawRecord]:
-    """From the line format PACKED."""
-    for level, logger, file, line, function, pid, worker, *rest, level_name in _unpacker(batch, raw=True):
-        logger, file, function, worker, level_name = map(from_utf8, (logger, file, function, worker, level_name))
-        values = level, logger, file, line, function, pid, worker, *rest, level_name, b""
-        yield RawRecord._make(values)
-
-
-def unpack_records(batch: bytes) -> Iterator[tuple[int, int, Record]]:
-    """Kind, flags and record, from the line format PACKED. Not for points, whose message is not text."""
-    for values in _unpacker(batch, raw=False):
-        level, logger, file, line, function, pid, worker, time_ns, kind, flags, message, fields, error, name = values
-        record = Record(
-            file,
-            line,
-            level,
-            message,
-            time=time_ns / 1e9,
-            pid=pid,
-            worker=worker,
-            logger=logger,
-            function=function,
-            fields=unpack_fields(fields),
-            exception=error or None,
-            own_level_name="" if name == logging.getLevelName(level) else name,
-        )
-        yield kind, flags, record

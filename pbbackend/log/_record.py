@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Protocol, Self, runtime_checkable
 
 import msgpack
@@ -27,26 +26,63 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
 }
 
 
-@dataclass(slots=True)
+class _AsInADataclass:
+    """Lets `dataclasses.asdict` and `replace` take a Record. That module is too slow for every writer to import."""
+
+    def __set_name__(self, _kind: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, _record: object, _kind: object) -> object:
+        import dataclasses
+
+        value = getattr(dataclasses.make_dataclass("Record", list(_TYPES.items())), self._name)
+        setattr(Record, self._name, value)
+        return value
+
+
 class Record:
     """`level` is one of logging's numbers, `time` is seconds since the epoch, and `exception` is a traceback's text.
 
     `own_level_name` is what the writer calls the level, where this process's `logging` would call it otherwise.
     """
 
-    file: str
-    line: int
-    level: int
-    message: str
-    _: KW_ONLY
-    time: float = 0.0
-    pid: int = 0
-    worker: str = ""
-    logger: str = ""
-    function: str = ""
-    fields: dict[str, Any] = field(default_factory=dict)
-    exception: str | None = None
-    own_level_name: str = ""
+    __slots__ = tuple(_TYPES)
+    __match_args__ = ("file", "line", "level", "message")
+    __dataclass_fields__, __dataclass_params__ = _AsInADataclass(), _AsInADataclass()
+
+    def __init__(
+        self,
+        file: str,
+        line: int,
+        level: int,
+        message: str,
+        *,
+        time: float = 0.0,
+        pid: int = 0,
+        worker: str = "",
+        logger: str = "",
+        function: str = "",
+        fields: dict[str, Any] | None = None,
+        exception: str | None = None,
+        own_level_name: str = "",
+    ) -> None:
+        self.file, self.line, self.level, self.message = file, line, level, message
+        self.time, self.pid, self.worker = time, pid, worker
+        self.logger, self.function = logger, function
+        self.fields = {} if fields is None else fields
+        self.exception, self.own_level_name = exception, own_level_name
+
+    def __repr__(self) -> str:
+        return f"Record({', '.join(f'{name}={value!r}' for name, value in self._values().items())})"
+
+    def __eq__(self, other: object) -> bool:
+        return self._values() == other._values() if isinstance(other, Record) else NotImplemented
+
+    def _values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _TYPES}
+
+    def _with(self, **changes: object) -> Self:
+        return type(self)(**self._values() | changes)
 
     @property
     def level_name(self) -> str:
@@ -54,7 +90,7 @@ class Record:
 
     def to_bytes(self) -> bytes:
         """As msgpack. Field values that JSON has no type for become text, as they do in a log."""
-        values = {name: getattr(self, name) for name in _TYPES}
+        values = self._values()
         _check(values)
         values["fields"] = plain_fields(self.fields)
         if not self.own_level_name:

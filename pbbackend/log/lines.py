@@ -2,21 +2,15 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any, Self
 
-from pbbackend._util.text import indented, one_line
-from pbbackend.log._record import Record
+from pbbackend._util.text import indented
+from pbbackend.log._line_text import column, pairs
 from pbbackend.log._styles import LEVEL_COLORS
-from pbbackend.log.fields import plain_fields
 
 _LEVELS = logging.getLevelNamesMapping()
-_NEEDS_QUOTES = re.compile(r'[\x00- "=\[\]]|\A\Z')
-_NEEDS_ESCAPE = re.compile('["\\\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]')
-_SHORT_ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,23 +37,15 @@ class Line:
                     return None
             if not isinstance(fields, dict) or not isinstance(exception, str):
                 return None
-            pairs = _pairs(fields)
+            fields_text = pairs(fields)
         except (ValueError, RecursionError):
             return None
         place = f"{record['file'].rpartition('/')[2]}:{record['line']}"
         body = f"{record['message']}\n{exception}" if exception else record["message"]
         logger, path, function = (str(record.get(key, "")) for key in ("logger", "file", "function"))
         return cls(
-            record["time"], record["level"], logger, record["worker"], place, fields, pairs, body, path, function
+            record["time"], record["level"], logger, record["worker"], place, fields, fields_text, body, path, function
         )
-
-    @classmethod
-    def of(cls, record: Record) -> Self:
-        time = datetime.fromtimestamp(record.time, UTC) if 0 < record.time < 9e9 else datetime.now(UTC)
-        stamp, worker = f"{time:%Y-%m-%dT%H:%M:%S.%f}Z", record.worker or f"pid-{record.pid}"
-        place, fields = f"{record.file.rpartition('/')[2]}:{record.line}", plain_fields(record.fields)
-        body = f"{record.message}\n{record.exception}" if record.exception else record.message
-        return cls(stamp, record.level_name, record.logger, worker, place, fields, _pairs(fields), body)
 
     def holds(self, text: str) -> bool:
         """Whether the text is in any part of the record but its time. Fields count as logged and as shown."""
@@ -73,7 +59,7 @@ class Line:
         return int(number) if number.isdecimal() and len(number) <= 10 else _LEVELS.get(self.level_name.upper())
 
     def text(self, *, color: bool) -> str:
-        time, level, worker, place = map(_one_line, (self.time, self.level_name, self.worker, self.place))
+        time, level, worker, place = map(column, (self.time, self.level_name, self.worker, self.place))
         rest = (f"[{self.fields_text}] " if self.fields else "") + indented(self.body)
         if not color:
             return f"{time} {level} {worker} {place} {rest}\n"
@@ -93,31 +79,3 @@ def _texts_in(value: object) -> Iterator[str]:
                 pending += [*members, *members.values()]
             case list(items):
                 pending += items
-
-
-def _pairs(fields: dict[str, Any]) -> str:
-    return " ".join(f"{_word(key)}={_value(value)}" for key, value in fields.items())
-
-
-def _one_line(text: str) -> str:
-    return text if text.isprintable() else one_line(text).replace("\t", "\\t")
-
-
-def _word(text: str) -> str:
-    return _json(text) if _NEEDS_QUOTES.search(text) else _one_line(text)
-
-
-def _value(value: object) -> str:
-    return _word(value) if isinstance(value, str) else _json(value)
-
-
-def _json(value: object) -> str:
-    """json.dumps either escapes all that is not ASCII, or lets some control characters through."""
-    if isinstance(value, str):
-        escaped = _NEEDS_ESCAPE.sub(lambda found: _SHORT_ESCAPES.get(found[0], f"\\u{ord(found[0]):04x}"), value)
-        return f'"{escaped}"'
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{_json(key)}:{_json(member)}" for key, member in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_json, value)) + "]"
-    return json.dumps(value)

@@ -11,7 +11,7 @@ from pbbackend._util.text import from_utf8
 from pbbackend.log._control import LOG_RECORDS, POINTS, Filter
 from pbbackend.log._hub import LogHub
 from pbbackend.log._outputs import BuiltinSink, Chunk, Outputs, SinkAdapter
-from pbbackend.log._raw_record import PACKED, unpack_raw_records
+from pbbackend.log._packed import PACKED, unpack_raw_records
 from pbbackend.log._route import Route
 
 _FULL_BYTES = 1 << 20

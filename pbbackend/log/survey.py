@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import os
 import time
 from dataclasses import dataclass
 
@@ -71,7 +72,7 @@ def _examine(name: str, members: list[str]) -> SegmentGroup:
     size_bytes = 0
     for member in members:
         with contextlib.suppress(FileNotFoundError):
-            size_bytes += (shm.FOLDER / member).stat().st_blocks * 512
+            size_bytes += os.stat(shm.path(member)).st_blocks * 512
     is_live, manifest, writers, error = False, None, 0, None
     try:
         with contextlib.closing(shm.claim(name)) as claim:

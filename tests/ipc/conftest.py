@@ -1,5 +1,6 @@
 import contextlib
 import gc
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +13,7 @@ def _nothing_left_in_shared_memory(monkeypatch):
     made, create = [], shm._create_empty
 
     def noting(name):
-        made.append(shm.FOLDER / name)
+        made.append(Path(shm.path(name)))
         return create(name)
 
     monkeypatch.setattr(shm, "_create_empty", noting)

@@ -15,7 +15,8 @@ import pytest
 
 from pbbackend._core import native
 from pbbackend.log import points
-from pbbackend.log._raw_record import PACKED, RawRecord
+from pbbackend.log._packed import PACKED
+from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._styles import STYLES
 
 HERE = Path(__file__).parent

@@ -17,7 +17,7 @@ from pathlib import Path
 import pbbackend as pb
 from pbbackend._core import native
 from pbbackend.log import _styles
-from pbbackend.log._raw_record import PACKED as PACKED_FORMAT
+from pbbackend.log._packed import PACKED as PACKED_FORMAT
 from support import ipc_rig as rig
 
 REPEATS = 400
