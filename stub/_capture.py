@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, TextIO
 
 import pbbackend as pb
 from pbbackend.log.routing import LevelMirror
-from pbbackend.pool.lines import Lines
+from pbbackend.log.streams import Diversion, Lines, message_of, warning_message
 
 
 class _PerThread(threading.local):
@@ -30,6 +30,7 @@ class _Stream(io.TextIOBase):
         self._raw = raw
         self._state = _PerThread()
         self._written = written
+        self.diverted = Diversion()
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
@@ -38,7 +39,9 @@ class _Stream(io.TextIOBase):
         self._written.add(self)
         if state.is_logging:  # With no hub, a record falls back on `logging`, which may print it.
             return self._raw.write(text)
-        if lines := state.lines.add(text):
+        if (diverted := self.diverted.texts) is not None:  # It goes no further, since the parent logs the pipe too.
+            diverted.append(text)
+        elif lines := state.lines.add(text):
             self._emit(lines)
         return len(text)
 
@@ -51,12 +54,11 @@ class _Stream(io.TextIOBase):
         self._emit(self._state.lines.finish())
 
     def _emit(self, lines: list[str]) -> None:
-        text = "\n".join(lines)
-        if not text.strip():
+        if not (text := message_of(lines)):
             return
         self._state.is_logging = True
         try:
-            self._log.log(self._level, text.strip("\n"), stacklevel=3)
+            self._log.log(self._level, text, stacklevel=3)
         finally:
             self._state.is_logging = False
 
@@ -82,7 +84,7 @@ def _show_warning(
     message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object, **__: object
 ) -> None:
     logger = logging.getLogger("py.warnings")
-    text = f"{category.__name__}: {message}"
+    text = warning_message(message, category)
     logger.handle(logger.makeRecord(logger.name, logging.WARNING, filename, lineno, text, (), None))
 
 

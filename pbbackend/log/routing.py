@@ -11,6 +11,7 @@ from pbbackend._util.deadline import Deadline
 from pbbackend.errors import HubError, IpcError
 from pbbackend.log import _levels, _process, _succession
 from pbbackend.log._attached_hub import AttachedHub, PoolHub
+from pbbackend.log._children import WITHOUT_HOOK
 from pbbackend.log._connection import HubConnection, HubGone
 from pbbackend.log._forward import Forward
 from pbbackend.log._hub import LogHub, current_hub, own_hub
@@ -21,6 +22,7 @@ from pbbackend.log._route import Route, name_this_worker, open_connection
 from pbbackend.log._sinks import ConsoleSink
 
 __all__ = [
+    "WITHOUT_HOOK",
     "Forward",
     "LevelMirror",
     "PoolHub",

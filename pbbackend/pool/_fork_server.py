@@ -14,6 +14,7 @@ from pathlib import Path
 
 from pbbackend._util.deadline import Deadline
 from pbbackend.log import Sink
+from pbbackend.log.routing import WITHOUT_HOOK
 from pbbackend.pool import _environment, channel
 from pbbackend.pool._output import Output
 from pbbackend.pool.messages import Launch, Message
@@ -50,7 +51,7 @@ class ForkServer:
                 preload=list(preload),
             )
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", _program(), json.dumps(dataclasses.asdict(launch))],
+                [sys.executable, "-P", "-u", WITHOUT_HOOK, _program(), json.dumps(dataclasses.asdict(launch))],
                 stdin=subprocess.DEVNULL,
                 stdout=self.output.child_fd,
                 stderr=self.output.child_fd,

@@ -14,7 +14,7 @@ from typing import Literal
 
 from pbbackend._util.deadline import running_time
 from pbbackend.log import Record, Sink
-from pbbackend.pool.lines import Lines
+from pbbackend.log.streams import Lines
 
 _TAIL_LINES = 120  # A stack is printed innermost frame first, and has up to 100.
 _STACK_WAIT_S = 2.0  # For the death that usually follows a stack.

@@ -19,6 +19,7 @@ from typing import Any
 
 from pbbackend._util.addresses import hide_in_text, with_escaped_password
 from pbbackend.errors import Error
+from pbbackend.log.routing import WITHOUT_HOOK
 from pbbackend.tracking import _client_main
 from pbbackend.tracking._client_main import Reply, Request
 from pbbackend.tracking._receiver import SessionContext
@@ -88,7 +89,7 @@ class _Process:
             for end in self._socket, theirs:
                 end.setblocking(True)  # Whatever default timeout the host has set.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", _client_main.__file__, file, str(os.getpid())],
+                [sys.executable, "-P", WITHOUT_HOOK, _client_main.__file__, file, str(os.getpid())],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -14,7 +14,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 # Documented, despite the underscore.
-PUBLIC = {"_asdict", "_fields", "_make", "_replace", "_exit", "_getframe", "_current_frames"}
+PUBLIC = {"_asdict", "_fields", "_make", "_replace", "_exit", "_getframe", "_current_frames", "_xoptions"}
 PUBLIC |= {"_foreach_add_", "_foreach_copy_", "_foreach_div_"}
 # Other libraries' private names that have no public counterpart. A comment at each use says why it is needed.
 ALLOWED = {
