@@ -258,16 +258,20 @@ class Drain:
         """After the last `add_output`. `offset` is where the journal starts in the control segment."""
 
     def set_file(self, output: int, fd: int, max_bytes: int, /) -> None: ...
+    def set_period(self, output: int, end_ns: int, clock_from_ns: int, clock_end_ns: int, /) -> None:
+        """The drain stops at a record from `end_ns` on, and at any after `set_file` or once the clock is outside."""
+
     def set_path(self, output: int, path: bytes, /) -> None:
         """Before each batch, the drain checks that this path names the output's file."""
 
     def set_folder(self, output: int, path: bytes, /) -> None:
         """Where the output saves the files of its points."""
 
-    def status(self, output: int, /) -> tuple[int, int, bool, bool, bytes]:
+    def status(self, output: int, /) -> tuple[int, int, bool, bool, int | None, bytes]:
         """The last write's errno, the records not written so far, and whether the file must be rotated.
 
-        Then, once only: whether it must be reopened, and the lines that it refused.
+        Then, once only: whether it must be reopened, the time of a record that waits for `set_period`, and the lines
+        that it refused.
         """
 
     def take(self, output: int, /) -> tuple[bytes, int]: ...

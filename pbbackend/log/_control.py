@@ -5,7 +5,7 @@ import os
 import struct
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import msgpack
 
@@ -43,6 +43,15 @@ class Filter(NamedTuple):
         return not other.kinds & ~self.kinds and self.min_level <= other.min_level
 
 
+class Period(NamedTuple):
+    """When a file is rotated: whenever the clock shows `offset_s` past a multiple of the length, counted from 1970."""
+
+    length: int
+    unit: Literal["seconds", "months"] = "seconds"
+    offset_s: int = 0
+    is_local: bool = False
+
+
 class FileSettings(NamedTuple):
     """A sink that is a regular file: all that the hub, or recovery in its place, needs to write it."""
 
@@ -50,8 +59,15 @@ class FileSettings(NamedTuple):
     line_format: bytes
     path: str
     max_bytes: int | None = None
+    period: Period | None = None
     keep: int | None = None
+    compress: bool = False
     points_folder: str | None = None  # Where the files that points carry are saved.
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        period = values["period"] and Period(**values["period"])
+        return cls(**values | {"filter": Filter(**values["filter"]), "period": period})
 
 
 class Manifest(NamedTuple):
@@ -106,7 +122,7 @@ class Control:
         (size,) = _MANIFEST_SIZE.unpack_from(shm.body(mapping), native.CONTROL_BYTES)
         try:
             values = msgpack.unpackb(shm.body(mapping)[_MANIFEST_AT:][:size], unicode_errors="surrogatepass")
-            files = [FileSettings(**file | {"filter": Filter(**file["filter"])}) for file in values["files"]]
+            files = [FileSettings.from_dict(file) for file in values["files"]]
             journal = values["journal"] and Filter(**values["journal"])
             manifest = Manifest(**values | {"files": files, "journal": journal})
         except (ValueError, TypeError, KeyError, msgpack.UnpackException):

@@ -87,6 +87,7 @@ class DrainThread:
             for sink_thread in self._sinks.threads:
                 sink_thread.thread.join()
             self._remote_flushes.join()
+        self._sinks.finish_compression(Deadline(deadline.left_s / 2))
         return Flushed(self.unwritten(with_waiting=True), result.timed_out)
 
     def finish_or_leave(self, deadline: Deadline) -> None:

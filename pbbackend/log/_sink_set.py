@@ -8,9 +8,11 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from pbbackend._core import native
+from pbbackend._util.deadline import Deadline
 from pbbackend._util.text import format_exception
 from pbbackend.errors import BadValue
 from pbbackend.log import _styles
+from pbbackend.log._compression import Compressor
 from pbbackend.log._control import Control
 from pbbackend.log._file_output import FileOutput
 from pbbackend.log._files import LogFile
@@ -56,6 +58,10 @@ class SinkSet:
             drain.add_journal(journal.kinds, journal.min_level, _styles.TEXT, control.journal_offset)
         self._mend_files()
         self.threads = [self._start_thread(adapter) for adapter in adapters]  # `_stderr` may be added at the end.
+        self._compressors: list[Compressor] = []
+        if not must_write:  # Rotated files are safe as they are, so a recovery leaves them to the next hub.
+            self._rotate_earlier_files()
+            self._compressors = [self._start_compressor(file) for file in self.files if file.log.settings.compress]
 
     def _mend_files(self) -> None:
         self._drain.begin_turn()
@@ -65,6 +71,19 @@ class SinkSet:
                 file.log.end_line()
         finally:
             self._drain.end_turn()
+
+    def _rotate_earlier_files(self) -> None:
+        self._drain.begin_turn()
+        try:
+            for file in self.files:
+                file.rotate_if_earlier()
+        finally:
+            self._drain.end_turn()
+
+    def _start_compressor(self, file: FileOutput) -> Compressor:
+        compressor = Compressor(file.log.path, file.log.rotated.to_compress, lambda text: self.report(None, text))
+        file.on_rotation = compressor.wake
+        return compressor
 
     def _start_thread(self, adapter: SinkAdapter) -> SinkThread:
         return SinkThread(adapter, stall_s=self._stall_s, report=self.report, on_batch_done=self._release_journal)
@@ -98,6 +117,10 @@ class SinkSet:
         self._drain.request(False)
         if self._is_closed:
             self.warn_of_notices()
+
+    def finish_compression(self, deadline: Deadline) -> None:
+        for compressor in self._compressors:
+            compressor.close(deadline)
 
     def warn_of_notices(self) -> None:
         """For a hub that has stopped: writes the notices that came too late, and all later ones, to standard error."""

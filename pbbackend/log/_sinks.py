@@ -5,7 +5,7 @@ import os
 import stat
 import sys
 from pathlib import Path
-from typing import TextIO
+from typing import Literal, TextIO
 
 from pbbackend._util.console import wants_color
 from pbbackend.errors import BadType, BadValue
@@ -13,6 +13,7 @@ from pbbackend.log import _levels
 from pbbackend.log._adapters import ConsoleAdapter, DeviceAdapter, RecordAdapter
 from pbbackend.log._control import FileSettings, Filter
 from pbbackend.log._outputs import BuiltinSink, Outputs
+from pbbackend.log._periods import Rotate, parse_period
 from pbbackend.log._record import Sink
 from pbbackend.log._styles import Style, style_named
 
@@ -23,6 +24,8 @@ class FileSink(BuiltinSink):
     A file that is moved or deleted is opened anew at the next record.
 
     With `max_bytes`, the file becomes `path.1` before it would pass that size, `path.1` becomes `path.2`, and so on.
+    With `rotate`, such as "midnight" or "hourly" on the clock of its lines, the same happens at the first record of
+    each period. `compress="gzip"` turns those files into `path.1.gz` and so on, on a thread of its own.
     Only the newest `keep` of those stay. By default all do, and those past `path.20` are numbered down from
     `path.999999`, so that they need no more renaming. A higher number is always an older file.
     """
@@ -34,18 +37,25 @@ class FileSink(BuiltinSink):
         level: int | str = logging.NOTSET,
         style: Style = "text",
         max_bytes: int | None = None,
+        rotate: Rotate | None = None,
         keep: int | None = None,
+        compress: Literal["gzip"] | None = None,
     ) -> None:
         for name, value, least in ("max_bytes", max_bytes, 1), ("keep", keep, 0):
             if value is not None and not (isinstance(value, int) and least <= value < 1 << 62):
                 raise BadValue(f"{name} is {value!r}, but must be a whole number from {least} up")
-        if keep is not None and max_bytes is None:
-            raise BadValue("keep counts rotated files, so it needs max_bytes too")
+        if compress not in (None, "gzip"):
+            raise BadValue(f'compress is {compress!r}, but must be "gzip" or None')
+        for name, given in ("keep", keep), ("compress", compress):
+            if given is not None and max_bytes is None and rotate is None:
+                raise BadValue(f"{name} is for rotated files, so it needs max_bytes or rotate too")
         self.path = Path(path).absolute()
         self.level = _levels.parse(level)
         self._line_format = style_named(style).plain
         self._max_bytes = max_bytes
+        self._period = None if rotate is None else parse_period(rotate)
         self._keep = keep
+        self._compress = compress is not None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.path)!r})"
@@ -66,7 +76,13 @@ class FileSink(BuiltinSink):
         path = os.path.realpath(self.path)
         outputs.files.append(
             FileSettings(
-                filter=filter, line_format=self._line_format, path=path, max_bytes=self._max_bytes, keep=self._keep
+                filter=filter,
+                line_format=self._line_format,
+                path=path,
+                max_bytes=self._max_bytes,
+                period=self._period,
+                keep=self._keep,
+                compress=self._compress,
             )
         )
 
@@ -80,9 +96,13 @@ class JsonSink(FileSink):
         *,
         level: int | str = logging.NOTSET,
         max_bytes: int | None = None,
+        rotate: Rotate | None = None,
         keep: int | None = None,
+        compress: Literal["gzip"] | None = None,
     ) -> None:
-        super().__init__(path, level=level, style="json", max_bytes=max_bytes, keep=keep)
+        super().__init__(
+            path, level=level, style="json", max_bytes=max_bytes, rotate=rotate, keep=keep, compress=compress
+        )
 
 
 class ConsoleSink(BuiltinSink):

@@ -1,149 +1,127 @@
-"""Reading a log's lines in order, across its rotated files, while a hub may be writing and rotating them."""
+"""Reading a log's lines in order, across its rotated files, while a hub may be writing, rotating and compressing."""
 
 import contextlib
-import fcntl
 import os
-import stat
-import struct
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
-from pbbackend.log._files import CLAIMED_BYTES
-from pbbackend.log._rotated_files import listed_numbers, numbered
+from pbbackend.log._claimed_file import is_claimed, is_same_file
+from pbbackend.log._log_part import LogPart
+from pbbackend.log._part_order import PartOrder
+from pbbackend.log._rotated_files import COMPRESSED
 
-_CHUNK_BYTES = 1 << 16
 _POLL_S = 0.05
-_FLOCK = struct.Struct("hhqqi4x")
-
-
-def _is_claimed(file: BinaryIO) -> bool:
-    """Whether a hub holds the file. Unlike a Claim, this needs no permission to write."""
-    question = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, CLAIMED_BYTES.start, len(CLAIMED_BYTES), 0)
-    try:
-        answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, question)
-    except OSError:  # A file system without locks, on which no hub could have started.
-        return False
-    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+_LINES_A_BLOCK = 500
 
 
 def is_being_written(path: Path) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:
-        return _is_claimed(file)
+        return is_claimed(file.fileno())
     return False
 
 
+@dataclass(frozen=True)
+class Tail:
+    """The last `count` of the lines that `select` picks from blocks."""
+
+    count: int
+    select: Callable[[bytes], list[bytes]]
+
+
 class LogReader:
-    """The file at `path` has number 0, and `path.N` has number N.
+    """Rotated files that were last written before `written_since_ns` are left out."""
 
-    A rotation renames from the oldest file down, so a file's number only ever rises and the files keep their order.
-    The numbers may have wide gaps, which are crossed by listing the folder.
-    """
-
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, written_since_ns: int | None = None) -> None:
         self.path = path
-        self.missed_part = False  # A file was removed or shortened before the reader was done with it.
+        self.left_out: list[str] = []  # What could not be read, in words.
+        self._written_since_ns = written_since_ns
+        self._order = PartOrder(path)
+        self._was_shortened = False
+
+    @property
+    def missed_part(self) -> bool:
+        """Whether a file was removed or shortened before the reader was done with it."""
+        return self._order.lost_place or self._was_shortened
 
     def batches(self, *, follow: bool) -> Iterator[list[bytes]]:
-        """Lines without their ends, oldest first. With `follow`, goes on for as long as a hub holds the log.
+        """As `blocks`, but split into lines without their ends."""
+        return (block.removesuffix(b"\n").split(b"\n") for block in self.blocks(follow=follow) if block)
 
-        Raises FileNotFoundError if there is no such log.
+    def blocks(self, *, follow: bool, tail: Tail | None = None) -> Iterator[bytes]:
+        """Whole lines, oldest first. Raises FileNotFoundError if there is no such log.
+
+        With `follow`, goes on for as long as a hub holds the log, and gives an empty block before each wait.
         """
-        number, file = self._after(None, 0) or (0, self.path.open("rb", buffering=0))
-        unfinished = bytearray()
+        part = (self._order.before(None) if tail else self._order.after(None)) or LogPart(str(self.path), 0)
         try:
-            while True:
+            if tail:
+                lines = self._last_lines(part, tail)
+                for start in range(0, len(lines), _LINES_A_BLOCK):
+                    yield b"\n".join(lines[start : start + _LINES_A_BLOCK]) + b"\n"
+                del lines
+            while follow or not tail:
                 # Both are checked before reading, so no line is written between the last read and leaving the file.
-                is_live = _is_claimed(file)
-                newer = self._after(os.fstat(file.fileno()), number)
+                is_live = is_claimed(part.fd)
+                newer = self._order.after(part)
                 try:
-                    yield from self._read(file, unfinished)
-                    if unfinished and (newer or not is_live):
-                        yield [bytes(unfinished)]
-                        unfinished.clear()
+                    if not self._is_too_old(part):
+                        yield from part.blocks(is_finished=newer is not None or not is_live)
                 finally:
                     if newer:
-                        file.close()
-                        number, file = newer
+                        self._leave(part)
+                        part = newer
                 if not newer:
                     if not (follow and is_live):
                         return
+                    yield b""
                     time.sleep(_POLL_S)
         finally:
-            file.close()
+            self._leave(part)
 
-    def _read(self, file: BinaryIO, unfinished: bytearray) -> Iterator[list[bytes]]:
-        status = os.fstat(file.fileno())
-        if stat.S_ISREG(status.st_mode) and status.st_size < file.tell():
-            self.missed_part = True
-            file.seek(status.st_size)
-            unfinished.clear()
-        while chunk := file.read(_CHUNK_BYTES):
-            unfinished += chunk
-            if b"\n" in chunk:
-                *lines, unfinished[:] = bytes(unfinished).split(b"\n")
-                yield lines
+    def _is_too_old(self, part: LogPart) -> bool:
+        since_ns = self._written_since_ns
+        return part.number > 0 and since_ns is not None and part.status().st_mtime_ns < since_ns
 
-    def _status(self, number: int) -> os.stat_result | None:
+    def _leave(self, part: LogPart) -> None:
+        self._was_shortened |= part.was_shortened
+        name = os.path.basename(part.name)
+        if part.is_damaged:
+            self.left_out.append(f"the rest of {name}, which is damaged or cut short")
+        if part.number and os.path.exists(part.name + COMPRESSED) and is_same_file(part.name, part.status()):
+            self.left_out.append(f"{name}{COMPRESSED}, which has the same number as {name}")
+        part.close()
+
+    def _last_lines(self, newest: LogPart, tail: Tail) -> list[bytes]:
+        found: deque[bytes] = deque()
+        with contextlib.closing(self._parts_back_from(newest)) as parts:
+            for part in parts:
+                is_finished = part is not newest or not is_claimed(part.fd)
+                for lines in _selected_from_end(part, tail, tail.count - len(found), is_finished=is_finished):
+                    found.extendleft(reversed(lines))
+                    if len(found) >= tail.count:
+                        return list(found)[len(found) - tail.count :]
+        return list(found)
+
+    def _parts_back_from(self, newest: LogPart) -> Generator[LogPart, None, None]:
+        part = newest
         try:
-            return numbered(self.path, number).stat()
-        except FileNotFoundError:
-            return None
+            while not self._is_too_old(part):
+                yield part
+                if (older := self._order.before(part)) is None:
+                    return
+                if part is not newest:
+                    self._leave(part)
+                part = older
+        finally:
+            if part is not newest:
+                self._leave(part)
 
-    def _is_at(self, status: os.stat_result, number: int) -> bool:
-        found = self._status(number)
-        return found is not None and os.path.samestat(found, status)
 
-    def _number_of(self, status: os.stat_result | None, at_least: int) -> tuple[int, bool]:
-        """Where the file is now, and True; or the number above the oldest file, and False."""
-        if status is not None and self._is_at(status, at_least):
-            return at_least, True
-        number = at_least if status else max(listed_numbers(self.path), default=0)
-        while status is None or not self._is_at(status, number):
-            # A listing can miss a file that is being renamed, and a rotation under way leaves a gap of one.
-            if number == 0 or self._status(number) is not None or self._status(number + 1) is not None:
-                number += 1
-            elif higher := [each for each in listed_numbers(self.path) if each >= number and self._status(each)]:
-                number = min(higher)
-            else:
-                return number, False
-        return number, True
-
-    def _after(self, status: os.stat_result | None, number: int) -> tuple[int, BinaryIO] | None:
-        """Opens the file that follows this one, which was last seen at `number`. With no file, opens the oldest."""
-        while True:
-            number, is_there = self._number_of(status, number)
-            # Of a removed file's neighbours, those last written before it have already been read.
-            newer = self._open_below(number, since_ns=status.st_mtime_ns if status and not is_there else None)
-            if newer is None:
-                return None
-            below, file, skipped = newer
-            if status is not None and os.path.samestat(status, os.fstat(file.fileno())):
-                file.close()  # Halfway through a rotation, the newest file has two names.
-                return None
-            # Checked from low numbers to high, the way that files move, so none is missed. If one moved, start again.
-            if all(self._status(each) is None for each in reversed(skipped)) and (
-                self._is_at(status, number) if status and is_there else self._number_of(None, 0)[0] <= number
-            ):
-                self.missed_part |= status is not None and not is_there
-                return below, file
-            file.close()
-
-    def _open_below(self, number: int, *, since_ns: int | None) -> tuple[int, BinaryIO, list[int]] | None:
-        """The nearest file with a lower number, and the numbers on the way that were found to have no file."""
-        skipped: list[int] = []
-        below, misses = number, 0
-        while (below := below - 1) >= 0:
-            try:
-                file = numbered(self.path, below).open("rb", buffering=0)
-            except FileNotFoundError:
-                skipped.append(below)
-                if (misses := misses + 1) > 2:  # Go on a little above the next listed file, which may be moving up.
-                    listed = max((each for each in listed_numbers(self.path) if each < below), default=0)
-                    below, misses = min(below, listed + 3), 0
-                continue
-            if since_ns is None or below == 0 or os.fstat(file.fileno()).st_mtime_ns >= since_ns:
-                return below, file, skipped
-            file.close()
-        return None
+def _selected_from_end(part: LogPart, tail: Tail, most: int, *, is_finished: bool) -> Iterator[list[bytes]]:
+    if part.can_go_back:
+        yield from map(tail.select, part.blocks_from_end(is_finished=is_finished))
+    else:
+        yield list(deque((line for block in part.blocks(is_finished=True) for line in tail.select(block)), most))

@@ -95,7 +95,8 @@ class Problems:
 def read_problems(path: Path, notes: list[str]) -> Problems:
     problems = Problems()
     damaged = unranked = 0
-    for batch in LogReader(path).batches(follow=False):
+    reader = LogReader(path)
+    for batch in reader.batches(follow=False):
         for raw in batch:
             if not raw or _ROUTINE.fullmatch(raw):  # Skips most lines, at a tenth of the cost of parsing.
                 continue
@@ -105,6 +106,7 @@ def read_problems(path: Path, notes: list[str]) -> Problems:
                 unranked += 1
             else:
                 problems.add(line, level)
+    notes += [f"Left out {what}." for what in reader.left_out]
     if damaged:
         notes.append(f"Left out {counted(damaged, 'unfinished or damaged line')} of {path.name}.")
     if unranked:

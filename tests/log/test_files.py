@@ -155,7 +155,7 @@ SERVER = """
     import subprocess
     number, shared = int(os.environ.get("NUMBER", 0)), counters()
     environment = os.environ | {"NUMBER": str(number + 1)}
-    with pb.LogHub([pb.FileSink("run.log", max_bytes=100_000)], ring_bytes=64 << 10):
+    with pb.LogHub([pb.FileSink("run.log", max_bytes=100_000, compress="gzip")], ring_bytes=64 << 10):
         say(os.getpid())
         while not shared[10 + number]:
             log.info("%d %d", number, shared[number])
@@ -202,6 +202,7 @@ def test_a_server_shares_its_rotating_file_with_each_successor_and_with_nobody_e
     assert first.finish().stderr == ""
     assert counts_in_order(messages(path)) == {str(number): box.counters[number] for number in range(3)}
     assert len(generations(path)) > 10
+    assert {each.suffix for each in generations(path)[:-1]} == {".gz"}
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -217,7 +218,7 @@ def test_one_of_two_servers_on_a_file_is_killed_and_recovered_while_the_other_go
     until(lambda: "recovered" in box.recover().stderr)
     stop(box, first, survivor)
     first.finish(None)
-    counts = numbered_counts(messages(box / "run.log"))
+    counts = numbered_counts(read_back(box / "run.log"))
     assert counts[str(survivor)] == box.counters[survivor]
     assert counts[str(victim)] - box.counters[victim] in (0, 1)
 

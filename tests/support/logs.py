@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gzip
 import json
 import mmap
 import os
@@ -47,7 +48,8 @@ def until(condition: Callable[[], Any]) -> Any:
 
 def lines(path: Path) -> list[str]:
     """Fails unless the file is UTF-8 and ends with a whole line."""
-    *whole, rest = path.read_bytes().decode().split("\n")
+    data = path.read_bytes()
+    *whole, rest = (gzip.decompress(data) if path.suffix == ".gz" else data).decode().split("\n")
     assert rest == ""
     return whole
 
@@ -58,7 +60,9 @@ def records(path: Path) -> list[dict[str, Any]]:
 
 def generations(path: Path) -> list[Path]:
     """A file and those rotated out of it, oldest first."""
-    numbered = sorted(path.parent.glob(f"{path.name}.*"), key=lambda each: -int(each.suffix[1:]))
+    numbered = sorted(
+        path.parent.glob(f"{path.name}.*"), key=lambda each: -int(each.name.removesuffix(".gz").split(".")[-1])
+    )
     return [*numbered, path]
 
 

@@ -200,7 +200,7 @@ void pb_drain_commit(pb_drain *drain) {
         int error_before = output->error;
         if (output->intent) pb_output_write(output, commit);
         drain->needs_python |= output->pending.size || output->must_rotate || output->error != error_before;
-        drain->needs_python |= output->refused.size > 0;
+        drain->needs_python |= output->refused.size > 0 || output->period.is_asking;
         drain->is_stuck |= output->error && drain->must_write;
         if (drain->is_stuck) { /* A partner may append next, and the batch could not be cut off after that. */
             pb_outputs_undo(drain->outputs, drain->output_count, control);

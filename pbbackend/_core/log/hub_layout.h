@@ -34,6 +34,7 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t commit; /* The commit that will cover it. */
     uint64_t inode, start, end;
+    int64_t modified_ns; /* The file's time before the batch. */
     uint8_t head[32];
 } pb_intent;
 
@@ -69,7 +70,7 @@ typedef struct {
     _Atomic uint64_t flushes_answered; /* The hub's process. Stored after `flush_outcome`. */
     _Atomic uint64_t flush_outcome;    /* The hub's process. See _remote_flush.py. */
 } pb_control;
-_Static_assert(sizeof(pb_control) == 133760, "the layout changed: raise PB_LAYOUT_VERSION");
+_Static_assert(sizeof(pb_control) == 134016, "the layout changed: raise PB_LAYOUT_VERSION");
 
 static inline uint32_t pb_slot_count(pb_control *control) {
     uint32_t count = atomic_load(&control->slot_count);

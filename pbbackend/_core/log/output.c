@@ -4,7 +4,19 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "ipc/clock.h"
 #include "log/point.h"
+
+static int64_t modified_ns(const struct stat *status) {
+    int64_t seconds = status->st_mtim.tv_sec;
+    return seconds < 0 || seconds >= INT64_MAX / PB_SECOND ? 0 : seconds * PB_SECOND + status->st_mtim.tv_nsec;
+}
+
+/* Only a file's owner may. Another user's file keeps the time of the write, nearly always of the same period. */
+static void set_modified(const pb_output *output, int64_t time_ns) {
+    if (output->period.is_set && time_ns > 0)
+        futimens(output->fd, (struct timespec[]){{.tv_nsec = UTIME_OMIT}, pb_timespec(time_ns)});
+}
 
 void pb_output_set_file(pb_output *output, int fd, uint64_t max_bytes) {
     struct stat status;
@@ -14,7 +26,7 @@ void pb_output_set_file(pb_output *output, int fd, uint64_t max_bytes) {
     output->file_bytes = (uint64_t)status.st_size;
     output->device = status.st_dev, output->inode = status.st_ino;
     if (output->error == ENOENT) output->error = 0; /* That was about a deleted file. */
-    output->must_rotate = output->must_reopen = output->is_moved = false;
+    output->must_rotate = output->must_reopen = output->is_moved = output->period.is_known = false;
 }
 
 /* A program that turns into a daemon closes every descriptor, and the number may then be another file's. */
@@ -25,6 +37,10 @@ static bool has_descriptor(const pb_output *output, struct stat *status) {
 bool pb_output_check_path(pb_output *output) {
     struct stat status;
     if (!output->path.size) return true;
+    if (output->period.is_known) {
+        int64_t now_ns = pb_now_ns(CLOCK_REALTIME);
+        output->period.is_known = now_ns >= output->period.clock_from_ns && now_ns < output->period.clock_end_ns;
+    }
     if (!has_descriptor(output, &status)) {
         output->is_moved = true;
     } else if (stat((const char *)output->path.data, &status) < 0) {
@@ -40,11 +56,14 @@ bool pb_output_check_path(pb_output *output) {
 static void undo(pb_output *output, const pb_intent *intent) {
     struct stat status;
     if (!output->intent || fstat(output->fd, &status) < 0 || status.st_ino != intent->inode) return;
+    if ((uint64_t)status.st_size == intent->start) set_modified(output, intent->modified_ns); /* Cut off already. */
     if ((uint64_t)status.st_size <= intent->start || (uint64_t)status.st_size > intent->end) return;
     uint8_t head[sizeof intent->head];
     ssize_t size = pread(output->fd, head, sizeof head, (off_t)intent->start);
-    if (size > 0 && memcmp(head, intent->head, (size_t)size) == 0 && ftruncate(output->fd, (off_t)intent->start) == 0)
-        output->file_bytes = intent->start;
+    if (size <= 0 || memcmp(head, intent->head, (size_t)size) != 0) return;
+    if (ftruncate(output->fd, (off_t)intent->start) < 0) return;
+    output->file_bytes = intent->start;
+    set_modified(output, intent->modified_ns);
 }
 
 void pb_outputs_undo(pb_output *outputs, int count, pb_control *control) {
@@ -79,11 +98,22 @@ static bool overflows(const pb_output *output) {
            output->file_bytes + output->mark > 0;
 }
 
+static bool is_in_period(pb_period *period, int64_t time_ns) {
+    if (period->is_known && time_ns < period->end_ns) return true;
+    period->is_asking = true, period->waiting_ns = time_ns;
+    return false;
+}
+
 bool pb_outputs_add(pb_output *outputs, int count, const pb_record *record) {
     bool fits = true;
+    int64_t time_ns = record->head.time_ns < INT64_MAX ? record->head.time_ns : INT64_MAX - 1; /* Before some end. */
     for (pb_output *output = outputs; output < outputs + count; output++) {
         output->mark = output->pending.size;
         if (!wants(output, record)) continue;
+        if (output->period.is_set && !is_in_period(&output->period, time_ns)) {
+            fits = false;
+            continue;
+        }
         if (output->folder.size && record->head.kind == PB_KIND_POINT && !save_file(output, record)) continue;
         pb_line_format_put(&output->format, record, &output->pending);
         if (overflows(output)) fits = false, output->must_rotate = true;
@@ -94,6 +124,8 @@ bool pb_outputs_add(pb_output *outputs, int count, const pb_record *record) {
             output->pending.size = output->mark;
             output->pending.failed = false;
         }
+        if (output->period.is_set && output->pending.size > output->mark && time_ns > output->period.newest_ns)
+            output->period.newest_ns = time_ns;
         output->pending_records += output->pending.size > output->mark && record->head.kind != PB_KIND_NOTICE;
     }
     return fits;
@@ -107,6 +139,7 @@ static int append(pb_output *output, uint64_t commit) {
     if (output->is_moved && !status.st_nlink) return ENOENT; /* Deleted, and it could not be made again. */
     intent->inode = status.st_ino;
     intent->start = output->file_bytes = (uint64_t)status.st_size;
+    intent->modified_ns = status.st_size ? modified_ns(&status) : 0;
     intent->end = intent->start + batch.size;
     memcpy(intent->head, batch.data, batch.size < sizeof intent->head ? batch.size : sizeof intent->head);
     atomic_store(&intent->commit, commit);
@@ -116,6 +149,8 @@ static int append(pb_output *output, uint64_t commit) {
         output->file_bytes += batch.size;
     else if (ftruncate(output->fd, status.st_size) < 0) /* Leave no half line for the next batch to run into. */
         pb_write_all(output->fd, (pb_span){(const uint8_t *)"\n", 1});
+    bool is_newer = !error && output->period.newest_ns > intent->modified_ns;
+    set_modified(output, is_newer ? output->period.newest_ns : intent->modified_ns);
     return error;
 }
 
@@ -131,6 +166,7 @@ void pb_output_write(pb_output *output, uint64_t commit) {
     if (!output->error) output->error = output->point_error;
     output->point_error = 0;
     output->pending_records = 0;
+    output->period.newest_ns = 0;
     pb_buffer_clear(&output->pending);
 }
 

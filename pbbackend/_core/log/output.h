@@ -12,6 +12,18 @@ typedef struct {
     unsigned skipped_flags; /* A record with any of these does not pass. */
 } pb_filter;
 
+/* For a file that is rotated by time. Its modification time is kept at that of its newest record, so that any hub can
+ * tell its period. The drain knows no calendar: at a record that may be of another period, it stops and asks Python. */
+typedef struct {
+    bool is_set;
+    bool is_known;                       /* False for a new file, and once the clock has left its span. */
+    int64_t end_ns;                      /* Records before it need no question. */
+    int64_t clock_from_ns, clock_end_ns; /* While the clock is in this span. */
+    int64_t newest_ns;                   /* Of the pending records. */
+    bool is_asking;
+    int64_t waiting_ns; /* The time of the record that it asks about. */
+} pb_period;
+
 typedef struct {
     pb_filter filter;
     pb_line_format format;
@@ -26,6 +38,7 @@ typedef struct {
     uint64_t max_bytes; /* 0 for no limit. */
     uint64_t file_bytes;
     bool must_rotate;
+    pb_period period;
     pb_buffer path; /* Ends with a NUL. Empty if nobody would reopen the file. */
     dev_t device;
     ino_t inode;
@@ -46,7 +59,8 @@ bool pb_output_check_path(pb_output *output);
  * since. No such batch is looked at twice. */
 void pb_outputs_undo(pb_output *outputs, int count, pb_control *control);
 
-/* Adds a record to every output that wants it. False, with nothing added, if a file must be rotated first. */
+/* Adds a record to every output that wants it. False, with nothing added, if a file must be rotated first,
+ * or may have to be. */
 bool pb_outputs_add(pb_output *outputs, int count, const pb_record *record);
 
 /* Appends what is pending to the file, all of it or none, after noting the intent under the commit to come. */

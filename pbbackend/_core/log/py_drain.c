@@ -91,6 +91,18 @@ static PyObject *drain_set_file(drain_object *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *drain_set_period(drain_object *self, PyObject *args) {
+    int index;
+    long long end_ns, clock_from_ns, clock_end_ns;
+    if (!PyArg_ParseTuple(args, "iLLL", &index, &end_ns, &clock_from_ns, &clock_end_ns)) return NULL;
+    pb_output *output = output_at(self, index);
+    if (!output) return NULL;
+    pb_period *period = &output->period;
+    period->is_set = period->is_known = true;
+    period->end_ns = end_ns, period->clock_from_ns = clock_from_ns, period->clock_end_ns = clock_end_ns;
+    Py_RETURN_NONE;
+}
+
 static PyObject *drain_set_path(drain_object *self, PyObject *args) {
     int index;
     const char *path;
@@ -115,10 +127,11 @@ static PyObject *drain_status(drain_object *self, PyObject *index) {
     pb_output *output = output_at(self, PyLong_AsLong(index));
     if (!output) return NULL;
     pb_span refused = pb_contents(&output->refused);
-    PyObject *status = Py_BuildValue("iKNNy#", output->error, (unsigned long long)output->unwritten,
+    PyObject *waiting = output->period.is_asking ? PyLong_FromLongLong(output->period.waiting_ns) : Py_NewRef(Py_None);
+    PyObject *status = Py_BuildValue("iKNNNy#", output->error, (unsigned long long)output->unwritten,
                                      PyBool_FromLong(output->must_rotate), PyBool_FromLong(output->must_reopen),
-                                     refused.data, (Py_ssize_t)refused.size);
-    output->must_reopen = false;
+                                     waiting, refused.data, (Py_ssize_t)refused.size);
+    output->must_reopen = output->period.is_asking = false;
     pb_buffer_clear(&output->refused);
     return status;
 }
@@ -261,6 +274,7 @@ PyTypeObject pb_drain_type = {
         (PyMethodDef[]){
             PB_METHOD("add_output", drain_add_output, METH_VARARGS, NULL),
             PB_METHOD("set_file", drain_set_file, METH_VARARGS, NULL),
+            PB_METHOD("set_period", drain_set_period, METH_VARARGS, NULL),
             PB_METHOD("set_folder", drain_set_folder, METH_VARARGS, NULL),
             PB_METHOD("status", drain_status, METH_O, NULL),
             PB_METHOD("take", drain_take, METH_O, NULL),
