@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
+# Only Python 3.12 has wheels of every peer of the log's benchmark.
+BENCH_PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import ensurepip, sys; print(sys.executable)' 2>/dev/null || echo $(PYTHON))
 BIN := $(VENV)/bin
 CORE := pbbackend/_core
 C_FILES := $(wildcard $(CORE)/*.c $(CORE)/*/*.[ch])
@@ -43,8 +45,8 @@ lint: $(VENV)/.dev install
 soak: $(VENV)/.dev install
 	$(BIN)/python benchmarks/soak.py
 
-bench: $(VENV)/.dev install
-	$(BIN)/python benchmarks/log_throughput.py
+bench: .venv-bench/.built
+	.venv-bench/bin/python benchmarks/log_throughput.py
 
 bench-calls: $(VENV)/.dev install
 	$(BIN)/python benchmarks/ipc_round_trip.py
@@ -80,6 +82,20 @@ endif
 $(VENV)/.dev: $(VENV)/.torch pyproject.toml
 	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable '.[dev,bench,mlflow,ray,report,serve,tensorboard,wandb]'
 	touch $@ $(VENV)/.built
+
+# The log needs no torch. A peer that cannot be installed is left out, and the benchmark says so.
+.venv-bench/.installed: pyproject.toml benchmarks/requirements-log.txt
+	$(BENCH_PYTHON) -m venv --clear .venv-bench
+	.venv-bench/bin/python benchmarks/logbench/requirements.py > .venv-bench/requirements.txt
+	.venv-bench/bin/pip install --quiet --requirement .venv-bench/requirements.txt
+	grep -v '^#' benchmarks/requirements-log.txt | while read -r peer; do \
+		.venv-bench/bin/pip install --quiet --only-binary :all: "$$peer" || true; \
+	done
+	touch $@
+
+.venv-bench/.built: .venv-bench/.installed setup.py $(CORE)/ipc $(CORE)/log $(C_FILES)
+	.venv-bench/bin/pip install --quiet --no-deps --editable .
+	touch $@
 
 .venv-peers/.installed: constraints.txt benchmarks/requirements-peers.txt
 	$(PYTHON) -m venv .venv-peers

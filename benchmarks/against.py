@@ -46,8 +46,9 @@ class Benchmarks:
         return json.loads(path.read_text())
 
     def log(self, python: Path) -> Costs:
-        flags = "--sections=throughput,calls --contenders=pb-text,pb-json,pb-handler --messages=args --writers=1,4"
-        saved = self._figures(python, "log_throughput.py", *flags.split(), "--repeats=1", *self._seconds)
+        flags = "--sections=throughput,calls --messages=args --writers=1,4 --repeats=1"
+        contenders = "--contenders=pb-install,pb-format,pb-text,pb-json,pb-handler"
+        saved = self._figures(python, "log_throughput.py", *flags.split(), contenders, *self._seconds)
         return {
             f"{rate['contender']}, {rate['writers']} writing, ns a line": 1e9 / rate["lines_per_s"]
             for rate in saved["throughput"]
@@ -88,6 +89,10 @@ class Benchmarks:
         return [f"--seconds={self._options.seconds}"]
 
 
+def _summary(values: list[float]) -> str:
+    return f"{statistics.median(values):,.1f} ({min(values):,.1f} to {max(values):,.1f})" if values else "absent"
+
+
 def _compare(name: str, run: Callable[[Path], Costs], other: Path, repeats: int) -> dict[str, dict[str, list[float]]]:
     """Prints a table, and returns every value by row and environment."""
     pythons = [("other", other), ("this", Path(sys.executable))]
@@ -100,8 +105,8 @@ def _compare(name: str, run: Callable[[Path], Costs], other: Path, repeats: int)
                 values.setdefault(row, {"other": [], "this": []})[side].append(value)
     rows = []
     for row, sides in values.items():
-        cells = [f"{statistics.median(each):,.1f} ({min(each):,.1f} to {max(each):,.1f})" for each in sides.values()]
-        rows.append([row, *cells, f"{statistics.median(sides['this']) / statistics.median(sides['other']):.2f}"])
+        medians = [statistics.median(each) for each in sides.values() if each]  # A version may lack a row.
+        rows.append([row, *map(_summary, sides.values()), f"{medians[1] / medians[0]:.2f}" if medians[1:] else ""])
     title = f"{name}: the median and range of {repeats} turns; less is better"
     print_table(title, ["", "other", "this", "this over other"], rows)
     return values

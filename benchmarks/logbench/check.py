@@ -1,5 +1,6 @@
 """Checks every byte of a trial's output, as arrays, so that ten million lines take about a second."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,94 +10,142 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from common import BenchmarkError
-from logbench.contender import ANY_TIME, Contender
-from logbench.messages import FIRST_STEP, LOSSES, Message, worker_name
+from logbench.contender import Contender
+from logbench.messages import CYCLES, FIRST_STEP, PERIOD, Message, worker_name
+
+Bytes = NDArray[np.uint8]
+Indices = NDArray[np.intp]
 
 _CHUNK_BYTES = 1 << 20
+_STEP_DIGITS = len(str(FIRST_STEP))
 _FOUR_DIGITS = np.array([b"%04d" % number for number in range(10_000)]).view(np.uint32)
-_LOSS_ENDS = np.array([(b"%.4f" % loss)[-4:] for loss in LOSSES]).view(np.uint32)
-_LOSS_UNITS = np.array([(b"%.4f" % loss)[0] for loss in LOSSES], np.uint8)
+# Two values of each variable that differ only in their first character, which shows where in a line the variable is.
+_PROBES = {"step": (10000000, 20000000), "loss": (1.0, 2.0), "user": ("aaaaaa", "baaaaa"), "seconds": (1.001, 2.001)}
+
+
+@functools.cache
+def _words(name: str) -> dict[int, NDArray[np.uint32]]:
+    """The first and the last four bytes of each value of a variable, by their offset. No value has more than eight."""
+    texts = [(f"{value:.4f}" if name == "loss" else str(value)).encode() for value in CYCLES[name]]
+    return {at: np.array([text[at : at + 4] for text in texts]).view(np.uint32) for at in (0, len(texts[0]) - 4)}
 
 
 class _Writer:
-    """What one writer's lines must be, and how many have been seen."""
+    """What one writer's lines must be."""
 
     def __init__(self, contender: type[Contender], message: Message, number: int, pid: int) -> None:
+        def line(worker: str, changed: str = "") -> Bytes:
+            values = tuple(_PROBES[name][name == changed] for name in message.variables)
+            return np.frombuffer(contender.expected_line(worker, pid, *message.content(values)).encode(), np.uint8)
+
         self.name = worker_name(number)
-        self.seen = 0
-        text = message.text(0, 0).replace("step 0", "step 00000000")
-        line = contender.expected_line(message, self.name, pid, text).encode()
-        self.name_from_end = len(line) - line.rindex(self.name.encode())
-        self._step_at = line.rindex(text.encode()) + len("step ") if message.is_numbered else None
-        # A byte may be from `_lowest` to `_lowest + _span`: any digit where time, step and loss go, else exact.
-        self._lowest = np.frombuffer(line, np.uint8)
-        self._span = np.zeros(len(line), np.uint8)
-        for part in (ANY_TIME, text):
-            for zero in re.finditer("0", part):
-                self._span[line.rindex(part.encode()) + zero.start()] = 9
+        # A byte may be from `_lowest` to `_lowest + _span`: a digit in the time, any in a variable, and else exact.
+        self._lowest = line(self.name).copy()
+        self._span = np.zeros(len(self._lowest), np.uint8)
+        self.name_from_end = len(self._lowest) - int((self._lowest != line("?" * len(self.name))).argmax())
+        self._places = {name: np.flatnonzero(self._lowest != line(self.name, name)) for name in message.variables}
+        time_at = self._lowest.tobytes().index(contender.any_time.encode())
+        for zero in re.finditer("0", contender.any_time):
+            self._span[time_at + zero.start()] = 9
+        for name, places in self._places.items():
+            for at in places:
+                self._span[at : at + (_STEP_DIGITS if name == "step" else max(_words(name)) + 4)] = 255
 
-    def take(self, data: NDArray[np.uint8], starts: NDArray[np.intp], ends: NDArray[np.intp]) -> None:
-        """Takes this writer's next lines."""
-        wrong = ends - starts != len(self._lowest)
-        if not wrong.any():
-            rows = sliding_window_view(data, len(self._lowest))[starts]
-            wrong = self._out_of_sequence(rows)
-            rows -= self._lowest
-            if (out_of_range := rows > self._span).any():
-                wrong |= out_of_range.any(axis=1)
-        if wrong.any():
-            at = int(wrong.argmax())
-            found = _shown(data[starts[at] : ends[at]])
-            raise BenchmarkError(f"expected step {FIRST_STEP + self.seen + at} of {self.name}, but found {found}")
-        self.seen += len(starts)
+    def has_wrong_length(self, starts: Indices, ends: Indices) -> NDArray[np.bool_]:
+        return np.not_equal(ends - starts, len(self._lowest))
 
-    def _out_of_sequence(self, rows: NDArray[np.uint8]) -> NDArray[np.bool_]:
-        wrong = np.zeros(len(rows), np.bool_)
-        if self._step_at is None:
-            return wrong
-        steps = np.arange(FIRST_STEP + self.seen, FIRST_STEP + self.seen + len(rows))
+    def rows(self, data: Bytes, starts: Indices) -> Bytes:
+        """A copy of those lines, which have the right length."""
+        return sliding_window_view(data, len(self._lowest))[starts]
+
+    def claimed_steps(self, rows: Bytes) -> Indices:
+        """What each line says that its step is. With anything but digits there, the line will not match it."""
+        steps = np.zeros(len(rows), np.intp)
+        for at in self._places["step"][:1]:
+            for column in range(at, at + _STEP_DIGITS):
+                steps = steps * 10 + np.minimum(rows[:, column] - ord("0"), 9)
+        return steps
+
+    def is_wrong(self, rows: Bytes, steps: Indices) -> NDArray[np.bool_]:
+        """Whether each row differs from the line of its step. Overwrites the rows."""
         high = steps // 10_000
-        low = steps - high * 10_000
-        losses = steps - steps // len(LOSSES) * len(LOSSES)  # numpy divides far quicker than it takes a remainder.
-        loss_at = self._step_at + len("00000000 loss ")
-        for at, expected in (
-            (self._step_at, _FOUR_DIGITS[high]),
-            (self._step_at + 4, _FOUR_DIGITS[low]),
-            (loss_at, _LOSS_UNITS[losses]),
-            (loss_at + 2, _LOSS_ENDS[losses]),
-        ):
-            wrong |= rows[:, at : at + expected.itemsize].view(expected.dtype)[:, 0] != expected
+        turns = steps - steps // PERIOD * PERIOD  # numpy divides far quicker than it takes a remainder.
+        wrong = np.zeros(len(rows), np.bool_)
+        for name, places in self._places.items():
+            if name == "step":
+                words = {0: _FOUR_DIGITS[high], 4: _FOUR_DIGITS[steps - high * 10_000]}
+            else:
+                words = {offset: table[turns] for offset, table in _words(name).items()}
+            for at in places:
+                for offset, expected in words.items():
+                    wrong |= rows[:, at + offset : at + offset + 4].view(np.uint32)[:, 0] != expected
+        rows -= self._lowest
+        if (out_of_range := rows > self._span).any():
+            wrong |= out_of_range.any(axis=1)
         return wrong
 
 
-def _shown(line: NDArray[np.uint8]) -> str:
+class Output:
+    """The files of a trial in which the writers with these `pids` each logged `records`."""
+
+    def __init__(
+        self, files: Sequence[Path], contender: type[Contender], message: Message, pids: Sequence[int], records: int
+    ) -> None:
+        self._files, self._contender, self._message, self._records = files, contender, message, records
+        self._writers = [_Writer(contender, message, number, pid) for number, pid in enumerate(pids)]
+
+    def _lines(self) -> Iterator[tuple[_Writer | None, Bytes, Indices, Indices]]:
+        """Runs of lines, as their starts and ends in some data, with the writer that they name."""
+        for path in self._files:
+            with path.open("rb") as file:
+                while chunk := file.read(_CHUNK_BYTES) + file.readline():
+                    data = np.frombuffer(self._contender.normalise(chunk, path), np.uint8)
+                    ends = np.flatnonzero(data == ord("\n")) + 1
+                    if not chunk.endswith(b"\n"):
+                        ends = np.append(ends, len(data))
+                    starts = np.concatenate(([0], ends[:-1]))
+                    numbers = np.zeros(len(ends), np.int16)
+                    name_at = ends - self._writers[0].name_from_end
+                    for digit in range(1, len(self._writers[0].name)):
+                        numbers = numbers * 10 + data.take(name_at + digit, mode="clip") - ord("0")
+                    writers: list[_Writer | None] = [*self._writers, None]
+                    numbers[(numbers < 0) | (numbers > len(self._writers))] = len(self._writers)
+                    for number in np.flatnonzero(np.bincount(numbers)):
+                        own = numbers == number
+                        yield writers[number], data, starts[own], ends[own]
+
+    def check(self) -> None:
+        """Raises BenchmarkError unless the files hold exactly each writer's lines, whole and in order."""
+        seen = dict.fromkeys(self._writers, 0)
+        for writer, data, starts, ends in self._lines():
+            if writer is None:
+                raise BenchmarkError(f"no writer wrote {_shown(data[starts[0] : ends[0]])}")
+            steps = np.arange(len(starts)) + (FIRST_STEP + seen[writer])
+            if not (wrong := writer.has_wrong_length(starts, ends)).any():
+                wrong = writer.is_wrong(writer.rows(data, starts), steps)
+            if wrong.any():
+                at = int(wrong.argmax())
+                found = _shown(data[starts[at] : ends[at]])
+                raise BenchmarkError(f"expected step {steps[at]} of {writer.name}, but found {found}")
+            seen[writer] += len(starts)
+        for writer, lines in seen.items():
+            if lines != self._records:
+                raise BenchmarkError(f"{writer.name} logged {self._records:,} records, but the file has {lines:,}")
+
+    def count_damaged(self) -> int:
+        """How many records have no whole line: they are torn, missing or wrong."""
+        found = {writer: np.zeros(self._records, np.bool_) for writer in self._writers}
+        for writer, data, starts, ends in self._lines():
+            if writer is None or not len(starts := starts[~writer.has_wrong_length(starts, ends)]):
+                continue
+            rows = writer.rows(data, starts)
+            steps = writer.claimed_steps(rows)
+            numbers = steps[~writer.is_wrong(rows, steps)] - FIRST_STEP
+            if not self._message.is_numbered:
+                numbers = np.arange(len(numbers)) + np.count_nonzero(found[writer])
+            found[writer][numbers[(numbers >= 0) & (numbers < self._records)]] = True
+        return sum(self._records - int(np.count_nonzero(each)) for each in found.values())
+
+
+def _shown(line: Bytes) -> str:
     return repr(line[:300].tobytes())
-
-
-def _whole_lines(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES) + file.readline():
-            if not chunk.endswith(b"\n"):
-                raise BenchmarkError(f"the file ends in half a line: {chunk[-100:]!r}")
-            yield chunk
-
-
-def check(path: Path, contender: type[Contender], message: Message, pids: Sequence[int], records: int) -> None:
-    """Raises BenchmarkError unless the file holds exactly `records` lines of each writer, whole and in order."""
-    writers = [_Writer(contender, message, number, pid) for number, pid in enumerate(pids)]
-    for chunk in _whole_lines(path):
-        data = np.frombuffer(contender.normalise(message, chunk), np.uint8)
-        ends = np.flatnonzero(data == ord("\n")) + 1
-        starts = np.concatenate(([0], ends[:-1]))
-        numbers = np.zeros(len(ends), np.int16)
-        for digit in range(1, len(writers[0].name)):
-            numbers = numbers * 10 + data.take(ends - writers[0].name_from_end + digit, mode="clip") - ord("0")
-        if (unknown := (numbers < 0) | (numbers >= len(writers))).any():
-            at = int(unknown.argmax())
-            raise BenchmarkError(f"no writer wrote {_shown(data[starts[at] : ends[at]])}")
-        for number in np.flatnonzero(np.bincount(numbers)):
-            own = numbers == number
-            writers[number].take(data, starts[own], ends[own])
-    for writer in writers:
-        if writer.seen != records:
-            raise BenchmarkError(f"{writer.name} logged {records:,} records, but the file has {writer.seen:,}")

@@ -1,6 +1,8 @@
 """How long a single record takes from the log call into the file."""
 
 import ctypes
+import functools
+import math
 import os
 import random
 import select
@@ -8,14 +10,14 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from common import BenchmarkError, percentile
 from common.tables import print_table
 from logbench.contender import TIMEOUT_S
-from logbench.messages import ARGS
-from logbench.plan import Delay, Plan, Results
-from logbench.trial import Writer, trial
+from logbench.native_peers import Buffered
+from logbench.plan import Delay, Plan, Results, damage_note
+from logbench.trial import Writer, WriterGroup, trial
 
 T = TypeVar("T")
 
@@ -28,13 +30,13 @@ def _watch_for_writes(path: Path) -> int:
     libc = ctypes.CDLL(None, use_errno=True)
     fd: int = libc.inotify_init1(os.O_CLOEXEC)
     if fd < 0 or libc.inotify_add_watch(fd, os.fsencode(path), _IN_MODIFY) < 0:
-        raise BenchmarkError(f"cannot wrap {path}: {os.strerror(ctypes.get_errno())}")
+        raise BenchmarkError(f"cannot watch {path}: {os.strerror(ctypes.get_errno())}")
     return fd
 
 
 def _time_single_records(writer: Writer) -> Callable[[], list[float]]:
     delays_ms: list[float] = []
-    path = writer.contender.path
+    [path] = writer.contender.files()
 
     def one_at_a_time(items: Iterable[T]) -> Iterator[T]:
         pauses = random.Random(0)
@@ -60,13 +62,16 @@ def _time_single_records(writer: Writer) -> Callable[[], list[float]]:
 
 
 def run(plan: Plan, results: Results) -> None:
+    def measure(group: WriterGroup, records: int) -> Any:
+        return group.burst(records, _time_single_records).results[0]
+
     rows = []
-    for kind in plan.contenders:
-        delays_ms = trial(
-            plan.folder, kind, ARGS, 1, lambda group: group.burst(plan.trickle_records, _time_single_records).results[0]
-        )
-        figures = statistics.median(delays_ms), percentile(delays_ms, 99), max(delays_ms)
-        results.delay.append(Delay(kind.key, *figures))
-        rows.append([kind.label, *(f"{figure:.3f}" for figure in figures)])
-    title = f"From the call into the file in ms, over {plan.trickle_records} single records"
-    print_table(title, ["", "median", "p99", "longest"], rows)
+    for kind in plan.able(plan.messages[0]):
+        # Each may wait a tenth of a second for a timer.
+        records = math.ceil(plan.trickle_records / (10 if issubclass(kind, Buffered) else 1))
+        outcome = trial(plan.folder, kind, plan.messages[0], 1, functools.partial(measure, records=records))
+        figures = statistics.median(outcome.result), percentile(outcome.result, 99), max(outcome.result)
+        share = outcome.damaged / outcome.records
+        results.delay.append(Delay(kind.key, *figures, share))
+        rows.append([kind.label + damage_note(share), str(records), *(f"{figure:.3f}" for figure in figures)])
+    print_table("A single record, from the call into the file in ms", ["", "records", "median", "p99", "longest"], rows)

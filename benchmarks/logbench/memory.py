@@ -29,7 +29,7 @@ def run(plan: Plan, results: Results) -> None:
 
     rows = []
     for message in MESSAGES["args"], MESSAGES["fstring"]:
-        pss_bytes = trial(plan.folder, Text, message, _WRITERS, measure)
+        pss_bytes = trial(plan.folder, Text, message, _WRITERS, measure).result
         results.memory.append(Memory(message.key, marks, pss_bytes))
         rows.append([message.label, *(f"{each / (1 << 20):.2f}" for each in pss_bytes)])
     title = f"Memory of the hub and {_WRITERS} writers, PSS in MiB"

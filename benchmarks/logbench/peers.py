@@ -20,9 +20,9 @@ from typing import Any
 import msgpack
 
 from common import BenchmarkError
-from logbench.contender import ANY_TIME, TIMEOUT_S, Contender, Wrap, place, time_text
-from logbench.messages import LOGGER_NAME, Message, Values
-from logbench.ours import stdlib_logger
+from logbench.contender import TIMEOUT_S, Contender, Wrap, pairs_text, percent_format, time_text
+from logbench.messages import LOGGER_NAME, PLACE, Message, Values
+from logbench.ours import Formatted, stdlib_logger, usual_format, with_bound_fields
 
 
 class _WrittenCount:
@@ -51,14 +51,10 @@ class _Formatter(logging.Formatter):
         return time_text(record.created)
 
 
-def _format(time_field: str, worker: str, message: Message) -> str:
-    return f"%({time_field})s %(levelname)s {worker} %(filename)s:%(lineno)d {message.fields_text}%(message)s"
-
-
 def _lean_stdlib_logger(handler: logging.Handler, worker: str, message: Message) -> logging.Logger:
     for switch in ("logThreads", "logProcesses", "logMultiprocessing", "logAsyncioTasks"):
         setattr(logging, switch, False)
-    handler.setFormatter(_Formatter(_format("asctime", worker, message)))
+    handler.setFormatter(_Formatter(percent_format(f"%(asctime)s %(levelname)s {worker}", message)))
     return stdlib_logger(handler)
 
 
@@ -101,15 +97,31 @@ class Append(Contender):
         return _lean_stdlib_logger(logging.FileHandler(self.path), worker, self.message)
 
 
+class BasicConfig(Contender):
+    """The program of `ours.BasicConfig`, without pbbackend. It is not tuned."""
+
+    key = "basic"
+    label = "stdlib, basicConfig's file"
+    any_time = Formatted.any_time
+
+    def __init__(self, path: Path, message: Message) -> None:
+        super().__init__(path, message)
+        logging.basicConfig(filename=path, format=usual_format(message), level=logging.INFO, encoding="utf-8")
+
+    def connect(self, worker: str) -> Any:
+        return with_bound_fields(logging.getLogger(LOGGER_NAME), self.message)
+
+
 class Picologging(Contender):
     key = module = "picologging"
     label = "picologging, appending"
+    takes_extra = False  # It accepts the keyword, and drops the fields.
 
     def connect(self, worker: str) -> Any:
         import picologging
 
         handler = picologging.FileHandler(str(self.path))
-        handler.setFormatter(picologging.Formatter(_format("created", worker, self.message)))
+        handler.setFormatter(picologging.Formatter(percent_format(f"%(created)s %(levelname)s {worker}", self.message)))
         log = picologging.getLogger(LOGGER_NAME)
         log.setLevel(picologging.INFO)
         log.addHandler(handler)
@@ -117,27 +129,28 @@ class Picologging(Contender):
         return log
 
     @classmethod
-    def normalise(cls, message: Message, lines: bytes) -> bytes:
+    def normalise(cls, lines: bytes, file: Path) -> bytes:
         """Its `asctime` has no working fraction of a second, and it names the frame above the log call."""
         head = re.compile(rb"^\d{10}\.\d+ (INFO \w+) \w+\.py:\d+ ", re.MULTILINE)
-        time_part, place_part = f"{ANY_TIME} ".encode(), f" {place(message)} ".encode()
+        time_part, place_part = f"{cls.any_time} ".encode(), f" {PLACE} ".encode()
         return head.sub(lambda found: time_part + found[1] + place_part, lines)
 
 
 class Loguru(Contender):
     key = module = "loguru"
     label = "loguru, enqueue=True"
-    uses_braces = True
+    style = "braces"
 
     def __init__(self, path: Path, message: Message) -> None:
         from loguru import logger
 
         super().__init__(path, message)
         head = "{time:%Y-%m-%dT%H:%M:%S.%fZ!UTC} {level.name} {process.name} {file.name}:{line}"
+        fields = pairs_text(message.bound | {key: f"{{extra[{key}]}}" for key in message.extra})
         logger.remove()
         logger.add(
             path,
-            format=f"{head} {message.fields_text}{{message}}",
+            format=f"{head} {fields}{{message}}",
             level="INFO",
             enqueue=True,
             context="fork",
@@ -174,6 +187,7 @@ class Zmq(Contender):
 
     key = module = "zmq"
     label = "pyzmq with msgpack"
+    takes_extra = False
 
     def __init__(self, path: Path, message: Message) -> None:
         super().__init__(path, message)
@@ -216,7 +230,7 @@ class Zmq(Contender):
         socket.setsockopt(zmq.RECONNECT_IVL, 5)
         socket.connect(self._address)
         # The compiled method, without the Python wrapper that zmq.Socket puts around it.
-        return _Pusher(Socket.send.__get__(socket), worker, self.message.fields_text)
+        return _Pusher(Socket.send.__get__(socket), worker, pairs_text(self.message.bound))
 
 
 class BareWrite(Contender):
@@ -227,12 +241,12 @@ class BareWrite(Contender):
     role = "baseline"
 
     def connect(self, worker: str) -> Any:
-        head = f"{time_text(time.time())} INFO {worker} {place(self.message)} {self.message.fields_text}"
+        head = f"{time_text(time.time())} INFO {worker} {PLACE} "
         return os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), head
 
     def prepare(self, log: Any, values: Values, wrap: Wrap = iter) -> Callable[[], None]:
         fd, head = log
-        lines = [f"{head}{self.message.text(step, loss)}\n".encode() for step, loss in values]
+        lines = [f"{head}{pairs_text(fields)}{text}\n".encode() for text, fields in map(self.message.content, values)]
 
         def write_all() -> None:
             for line in wrap(lines):

@@ -3,20 +3,30 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from logbench import ours, peers
+from logbench import native_peers, ours, peers
 from logbench.contender import Contender
 from logbench.messages import Message
+
+TARGET_WRITERS = 4
 
 CONTENDERS: dict[str, type[Contender]] = {
     kind.key: kind
     for kind in (
+        ours.Installed,
+        ours.Formatted,
+        ours.Redacted,
+        ours.BasicConfig,
         ours.Text,
         ours.Json,
         ours.ThroughHandler,
         peers.Queue,
         peers.Loguru,
+        peers.BasicConfig,
         peers.Append,
         peers.Picologging,
+        native_peers.Logxide,
+        native_peers.Spdlog,
+        native_peers.Bqlog,
         peers.Zmq,
         peers.BareWrite,
     )
@@ -27,12 +37,16 @@ CONTENDERS: dict[str, type[Contender]] = {
 class Plan:
     folder: Path
     contenders: list[type[Contender]]
-    messages: list[Message]
-    writers: list[int]
+    messages: list[Message]  # The first is the main one.
+    writers: list[int]  # For the main message.
+    other_writers: list[int]  # For the others.
     seconds: float
     repeats: int
     trickle_records: int
     memory_records: int
+
+    def able(self, message: Message) -> list[type[Contender]]:
+        return [kind for kind in self.contenders if not kind.why_not(message)]
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,7 @@ class Rate:
     writers: int
     lines_per_s: float  # The median of the trials.
     trials: list[float]
+    damaged_share: float = 0  # Of the trials' records, those that were torn, missing or wrong.
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,7 @@ class Cost:
     median_ns: float
     p99_ns: float
     timer_ns: float  # What the timer and the loop add to both.
+    damaged_share: float
 
 
 @dataclass(frozen=True)
@@ -59,6 +75,7 @@ class Delay:
     median_ms: float
     p99_ms: float
     max_ms: float
+    damaged_share: float
 
 
 @dataclass(frozen=True)
@@ -66,6 +83,11 @@ class Memory:
     message: str
     records: tuple[int, int]
     pss_bytes: tuple[int, int]
+
+
+def damage_note(share: float) -> str:
+    """What follows a figure in a table."""
+    return f" ({share * 100:.3g}% damaged)" if share else ""
 
 
 @dataclass
@@ -76,6 +98,9 @@ class Results:
     delay: list[Delay] = field(default_factory=list)
     memory: list[Memory] = field(default_factory=list)
 
-    def rate(self, contender: str, writers: int, message: str = "args") -> float | None:
+    def cell(self, contender: str, writers: int, message: str) -> Rate | None:
         wanted = contender, writers, message
-        return next((r.lines_per_s for r in self.throughput if (r.contender, r.writers, r.message) == wanted), None)
+        return next((each for each in self.throughput if (each.contender, each.writers, each.message) == wanted), None)
+
+    def rate(self, contender: str, writers: int = TARGET_WRITERS, message: str = "args") -> float | None:
+        return found.lines_per_s if (found := self.cell(contender, writers, message)) else None

@@ -6,17 +6,18 @@ import importlib
 import multiprocessing
 import os
 import signal
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from common import BenchmarkError, in_child, show_progress
 from logbench import messages
-from logbench.check import check
+from logbench.check import Output
 from logbench.contender import TIMEOUT_S, Contender
 from logbench.messages import Message
 
@@ -37,7 +38,7 @@ class Writer:
 
     @property
     def values(self) -> messages.Values:
-        return messages.values(self.done, self.count)
+        return self.contender.message.values(self.done, self.count)
 
 
 Job = Callable[[Writer], Callable[[], Any]]  # Prepares, untimed. The call that it returns is timed.
@@ -51,6 +52,17 @@ def log_without_pause(writer: Writer) -> Callable[[], None]:
 class Burst:
     seconds: float  # From the barrier until the last line was in the file.
     results: list[Any]  # Of the job, for each writer.
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[T]):
+    result: T
+    records: int
+    damaged: int  # Records with no whole line. Only a peer may have any.
+
+
+def _size(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
 
 
 class WriterGroup:
@@ -87,7 +99,9 @@ class WriterGroup:
                 run = job(Writer(self._contender, log, done, count))
                 host.send(None)
                 os.read(self._barrier, 1)
-                host.send(run())
+                result = run()
+                self._contender.flush()
+                host.send(result)
 
     def _gather(self) -> list[Any]:
         answers = []
@@ -111,7 +125,7 @@ class WriterGroup:
             raise BenchmarkError("a writer died") from None
         self._contender.wait_until_written(self.records * len(self.processes))
         seconds = time.perf_counter() - started
-        self.written_bytes = self._contender.path.stat().st_size
+        self.written_bytes = _size(self._contender.files())
         return Burst(seconds, results)
 
     def calibrate(self, seconds: float) -> int:
@@ -119,7 +133,7 @@ class WriterGroup:
         count = _WARM_UP_RECORDS
         while (took := self.burst(count).seconds) < seconds / 6:
             count = int(count * min(max(seconds / 5 / took, 1.5), 30))
-        most = min(_MAX_BURST_BYTES * self.records // self.written_bytes, messages.MAX_RECORDS - self.records)
+        most = min(_MAX_BURST_BYTES * self.records // max(self.written_bytes, 1), messages.MAX_RECORDS - self.records)
         return max(min(int(count * seconds / took), most), _WARM_UP_RECORDS)
 
     def stop(self) -> None:
@@ -129,16 +143,27 @@ class WriterGroup:
             process.join()
 
 
+def _count_damaged(output: Output, kind: type[Contender]) -> int:
+    """A peer that tears or loses lines keeps its figure, which then says so. Any other fault fails the trial."""
+    try:
+        output.check()
+    except BenchmarkError:
+        if kind.role == "peer" and (damaged := output.count_damaged()):
+            return damaged
+        raise
+    return 0
+
+
 def trial(
     folder: Path, kind: type[Contender], message: Message, writers: int, measure: Callable[[WriterGroup], T]
-) -> T:
-    """Calls `measure` in a fresh host whose writers are warm. Its result is returned only if the output is right."""
-    path = folder / "trial.log"
+) -> Outcome[T]:
+    """Calls `measure` in a fresh host whose writers are warm. Its result is returned once the output is checked."""
     title = f"{kind.label}; {message.label}; {writers} writing"
     show_progress(title)
-    importlib.import_module(kind.module)  # Once, and not in every host or writer.
+    if kind.is_safe_to_import:
+        importlib.import_module(kind.module)  # Once, and not in every host or writer.
 
-    def host() -> tuple[T, list[int], int, int]:
+    def host(path: Path) -> tuple[T, list[int], int, int]:
         with contextlib.closing(kind(path, message)) as contender:
             group = WriterGroup(contender, writers)
             try:
@@ -148,13 +173,13 @@ def trial(
                 group.stop()
 
     try:
-        result, pids, records, written_bytes = in_child(host)
-        if path.stat().st_size != written_bytes:
-            raise BenchmarkError("the file grew after the clock had stopped")
-        check(path, kind, message, pids, records)
+        with tempfile.TemporaryDirectory(dir=folder) as own_folder:
+            result, pids, records, written_bytes = in_child(lambda: host(Path(own_folder, "trial.log")))
+            files = sorted(Path(own_folder).iterdir())
+            if _size(files) != written_bytes:
+                raise BenchmarkError("the file grew after the clock had stopped")
+            return Outcome(result, records * writers, _count_damaged(Output(files, kind, message, pids, records), kind))
     except BenchmarkError as error:
         raise BenchmarkError(f"{title}: {error}") from None
     finally:
-        path.unlink(missing_ok=True)
         show_progress()
-    return result

@@ -1,8 +1,10 @@
+import functools
+
 import pytest
 
 from common import BenchmarkError
 from logbench import messages
-from logbench.check import check
+from logbench.check import Output
 from logbench.messages import ARGS, MESSAGES
 from logbench.ours import Json, Text
 
@@ -10,22 +12,32 @@ PIDS = [99, 100]  # Of different widths, as a JSON line shows them.
 RECORDS = 12_000  # More than the checker reads at once.
 
 
-def lines_of(contender=Text, message=ARGS, records=RECORDS):
+@functools.cache
+def usual_lines():
+    return lines_of(Text, ARGS, RECORDS)
+
+
+def lines_of(contender, message, records):
     return [
-        contender.expected_line(message, messages.worker_name(number), pid, message.text(step, loss))
-        for step, loss in messages.values(0, records)
+        contender.expected_line(messages.worker_name(number), pid, *message.content(values))
+        for values in message.values(0, records)
         for number, pid in enumerate(PIDS)
     ]
 
 
 @pytest.fixture
-def verify(tmp_path):
-    def verify(lines, contender=Text, message=ARGS, records=RECORDS):
+def output(tmp_path):
+    def output(lines, contender=Text, message=ARGS, records=RECORDS):
         path = tmp_path / "trial.log"
         path.write_text("".join(lines))
-        check(path, contender, message, PIDS, records)
+        return Output([path], contender, message, PIDS, records)
 
-    return verify
+    return output
+
+
+@pytest.fixture
+def verify(output):
+    return lambda *arguments: output(*arguments).check()
 
 
 @pytest.mark.parametrize("contender", [Text, Json])
@@ -35,7 +47,7 @@ def test_right_output_passes(verify, contender, message):
 
 
 def test_writers_may_interleave_in_any_way(verify):
-    lines = lines_of()
+    lines = usual_lines()
     verify(lines[1::2] + lines[::2])
 
 
@@ -51,26 +63,33 @@ DAMAGE = {
 
 @pytest.mark.parametrize("at", [2, 15_001, 2 * RECORDS - 1])
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_one_bad_line_is_rejected(verify, damage, at):
+def test_one_bad_line_is_rejected_and_counted(output, damage, at):
+    damaged = output(DAMAGE[damage](usual_lines(), at))
     with pytest.raises(BenchmarkError):
-        verify(DAMAGE[damage](lines_of(), at))
+        damaged.check()
+    has_next = at < 2 * RECORDS - 1  # Which a torn line runs into.
+    assert damaged.count_damaged() == {"lost": 1, "split": 1, "torn": 1 + has_next}.get(damage, 0)
 
 
 @pytest.mark.parametrize("contender", [Text, Json])
-def test_any_wrong_byte_is_rejected(verify, contender):
-    message = MESSAGES["bound"]
+@pytest.mark.parametrize("message", [MESSAGES["bound"], MESSAGES["extra"]], ids=["bound", "extra"])
+def test_any_wrong_byte_is_rejected_and_counted(output, contender, message):
     *others, last = lines_of(contender, message, 3)
     time = range(last.index("0000-"), last.index("Z"))
     for at, character in enumerate(last):
         wrong = "x" if at in time else chr(ord(character) ^ 1)
+        damaged = output([*others, last[:at] + wrong + last[at + 1 :]], contender, message, 3)
         with pytest.raises(BenchmarkError):
-            verify([*others, last[:at] + wrong + last[at + 1 :]], contender, message, 3)
+            damaged.check()
+        assert damaged.count_damaged() == 1
 
 
-def test_a_lost_constant_line_is_found_by_counting(verify):
+def test_a_lost_constant_line_is_found_by_counting(output):
     message = MESSAGES["constant"]
+    damaged = output(lines_of(Text, message, 5)[1:], Text, message, 5)
     with pytest.raises(BenchmarkError, match="w000 logged 5 records, but the file has 4"):
-        verify(lines_of(Text, message, 5)[1:], Text, message, 5)
+        damaged.check()
+    assert damaged.count_damaged() == 1
 
 
 def test_an_empty_file_is_rejected(verify):

@@ -1,17 +1,21 @@
 import json
+import logging
+import re
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import log_throughput
 import pytest
 
-from logbench import targets
+from logbench import own_message, targets
 from logbench.messages import MESSAGES
 from logbench.plan import CONTENDERS, Rate, Results
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 INSTALLED = [key for key, kind in CONTENDERS.items() if kind.is_installed()]
+WITHOUT_FIELDS = "picologging", "zmq", "spdlog", "bqlog"
 TINY = ["--quick", "--seconds", "0.005", "--trickle-records", "3", "--memory-records", "20000"]
 
 
@@ -30,35 +34,43 @@ def benchmark(tmp_path, *arguments):
 def test_every_contender_writes_every_message(tmp_path):
     _, saved = benchmark(tmp_path, "--sections", "throughput", "--writers", "2", "--messages", ",".join(MESSAGES))
     cells = {(rate["contender"], rate["message"]) for rate in saved["throughput"]}
-    assert cells == {(contender, message) for contender in INSTALLED for message in MESSAGES}
+    unable = {(key, "extra") for key in WITHOUT_FIELDS} | {("bqlog", "bound")}
+    assert cells == {(contender, message) for contender in INSTALLED for message in MESSAGES} - unable
+    # The others write whole lines, so any damage would be a fault in how they are set up.
+    assert {rate["contender"] for rate in saved["throughput"] if rate["damaged_share"]} <= {"spdlog", "logxide"}
 
 
 def test_a_whole_run_measures_every_target(tmp_path):
-    output, saved = benchmark(tmp_path, "--contenders", "pb-text,pb-json,pb-handler,queue")
-    assert [target["measured"] is not None and target["name"] in output for target in saved["targets"]] == [True] * 15
+    contenders = "pb-install,pb-format,pb-text,pb-json,pb-handler,queue,picologging"
+    output, saved = benchmark(tmp_path, "--contenders", contenders, "--messages", "args,extra,fstring")
+    missed = [each["name"] for each in saved["targets"] if each["measured"] is None or each["name"] not in output]
+    assert missed == ([] if "picologging" in INSTALLED else ["Plain logging over picologging"])
+    assert len(saved["targets"]) == 21
+    assert output.index("Plain logging after pb.install(), 4 writers") < output.index("pb.get_logger, 4 writers")
     assert "times QueueHandler's" in output
 
 
 def test_cost_and_delay_cover_every_contender(tmp_path):
     _, saved = benchmark(tmp_path, "--sections", "cost,delay")
     assert [row["contender"] for row in saved["cost"]] == [row["contender"] for row in saved["delay"]] == INSTALLED
+    assert not any(row["damaged_share"] for row in saved["cost"] + saved["delay"])
 
 
 def test_repeats_give_a_median_and_a_chart(tmp_path):
     chart = tmp_path / "chart.svg"
-    cell = "--sections", "throughput", "--contenders", "write", "--writers", "1"
+    cell = "--sections", "throughput", "--contenders", "append", "--writers", "4"
     _, saved = benchmark(tmp_path, *cell, "--repeats", "3", "--chart", chart)
     [rate] = saved["throughput"]
     assert rate["lines_per_s"] == sorted(rate["trials"])[1]
-    assert "baseline" in chart.read_text()
+    assert "stdlib, appending" in chart.read_text()
 
 
 LOSSY = """
 import log_throughput
 from logbench import peers
 
-prepare = peers.BareWrite.prepare
-peers.BareWrite.prepare = lambda self, log, values: prepare(self, log, list(values)[1:])
+for kind in peers.BareWrite, peers.Append:
+    kind.prepare = lambda self, log, values, prepare=kind.prepare: prepare(self, log, list(values)[1:])
 log_throughput.main()
 """
 
@@ -68,6 +80,73 @@ def test_a_contender_that_loses_lines_gets_no_time():
     assert done.returncode == 1
     assert "expected step 10000000 of w000" in done.stderr
     assert "Lines a second" not in done.stdout
+
+
+def test_a_peer_that_loses_lines_keeps_a_figure_that_says_so():
+    done = python("-c", LOSSY, *TINY, "--contenders", "append", "--sections", "throughput", "--writers", "1")
+    assert done.returncode == 0
+    assert re.search(r"stdlib, appending +\| +[\d,]+ \([\d.]+% damaged\)", done.stdout)
+
+
+def test_a_users_own_message_is_written_and_checked(tmp_path):
+    fields = {"region": "eu west", "http.status": 200, "tags": ["é", None], "ok": True, "share": 0.5}
+    own = "--message", "{user} %s paid %.2f, 100%% 'w001' \\", "--args", '["añn", 3.5]', "--fields", json.dumps(fields)
+    output, saved = benchmark(tmp_path, *own, "--sections", "throughput", "--writers", "1")
+    assert {(rate["contender"], rate["message"]) for rate in saved["throughput"]} == {
+        (key, "own") for key in INSTALLED if key not in WITHOUT_FIELDS
+    }
+    assert {rate["contender"] for rate in saved["throughput"] if rate["damaged_share"]} <= {"logxide"}
+    assert "left out for your message: zmq, because it takes no fields" in output
+
+
+@pytest.mark.parametrize(
+    ("template", "arguments", "text"),
+    [
+        ("user %s paid %.2f", ["ann", 3.5], "user ann paid 3.50"),
+        ("{%s} %5d %s %d%%", [None, 7, [1], 2.5], "{None}     7 [1] 2%"),
+        ("%(user)s left", [{"user": "ann"}], "ann left"),
+        ("%s", [{}], "{}"),
+        ("100%s {}", [], "100%s {}"),
+    ],
+)
+def test_every_style_of_call_makes_the_text_that_logging_does(template, arguments, text):
+    message = own_message.from_options(Namespace(message=template, args=arguments, fields=None))
+    made = [message.content((0,))[0]]
+    for style, info in {
+        "percent": lambda given, *args: logging.LogRecord("", 0, "", 0, given, args, None).getMessage(),
+        "braces": str.format,
+        "text": lambda given: given,
+    }.items():
+        log = Namespace(info=lambda *given, info=info: made.append(info(*given)))
+        message.compile(message.call(style))(log, message.values(0, 1))
+    assert made == [text] * 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["--message", "%s and %s", "--args", '["ann"]'], "does not fit --args ['ann']: not enough arguments"),
+        (["--message", "%d", "--args", '["ann"]'], "a real number is required"),
+        (["--message", "%(user)s", "--args", '[{"name": 1}]'], "the key 'user' is missing"),
+        (["--message", "user {}", "--args", '["ann"]'], "%s and not {}"),
+        (["--message", "user %s"], "has %s, but there are no --args"),
+        (["--message", "%s", "--args", "[ann]"], "received '[ann]', which is not JSON"),
+        (["--message", "%s", "--args", "[\u201cann\u201d]"], "straight double quotes"),
+        (["--message", "%s", "--args", '"ann"'], "needs a JSON list"),
+        (["--message", "hi", "--fields", "{region:", "eu}"], "single quotes around the whole"),
+        (["--message", "user", "left"], "left. A --message or JSON with spaces needs quotes"),
+        (["--message", "hi", "--fields", '{"a": 1, "a": 2}'], "'a' is given twice"),
+        (["--message", "hi", "--fields", '{"name": 1}'], "'name', which logging keeps for itself"),
+        (["--message", "hi", "--fields", '{"a b": 1}'], "--fields has 'a b'"),
+        (["--message", "hi", "--fields", '{"a": [NaN]}'], "'a' of --fields holds nan"),
+        (["--message", "%s", "--args", '["a\\nb"]'], "the control character '\\n'"),
+        (["--message", "caf\udce9"], "not valid Unicode"),
+        (["--message", ""], "--message is empty"),
+        (["--args", "[1]"], "need a --message"),
+    ],
+)
+def test_a_message_that_cannot_be_logged_is_refused_with_the_reason(refusal, flags, reason):
+    assert reason in refusal(log_throughput.main, *flags)
 
 
 @pytest.mark.parametrize("flags", [("--contenders", "nobody"), ("--writers", "0"), ("--chart", "chart.txt")])
@@ -81,11 +160,13 @@ def verdicts(**rates):
 
 
 def test_the_baseline_is_not_a_peer():
-    met = verdicts(pb_text=1500, pb_json=749, queue=10, loguru=5, append=50, picologging=90, zmq=100, write=1000)
-    assert met["Text over the fastest peer (zmq), 4 writers"] is True
-    assert met["Text over QueueHandler, 4 writers"] is True
-    assert met["JSON over text, 4 writers"] is False
+    peers = {key: 5 for key, kind in CONTENDERS.items() if kind.role == "peer"} | {"queue": 10, "spdlog": 799}
+    met = verdicts(pb_install=800, pb_format=559, pb_text=2499, write=1000, **peers)
+    assert met["Plain logging over the fastest peer (spdlog)"] is True
+    assert met["Plain logging over QueueHandler"] is True
+    assert met["Plain logging: format= over the text style"] is False
+    assert met["pb.get_logger over QueueHandler"] is False
 
 
 def test_the_fastest_peer_is_not_judged_with_peers_left_out():
-    assert verdicts(pb_text=1500, queue=10)["Text over the fastest peer (queue), 4 writers"] is None
+    assert verdicts(pb_install=1500, queue=10)["Plain logging over the fastest peer (queue)"] is None
