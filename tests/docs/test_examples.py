@@ -29,6 +29,7 @@ from support.logs import Collector, until
 
 NOT_RUN = {
     "README: make demo": "installs, and runs this suite",
+    "benchmarks: --message": "needs .venv-bench; tests/benchmarks runs these flags",
     "development: make test PYTHON": "installs, and needs another Python",
     "ray: ray start --head": "needs a cluster",
     "report: for name in": "needs Fashion-MNIST",
