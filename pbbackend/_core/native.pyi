@@ -39,6 +39,9 @@ context_var: Final[ContextVar[dict[str, object] | None]]
 
 _RawRecord: TypeAlias = tuple[int, str, str, int, str, int, str, int, int, int, bytes, bytes, bytes, str, bytes]
 
+def time_of_record(created: float, msecs: float, /) -> int:
+    """The time in nanoseconds that gives those two of a LogRecord back."""
+
 def encode_record(record: _RawRecord, worker: str, /) -> bytes:
     """For `Drain.inject` and `Route.emit_spilled`. `worker` is for a record that names none."""
 

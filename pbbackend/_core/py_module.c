@@ -4,6 +4,7 @@
 #include "ipc/py_mapping.h"
 #include "ipc/py_sync.h"
 #include "ipc/segment.h"
+#include "log/calendar.h"
 #include "log/number.h"
 #include "log/point.h"
 #include "log/py_control.h"
@@ -24,12 +25,20 @@ static void after_fork_in_child(void) {
     pb_claims_close_in_child();
 }
 
+static PyObject *time_of_record(PyObject *Py_UNUSED(module), PyObject *args) {
+    double created_s, msecs;
+    if (!PyArg_ParseTuple(args, "dd", &created_s, &msecs)) return NULL;
+    if (!(created_s >= 0 && created_s < 9e9)) return PyErr_Format(PyExc_ValueError, "the time is out of range");
+    return PyLong_FromLongLong(pb_time_of_record(created_s, msecs));
+}
+
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "pbbackend._core.native",
     .m_size = -1,
     .m_methods =
         (PyMethodDef[]){
+            PB_METHOD("time_of_record", time_of_record, METH_VARARGS, NULL),
             PB_METHOD("encode_point_file", pb_encode_point_file, METH_VARARGS, NULL),
             PB_METHOD("encode_record", pb_encode_record, METH_VARARGS, NULL),
             PB_METHOD("levels_changed", pb_levels_changed, METH_NOARGS, NULL),

@@ -34,7 +34,9 @@ def serve(
     timeout_s: Annotated[
         float, typer.Option(metavar="SECONDS", help="The time for a request, with its wait.")
     ] = limits.TIMEOUT_S,
-    log_style: Annotated[str, typer.Option(metavar="STYLE", help="text, json, triton or triton-iso8601.")] = "text",
+    log_style: Annotated[
+        str, typer.Option(metavar="STYLE", help="text, json, ecs, otel, triton or triton-iso8601.")
+    ] = "text",
     verbose: Annotated[bool, typer.Option("--verbose", help="Show the models' verbose records too.")] = False,
 ) -> None:
     """Serve models over HTTP, by the KServe v2 protocol."""

@@ -15,22 +15,37 @@ from pbbackend._core import native
 from pbbackend._util import console
 from pbbackend.log import _levels
 from pbbackend.log._control import Filter
+from pbbackend.log._line_format import line_format, literal
 from pbbackend.log._outputs import Chunk, SinkAdapter
 from pbbackend.log._packed import PACKED, unpack_records
 from pbbackend.log._record import Record, Sink
 
 _CHUNK_RECORDS = 64
 _CHUNK_BYTES = 16 << 10
+_RECORD_END = b"\xff"  # No UTF-8 has this byte.
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
 class LineAdapter(SinkAdapter):
+    """A record ends where a line that is not indented begins, unless `mark_record_ends` has been called."""
+
+    _has_marks = False
+
+    def mark_record_ends(self) -> None:
+        """For a line format whose records may have any lines."""
+        self.line_format += line_format(literal(_RECORD_END))
+        self._has_marks = True
+
     def chunks(self, batch: bytes, count: int) -> Iterator[Chunk]:
         start = 0
         while start < len(batch):
-            end = batch.find(b"\n", start + _CHUNK_BYTES) + 1 or len(batch)
+            end = batch.find(_RECORD_END if self._has_marks else b"\n", start + _CHUNK_BYTES) + 1 or len(batch)
             chunk = batch[start:end]
-            records = count if end == len(batch) else min(count, chunk.count(b"\n") - chunk.count(b"\n    "))
+            if self._has_marks:
+                records, chunk = chunk.count(_RECORD_END), chunk.replace(_RECORD_END, b"")
+            else:
+                records = chunk.count(b"\n") - chunk.count(b"\n    ")
+            records = count if end == len(batch) else min(count, records)
             yield records, partial(self._write, chunk)
             start, count = end, count - records
 

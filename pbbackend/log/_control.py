@@ -88,6 +88,8 @@ class Manifest(NamedTuple):
     first_levels: dict[str, int]
     wants: int
     redact: list[tuple[str, int]]
+    fields: bytes  # Packed. Every log record gets them.
+    time_zone: bytes  # The hub's, from _time_zone.py, if a recovery would need it.
     program: str  # Stands for the command line of the hub's process.
 
     @property

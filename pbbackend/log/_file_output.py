@@ -20,7 +20,7 @@ _LATEST_NS = (1 << 63) - 1
 class FileOutput:
     """Only the hub's thread may call its methods."""
 
-    def __init__(self, drain: native.Drain, number: int, log: LogFile, report: Report) -> None:
+    def __init__(self, drain: native.Drain, number: int, log: LogFile, preamble: bytes, report: Report) -> None:
         settings = log.settings
         self.log = log
         self.name = str(log.path)
@@ -33,7 +33,9 @@ class FileOutput:
         self._report = report
         self._reported: set[object] = set()
         self._max_bytes = settings.max_bytes or 0
-        self._output = drain.add_output(self.filter.kinds, self.filter.min_level, settings.line_format, number)
+        self._output = drain.add_output(
+            self.filter.kinds, self.filter.min_level, preamble + settings.line_format, number
+        )
         drain.set_file(self._output, log.fd, self._max_bytes)
         drain.set_path(self._output, os.fsencode(log.path))
         if settings.period is not None:  # The first record then asks for its period.

@@ -84,6 +84,8 @@ class Handler(_fallback.WritesToHub, logging.Handler):
                 return
             if connection is not None:
                 raw = RawRecord.of(self._convert(record), flags=native.RECORD_VIA_LOGGING)
+                if type(record.msecs) is float and 0 < record.created < 9e9:
+                    raw = raw._replace(time_ns=native.time_of_record(record.created, record.msecs))
                 if route.send(raw._replace(origin=_origin.of_log_record(record)) if connection.wants else raw):
                     return
             self._fall_back(record, route.outage)

@@ -15,7 +15,7 @@ from pbbackend._util.deadline import Deadline
 from pbbackend._util.green_threads import refuse_green_threads
 from pbbackend.errors import BadType, BadValue, HubError, IpcError
 from pbbackend.ipc.shm import check_capacity
-from pbbackend.log import _levels, _names, _process, _redaction, _sigterm, _succession, _uncaught, recovery
+from pbbackend.log import _levels, _names, _process, _redaction, _sigterm, _succession, _time_zone, _uncaught, recovery
 from pbbackend.log._connection import HubConnection
 from pbbackend.log._control import Control, Manifest, runs_here
 from pbbackend.log._drain_thread import DrainThread
@@ -27,6 +27,7 @@ from pbbackend.log._results import Flushed, Stats
 from pbbackend.log._route import Route
 from pbbackend.log._sinks import ConsoleSink, FileSink, checked_sink
 from pbbackend.log._stderr import warn
+from pbbackend.log.fields import pack_fields, plain_fields
 
 _open_hubs: dict[str, "LogHub"] = {}
 _CLOSING = Flushed(timed_out=True)  # The result for a signal handler that calls close during a close.
@@ -40,7 +41,8 @@ class LogHub:
     expressions that no sink may get. A writer whose ring of `ring_bytes` is full waits, or with `when_full="drop"`
     drops the record and counts it. A sink that does not answer for `sink_timeout_s` is skipped. While the hub is open
     it sets PBBACKEND_HUB, unless `export` is false, and a SIGTERM that the program does not handle waits a few seconds
-    for the sinks. Other processes find it by `name`, which no other live hub of this user may have.
+    for the sinks. Other processes find it by `name`, which no other live hub of this user may have. Every record
+    gets `fields`, unless it has its own of the same name.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class LogHub:
         name: str | None = None,
         level: int | str | None = None,
         levels: Mapping[str, int | str] | None = None,
+        fields: Mapping[str, object] | None = None,
         redact: Iterable[str | re.Pattern[str]] = (),
         when_full: Literal["block", "drop"] = "block",
         ring_bytes: int = 512 << 10,
@@ -67,6 +70,9 @@ class LogHub:
         self._given_name = "" if name is None else _names.checked(name)
         self._setup = ""
         self._redact = _redaction.sources(redact)
+        if not isinstance(fields, Mapping | None):
+            raise BadType(f'fields must be a mapping, such as {{"service": "web"}}, not {type(fields).__name__}')
+        self._fields = _redaction.Redactor(self._redact).fields(plain_fields(fields or {}))
         self._levels = {} if level is None else {_levels.ROOT: _levels.parse(level)}
         self._levels |= {_levels.key(logger): _levels.parse(each) for logger, each in (levels or {}).items()}
         self._drops_when_full = when_full == "drop"
@@ -99,7 +105,7 @@ class LogHub:
             if self._running is not None and self._closed is None:
                 return self
             refuse_green_threads("a LogHub", HubError)
-            outputs = Outputs()
+            outputs = Outputs(hub_fields=tuple(self._fields))
             for sink in self._sinks:
                 sink._add_to(outputs)
             try:
@@ -154,6 +160,8 @@ class LogHub:
                 first_levels=self._levels,
                 wants=outputs.wants,
                 redact=self._redact,
+                fields=pack_fields(self._fields),
+                time_zone=_time_zone.periods() if outputs.has_local_files else b"",
                 program=_succession.program(),
             )
             control = Control.create(manifest)

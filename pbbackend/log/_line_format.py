@@ -46,7 +46,7 @@ Value = Literal[
     "process_name",
     "task_name",
     "relative_created_by_floats",  # With the rounding that it had before Python 3.13.
-    "trace_id",  # This and the next two are empty outside a span.
+    "trace_id",
     "span_id",
     "trace_flags",
     "kind",
@@ -78,6 +78,13 @@ class Has(enum.IntFlag):
     FIELDS = 1
     EXCEPTION = 2
     FILE = 4
+    SPAN = 8
+
+
+class StyleOptions(NamedTuple):
+    utc: bool = True
+    color: bool = False
+    hub_fields: tuple[str, ...] = ()  # Their names.
 
 
 class Conversion(NamedTuple):
@@ -130,6 +137,16 @@ def if_any(before: str, name: Value, encoding: Encoding, after: str) -> Part:
 def utc_time(pattern: str) -> Part:
     """To the second. The pattern may use strftime's %Y %m %d %H %M %S and %%."""
     return [_Piece("time", text=pattern.encode())]
+
+
+def time_of_day(pattern: str, *, utc: bool) -> Part:
+    return utc_time(pattern) if utc else value("local_strftime", argument=pattern.encode())
+
+
+def timestamp(*, utc: bool, with_fraction: bool = True) -> Part:
+    """2026-12-25T05:40:01.000123Z, or 2026-12-25T06:40:01.000123+01:00."""
+    digits = (".", microseconds()) if with_fraction else ()
+    return list(_pieces(time_of_day("%Y-%m-%dT%H:%M:%S", utc=utc), *digits, "Z" if utc else value("utc_offset")))
 
 
 def fraction(digits: int) -> Part:

@@ -56,6 +56,8 @@ class Outputs:
     consoles: list[str] = field(default_factory=list)
     console_sinks: list[tuple[str, int]] = field(default_factory=list)
     wants: int = 0
+    hub_fields: tuple[str, ...] = ()  # Their names.
+    has_local_files: bool = False  # Whether a file's lines are in local time.
 
     def want(self, bits: int) -> None:
         """Has the writers send that part of each record's origin."""

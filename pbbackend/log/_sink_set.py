@@ -16,6 +16,7 @@ from pbbackend.log._compression import Compressor
 from pbbackend.log._control import Control
 from pbbackend.log._file_output import FileOutput
 from pbbackend.log._files import LogFile
+from pbbackend.log._line_format import preamble
 from pbbackend.log._outputs import SinkAdapter
 from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._record import Record
@@ -46,16 +47,20 @@ class SinkSet:
         self._is_closed = False
         self._offered_pos = 0  # The journal's records before it have been offered to the threads.
         self._stderr: SinkThread | None = None
+        manifest = control.manifest
+        start = preamble(hub_fields=manifest.fields, time_zone=manifest.time_zone if must_write else b"")
         try:
-            self.files = [FileOutput(drain, number, log, self.report) for number, log in enumerate(files)]
+            self.files = [FileOutput(drain, number, log, start, self.report) for number, log in enumerate(files)]
             self._outputs = [
-                drain.add_output(each.filter.kinds, each.filter.min_level, each.line_format, -1, each.skipped_flags)
+                drain.add_output(
+                    each.filter.kinds, each.filter.min_level, start + each.line_format, -1, each.skipped_flags
+                )
                 for each in adapters
             ]
         except ValueError as error:
             raise BadValue(str(error)) from None
         if (journal := control.manifest.journal) is not None and not must_write:
-            drain.add_journal(journal.kinds, journal.min_level, _styles.TEXT, control.journal_offset)
+            drain.add_journal(journal.kinds, journal.min_level, start + _styles.TEXT, control.journal_offset)
         self._mend_files()
         self.threads = [self._start_thread(adapter) for adapter in adapters]  # `_stderr` may be added at the end.
         self._compressors: list[Compressor] = []

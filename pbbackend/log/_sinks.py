@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Literal, TextIO
 
-from pbbackend._util.console import wants_color
+from pbbackend._util.console import is_terminal, wants_color
 from pbbackend.errors import BadType, BadValue
 from pbbackend.log import _levels
 from pbbackend.log._adapters import ConsoleAdapter, DeviceAdapter, RecordAdapter
@@ -15,11 +15,15 @@ from pbbackend.log._control import FileSettings, Filter
 from pbbackend.log._outputs import BuiltinSink, Outputs
 from pbbackend.log._periods import Rotate, parse_period
 from pbbackend.log._record import Sink
-from pbbackend.log._styles import Style, style_named
+from pbbackend.log._sink_format import SinkFormat
+from pbbackend.log._styles import Style
 
 
 class FileSink(BuiltinSink):
     """Appends a line a record to a file, which unrelated hubs cannot share. Missing folders are made.
+
+    Lines have a `style`, by default "text", or are what `logging.Formatter(format, datefmt)` gives. Unless `utc` says
+    otherwise, a style's times are UTC and a format's are local.
 
     A file that is moved or deleted is opened anew at the next record.
 
@@ -35,7 +39,10 @@ class FileSink(BuiltinSink):
         path: str | os.PathLike[str],
         *,
         level: int | str = logging.NOTSET,
-        style: Style = "text",
+        style: Style | None = None,
+        format: str | None = None,
+        datefmt: str | None = None,
+        utc: bool | None = None,
         max_bytes: int | None = None,
         rotate: Rotate | None = None,
         keep: int | None = None,
@@ -51,9 +58,9 @@ class FileSink(BuiltinSink):
                 raise BadValue(f"{name} is for rotated files, so it needs max_bytes or rotate too")
         self.path = Path(path).absolute()
         self.level = _levels.parse(level)
-        self._line_format = style_named(style).plain
+        self._format = SinkFormat(style, format, datefmt, utc)
         self._max_bytes = max_bytes
-        self._period = None if rotate is None else parse_period(rotate)
+        self._period = None if rotate is None else parse_period(rotate)._replace(is_local=not self._format.utc)
         self._keep = keep
         self._compress = compress is not None
 
@@ -71,13 +78,18 @@ class FileSink(BuiltinSink):
     def _add_to(self, outputs: Outputs) -> None:
         filter = Filter(min_level=self.level)
         if self._is_stream():
-            outputs.add_console(DeviceAdapter(repr(self), filter, self._line_format, self.path), self.path)
+            line_format = self._format.describe(outputs, on_terminal=self.path.is_char_device())
+            adapter = DeviceAdapter(repr(self), filter, line_format, self.path)
+            if self._format.is_free_text:
+                adapter.mark_record_ends()
+            outputs.add_console(adapter, self.path)
             return
+        outputs.has_local_files |= not self._format.utc
         path = os.path.realpath(self.path)
         outputs.files.append(
             FileSettings(
                 filter=filter,
-                line_format=self._line_format,
+                line_format=self._format.describe(outputs),
                 path=path,
                 max_bytes=self._max_bytes,
                 period=self._period,
@@ -95,20 +107,22 @@ class JsonSink(FileSink):
         path: str | os.PathLike[str],
         *,
         level: int | str = logging.NOTSET,
+        utc: bool = True,
         max_bytes: int | None = None,
         rotate: Rotate | None = None,
         keep: int | None = None,
         compress: Literal["gzip"] | None = None,
     ) -> None:
         super().__init__(
-            path, level=level, style="json", max_bytes=max_bytes, rotate=rotate, keep=keep, compress=compress
+            path, level=level, style="json", utc=utc, max_bytes=max_bytes, rotate=rotate, keep=keep, compress=compress
         )
 
 
 class ConsoleSink(BuiltinSink):
     """Writes lines to `stream`, by default whatever `sys.stderr` is at the time.
 
-    Unless `color` says otherwise, text is coloured if the stream is a terminal and NO_COLOR is not set.
+    Unless `color` says otherwise, text is coloured if the stream is a terminal and NO_COLOR is not set. `style`,
+    `format`, `datefmt` and `utc` are as for a FileSink.
     """
 
     def __init__(
@@ -116,12 +130,17 @@ class ConsoleSink(BuiltinSink):
         stream: TextIO | None = None,
         *,
         level: int | str = logging.NOTSET,
-        style: Style = "text",
+        style: Style | None = None,
+        format: str | None = None,
+        datefmt: str | None = None,
+        utc: bool | None = None,
         color: bool | None = None,
     ) -> None:
         self.level = _levels.parse(level)
         self._given_stream = stream
-        self._style = style_named(style)
+        self._format = SinkFormat(style, format, datefmt, utc)
+        if color and format is not None:
+            raise BadValue('color=True is for the style "text": put the escape codes into the format instead')
         self._color = color
 
     def __repr__(self) -> str:
@@ -131,10 +150,12 @@ class ConsoleSink(BuiltinSink):
         return sys.stderr if self._given_stream is None else self._given_stream
 
     def _add_to(self, outputs: Outputs) -> None:
-        style, filter = self._style, Filter(min_level=self.level)
+        lines, filter = self._format, Filter(min_level=self.level)
         color = wants_color(self._stream()) if self._color is None else self._color
-        line_format = style.colored if color and style.colored else style.plain
-        adapter = ConsoleAdapter(repr(self), filter, line_format, self._stream, has_json_strings=style.has_json_strings)
+        line_format = lines.describe(outputs, on_terminal=is_terminal(self._stream()), color=color)
+        adapter = ConsoleAdapter(repr(self), filter, line_format, self._stream, has_json_strings=lines.has_json_strings)
+        if lines.is_free_text:
+            adapter.mark_record_ends()
         outputs.add_console(adapter, self._stream())
 
 

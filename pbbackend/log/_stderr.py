@@ -1,10 +1,12 @@
 """The hub's way to standard error, which may be a pipe that nobody reads or a terminal that is paused."""
 
+import os
 import threading
 
 from pbbackend._core import native
 from pbbackend._util import console
 from pbbackend._util.deadline import Deadline
+from pbbackend._util.text import one_line
 from pbbackend.log._adapters import LineAdapter
 from pbbackend.log._control import Filter
 
@@ -39,4 +41,6 @@ class StderrAdapter(LineAdapter):
         super().__init__("standard error", Filter(kinds=0), b"")
 
     def _write(self, lines: bytes) -> None:
+        if os.isatty(_STDERR_FD):  # A file's own format leaves control characters in.
+            lines = "\n".join(map(one_line, lines.decode().split("\n"))).encode()
         console.write_all(_STDERR_FD, lines)

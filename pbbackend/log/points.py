@@ -9,13 +9,12 @@ from pathlib import Path
 from pbbackend._core import native
 from pbbackend.errors import BadValue, Error
 from pbbackend.log._control import POINTS, FileSettings, Filter
-from pbbackend.log._line_format import Has, json_string, line_format, literal, only_with, value
+from pbbackend.log._line_format import Has, json_string, line_format, literal, only_with, timestamp, value
 from pbbackend.log._logger import make_logger
 from pbbackend.log._outputs import FileFollowers, Outputs, Warn
 from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._route import MAX_RECORD_BYTES, Route, open_connection_patiently
 from pbbackend.log._sinks import FileSink
-from pbbackend.log._styles import TIMESTAMP
 
 __all__ = [
     "MAX_RECORD_BYTES",
@@ -35,7 +34,7 @@ def metrics_format(folder_name: str) -> bytes:
     """A point's fields are its line's own keys. One whose fields cannot be read keeps only its time and worker."""
     file = ',"file":"', literal(os.fsencode(folder_name), "json"), "/", value("point_file"), '"'
     return line_format(
-        *('{"format":1,"time":"', *TIMESTAMP, '"'),
+        *('{"format":1,"time":"', timestamp(utc=True), '"'),
         *(',"worker":', json_string("worker")),
         value("fields_members"),
         only_with(Has.FILE, *file),

@@ -157,6 +157,14 @@ def test_a_record_reaches_the_file_and_the_console(code, capfd):
     assert Path("run.log").read_text().endswith(" step 1 loss 0.2500\n")
 
 
+@runs("log-formats: pb.LogHub")
+def test_a_record_is_written_in_a_format_and_in_a_style(code):
+    execute(*code)
+    assert re.fullmatch(r"[\d-]{10} [\d:]{8},\d{3} INFO     app ready\n", Path("app.log").read_text())
+    resource = json.loads(Path("otel.jsonl").read_text())["resourceLogs"][0]["resource"]
+    assert {"key": "service.version", "value": {"stringValue": "1.4"}} in resource["attributes"]
+
+
 @runs("README: pb.LogHub")
 def test_workers_log_into_one_file_and_the_console(code, box):
     done = as_a_script(box, *code)

@@ -247,7 +247,7 @@ def test_recovery_writes_a_line_format_that_only_the_dead_hub_knew(isolated):
         from pbbackend.log import _styles
         from pbbackend.log._line_format import line_format, value
         brief = line_format(value("level_name", "one_line"), ": ", value("message", "lines"), "\\n")
-        _styles.STYLES["brief"] = _styles.LineStyle(brief)
+        _styles.STYLES["brief"] = lambda options: brief
         with pb.LogHub([pb.FileSink("run.log", style="brief", level="WARNING")]) as hub:
             log.warning("written")
             hub.flush()

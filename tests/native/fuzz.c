@@ -22,6 +22,7 @@ static const struct {
 } formats[] = {
     {"metrics", POINTS},     {"packed-points", POINTS}, {"packed", LOG_RECORDS}, {"text", LOG_RECORDS},
     {"color", LOG_RECORDS},  {"json", LOG_RECORDS},     {"triton", LOG_RECORDS}, {"triton-iso8601", LOG_RECORDS},
+    {"ecs", LOG_RECORDS},    {"otel", LOG_RECORDS},     {"percent", LOG_RECORDS},
 };
 static FILE *dumps[COUNT(formats)];
 
@@ -51,7 +52,8 @@ static void maybe_forge(pb_buffer *bytes, size_t one_in) {
 
 static void put_any_text(pb_buffer *out) {
     static const char *parts[] = {"plain words of some length ", "\n", "\"\\", "\x1b[2J", "\xC3\xA9", "\xE2\x80\xA8",
-                                  "\xED\xA0\x80", "\xF0\x9F\x98\x80", "=", "x"};
+                                  "\xED\xA0\x80", "\xF0\x9F\x98\x80", "=", "x", "\nE: ", "  | ",
+                                  "\nStack (most recent call last):\n"};
     for (size_t left = below(5); left; left--) pb_put_text(out, parts[below(COUNT(parts))]);
 }
 

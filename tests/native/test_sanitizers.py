@@ -14,8 +14,10 @@ import msgpack
 import pytest
 
 from pbbackend._core import native
-from pbbackend.log import points
+from pbbackend.log import _time_zone, points
+from pbbackend.log._line_format import StyleOptions, preamble
 from pbbackend.log._packed import PACKED
+from pbbackend.log._percent_format import compile_format
 from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._styles import STYLES
 
@@ -30,6 +32,11 @@ FLAGS += ["-isystem", sysconfig.get_path("include")]
 ADDRESS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 THREAD = ["-fsanitize=thread", "-fno-builtin"]  # ThreadSanitizer does not see a memcpy that gcc has inlined.
 SCENARIOS = pytest.mark.parametrize("scenario", ["polled-ring", "ring", "lock", "hub"])
+
+EVERY_CONVERSION = (
+    "%(asctime)40s %(created)f %(msecs)03d %(module).3s %(threadName)9s %(relativeCreated)d %(worker)s %(message)-9r "
+    "%(k)s %(k)9.5a %(k y)+#012.8x %(k y)d %(k y)o %(k y) 09.2E"
+)
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -72,7 +79,11 @@ def launcher():
 @pytest.fixture
 def folder(tmp_path):
     """Holds the line formats that rig.h reads."""
-    formats = {name: style.plain for name, style in STYLES.items()} | {"color": STYLES["text"].colored}
+    formats = {name: style(StyleOptions()) for name, style in STYLES.items()}
+    formats["color"] = STYLES["text"](StyleOptions(color=True))
+    start = preamble(hub_fields=msgpack.packb({"service": "web", "k": [1]}), time_zone=_time_zone.periods())
+    formats |= {name: start + STYLES[name](StyleOptions(False, False, ("service", "k"))) for name in ("ecs", "otel")}
+    formats["percent"] = start + compile_format(EVERY_CONVERSION, "%s %c %Z", escapes="controls").description
     formats |= {"metrics": points.metrics_format("points"), "packed": PACKED, "packed-points": PACKED}
     for name, description in formats.items():
         (tmp_path / f"{name}.format").write_bytes(description)
@@ -110,6 +121,9 @@ def test_drain_survives_damaged_and_forged_rings_and_writes_only_well_formed_lin
         return found
 
     assert all("message" in json.loads(line) for line in lines("json"))
+    assert all("message" in json.loads(line) for line in lines("ecs"))
+    assert all("resourceLogs" in json.loads(line) for line in lines("otel"))
+    assert not re.search("[\x00-\x08\x0b-\x1f\x7f-\x9f]", (folder / "percent.out").read_bytes().decode())
     metrics = (folder / "metrics.out").read_bytes().splitlines()
     assert len([json.loads(line) for line in metrics]) > 500
     assert lines("text") == lines("color")

@@ -12,10 +12,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import pbbackend as pb
+from pbbackend.log._line_format import StyleOptions
 from pbbackend.log._styles import STYLES
 from support.ipc_rig import payload, render
 
-TEXT, JSON, TRITON, TRITON_ISO8601 = (STYLES[name].plain for name in ("text", "json", "triton", "triton-iso8601"))
+TEXT, JSON, TRITON, TRITON_ISO8601 = (
+    STYLES[name](StyleOptions()) for name in ("text", "json", "triton", "triton-iso8601")
+)
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 TEXT_HEAD = "1970-01-01T00:00:00.000000Z INFO main main:12 "

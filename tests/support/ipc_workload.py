@@ -17,6 +17,7 @@ from pathlib import Path
 import pbbackend as pb
 from pbbackend._core import native
 from pbbackend.log import _styles
+from pbbackend.log._line_format import StyleOptions
 from pbbackend.log._packed import PACKED as PACKED_FORMAT
 from support import ipc_rig as rig
 
@@ -219,11 +220,14 @@ def control_and_connection():
         yield
 
 
+STYLES = [_styles.STYLES[name](StyleOptions(color=True)) for name in ("text", "json", "ecs", "otel")]
+
+
 def drain():
     (control,) = keep(rig.new_control())
     while True:
         each = rig.new_drain(control)
-        for line_format in PACKED_FORMAT, *(style.colored or style.plain for style in _styles.STYLES.values()):
+        for line_format in PACKED_FORMAT, *STYLES:
             each.add_output(rig.EVERY_KIND, 0, line_format, -1)
         with open("drained", "wb") as file:
             each.set_file(each.add_output(rig.EVERY_KIND, 0, _styles.TEXT, 0), file.fileno(), 60)
@@ -234,7 +238,7 @@ def drain():
         each.begin_turn(), each.undo_uncommitted(), each.end_turn(), each.name_is_gone()
         each.leave(), each.has_left(), each.move(control)
         each.set_period(5, NUMBER, 0, NUMBER), each.inject(RECORD), each.status(5)
-        each.set_folder(0, PACKED), each.unmap()
+        each.set_folder(0, PACKED), each.unmap(), native.time_of_record(1.5, 500.0)
         refused(IndexError, each.set_period, NUMBER, 0, 0, 0)
         refused(TypeError, each.move, THING)
         refused(IndexError, each.set_path, NUMBER, PACKED)

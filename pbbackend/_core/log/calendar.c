@@ -101,3 +101,13 @@ void pb_put_utc_offset(pb_buffer *out, uint64_t unix_s, pb_zone zone) {
     pb_put_byte(out, ':');
     pb_put_last_digits(out, pb_digits_of(minutes % 60), 2);
 }
+
+int64_t pb_time_of_record(double created_s, double msecs) {
+    int64_t time_ns = (int64_t)(created_s * 1e6 + 0.5) * 1000;
+    if (pb_created_s(time_ns) != created_s) time_ns = (int64_t)(created_s * 1e9);
+    if (!(msecs >= 0 && msecs < 1000)) return time_ns;
+    /* The float is exact only to a few hundred nanoseconds, which may reach into a neighbouring millisecond. */
+    int64_t first_ns = (int64_t)created_s * 1000000000 + (int64_t)msecs * 1000000, last_ns = first_ns + 999999;
+    int64_t nearest_ns = time_ns < first_ns ? first_ns : time_ns > last_ns ? last_ns : time_ns;
+    return llabs(nearest_ns - time_ns) < 1000 ? nearest_ns : time_ns;
+}

@@ -22,5 +22,13 @@ _Static_assert(sizeof(pb_zone_period) == 40, "the layout changed: raise PB_LAYOU
 /* As Python's time.strftime. Slow, so the result is for keeping. */
 void pb_put_strftime(pb_buffer *out, pb_span pattern, uint64_t unix_s, pb_zone zone);
 
+/* The time in nanoseconds that gives a LogRecord's `created` and `msecs` back. `created_s` is from 0 to 9e9. */
+int64_t pb_time_of_record(double created_s, double msecs);
+
+/* The `created` of a time that came from the clock, or from pb_time_of_record. */
+static inline double pb_created_s(int64_t time_ns) {
+    return time_ns % 1000 ? (double)time_ns / 1e9 : (double)(time_ns / 1000) / 1e6;
+}
+
 /* +01:00 */
 void pb_put_utc_offset(pb_buffer *out, uint64_t unix_s, pb_zone zone);

@@ -6,6 +6,7 @@
 #include "ipc/clock.h"
 #include "log/fields.h"
 #include "log/number.h"
+#include "log/origin.h"
 #include "log/piece.h"
 
 #define NO_SECOND (UINT64_C(1) << 63) /* More than a second away from every time that is shown. */
@@ -193,6 +194,13 @@ static pb_span with_hub_fields(pb_line_format *format, pb_span own, pb_buffer *o
     return format->merged.size ? pb_contents(&format->merged) : own;
 }
 
+static bool has_span(const pb_record *record) {
+    pb_origin_head head;
+    static const uint8_t no_trace[sizeof head.trace_id];
+    return pb_take_value(&(pb_span){record->origin.data, record->origin.size}, &head, sizeof head) &&
+           memcmp(head.trace_id, no_trace, sizeof no_trace) != 0;
+}
+
 void pb_line_format_put(pb_line_format *format, const pb_record *record, pb_buffer *out) {
     pb_record extended;
     if (format->hub_fields.size && record->head.kind != PB_KIND_POINT) {
@@ -201,8 +209,10 @@ void pb_line_format_put(pb_line_format *format, const pb_record *record, pb_buff
         record = &extended;
     }
     size_t start = out->size;
+    unsigned has = pb_record_has(record) & format->needs;
+    if (format->needs & PB_HAS_SPAN && has_span(record)) has |= PB_HAS_SPAN;
     /* Not a switch: most formats have their steps in this order, and then one round of the loop writes the line. */
-    for (pb_step *step = format->steps[pb_record_has(record) & format->needs]; step->kind != END;) {
+    for (pb_step *step = format->steps[has]; step->kind != END;) {
         if (step->kind == PER_SECOND) put_per_second(step++, record, out);
         if (step->kind == PER_SITE) put_per_site(step++, record, out);
         if (step->kind == PER_FIELDS) put_per_fields(step++, record, out);

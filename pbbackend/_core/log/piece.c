@@ -158,11 +158,6 @@ static void put_missing(const pb_piece *piece, pb_buffer *out) {
     put_text(&as_text, pb_span_of("-"), out);
 }
 
-/* The float that a LogRecord has for that time, whether it came from the clock or from a number of microseconds. */
-static double as_seconds(int64_t time_ns) {
-    return time_ns % 1000 ? (double)time_ns / 1e9 : (double)(time_ns / 1000) / 1e6;
-}
-
 static void put_id(const uint8_t *bytes, size_t size, pb_buffer *out) {
     static const uint8_t digits[] = "0123456789abcdef";
     uint8_t *at = pb_room(out, 2 * size);
@@ -174,14 +169,12 @@ static void put_id(const uint8_t *bytes, size_t size, pb_buffer *out) {
 static void put_from_origin(const pb_piece *piece, const pb_record *record, pb_buffer *out) {
     pb_origin origin = pb_origin_read(record->origin);
     bool has_origin = record->origin.size;
-    static const uint8_t no_trace[sizeof origin.head.trace_id];
-    bool has_span = memcmp(origin.head.trace_id, no_trace, sizeof no_trace);
     int64_t time_ns = (int64_t)pb_shown_time_ns(record);
     int64_t started_ns = origin.head.started_ns > 0 ? origin.head.started_ns : time_ns;
     switch (piece->value) {
     case PB_VALUE_relative_created: put_float(piece, (double)(time_ns - started_ns) / 1e6, out); break;
     case PB_VALUE_relative_created_by_floats:
-        put_float(piece, (as_seconds(time_ns) - as_seconds(started_ns)) * 1000, out);
+        put_float(piece, (pb_created_s(time_ns) - pb_created_s(started_ns)) * 1000, out);
         break;
     case PB_VALUE_thread:
         if (piece->conversion.kind) put_scalar(piece, PB_ITEM_UINT, origin.head.thread_id, out);
@@ -193,10 +186,9 @@ static void put_from_origin(const pb_piece *piece, const pb_record *record, pb_b
         if (origin.task_name.size) put_text(piece, origin.task_name, out);
         else put_scalar(piece, PB_ITEM_CONSTANT, PB_MSGPACK_NULL, out);
         break;
-    case PB_VALUE_trace_id: put_id(origin.head.trace_id, has_span ? sizeof origin.head.trace_id : 0, out); break;
-    case PB_VALUE_span_id: put_id(origin.head.span_id, has_span ? sizeof origin.head.span_id : 0, out); break;
-    default:
-        if (has_span) put_number(piece, (uint8_t)origin.head.trace_flags, out);
+    case PB_VALUE_trace_id: put_id(origin.head.trace_id, sizeof origin.head.trace_id, out); break;
+    case PB_VALUE_span_id: put_id(origin.head.span_id, sizeof origin.head.span_id, out); break;
+    default: put_number(piece, (uint8_t)origin.head.trace_flags, out);
     }
 }
 
@@ -249,7 +241,7 @@ static void put_value(const pb_piece *piece, const pb_record *record, pb_buffer 
     case PB_VALUE_fields_otlp: put_by_rules(pb_put_otlp_attributes, record->fields, piece->text, out); break;
     case PB_VALUE_fields_packed: pb_pack_span(out, PB_MSGPACK_BYTES, record->fields); break;
     case PB_VALUE_time_ns: put_number(piece, record->head.time_ns, out); break;
-    case PB_VALUE_created: put_float(piece, as_seconds((int64_t)time_ns), out); break;
+    case PB_VALUE_created: put_float(piece, pb_created_s((int64_t)time_ns), out); break;
     case PB_VALUE_msecs: put_float(piece, (double)(time_ns % PB_SECOND / 1000000), out); break;
     case PB_VALUE_kind: put_number(piece, record->head.kind, out); break;
     case PB_VALUE_flags: put_number(piece, record->head.flags & PB_HISTORY_FLAGS, out); break;

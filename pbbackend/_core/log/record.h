@@ -31,8 +31,9 @@ typedef struct {
 } pb_record;
 
 /* What a record may have or lack. log/_line_format.py has the same numbers. */
-enum { PB_HAS_FIELDS = 1, PB_HAS_EXCEPTION = 2, PB_HAS_FILE = 4, PB_HAS_ALL = 7 };
+enum { PB_HAS_FIELDS = 1, PB_HAS_EXCEPTION = 2, PB_HAS_FILE = 4, PB_HAS_SPAN = 8, PB_HAS_ALL = 15 };
 
+/* Leaves out PB_HAS_SPAN, which few formats ask about. */
 static inline unsigned pb_record_has(const pb_record *record) {
     if (!(record->fields.size | record->exception.size | record->has_file)) return 0;
     return (record->fields.size ? PB_HAS_FIELDS : 0u) | (record->exception.size ? PB_HAS_EXCEPTION : 0u) |
