@@ -53,6 +53,10 @@ class Message:
     def is_numbered(self) -> bool:
         return "step" in self.arguments
 
+    @property
+    def has_named_arguments(self) -> bool:
+        return _is_one_mapping([self.constants.get(name) for name in self.arguments])
+
     def values(self, done: int, count: int) -> Iterator[tuple[Any, ...]]:
         """The variables of a writer's next `count` records, after `done` earlier ones."""
         cycles = (itertools.islice(itertools.cycle(CYCLES[name]), done % PERIOD, None) for name in self.variables[1:])
@@ -89,7 +93,7 @@ class Message:
         """The source of an expression that makes the text."""
         if self.fstring or not self.arguments:
             return self.fstring or repr(self.template)
-        if _is_one_mapping([self.constants.get(name) for name in self.arguments]):
+        if self.has_named_arguments:
             return f"{self.template!r} % {self.arguments[0]}"
         return f"{self.template!r} % ({', '.join(self.arguments)},)"
 

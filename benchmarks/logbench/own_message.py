@@ -51,7 +51,7 @@ def _check_text(text: str, what: str) -> None:
     for character in text:
         if (category := unicodedata.category(character)) == "Cs":
             raise ValueError(f"{what} is not valid Unicode: it holds {character!a}")
-        if category in ("Cc", "Zl", "Zp") or unicodedata.bidirectional(character)[-1:] in ("E", "O", "I", "F"):
+        if category in ("Cc", "Zl", "Zp"):
             raise ValueError(f"{what} holds the control character {character!a}, but the check needs one plain line")
     if len(text) > _MAX_CHARACTERS:
         raise ValueError(f"{what} has {len(text):,} characters, and the benchmark takes {_MAX_CHARACTERS:,}")
@@ -90,7 +90,7 @@ def from_options(options: argparse.Namespace) -> Message | None:
     for key, value in fields.items():
         if key in _TAKEN_NAMES:
             raise ValueError(f"--fields has {key!r}, which logging keeps for itself and refuses in extra=")
-        if not re.fullmatch(r"[A-Za-z_][\w.-]*", key):
+        if not re.fullmatch(r"[^\W\d][\w.-]*", key):
             raise ValueError(
                 f"--fields has {key!r}, but a name in a format needs a letter, then letters, digits or _.-"
             )

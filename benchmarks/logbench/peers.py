@@ -195,6 +195,10 @@ class Zmq(Contender):
         self._address = f"ipc://{self._folder.name}/socket"
         self._written = _WrittenCount()
 
+    @classmethod
+    def why_not(cls, message: Message) -> str | None:
+        return "it takes no named arguments" if message.has_named_arguments else super().why_not(message)
+
     def start(self) -> None:
         import zmq
 
