@@ -16,7 +16,7 @@ from pbbackend.errors import (
     StubError,
     StubTimeout,
 )
-from pbbackend.log import Handler, Logger, Record, Sink, attach, context, get_logger
+from pbbackend.log import Handler, Logger, Record, Sink, attach, context, get_logger, install, uninstall
 
 if TYPE_CHECKING:
     from pbbackend.log import ConsoleSink, FileSink, JsonSink, LoggingSink, LogHub
@@ -51,4 +51,6 @@ __all__ = [
     "attach",
     "context",
     "get_logger",
+    "install",
+    "uninstall",
 ]

@@ -8,7 +8,7 @@ import warnings
 from typing import Any, BinaryIO, TextIO
 
 import pbbackend as pb
-from pbbackend.log.routing import LevelMirror
+from pbbackend.log.routing import follow_levels, install_in_stub
 from pbbackend.log.streams import Diversion, Lines, message_of, warning_message
 
 
@@ -98,10 +98,9 @@ class Capture:
             _Stream("stderr", logging.WARNING, sys.stderr, self.written),
         )
         sys.stdout, sys.stderr = self._streams
-        logging.root.handlers[:] = [pb.Handler()]
+        install_in_stub()
         warnings.showwarning = _show_warning
-        self.follow_levels = LevelMirror().update
-        self.follow_levels()
+        self.follow_levels = follow_levels
 
     def flush(self) -> None:
         self.written.clear()

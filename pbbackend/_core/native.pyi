@@ -71,8 +71,24 @@ def set_origin_source(source: Callable[[int], tuple[Watch, bytes | Callable[[], 
 def origin(wants: int, /) -> bytes:
     """The running thread's, from the source."""
 
+def replacement(owner: object, name: str, previous: Callable[..., object], /) -> Any:
+    """The native form of a method of logging.Logger, or of a function of `logging`. It falls back on `previous`."""
+
+def install(
+    route: Route, planner: Callable[[Any], tuple[Any, ...]], deliver: Callable[..., object], reserved: frozenset[str], /
+) -> None:
+    """Until `uninstall`, the replacements follow `planner(logger)`. `deliver` takes what `forward` leaves."""
+
+def uninstall() -> None: ...
+def forget_sites() -> None:
+    """Makes each call site ask for the name of its level again."""
+
 def type_version(instance: object, /) -> int:
     """For a Watch. It changes when an attribute of the object's class, or of a base, is set."""
+
+@final
+class LineFormat:
+    def __new__(cls, description: bytes, /) -> Self: ...
 
 @final
 class Watch:
@@ -209,8 +225,8 @@ class Route:
     ) -> int:
         """Copies the record into the spill segment that `token` names, and sends a reference to it, as `emit` does."""
 
-    def forward(self, record: object, /) -> bool:
-        """False leaves the LogRecord to the caller."""
+    def forward(self, record: object, from_level: int = ..., flags: int = ..., /) -> bool:
+        """False leaves the LogRecord to the caller. `from_level`, which comes with `flags`, replaces the hub's."""
 
 _ExcInfo: TypeAlias = (
     bool | BaseException | tuple[type[BaseException] | None, BaseException | None, TracebackType | None] | None

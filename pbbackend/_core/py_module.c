@@ -7,16 +7,19 @@
 #include "log/calendar.h"
 #include "log/number.h"
 #include "log/point.h"
+#include "log/py_caller.h"
 #include "log/py_control.h"
 #include "log/py_draft.h"
 #include "log/py_drain.h"
 #include "log/py_emit.h"
 #include "log/py_forward.h"
+#include "log/py_line.h"
 #include "log/py_logger.h"
 #include "log/py_origin.h"
 #include "log/py_route_type.h"
 #include "log/py_sigterm.h"
 #include "log/repr.h"
+#include "log/py_stdlib.h"
 #include "log/py_watch.h"
 
 /* Runs for a fork from C too, which os.register_at_fork would miss. */
@@ -71,12 +74,13 @@ static const struct {
 static bool fill(PyObject *module) {
     PyTypeObject *types[] = {&pb_mapping_type, &pb_claim_type, &pb_mutex_type, &pb_futex_type, &pb_frames_type,
                              &pb_control_type, &pb_connection_type, &pb_route_type, &pb_logger_type, &pb_drain_type,
-                             &pb_watch_type};
+                             &pb_watch_type, &pb_line_format_type};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i]) < 0) return false;
     for (size_t i = 0; i < sizeof constants / sizeof *constants; i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0) return false;
     if (PyModule_AddFunctions(module, pb_sigterm_functions) < 0) return false;
+    if (PyModule_AddFunctions(module, pb_stdlib_functions) < 0) return false;
     return PyModule_AddObjectRef(module, "context_var", pb_context_var) == 0;
 }
 
@@ -85,7 +89,7 @@ static bool is_printable(uint32_t character) { return Py_UNICODE_ISPRINTABLE(cha
 
 PyMODINIT_FUNC PyInit_native(void) {
     pb_repr_init(is_printable);
-    if (!pb_process_init()) return NULL;
+    if (!pb_process_init() || !pb_caller_init()) return NULL;
     if (!pb_number_init() || pthread_atfork(NULL, NULL, after_fork_in_child)) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
     if (module && !fill(module)) Py_CLEAR(module);

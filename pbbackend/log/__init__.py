@@ -9,6 +9,7 @@ from pbbackend.log._levels import parse as parse_level
 from pbbackend.log._logger import Logger, get_logger
 from pbbackend.log._process import attach
 from pbbackend.log._record import Record, Sink
+from pbbackend.log._stdlib import install, install_inherited, uninstall
 from pbbackend.log.fields import context
 
 if TYPE_CHECKING:
@@ -46,7 +47,10 @@ __all__ = [
     "attach",
     "context",
     "get_logger",
+    "install",
     "parse_level",
+    "uninstall",
 ]
 
 _uncaught.watch()
+install_inherited()

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Mapping
 
 PLAIN_ATTRIBUTES = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None)))
-RESERVED = PLAIN_ATTRIBUTES | {"message", "asctime", "getMessage"}
+SENT_TO = "_pbbackend_hub"  # On a record that is in that hub already. The native `forward` tests for it.
+RESERVED = PLAIN_ATTRIBUTES | {"message", "asctime", "getMessage", SENT_TO}
 NO_THREAD = 0  # No thread has this id. The native `forward` tests for it too.
 
 

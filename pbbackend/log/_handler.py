@@ -2,16 +2,19 @@
 
 import logging
 import os
+from collections.abc import Callable
 
 from pbbackend._core import native
 from pbbackend._util import console
 from pbbackend._util.text import format_exception, format_message, safely
 from pbbackend.log import _fallback, _origin, _process
-from pbbackend.log._attributes import PLAIN_ATTRIBUTES, RESERVED, is_from_hub
+from pbbackend.log._attributes import PLAIN_ATTRIBUTES, RESERVED, SENT_TO, is_from_hub
 from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._record import Record
 from pbbackend.log._tracebacks import traceback_text
 from pbbackend.log.fields import current_fields, pack_fields, plain_fields
+
+_Convert = Callable[[logging.LogRecord], Record]
 
 
 def _extra(attributes: dict[str, object]) -> dict[str, object]:
@@ -42,7 +45,7 @@ class Handler(_fallback.WritesToHub, logging.Handler):
         self.lock = None
 
     def setFormatter(self, fmt: logging.Formatter | None) -> None:
-        self._unused_formatter = fmt if _is_default(fmt) else None
+        self._unused_formatter = fmt if is_default_formatter(fmt) else None
         super().setFormatter(fmt)
 
     def handle(self, record: logging.LogRecord) -> bool:
@@ -61,9 +64,7 @@ class Handler(_fallback.WritesToHub, logging.Handler):
             self._send(record)
 
     def handleError(self, record: logging.LogRecord) -> None:
-        """Unlike `logging`'s own, it avoids a `sys.stderr` that may lead back here."""
-        if logging.raiseExceptions:
-            console.warn(f"the record from {record.pathname}:{record.lineno} is lost: {format_exception(True)}")
+        _report_loss(record)
 
     def _filtered(self, record: logging.LogRecord) -> logging.LogRecord | None:
         passed = self.filter(record)
@@ -74,33 +75,13 @@ class Handler(_fallback.WritesToHub, logging.Handler):
         return has_formatter or type(self).format is not logging.Handler.format
 
     def _send(self, record: logging.LogRecord) -> None:
-        if is_from_hub(record):
-            return
-        route = _process.route
         try:
-            connection = route.connection()
-            levels = connection or route.outage
-            if levels is not None and record.levelno < levels.threshold(str(record.name)):
-                return
-            if connection is not None:
-                raw = RawRecord.of(self._convert(record), flags=native.RECORD_VIA_LOGGING)
-                if type(record.msecs) is float and 0 < record.created < 9e9:
-                    raw = raw._replace(time_ns=native.time_of_record(record.created, record.msecs))
-                if route.send(raw._replace(origin=_origin.of_log_record(record)) if connection.wants else raw):
-                    return
-            self._fall_back(record, route.outage)
+            levels = _process.route.connection() or _process.route.outage
+            is_wanted = levels is None or record.levelno >= levels.threshold(str(record.name))
+            if is_wanted and not is_from_hub(record) and not is_in_hub(record):
+                _send_or_show(record, self._convert, 0)
         except Exception:
             self.handleError(record)
-
-    def _fall_back(self, record: logging.LogRecord, outage: _fallback.Outage | None) -> None:
-        logger = logging.getLogger(record.name)
-        if outage is not None:
-            outage.announce()
-            if not _fallback.has_other_handler(logger, record.levelno):
-                _fallback.show(outage.redacted(self._convert(record)))
-        elif logging.lastResort is not None and not _fallback.has_other_handler(logger):
-            converted = self._convert(record)
-            console.write_error("\n".join(filter(None, [converted.message, converted.exception])) + "\n")
 
     def _convert(self, record: logging.LogRecord) -> Record:
         with _fallback.nesting as is_too_deep:
@@ -118,7 +99,47 @@ class Handler(_fallback.WritesToHub, logging.Handler):
         return _record(record, message, exception if message != text else "", extra)
 
 
-def _is_default(formatter: logging.Formatter | None) -> bool:
+def is_in_hub(record: logging.LogRecord) -> bool:
+    """Whether the record was sent to this process's hub before a queue or a socket brought it here."""
+    hub = vars(record).get(SENT_TO)
+    return (
+        hub is not None and (connection := _process.route.connection()) is not None and connection.control.name == hub
+    )
+
+
+def send(record: logging.LogRecord, convert: _Convert, flags: int) -> None:
+    """Whatever the hub's levels. It raises no ordinary exception."""
+    try:
+        _send_or_show(record, convert, flags)
+    except Exception:
+        _report_loss(record)
+
+
+def _send_or_show(record: logging.LogRecord, convert: _Convert, flags: int) -> None:
+    route = _process.route
+    if (connection := route.connection()) is not None:
+        raw = RawRecord.of(convert(record), flags=flags | native.RECORD_VIA_LOGGING)
+        if type(record.msecs) is float and 0 < record.created < 9e9:
+            raw = raw._replace(time_ns=native.time_of_record(record.created, record.msecs))
+        if route.send(raw._replace(origin=_origin.of_log_record(record)) if connection.wants else raw):
+            return
+    logger = logging.getLogger(record.name)
+    if (outage := route.outage) is not None:
+        outage.announce()
+        if not _fallback.has_other_handler(logger, record.levelno):
+            _fallback.show(outage.redacted(convert(record)))
+    elif logging.lastResort is not None and not _fallback.has_other_handler(logger):
+        converted = convert(record)
+        console.write_error("\n".join(filter(None, [converted.message, converted.exception])) + "\n")
+
+
+def _report_loss(record: logging.LogRecord) -> None:
+    """Unlike `logging`'s handleError, it avoids a `sys.stderr` that may lead back here."""
+    if logging.raiseExceptions:
+        console.warn(f"the record from {record.pathname}:{record.lineno} is lost: {format_exception(True)}")
+
+
+def is_default_formatter(formatter: logging.Formatter | None) -> bool:
     """Whether it is what `basicConfig` gives every handler that has none, or adds nothing to the message."""
     if type(formatter) is not logging.Formatter:
         return False

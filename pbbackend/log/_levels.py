@@ -86,18 +86,11 @@ def changed(levels: Mapping[str, int], name: str, level: int | None) -> dict[str
     return others if level is None else others | {name: level}
 
 
-def threshold(hub_levels: Mapping[str, int], name: str) -> int:
+def threshold(hub_levels: Mapping[str, int], name: str, *, default: int = logging.INFO) -> int:
     """The level of the nearest of `a.b.c`, `a.b`, `a` and the root that has one, here or in the hub."""
     name = key(name)
     while (level := _overrides.get(name, hub_levels.get(name))) is None:
         if name == ROOT:
-            return logging.INFO
+            return default
         name = name.rpartition(".")[0]
     return level
-
-
-def copy_to_logging(levels: Mapping[str, int], *, previous: Mapping[str, int]) -> None:
-    """Gives `logging`'s loggers those levels that have changed."""
-    for name in levels.keys() | previous.keys():
-        if levels.get(name) != previous.get(name):
-            logging.getLogger(name).setLevel(levels.get(name, logging.NOTSET))

@@ -39,7 +39,9 @@ class LoggingSink(BuiltinSink):
 
 
 def _came_through_our_logging(flags: int, record: Record) -> bool:
-    return bool(flags & native.RECORD_VIA_LOGGING) and record.pid == os.getpid()
+    """After pb.install(), a record that met no handler there has not even been to `logging`'s last resort."""
+    is_ours = bool(flags & native.RECORD_VIA_LOGGING) and record.pid == os.getpid()
+    return is_ours and logging.getLogger(record.logger).hasHandlers()
 
 
 def _convert(logger: logging.Logger, record: Record) -> logging.LogRecord:

@@ -48,15 +48,21 @@ def _process_name(reader: Reader) -> object:
     if module is ABSENT or reader.attribute(module, "current_process") is ABSENT:
         return "MainProcess"
     reader.all_items(vars(module))
-    reader.all_items(vars(process := module.current_process()))
-    return process.name
+    return _name_of(module.current_process(), reader)
+
+
+def _name_of(owner: Any, reader: Reader) -> object:
+    """Watches only the attribute behind the property, so as not to keep the owner's arguments alive."""
+    for key, value in list(vars(owner).items()):
+        if isinstance(value, str):
+            reader.attribute(owner, key)
+    return owner.name
 
 
 def of_this_thread(wants: int) -> tuple[native.Watch, bytes | Callable[[], bytes]]:
     """The origin while the watch holds. It is a function where a task or a span may change it from call to call."""
-    reader, thread = Reader(), threading.current_thread()
-    reader.all_items(vars(thread))
-    head, names = _HEAD.pack(threading.get_ident(), _STARTED_NS), _name(thread.name) + _name(_process_name(reader))
+    reader, head = Reader(), _HEAD.pack(threading.get_ident(), _STARTED_NS)
+    names = _name(_name_of(threading.current_thread(), reader)) + _name(_process_name(reader))
     trace = reader.item(sys.modules, "opentelemetry.trace") if wants & WANTS_TRACE else ABSENT
     asyncio = reader.item(sys.modules, "asyncio") if wants & WANTS_TASK else ABSENT
 

@@ -11,11 +11,12 @@ from pbbackend.log.fields import pack_fields, unpack_fields
 MARK = "[redacted]"
 
 _WORD = re.compile(r"[A-Za-z_-]+")
-# What follows a name: `=x`, `: x`, `": "x y"` or `_hash=x`, with the scheme of an Authorization header.
-_SEPARATOR = r"""[\w-]{0,64}\\?["']?[ \t]{0,64}(?:=>|=|:)[ \t]{0,64}"""
+# What follows a name: `=x`, `: x`, `": "x y"`, `_hash=x` or `', 'x'`, with the scheme of an Authorization header.
+_SEPARATOR = r"""[\w-]{0,64}(?:\\?["']?[ \t]{0,64}(?:=>|=|:)|["'],(?= ?b?["']))[ \t]{0,64}"""
 _QUOTED = r"""b?"(?:\\.|[^"\\\n])*+"?|b?'(?:\\.|[^'\\\n])*+'?"""
 _UNQUOTED = r"""(?:[\[({]|\\["'])[^\n]*|(?:(?i:bearer|basic|digest|token)[ \t]+)?\S+"""  # In doubt, the whole line.
 _ASSIGNED = re.compile(f"({_SEPARATOR})(?:{_QUOTED}|{_UNQUOTED})")
+_AFTER_OPTION = re.compile(rf"([\w-]{{0,64}}[ \t]+)(?:{_QUOTED}|\S+)")  # As in `--password x`.
 
 Source = tuple[str, int]  # A regular expression and its flags.
 
@@ -78,7 +79,8 @@ class Redactor:
             pos = 0
             while pos < len(text) and (found := pattern.search(text, pos)):
                 start, stop = found.span()
-                if assigned := _ASSIGNED.match(text, stop):
+                is_option = is_word and text[start - 1 : start] == "-"
+                if assigned := _ASSIGNED.match(text, stop) or (is_option and _AFTER_OPTION.match(text, stop)):
                     start, stop = assigned.end(1) if is_word else start, assigned.end()
                 if stop > start:
                     yield start, stop

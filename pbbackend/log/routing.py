@@ -5,11 +5,10 @@ import logging
 import re
 import time
 import weakref
-from collections.abc import Mapping
 
 from pbbackend._util.deadline import Deadline
 from pbbackend.errors import HubError, IpcError
-from pbbackend.log import _levels, _process, _succession
+from pbbackend.log import _process, _succession
 from pbbackend.log._attached_hub import AttachedHub, PoolHub
 from pbbackend.log._children import WITHOUT_HOOK
 from pbbackend.log._connection import HubConnection, HubGone
@@ -20,16 +19,18 @@ from pbbackend.log._remote_flush import POLL_S, flush_remotely
 from pbbackend.log._results import Flushed
 from pbbackend.log._route import Route, name_this_worker, open_connection
 from pbbackend.log._sinks import ConsoleSink
+from pbbackend.log._stdlib import follow_levels, install_in_stub
 
 __all__ = [
     "WITHOUT_HOOK",
     "Forward",
-    "LevelMirror",
     "PoolHub",
     "Route",
     "current_hub",
     "flush_process_hub",
+    "follow_levels",
     "has_hub",
+    "install_in_stub",
     "join_hub",
     "make_logger",
     "process_route",
@@ -117,19 +118,3 @@ def wait_until_written(route: Route, *, timeout_s: float | None) -> bool:
             return connection.positions()[0] >= published
         time.sleep(POLL_S)
     return True
-
-
-class LevelMirror:
-    """Gives `logging`'s loggers the hub's levels, because `logging` filters a record before any handler sees it."""
-
-    def __init__(self) -> None:
-        self._copied: Mapping[str, int] = {}
-        self._has_copied = False
-
-    def update(self) -> None:
-        connection = process_route.connection()
-        if connection is not None and (levels := connection.control.levels.read()) is not self._copied:
-            root = {_levels.ROOT: logging.INFO}
-            _levels.copy_to_logging(root | dict(levels), previous=root | dict(self._copied) if self._has_copied else {})
-            self._has_copied = True
-            self._copied = levels

@@ -198,33 +198,50 @@ static pb_sent emit_rendered(pb_call_site *site, const pb_call *call, pb_connect
     return sent;
 }
 
-static inline pb_sent emit_on(pb_call_site *site, const pb_call *call, pb_connection *connection) {
-    pb_draft record;
-    pb_draft_start(&record, PB_KIND_LOG, call->time_ns, call->flags);
-    if (connection->redactor || !add_message(&record, site, call)) return emit_rendered(site, call, connection);
-    add_rest(&record, call->fields, call->exception, call->origin);
-    pb_sent sent = emit(site->key.route, &record, (source){site, connection, NULL}, true);
-    return sent == PB_TOO_LARGE ? emit_rendered(site, call, connection) : sent;
+bool pb_draft_call(pb_draft *record, const pb_call_site *site, const pb_call *call) {
+    pb_draft_start(record, PB_KIND_LOG, call->time_ns, call->flags);
+    return add_message(record, site, call);
 }
 
-pb_sent pb_emit_call(pb_call_site *site, pb_call *call) {
+/* For every case but the common one. The connection may change at any step, and with it what the record needs. */
+__attribute__((noinline)) static pb_sent emit_with_care(pb_call_site *site, pb_call *call) {
     PyObject *origin = NULL, *given_origin = call->origin;
-    pb_sent sent;
-    do {
-        pb_connection *connection = pb_route_connection(site->key.route);
-        if (!connection) {
-            sent = PyErr_Occurred() ? PB_FAILED : PB_NO_HUB;
-            break;
-        }
+    pb_sent sent = PB_MOVED;
+    for (pb_connection *connection; sent == PB_MOVED && (connection = pb_route_connection(site->key.route));) {
         Py_INCREF(connection);
         bool needs_origin = connection->wants && !call->origin;
         if (needs_origin) call->origin = origin = pb_current_origin(connection->wants);
-        sent = needs_origin && !origin ? PB_FAILED : emit_on(site, call, connection);
+        pb_draft record;
+        sent = needs_origin && !origin ? PB_FAILED : PB_TOO_LARGE;
+        if (sent != PB_FAILED && !connection->redactor && pb_draft_call(&record, site, call)) {
+            add_rest(&record, call->fields, call->exception, call->origin);
+            sent = emit(site->key.route, &record, (source){site, connection, NULL}, true);
+        }
+        if (sent == PB_TOO_LARGE) sent = emit_rendered(site, call, connection);
         Py_DECREF(connection);
-    } while (sent == PB_MOVED);
+    }
     call->origin = given_origin;
     Py_XDECREF(origin);
-    return sent;
+    return sent != PB_MOVED ? sent : PyErr_Occurred() ? PB_FAILED : PB_NO_HUB;
+}
+
+pb_sent pb_emit_drafted(pb_call_site *site, pb_call *call, pb_draft *record) {
+    pb_connection *connection = site->key.route->connection;
+    if (!connection || connection->redactor) return emit_with_care(site, call);
+    Py_INCREF(connection); /* So that no other connection can take its address. */
+    bool needs_origin = connection->wants && !call->origin;
+    PyObject *origin = needs_origin ? pb_current_origin(connection->wants) : NULL;
+    add_rest(record, call->fields, call->exception, needs_origin ? origin : call->origin);
+    pb_sent sent =
+        needs_origin && !origin ? PB_FAILED : emit(site->key.route, record, (source){site, connection, NULL}, true);
+    Py_XDECREF(origin);
+    Py_DECREF(connection);
+    return sent == PB_TOO_LARGE || sent == PB_MOVED ? emit_with_care(site, call) : sent;
+}
+
+pb_sent pb_emit_call(pb_call_site *site, pb_call *call) {
+    pb_draft record;
+    return pb_draft_call(&record, site, call) ? pb_emit_drafted(site, call, &record) : emit_with_care(site, call);
 }
 
 static PyObject *outcome_of(pb_sent sent) {

@@ -1,6 +1,7 @@
 /* Every way into a ring. Each makes a draft, and one function, `emit`, publishes it. */
 #pragma once
 
+#include "log/py_draft.h"
 #include "log/py_site.h"
 
 /* Borrowed from the caller for the whole call. */
@@ -18,6 +19,12 @@ typedef enum { PB_FAILED = -1, PB_SENT, PB_DROPPED, PB_NO_HUB, PB_TOO_LARGE, PB_
 
 /* Never PB_TOO_LARGE, since such a record is handed to the route's Python, nor PB_MOVED. */
 pb_sent pb_emit_call(pb_call_site *site, pb_call *call);
+
+/* Starts a draft with the call's message. False if only Python can render that. Runs no Python. */
+bool pb_draft_call(pb_draft *record, const pb_call_site *site, const pb_call *call);
+
+/* pb_emit_call, for a caller that has that draft already. */
+pb_sent pb_emit_drafted(pb_call_site *site, pb_call *call, pb_draft *record);
 
 /* Methods of Route. */
 PyObject *pb_route_emit(pb_route *route, PyObject *args);

@@ -27,8 +27,7 @@ static bool is_int(PyObject *object, int *value) {
     return !overflow && wide == *value;
 }
 
-/* `attributes` is NULL for a record with no `extra`, whose fields change only with the task's context. */
-static PyObject *packed_fields(PyObject *attributes) {
+PyObject *pb_logging_fields(PyObject *attributes) {
     PyObject *context;
     if (PyContextVar_Get(pb_context_var, Py_None, &context) < 0) return NULL;
     PyObject *fields = context == last_context && !attributes
@@ -59,7 +58,7 @@ static bool may_be_from_hub(PyObject *thread) {
 }
 
 /* PB_NO_HUB leaves the record to Python. */
-static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_extra) {
+static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_extra, const pb_stand_in *stand_in) {
     int level, line, pid;
     if (!is_int(items[LEVEL], &level) || !is_int(items[LINE], &line) || !is_int(items[PROCESS], &pid) ||
         pid != pb_pid || !PyUnicode_CheckExact(items[NAME]) || !PyUnicode_CheckExact(items[FILE_NAME]) ||
@@ -78,10 +77,11 @@ static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_e
     if (sent != PB_FAILED && is_usual && site->levels.has_hub && site->function == items[FUNCTION] &&
         route->connection && !route->connection->wants) {
         sent = PB_SENT;
-        if (level >= site->levels.threshold) {
-            pb_call call = {(int64_t)(created_s * 1e6 + 0.5) * 1000, PB_RECORD_VIA_LOGGING, items[MSG],
+        if (level >= (stand_in ? stand_in->from_level : site->levels.threshold)) {
+            unsigned flags = PB_RECORD_VIA_LOGGING | (stand_in ? stand_in->flags : 0);
+            pb_call call = {(int64_t)(created_s * 1e6 + 0.5) * 1000, flags, items[MSG],
                             PySequence_Fast_ITEMS(items[ARGS]), PyTuple_GET_SIZE(items[ARGS]),
-                            packed_fields(with_extra), NULL, NULL};
+                            pb_logging_fields(with_extra), NULL, NULL};
             sent = call.fields ? pb_emit_call(site, &call) : PB_FAILED;
             Py_XDECREF(call.fields);
         }
@@ -90,10 +90,10 @@ static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_e
     return sent;
 }
 
-PyObject *pb_route_forward(pb_route *route, PyObject *record) {
-    if ((PyObject *)Py_TYPE(record) != record_class) Py_RETURN_FALSE;
+int pb_forward(pb_route *route, PyObject *record, const pb_stand_in *stand_in) {
+    if ((PyObject *)Py_TYPE(record) != record_class) return 0;
     PyObject *attributes = PyObject_GenericGetDict(record, NULL);
-    if (!attributes) return NULL;
+    if (!attributes) return -1;
     Py_ssize_t extra = PyDict_GET_SIZE(attributes) - plain_size;
     if (extra) /* Another handler's formatter leaves these two behind. */
         extra -= !!PyDict_GetItem(attributes, pb_names.message) + !!PyDict_GetItem(attributes, pb_names.asctime);
@@ -105,12 +105,24 @@ PyObject *pb_route_forward(pb_route *route, PyObject *record) {
     };
     PyObject *items[ITEM_COUNT];
     int found = 0;
-    bool is_plain = !extra || !PyDict_GetItem(attributes, pb_names.getMessage); /* A filter may replace the method. */
+    /* A filter may replace the method, and a record that has been through a queue may be in the hub already. */
+    bool is_plain = !extra || !(PyDict_GetItem(attributes, pb_names.getMessage) ||
+                                PyDict_GetItem(attributes, pb_names._pbbackend_hub));
     while (is_plain && found < ITEM_COUNT && (items[found] = PyDict_GetItemWithError(attributes, names[found])))
         Py_INCREF(items[found++]);
     pb_sent sent = PyErr_Occurred() ? PB_FAILED : PB_NO_HUB;
-    if (found == ITEM_COUNT) sent = forward(route, items, extra ? attributes : NULL);
+    if (found == ITEM_COUNT) sent = forward(route, items, extra ? attributes : NULL, stand_in);
     while (found) Py_DECREF(items[--found]);
     Py_DECREF(attributes);
-    return sent == PB_FAILED ? NULL : PyBool_FromLong(sent != PB_NO_HUB);
+    return sent == PB_FAILED ? -1 : sent != PB_NO_HUB;
+}
+
+PyObject *pb_route_forward(pb_route *route, PyObject *const *args, Py_ssize_t count) {
+    pb_stand_in stand_in = {0};
+    if (count != 1 && count != 3) return PyErr_Format(PyExc_TypeError, "expected a record, or also a level and flags");
+    if (count == 3 && !(PyArg_Parse(args[1], "L", &stand_in.from_level) && PyArg_Parse(args[2], "I", &stand_in.flags)))
+        return NULL;
+    stand_in.flags &= PB_ALL_SHOWN;
+    int is_done = pb_forward(route, args[0], count == 3 ? &stand_in : NULL);
+    return is_done < 0 ? NULL : PyBool_FromLong(is_done);
 }

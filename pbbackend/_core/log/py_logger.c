@@ -3,8 +3,10 @@
 
 #include <structmember.h>
 
+#include "log/py_caller.h"
 #include "log/py_disable.h"
 #include "log/py_emit.h"
+#include "log/py_extra.h"
 #include "log/py_route_type.h"
 
 typedef struct {
@@ -73,20 +75,12 @@ static inline PyObject *packed_fields(logger *self) {
     return fields;
 }
 
-static inline pb_call_site *site_of_caller(logger *self, int level, int stack_level, PyObject *message) {
-    PyFrameObject *frame = (PyFrameObject *)Py_XNewRef((PyObject *)PyEval_GetFrame());
-    for (PyFrameObject *outer; frame && stack_level > 1 && (outer = PyFrame_GetBack(frame)); stack_level--)
-        Py_SETREF(frame, outer);
-    PyCodeObject *code = frame ? PyFrame_GetCode(frame) : NULL; /* None when called straight from C, as by atexit. */
-    pb_site_key key = {code ? (PyObject *)code : Py_None, self->name, self->route, code ? PyFrame_GetLasti(frame) : 0,
-                       level};
-    pb_call_site *site = pb_site_find(&key);
-    if (!site && code)
-        site = pb_site_add(&key, code->co_filename, PyFrame_GetLineNumber(frame), code->co_name, message);
-    if (!site && !code) site = pb_site_add(&key, pb_names.unknown, 0, pb_names.unknown, message);
-    Py_XDECREF(code);
-    Py_XDECREF(frame);
-    return site;
+/* The fields of a call whose only keyword is a common `extra`. Otherwise NULL, perhaps with an exception. */
+static PyObject *fields_with_extra(logger *self, const arguments *given) {
+    if (PyTuple_GET_SIZE(given->keywords) != 1 || PyTuple_GET_ITEM(given->keywords, 0) != pb_names.extra) return NULL;
+    PyObject *fields = packed_fields(self), *extra = given->values[given->count];
+    if (fields && extra != Py_None) Py_SETREF(fields, pb_pack_extra(fields, extra));
+    return fields;
 }
 
 static PyObject *log_enabled(logger *self, int level, bool with_exception, const arguments *given) {
@@ -95,17 +89,19 @@ static PyObject *log_enabled(logger *self, int level, bool with_exception, const
 
     pb_call call = {pb_now_ns(CLOCK_REALTIME), 0, given->values[0], given->values + 1, given->count - 1,
                     NULL, NULL, NULL};
-    int stack_level = 1;
-    PyObject *details;
-    if (given->keywords || with_exception) {
+    pb_caller caller = {self->route, self->name, call.message, level, 1, false};
+    PyObject *details = NULL;
+    if (!with_exception) {
+        details = call.fields = given->keywords ? fields_with_extra(self, given) : packed_fields(self);
+        caller.skips_logging = details && given->keywords; /* It may come through a LoggerAdapter. */
+    }
+    if (!details && !PyErr_Occurred()) {
         details = call_python(self, pb_names._details, level, with_exception, given, given->count);
-        if (details && !PyArg_ParseTuple(details, "SSi", &call.fields, &call.exception, &stack_level))
+        if (details && !PyArg_ParseTuple(details, "SSi", &call.fields, &call.exception, &caller.stack_level))
             Py_CLEAR(details);
-    } else {
-        details = call.fields = packed_fields(self);
     }
     if (!details) return NULL;
-    pb_call_site *site = site_of_caller(self, level, stack_level, call.message);
+    pb_call_site *site = pb_caller_site(&caller);
     pb_sent sent = site ? pb_emit_call(site, &call) : PB_FAILED;
     if (site) pb_site_release(site);
     Py_DECREF(details);

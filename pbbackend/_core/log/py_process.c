@@ -4,7 +4,7 @@
 #include "log/record_layout.h"
 
 struct pb_names pb_names;
-PyObject *pb_context_var, *pb_logging;
+PyObject *pb_context_var, *pb_logging, *pb_mapping_class;
 uint64_t pb_fork_count, pb_local_epoch = 1;
 pid_t pb_pid;
 _Thread_local pb_thread_state pb_thread;
@@ -13,7 +13,10 @@ bool pb_process_init(void) {
     pb_pid = getpid();
 #define INTERN(name) if (!(pb_names.name = PyUnicode_InternFromString(#name))) return false;
     PB_NAMES(INTERN)
-    return (pb_context_var = PyContextVar_New("pbbackend.context", Py_None)) &&
+    PyObject *abc = PyImport_ImportModule("collections.abc");
+    pb_mapping_class = abc ? PyObject_GetAttrString(abc, "Mapping") : NULL;
+    Py_XDECREF(abc);
+    return pb_mapping_class && (pb_context_var = PyContextVar_New("pbbackend.context", Py_None)) &&
            (pb_logging = PyImport_ImportModule("logging")) && pb_disable_init(pb_logging);
 }
 

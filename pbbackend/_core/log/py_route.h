@@ -42,9 +42,12 @@ typedef struct {
 
 bool pb_level_cache_refresh(pb_level_cache *cache, pb_route *route, PyObject *name);
 
+static inline bool pb_level_cache_is_current(const pb_level_cache *cache) {
+    return cache->local_epoch == pb_local_epoch &&
+           atomic_load_explicit(cache->shared_epoch, memory_order_relaxed) == cache->seen_epoch;
+}
+
 /* False with an exception. */
 static inline bool pb_level_cache_update(pb_level_cache *cache, pb_route *route, PyObject *name) {
-    return (cache->local_epoch == pb_local_epoch &&
-            atomic_load_explicit(cache->shared_epoch, memory_order_relaxed) == cache->seen_epoch) ||
-           pb_level_cache_refresh(cache, route, name);
+    return pb_level_cache_is_current(cache) || pb_level_cache_refresh(cache, route, name);
 }

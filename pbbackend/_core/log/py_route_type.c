@@ -44,7 +44,7 @@ PyTypeObject pb_route_type = {
             PB_METHOD("emit", pb_route_emit, METH_VARARGS, NULL),
             PB_METHOD("emit_point", pb_route_emit_point, METH_FASTCALL, NULL),
             PB_METHOD("emit_spilled", pb_route_emit_spilled, METH_VARARGS, NULL),
-            PB_METHOD("forward", pb_route_forward, METH_O, NULL),
+            PB_METHOD("forward", pb_route_forward, METH_FASTCALL, NULL),
             {0},
         },
 };

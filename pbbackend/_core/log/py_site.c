@@ -37,7 +37,22 @@ void pb_site_destroy(pb_call_site *site) {
     Py_XDECREF(site->message);
     Py_XDECREF(site->description);
     Py_XDECREF(site->level_name);
+    if (site->loaded) pb_site_free(site->loaded);
+    free(site->loaded);
     PyMem_Free(site);
+}
+
+/* Releasing a code object can run Python, and that can log. So the table must be out of use. */
+static void free_table(pb_call_site **old) {
+    for (unsigned at = 0; old && at < SLOTS; at++)
+        if (old[at]) pb_site_release(old[at]);
+    PyMem_Free(old);
+}
+
+void pb_sites_forget(void) {
+    pb_call_site **old = table;
+    table = NULL;
+    free_table(old);
 }
 
 static void set_message(pb_call_site *site, PyObject *message) {
@@ -70,10 +85,7 @@ pb_call_site *pb_site_add(const pb_site_key *key, PyObject *file, int line, PyOb
     if (full || !table) table = PyMem_Calloc(SLOTS, sizeof *table), site_count = 0;
     pb_call_site **slot = table ? slot_for(key) : NULL;
     if (slot && !*slot) *slot = site, site->references++, site_count++;
-    /* Last, because releasing a code object can run Python, and that can log. */
-    for (unsigned at = 0; full && at < SLOTS; at++)
-        if (full[at]) pb_site_release(full[at]);
-    PyMem_Free(full);
+    free_table(full);
     return site;
 }
 

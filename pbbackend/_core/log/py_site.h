@@ -2,7 +2,7 @@
 #pragma once
 
 #include "log/py_route.h"
-#include "log/record_layout.h"
+#include "log/record.h"
 
 /* All compared by identity. */
 typedef struct {
@@ -26,6 +26,7 @@ typedef struct {
     PyObject *description;
     pb_level_cache levels; /* Only for a LogRecord's site, */
     PyObject *level_name;  /* as is this: what `logging` calls its level. NULL before the first record. */
+    pb_site *loaded;       /* For the lines that this process writes itself. NULL before the first. */
 } pb_call_site;
 
 /* Both return a reference for pb_site_release. The first gives NULL if there is none, the second with an exception. */
@@ -36,6 +37,9 @@ void pb_site_destroy(pb_call_site *site);
 static inline void pb_site_release(pb_call_site *site) {
     if (--site->references == 0) pb_site_destroy(site);
 }
+
+/* Empties the cache. May run Python. */
+void pb_sites_forget(void);
 
 /* Tells the route's connection about the site, unless the connection changes meanwhile. False with an exception. */
 bool pb_site_publish(pb_call_site *site);

@@ -1,0 +1,78 @@
+#include "log/py_plan.h"
+
+#define PROBES 8 /* A logger's plan is in one of this many slots, from its home on. */
+
+pb_plan *pb_plans[PB_PLAN_SLOTS];
+
+void pb_plan_destroy(pb_plan *plan) {
+    Py_XDECREF(plan->weak);
+    Py_XDECREF(plan->answer);
+    PyMem_Free(plan);
+}
+
+static void replace(pb_plan **slot, pb_plan *plan) {
+    pb_plan *old = *slot;
+    *slot = plan;
+    if (old) pb_plan_release(old); /* Last, because it can run Python. */
+}
+
+/* The slot with the logger's plan; or else a free one; or else its home. */
+static pb_plan **slot_of(PyObject *logger) {
+    pb_plan **free_slot = NULL;
+    for (unsigned home = pb_plan_home(logger), i = 0; i < PROBES; i++) {
+        pb_plan **slot = &pb_plans[(home + i) % PB_PLAN_SLOTS];
+        if (*slot && (*slot)->logger == logger) return slot;
+        if (!*slot && !free_slot) free_slot = slot;
+    }
+    return free_slot ? free_slot : &pb_plans[pb_plan_home(logger)];
+}
+
+void pb_plans_forget(void) {
+    for (unsigned i = 0; i < PB_PLAN_SLOTS; i++) replace(&pb_plans[i], NULL);
+}
+
+static PyObject *logger_has_ended(PyObject *address, PyObject *Py_UNUSED(weak)) {
+    PyObject *logger = PyLong_AsVoidPtr(address);
+    pb_plan **slot = slot_of(logger);
+    if (*slot && (*slot)->logger == logger) replace(slot, NULL);
+    Py_RETURN_NONE;
+}
+
+static PyObject *weak_reference(PyObject *logger) {
+    static PyMethodDef definition = PB_METHOD("logger_has_ended", logger_has_ended, METH_O, NULL);
+    PyObject *made = PyLong_FromVoidPtr(logger);
+    if (made) Py_SETREF(made, PyCFunction_New(&definition, made));
+    if (made) Py_SETREF(made, PyWeakref_NewRef(logger, made));
+    return made;
+}
+
+static bool fill(pb_plan *plan, pb_route *route, PyObject *planner) {
+    /* The epochs come first: if one moves on while Python works, the plan serves only this call. */
+    if (!pb_level_cache_refresh(&plan->epochs, route, pb_names.name)) return false;
+    plan->class_version = pb_type_version(Py_TYPE(plan->logger));
+    if (!plan->class_version) plan->class_version = UINT_MAX;
+    if (!(plan->weak = weak_reference(plan->logger)) || !(plan->answer = PyObject_CallOneArg(planner, plan->logger)))
+        return false;
+    if (!PyTuple_Check(plan->answer)) return PyErr_Format(PyExc_TypeError, "expected a Plan");
+    return PyArg_ParseTuple(plan->answer, "O!O!UpLLLppO!O", &pb_watch_type, &plan->shared_watch, &pb_watch_type,
+                            &plan->own_watch, &plan->name, &plan->knows_level, &plan->enabled_from,
+                            &plan->own_path_from, &plan->hub_from, &plan->has_handlers, &plan->stands_in,
+                            &PyTuple_Type, &plan->lines, &plan->relay);
+}
+
+pb_plan *pb_plan_of_slowly(PyObject *logger, pb_route *route, PyObject *planner) {
+    pb_route_retry_if_due(route);
+    pb_plan *plan = *slot_of(logger);
+    if (plan && plan->logger == logger && pb_plan_holds(plan)) {
+        plan->references++;
+        return plan;
+    }
+    if (!(plan = PyMem_Malloc(sizeof *plan))) return (pb_plan *)PyErr_NoMemory();
+    *plan = (pb_plan){.references = 2, .logger = logger};
+    if (!fill(plan, route, planner)) {
+        pb_plan_destroy(plan);
+        return NULL;
+    }
+    replace(slot_of(logger), plan);
+    return plan;
+}
