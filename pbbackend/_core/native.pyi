@@ -54,6 +54,29 @@ def levels_changed() -> None:
 def mark_hub_thread(record_flags: int, /) -> None:
     """From this call on, this thread's log calls never wait, and its records carry these flags."""
 
+def show_lines(
+    block: bytes,
+    /,
+    *,
+    as_json: bool,
+    workers: tuple[bytes, ...],
+    fields: tuple[tuple[bytes, ...], ...],
+    text: bytes,
+    since: bytes,
+    is_recent: Callable[[bytes], bool],
+    tint_of: Callable[[bytes], bytes | None],
+    normalise: Callable[[bytes], bytes | None],
+) -> tuple[bytes, int, int]:
+    """The lines of a JSON log that pass, and how many of all are records and damaged. An empty filter passes all.
+
+    Each of `fields` is a key and then its allowed values. `since` is a time as a hub writes it in UTC, and `is_recent`
+    judges times in any other form. `tint_of` gives a level's colour, or None if it does not pass. `normalise` gives an
+    unusual line's `Line.normal_json`, or None if it is no record.
+    """
+
+def text_line(time: bytes, level: bytes, worker: bytes, place: bytes, body: bytes, packed_fields: bytes, /) -> str:
+    """The line of the style "text" that has these parts."""
+
 def catch_sigterm(limit_s: int, /) -> bool:
     """If SIGTERM has its default action, hands it to `wait_for_sigterm`. The process ends `limit_s` after it anyway."""
 

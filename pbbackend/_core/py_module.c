@@ -14,6 +14,7 @@
 #include "log/py_emit.h"
 #include "log/py_forward.h"
 #include "log/py_line.h"
+#include "log/py_json_lines.h"
 #include "log/py_logger.h"
 #include "log/py_origin.h"
 #include "log/py_route_type.h"
@@ -81,6 +82,7 @@ static bool fill(PyObject *module) {
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0) return false;
     if (PyModule_AddFunctions(module, pb_sigterm_functions) < 0) return false;
     if (PyModule_AddFunctions(module, pb_stdlib_functions) < 0) return false;
+    if (PyModule_AddFunctions(module, pb_json_lines_functions) < 0) return false;
     return PyModule_AddObjectRef(module, "context_var", pb_context_var) == 0;
 }
 

@@ -1,11 +1,9 @@
 """pbbackend logs"""
 
-import codecs
 import os
+import re
 import signal
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -18,52 +16,62 @@ from pbbackend._util.wording import counted
 from pbbackend.cli._stdout import writing
 from pbbackend.errors import BadValue
 from pbbackend.log import parse_level
-from pbbackend.log.lines import Line
-from pbbackend.log.reader import LogReader
+from pbbackend.log.reader import LogReader, Tail
+from pbbackend.log.selection import LineFilter, Selection, parse_since
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Filter:
-    level: int
-    workers: Sequence[str]
-    fields: dict[str, Sequence[str]]
-    text: str
-
-    def passes(self, line: Line) -> bool:
-        if self.level and (level := line.level) is not None and level < self.level:
-            return False
-        if self.workers and line.worker not in self.workers:
-            return False
-        for key, wanted in self.fields.items():
-            if wanted and (key not in line.fields or str(line.fields[key]) not in wanted):
-                return False
-        return not self.text or line.holds(self.text)
+_OTHER_STYLES = {
+    'it has the style "ecs"': rb'(?m)^\{.*"ecs\.version"',
+    'it has the style "otel"': rb'(?m)^\{ ?"resourceLogs"',
+    "it is text, which grep and tail can read": rb"\A[^\0{][^\0]*\n\Z",
+}
+_SAMPLE_BYTES = 1 << 17
 
 
 class _Printer:
-    def __init__(self, wanted: _Filter, *, as_json: bool) -> None:
-        self.records = 0
-        self.damaged = 0
-        self._wanted = wanted
+    def __init__(self, selection: Selection, *, as_json: bool) -> None:
+        self.filter = LineFilter(selection, color=wants_color(sys.stdout))
         self._as_json = as_json
-        self._color = wants_color(sys.stdout)
+        self._sample = b""
 
-    def show(self, batch: list[bytes]) -> None:
-        shown = []
-        for padded in batch:
-            if not (raw := padded.removeprefix(codecs.BOM_UTF8).strip()):
-                continue
-            if (line := Line.parse(raw)) is None:
-                self.damaged += 1
-                continue
-            self.records += 1
-            if self._wanted.passes(line):
-                shown.append(f"{raw.decode()}\n" if self._as_json else line.text(color=self._color))
+    def show(self, block: bytes) -> None:
+        self._sample = self._sample or block[:_SAMPLE_BYTES]
+        shown = self.filter.show(block, as_json=self._as_json)
         with writing("the records"):
             if self._as_json:  # JSON is UTF-8 in any locale.
-                console.write_all(sys.stdout.fileno(), "".join(shown).encode())
+                console.write_all(sys.stdout.fileno(), shown)
             else:
-                console.write(sys.stdout, "".join(shown))
+                console.write(sys.stdout, shown.decode())
+
+    def select(self, block: bytes) -> list[bytes]:
+        self._sample = self._sample or block[:_SAMPLE_BYTES]
+        return self.filter.select(block)
+
+    def complaint(self, log: Path) -> str | None:
+        """For a log that has had lines, but no record."""
+        if self.filter.records or not self.filter.damaged:
+            return None
+        style = next((f"{words}; " for words, pattern in _OTHER_STYLES.items() if re.search(pattern, self._sample)), "")
+        return f"no line of {log} is a record: {style}expected a JsonSink's file, with one JSON object a line in UTF-8"
+
+
+def _wanted_fields(pairs: list[str]) -> dict[str, list[str]]:
+    wanted: dict[str, list[str]] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise BadValue(f"--field is {pair!r}, but must be KEY=VALUE, such as user=7")
+        wanted.setdefault(key, []).append(value)
+    return wanted
+
+
+def _print(reader: LogReader, printer: _Printer, *, follow: bool, tail: int | None) -> None:
+    has_complained = False
+    for block in reader.blocks(follow=follow, tail=None if tail is None else Tail(tail, printer.select)):
+        if block:
+            printer.show(block)
+        elif not has_complained and (complaint := printer.complaint(reader.path)):  # Or it would wait in silence.
+            console.warn(complaint)
+            has_complained = True
 
 
 def logs(
@@ -72,26 +80,35 @@ def logs(
     worker: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this worker.")] = None,
     client: Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this client.")] = None,
     round: Annotated[list[int] | None, typer.Option(metavar="N", help="Only this round.")] = None,
+    field: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only with this field.")] = None,
     grep: Annotated[str, typer.Option(metavar="TEXT", help="Only with this text anywhere in the record.")] = "",
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Only from this ISO time, or age such as 10m.")
+    ] = None,
+    tail: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=sys.maxsize, help="Only the last N that pass.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the JSON lines as they are.")] = False,
     follow: Annotated[bool, typer.Option("--follow", help="Go on until no hub writes the log any more.")] = False,
 ) -> None:
-    """Print the records of a run, oldest first, rotated files included.
+    """Print the records of a run, oldest first, rotated and compressed files included.
 
-    A record must pass every filter. Repeat --worker, --client or --round to take any of several.
+    A record must pass every filter. Repeat --worker, --client, --round or a --field's key to take any of several.
     """
-    wanted = _Filter(
+    fields = [("client", client), ("round", list(map(str, round or []))), *_wanted_fields(field or []).items()]
+    selection = Selection(
         level=parse_level(int(level) if level.isdecimal() else level or 0),
         workers=worker or [],
-        fields={"client": client or [], "round": [str(number) for number in round or []]},
+        fields=[(key, values) for key, values in fields if values],
         text=grep,
+        since=None if since is None else parse_since(since),
     )
-    printer = _Printer(wanted, as_json=as_json)
+    printer = _Printer(selection, as_json=as_json)
     log = path / names.JSON_LOG if os.path.isdir(path) else path
-    reader = LogReader(log.resolve() if os.path.isfile(log) else log)  # A hub rotates beside a link's target.
+    real_log = log.resolve() if os.path.isfile(log) else log  # A hub rotates beside a link's target.
+    reader = LogReader(real_log, written_since_ns=selection.written_since_ns)
     try:
-        for batch in reader.batches(follow=follow):
-            printer.show(batch)
+        _print(reader, printer, follow=follow, tail=tail)
     except KeyboardInterrupt:
         if not follow:
             raise typer.Exit(128 + signal.SIGINT) from None
@@ -101,9 +118,9 @@ def logs(
         raise BadValue(f"cannot read {error.filename or log}: {error.strerror}") from None
     if reader.missed_part:
         console.warn(f"part of {log} was removed while it was being read, so records may be missing here")
-    if printer.damaged and not printer.records:
-        raise BadValue(
-            f"no line of {log} is a record: expected a JsonSink's file, with one JSON object a line in UTF-8"
-        )
-    if printer.damaged:
-        console.warn(f"skipped {counted(printer.damaged, 'damaged line')} of {log}")
+    for what in reader.left_out:
+        console.warn(f"left out {what}")
+    if complaint := printer.complaint(log):
+        raise BadValue(complaint)
+    if printer.filter.damaged:
+        console.warn(f"skipped {counted(printer.filter.damaged, 'damaged line')} of {log}")

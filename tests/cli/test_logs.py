@@ -88,6 +88,8 @@ def test_a_terminal_gets_what_a_console_sink_writes(tmp_path, no_color):
         ("--grep round=0", "b"),
         ("--grep stub-1", "b"),
         ("--worker nobody", ""),
+        ("--field client=3 --field client=30 --field round=1", "c"),
+        ("--since 2026-01-02 --level warning --tail 2", "c e"),
     ],
 )
 def test_filters_choose_records(tmp_path, flags, expected):
@@ -112,6 +114,20 @@ def test_rotated_files_are_read_oldest_first(tmp_path):
             log.info("%d", number)
     assert (tmp_path / "app.jsonl.11").exists()
     assert messages(logs(tmp_path / "app.jsonl").stdout) == list(map(str, range(300)))
+
+
+def test_tail_and_since_follow_a_compressed_log(tmp_path):
+    with pb.LogHub([pb.JsonSink(tmp_path / "log.jsonl", max_bytes=2000, compress="gzip")]) as hub:
+        for number in range(100):
+            log.info("%d", number, extra={"odd": bool(number % 2)})
+        hub.flush()
+        with started(tmp_path, "--follow", "--tail=20", "--since=1h", "--field=odd=true") as follower:
+            first = follower.stdout.readline()
+            for number in range(100, 200):
+                log.info("%d", number, extra={"odd": bool(number % 2)})
+            hub.close()
+            assert messages(first + follower.stdout.read()) == list(map(str, range(61, 200, 2)))
+            assert (follower.wait(), follower.stderr.read()) == (0, "")
 
 
 def test_a_rotation_that_was_cut_short_repeats_nothing(tmp_path):
@@ -214,7 +230,11 @@ def test_a_log_saved_by_an_editor_reads_the_same():
     [
         (["missing/run"], "does not exist"),
         (["."], "log.jsonl does not exist"),
-        (["run.log"], "one JSON object a line"),
+        (
+            ["run.log"],
+            "it is text, which grep and tail can read; expected a JsonSink's file, with one JSON object a line",
+        ),
+        (["run.log", "--field", "client"], "must be KEY=VALUE"),
         (["run.log/below"], "Not a directory"),
         (["run.log", "--level", "loud"], "is not a level"),
     ],

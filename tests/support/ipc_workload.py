@@ -254,6 +254,22 @@ def drain():
         yield
 
 
+def json_lines():
+    line = b'{"time":"t","level":"A","file":"a","line":1,"worker":"w","message":"\\n","fields":{"a":[1.5,{"b":""}]}}\n'
+    block, normal, tint = keep(line + line.replace(b"1,", b"true,") + b"{\n[", line.replace(b"1,", b'"1",'), b"1;31")
+    options = {"as_json": False, "workers": (b"w",), "fields": (), "text": b"b", "since": b"s", "is_recent": bool}
+    options |= {"tint_of": lambda _: tint, "normalise": lambda raw: normal if b"true" in raw else None}
+    wrong = {"workers": (TEXT,), "fields": ((),), "is_recent": THING, "tint_of": str, "normalise": str}
+    while True:
+        assert native.show_lines(block, **options)[1:] == (2, 2)
+        assert native.show_lines(block, **options | {"fields": ((b"a", tint),)})[0] == b""
+        assert native.text_line(tint, tint, tint, tint, normal, PACKED)
+        refused(TypeError, native.text_line, tint)
+        for name, value in wrong.items():
+            refused(TypeError, native.show_lines, block, **options | {name: value})
+        yield
+
+
 def route():
     writer = Writer()
     large, segment = keep(rig.raw_record(bytes(RING_BYTES)), rig.mapping(1024))
@@ -360,6 +376,7 @@ SCENARIOS = [
     frames,
     control_and_connection,
     drain,
+    json_lines,
     route,
     logger,
     logger_errors,

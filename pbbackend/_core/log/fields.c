@@ -47,8 +47,7 @@ bool pb_put_fields_json(pb_buffer *out, pb_span packed) {
     return pb_take_item(&packed, &map) && map.kind == PB_ITEM_MAP && pb_put_json(out, &map, &packed, 0) && !packed.size;
 }
 
-/* Quotes text that could be taken for more than one pair, or for the end of them. */
-static void put_quoted_if_needed(pb_buffer *out, pb_span text) {
+void pb_put_word(pb_buffer *out, pb_span text) {
     bool bare = text.size > 0;
     for (size_t i = 0; bare && i < text.size; i++) bare = text.data[i] > ' ' && !strchr("\"=[]", text.data[i]);
     if (bare)
@@ -63,9 +62,9 @@ bool pb_put_fields_pairs(pb_buffer *out, pb_span packed) {
     for (uint64_t i = 0; i < map.number; i++) {
         if (!pb_take_item(&packed, &key) || key.kind != PB_ITEM_TEXT || !pb_take_item(&packed, &value)) return false;
         if (i) pb_put_byte(out, ' ');
-        put_quoted_if_needed(out, key.text);
+        pb_put_word(out, key.text);
         pb_put_byte(out, '=');
-        if (value.kind == PB_ITEM_TEXT) put_quoted_if_needed(out, value.text);
+        if (value.kind == PB_ITEM_TEXT) pb_put_word(out, value.text);
         else if (value.kind == PB_ITEM_FLOAT) pb_put_double(out, pb_item_double(&value));
         else if (!pb_put_json(out, &value, &packed, 1)) return false;
     }

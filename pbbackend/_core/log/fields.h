@@ -9,6 +9,9 @@ bool pb_put_fields_json(pb_buffer *out, pb_span packed);
 /* client=3 peer="a b" */
 bool pb_put_fields_pairs(pb_buffer *out, pb_span packed);
 
+/* A key or a string of those pairs. It is quoted if it could be taken for more than one pair, or for their end. */
+void pb_put_word(pb_buffer *out, pb_span text);
+
 /* One value as JSON. Its members, if it has any, are taken from `rest`. */
 bool pb_put_json(pb_buffer *out, const pb_item *it, pb_span *rest, int depth);
 
