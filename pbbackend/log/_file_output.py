@@ -7,9 +7,8 @@ from collections.abc import Callable
 
 from pbbackend._core import native
 from pbbackend.log._claimed_file import InUse
-from pbbackend.log._control import Period
 from pbbackend.log._files import LogFile
-from pbbackend.log._periods import period_end_ns
+from pbbackend.log._periods import Calendar
 
 Report = Callable[[object, str], None]  # The sink that failed, if any, and the message.
 
@@ -20,7 +19,9 @@ _LATEST_NS = (1 << 63) - 1
 class FileOutput:
     """Only the hub's thread may call its methods."""
 
-    def __init__(self, drain: native.Drain, number: int, log: LogFile, preamble: bytes, report: Report) -> None:
+    def __init__(
+        self, drain: native.Drain, number: int, log: LogFile, preamble: bytes, time_zone: bytes, report: Report
+    ) -> None:
         settings = log.settings
         self.log = log
         self.name = str(log.path)
@@ -29,6 +30,7 @@ class FileOutput:
         self.error = 0  # The errno of the last write.
         self.on_rotation: Callable[[], None] = lambda: None
         self._renaming_wait_s = _RENAMING_WAIT_S
+        self._calendar = settings.period and Calendar(settings.period, time_zone)
         self._drain = drain
         self._report = report
         self._reported: set[object] = set()
@@ -73,18 +75,18 @@ class FileOutput:
 
     def rotate_if_earlier(self) -> None:
         """For a hub that starts, in its turn."""
-        period = self.log.settings.period
-        end_ns = None if period is None else self._file_end_ns(period)
+        calendar = self._calendar
+        end_ns = None if calendar is None else self._file_end_ns(calendar)
         if end_ns is not None and end_ns <= time.time_ns() and self._rotate():
             self._drain.set_file(self._output, self.log.fd, self._max_bytes)
 
     def _enter_period(self, time_ns: int) -> None:
         """Makes the file ready for a record of this time."""
-        if (period := self.log.settings.period) is None:
+        if (calendar := self._calendar) is None:
             return
         now_ns = time.time_ns()
-        end_ns, clock_end_ns = period_end_ns(period, time_ns), period_end_ns(period, now_ns)
-        if (file_end_ns := self._file_end_ns(period)) is not None:
+        end_ns, clock_end_ns = calendar.end_ns(time_ns), calendar.end_ns(now_ns)
+        if (file_end_ns := self._file_end_ns(calendar)) is not None:
             # A late record joins the current file, unless a wrong clock has put that file in the future.
             if end_ns <= file_end_ns <= max(end_ns, clock_end_ns):
                 end_ns = file_end_ns
@@ -92,10 +94,10 @@ class FileOutput:
                 self._drain.set_file(self._output, self.log.fd, self._max_bytes)
         self._drain.set_period(self._output, min(end_ns, _LATEST_NS), now_ns, min(clock_end_ns, _LATEST_NS))
 
-    def _file_end_ns(self, period: Period) -> int | None:
+    def _file_end_ns(self, calendar: Calendar) -> int | None:
         """When the period of the file's records ends. The drain keeps the newest one's time as the file's own."""
         status = os.fstat(self.log.fd) if self.log.is_open() else None
-        return period_end_ns(period, min(status.st_mtime_ns, _LATEST_NS)) if status and status.st_size else None
+        return calendar.end_ns(min(status.st_mtime_ns, _LATEST_NS)) if status and status.st_size else None
 
     def _rotate(self) -> bool:
         try:

@@ -1,12 +1,12 @@
 """What a sink's `rotate` means: the periods into which it cuts time. They follow the calendar, not a hub's start."""
 
 import re
-import time
 from datetime import UTC, datetime, timedelta
 from datetime import time as TimeOfDay
 from typing import TypeAlias
 
 from pbbackend.errors import BadType, BadValue
+from pbbackend.log import _time_zone
 from pbbackend.log._control import Period
 
 Rotate: TypeAlias = str | timedelta | TimeOfDay
@@ -39,34 +39,40 @@ _TIME_OF_DAY = r"(?:([a-z]+[0-6]?) )?(?:at )?([01]?[0-9]|2[0-3]):([0-5][0-9])(?:
 _SIZE = r"[0-9.]+ ?[kmgt]?i?b"
 
 
-def period_end_ns(period: Period, time_ns: int) -> int:
-    """When the period that holds this time ends."""
-    time_s = max(time_ns // 10**9, 0)
-    if period.unit == "seconds" and period.length <= _HOUR_S:  # An hour that the clock repeats is a period again.
-        shown_s = _shown_s(period, time_s)
-        return (time_s + _start_after(period, shown_s) - shown_s) * 10**9
-    # From a day earlier, since a start that the clock skips comes later than it reads.
-    start_s = _start_after(period, _shown_s(period, time_s) - _DAY_S)
-    while (end_s := _first_time_showing(period, start_s)) <= time_s:
-        start_s = _start_after(period, start_s)
-    return end_s * 10**9
+class Calendar:
+    """`time_zone` is a table from _time_zone.py, or empty for this process's own zone."""
 
+    def __init__(self, period: Period, time_zone: bytes) -> None:
+        self._period = period
+        self._time_zone = time_zone
 
-def _start_after(period: Period, shown_s: int) -> int:
-    if period.unit == "seconds":
-        return shown_s + period.length - (shown_s - period.offset_s) % period.length
-    day = _EPOCH + timedelta(seconds=shown_s)
-    months = (day.year - _EPOCH.year) * 12 + day.month - 1
-    years, month = divmod(months + period.length - months % period.length, 12)
-    return int(datetime(_EPOCH.year + years, month + 1, 1, tzinfo=UTC).timestamp())
+    def end_ns(self, time_ns: int) -> int:
+        """When the period that holds this time ends."""
+        time_s = max(time_ns // 10**9, 0)
+        shown_s = time_s + self._offset_s(time_s)
+        if self._period.unit == "seconds" and self._period.length <= _HOUR_S:  # A repeated hour is a period again.
+            return (time_s + self._start_after(shown_s) - shown_s) * 10**9
+        start_s = self._start_after(shown_s - _DAY_S)  # Earlier, since a start that the clock skips comes late.
+        while (end_s := self._first_time_showing(start_s)) <= time_s:
+            start_s = self._start_after(start_s)
+        return end_s * 10**9
 
+    def _start_after(self, shown_s: int) -> int:
+        length = self._period.length
+        if self._period.unit == "seconds":
+            return shown_s + length - (shown_s - self._period.offset_s) % length
+        day = _EPOCH + timedelta(seconds=shown_s)
+        months = (day.year - _EPOCH.year) * 12 + day.month - 1
+        years, month = divmod(months + length - months % length, 12)
+        return int(datetime(_EPOCH.year + years, month + 1, 1, tzinfo=UTC).timestamp())
 
-def _shown_s(period: Period, time_s: int) -> int:
-    return time_s + time.localtime(time_s).tm_gmtoff if period.is_local else time_s
+    def _offset_s(self, time_s: int) -> int:
+        return _time_zone.offset_s(self._time_zone, time_s) if self._period.is_local else 0
 
-
-def _first_time_showing(period: Period, shown_s: int) -> int:
-    return int((_EPOCH + timedelta(seconds=shown_s)).timestamp()) if period.is_local else shown_s
+    def _first_time_showing(self, shown_s: int) -> int:
+        """For a time that the clock skips, when it would have shown it."""
+        offsets_s = self._offset_s(shown_s - _DAY_S), self._offset_s(shown_s + _DAY_S)
+        return shown_s - next((each for each in offsets_s if self._offset_s(shown_s - each) == each), offsets_s[0])
 
 
 def duration_s(text: str) -> float | None:

@@ -48,9 +48,10 @@ class SinkSet:
         self._offered_pos = 0  # The journal's records before it have been offered to the threads.
         self._stderr: SinkThread | None = None
         manifest = control.manifest
-        start = preamble(hub_fields=manifest.fields, time_zone=manifest.time_zone if must_write else b"")
+        zone = manifest.time_zone if must_write else b""
+        start = preamble(hub_fields=manifest.fields, time_zone=zone)
         try:
-            self.files = [FileOutput(drain, number, log, start, self.report) for number, log in enumerate(files)]
+            self.files = [FileOutput(drain, number, log, start, zone, self.report) for number, log in enumerate(files)]
             self._outputs = [
                 drain.add_output(
                     each.filter.kinds, each.filter.min_level, start + each.line_format, -1, each.skipped_flags

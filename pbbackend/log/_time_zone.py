@@ -33,3 +33,9 @@ def periods() -> bytes:
         offset_s, is_daylight, name = _clock(start_s)
         packed += _PERIOD.pack(start_s, end_s, offset_s, is_daylight, name.encode(errors="replace"))
     return packed
+
+
+def offset_s(table: bytes, unix_s: int) -> int:
+    """How far ahead of UTC the clock is. This process's own zone stands in where the table says nothing."""
+    offsets = (offset for start_s, end_s, offset, *_ in _PERIOD.iter_unpack(table) if start_s <= unix_s < end_s)
+    return int(next(offsets, _clock(unix_s)[0]))

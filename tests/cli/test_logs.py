@@ -246,6 +246,18 @@ def test_a_mistake_gives_one_line(tmp_path, arguments, reason):
     assert reason in done.stderr
 
 
+@pytest.mark.parametrize("style", ["ecs", "otel"])
+def test_a_follower_of_another_style_says_at_once_which_it_is(tmp_path, style):
+    with (
+        pb.LogHub([pb.FileSink(tmp_path / "log.jsonl", style=style)]) as hub,
+        started(tmp_path, "--follow") as follower,
+    ):
+        log.info("here")
+        assert f'it has the style "{style}"' in follower.stderr.readline()
+        hub.close()
+        assert (follower.wait(), follower.stdout.read()) == (1, "")
+
+
 def test_a_closed_pipe_is_quiet(tmp_path):
     (tmp_path / "log.jsonl").write_text(line("again") * 20_000)
     with started(tmp_path) as process:

@@ -3,10 +3,13 @@
 import itertools
 import logging
 import os
+import random
 import signal
+import sys
 import time
 from datetime import UTC, datetime, timedelta
 from datetime import time as time_of_day
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -60,6 +63,59 @@ def test_each_record_is_in_the_file_of_its_period(tmp_path, spellings, starts):
     starts_s = [datetime.fromisoformat(each).replace(tzinfo=UTC).timestamp() for each in starts.split()]
     for number, rotate in enumerate(spellings):
         check_starts(tmp_path / f"{number}.log", starts_s, rotate=rotate)
+
+
+@pytest.mark.parametrize(
+    ("zone", "rotate", "starts"),
+    [
+        ("America/New_York", "midnight", "2024-03-10T05 2024-03-11T04 2024-03-12T04"),  # 23 hours.
+        ("America/New_York", "midnight", "2024-11-03T04 2024-11-04T05 2024-11-05T05"),  # 25 hours.
+        ("America/New_York", "hourly", "2024-11-03T04 2024-11-03T05 2024-11-03T06 2024-11-03T07"),
+        ("America/New_York", "01:30", "2024-11-02T05:30 2024-11-03T05:30 2024-11-04T06:30"),  # Shown twice.
+        ("America/New_York", "02:30", "2024-03-09T07:30 2024-03-10T07:30 2024-03-11T06:30"),  # Never shown.
+        ("America/New_York", "6h", "2024-03-10T05 2024-03-10T10 2024-03-10T16"),
+        ("America/Havana", "midnight", "2023-03-11T05 2023-03-12T05 2023-03-13T04"),  # Midnight is skipped,
+        ("America/Havana", "midnight", "2023-11-04T04 2023-11-05T04 2023-11-06T05"),  # and comes twice.
+        ("Asia/Kathmandu", "hourly", "2024-01-01T00:15 2024-01-01T01:15"),
+        ("Europe/Berlin", "monthly", "2024-02-29T23 2024-03-31T22 2024-04-30T22"),
+    ],
+)
+def test_a_sink_in_local_time_follows_daylight_saving(tmp_path, set_time_zone, zone, rotate, starts):
+    set_time_zone(zone)
+    check_starts(tmp_path / "run.log", [at(f"{each}Z") for each in starts.split()], rotate=rotate, format="%(message)s")
+
+
+def test_midnight_is_that_of_the_lines(tmp_path, set_time_zone):
+    set_time_zone(zone := "Australia/Lord_Howe")
+    times_s = sorted(at("2024-04-01T00Z") + each for each in random.Random(1).sample(range(12 * DAY_S), 300))
+    local, utc = tmp_path / "local.log", tmp_path / "utc.log"
+    sinks = [pb.FileSink(local, rotate="midnight", format="%(asctime)s %(message)s"), pb.FileSink(utc, rotate="daily")]
+    with pb.LogHub(sinks):
+        log_at(*times_s)
+    for path, clock in (local, ZoneInfo(zone)), (utc, UTC):
+        days = sorted({f"{datetime.fromtimestamp(each, clock):%F}" for each in times_s})
+        assert [{line[:10] for line in lines(each)} for each in generations(path)] == [{day} for day in days]
+
+
+def test_a_recovery_in_another_time_zone_rotates_at_the_dead_hubs_midnight(isolated):
+    midnight = time.time() // DAY_S * DAY_S - 9 * 3600
+    source = """
+        with pb.LogHub([pb.FileSink("run.log", format="%(message)s", rotate="midnight")]) as hub:
+            say(hub.name)
+            input()
+    """
+    hub = isolated.start(source, env={"TZ": "Asia/Tokyo"})
+    env = {"PBBACKEND_HUB": hub.hear()}
+    hub.freeze()
+    source = """
+        for text in sys.argv[1:]:
+            pb.Handler().handle(logging.makeLogRecord({"levelno": 20, "msg": text, "created": float(text)}))
+    """
+    isolated.run(source, midnight - 1, midnight, midnight + DAY_S - 1, env=env)
+    hub.kill()
+    hub.wait()
+    isolated.command(sys.executable, "-m", "pbbackend", "recover", env={"TZ": "UTC"}).finish(None)
+    assert times_by_file(isolated / "run.log") == [[midnight - 1], [midnight, midnight + DAY_S - 1]]
 
 
 def test_size_and_time_both_rotate_and_keep_counts_both(tmp_path):
