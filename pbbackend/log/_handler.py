@@ -161,7 +161,8 @@ def as_record(record: logging.LogRecord) -> Record:
 
 
 def _joined(traceback: str | None, stack: str | None) -> str:
-    return "\n".join(text for text in (traceback, stack) if text and not text.isspace())
+    texts = [text for text in (traceback, stack) if text and not text.isspace()]
+    return ("" if traceback and traceback.endswith("\n") else "\n").join(texts)
 
 
 def _record(record: logging.LogRecord, message: str, exception: str, extra: dict[str, object]) -> Record:

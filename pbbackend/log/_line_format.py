@@ -181,7 +181,12 @@ def _pieces(*parts: Part) -> Iterator[_Piece]:
 def line_format(*parts: Part) -> bytes:
     """The description, packed for the hub."""
     packer = msgpack.Packer(use_bin_type=False, buf_size=256)
-    return b"".join(map(packer.pack, _pieces(*parts)))
+    pieces: list[_Piece] = []
+    for piece in _pieces(*parts):
+        if pieces and piece[:2] == pieces[-1][:2] == ("literal", "raw") and piece.needs == pieces[-1].needs:
+            piece = piece._replace(text=pieces.pop().text + piece.text)
+        pieces.append(piece)
+    return b"".join(map(packer.pack, pieces))
 
 
 def preamble(*, hub_fields: bytes, time_zone: bytes = b"") -> bytes:

@@ -104,7 +104,7 @@ class Logger(native.Logger):
             frame = sys._getframe()
             for _ in range(max(stacklevel, 1)):
                 frame = frame.f_back or frame
-            exception = f"{exception}\n{format_stack(frame)}".lstrip("\n")
+            exception = (exception.removesuffix("\n") + "\n" + format_stack(frame)).lstrip("\n")
         return pack_fields(self._all_fields(extra)), to_utf8(exception), stacklevel
 
     def _by_keyword(self, default_level: int, with_exception: bool, /, *, msg: object, **keywords: Any) -> None:

@@ -54,14 +54,14 @@ def test_a_file_gets_the_bytes_of_a_file_handler(tmp_path, logger, set_time_zone
         thread.join()
         for ending in "", "\n":
             try:
-                raise ValueError("bad")
+                raise ValueError("bad" + ending)
             except ValueError:
                 logger.exception("failed" + ending, stack_info=True)
     theirs.close()
     assert (tmp_path / "ours.log").read_bytes() == (tmp_path / "theirs.log").read_bytes()
 
 
-@pytest.mark.parametrize("format", ["%(asctime)s %(created)f %(thread)d"])
+@pytest.mark.parametrize("format", ["%(asctime)s %(created)f", "%(asctime)s %(created)f %(thread)d"])
 def test_a_log_records_time_survives_at_the_edge_of_a_millisecond(logger, format):
     stream, expected = io.StringIO(), ""
     with pb.LogHub([pb.ConsoleSink(stream, format=format)]):

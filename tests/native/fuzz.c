@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "log/origin.h"
 #include "rig.h"
 
 #define SITES 4
@@ -88,6 +89,15 @@ static void put_any_section(pb_buffer *out, bool is_fields) {
     pb_buffer_free(&section);
 }
 
+static void put_any_origin(pb_buffer *out) {
+    pb_buffer origin = {0};
+    pb_put(&origin, &(pb_origin_head){any(), (int64_t)any(), {(uint8_t)below(2)}, {1}, any()}, sizeof(pb_origin_head));
+    for (int name = 0; name < 3; name++) put_any_section(&origin, false);
+    maybe_forge(&origin, 3);
+    put_sized(out, pb_contents(&origin));
+    pb_buffer_free(&origin);
+}
+
 /* Returns the tags of the arguments that it takes. */
 static uint32_t put_any_site(pb_buffer *out) {
     static const struct {
@@ -119,6 +129,7 @@ static void put_any_record(pb_buffer *out, const uint32_t *site_tags, bool carri
     pb_record_head head = {(int64_t)any(), (uint16_t)(site * SITE_STRIDE), (uint8_t)below(8), PB_KIND_LOG,
                            site_tags[site]};
     if (current == FORGED && !below(8)) head.kind = PB_KIND_POINT;
+    if (!below(3)) head.flags |= PB_RECORD_ORIGIN;
     if (carries_site) head.site = PB_SITE_INLINE, head.tags = put_any_site(&description);
     pb_put(out, &head, sizeof head);
     if (carries_site) put_sized(out, pb_contents(&description));
@@ -130,6 +141,7 @@ static void put_any_record(pb_buffer *out, const uint32_t *site_tags, bool carri
     }
     if (head.flags & PB_RECORD_FIELDS) put_any_section(out, true);
     if (head.flags & PB_RECORD_EXCEPTION) put_any_section(out, false);
+    if (head.flags & PB_RECORD_ORIGIN) put_any_origin(out);
     maybe_forge(out, 3);
     pb_buffer_free(&description);
 }

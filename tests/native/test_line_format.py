@@ -41,13 +41,14 @@ PARTS = [
     (utc_time("%S"), lambda i: f"0{i // 2}"),
     (microseconds(), lambda i: f"00000{i}"),
     (value("worker"), lambda i: f"w{i // 3}"),
+    (value("process_name"), lambda i: f"w{i // 3}" if i % 4 else f"p{i}"),
     (value("fields_pairs"), lambda i: f"n={i // 4}"),
     (value("message", "lines"), lambda i: f"m{i}"),
     (value("exception", "json"), lambda i: f"e{i}"),
 ]
 
 
-def test_any_order_of_pieces_follows_each_change_of_second_site_and_fields():
+def test_any_order_of_pieces_follows_each_change_of_second_site_origin_and_fields():
     payloads = [
         payload(
             b"m%d" % i,
@@ -55,6 +56,7 @@ def test_any_order_of_pieces_follows_each_change_of_second_site_and_fields():
             name=f"w{i // 3}",
             fields=msgpack.packb({"n": i // 4}),
             exception=b"e%d" % i,
+            origin=b"" if i % 4 else bytes(52) + b"\2\0\0\0p%d" % i + bytes(4),
         )
         for i in range(8)
     ]

@@ -109,7 +109,7 @@ def test_drain_survives_damaged_and_forged_rings_and_writes_only_well_formed_lin
     with (folder / "packed.out").open("rb") as file:
         lengths = [len(record) for record in msgpack.Unpacker(file, raw=True)]
     assert len(lengths) > 5000
-    assert set(lengths) == {len(RawRecord._fields)}
+    assert set(lengths) == {len(RawRecord._fields) - 1}  # All but the origin.
 
     def lines(style):
         text = (folder / f"{style}.out").read_bytes().decode()

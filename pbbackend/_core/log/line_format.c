@@ -15,6 +15,7 @@ typedef enum {
     END,
     PER_SECOND, /* Kept until the second changes. Its fraction is written over the copy. */
     PER_SITE,   /* Kept in the site. */
+    PER_ORIGIN, /* Kept in the site too, beside the origin that it is for: most sites have one thread at a time. */
     PER_FIELDS, /* Kept until the fields change: bound fields repeat from record to record. */
     MESSAGE,    /* The message as text, and the literals after it. */
     PER_RECORD, /* Not kept. */
@@ -37,6 +38,7 @@ static step_kind kind_for(const pb_piece *piece) {
     if (piece->value == PB_VALUE_line_end) return LINE_END;
     switch (piece->scope) {
     case PB_SCOPE_SECOND: return PER_SECOND;
+    case PB_SCOPE_ORIGIN: return PER_ORIGIN;
     case PB_SCOPE_FIELDS: return PER_FIELDS;
     case PB_SCOPE_RECORD: return PER_RECORD;
     default: return PER_SITE;
@@ -77,7 +79,8 @@ static bool compile_steps(pb_line_format *format, unsigned has, uint32_t *site_s
     for (step = format->steps[has]; step->kind != END; step++) {
         step->has = has;
         step->second_ns = NO_SECOND;
-        if (step->kind == PER_SITE) step->site_slot = (*site_slots)++;
+        step->site_slot = *site_slots;
+        *site_slots += step->kind == PER_SITE ? 1 : step->kind == PER_ORIGIN ? 2 : 0;
         if (step->kept.failed) return false;
     }
     return true;
@@ -119,7 +122,10 @@ __attribute__((noinline)) static void put_pieces(pb_step *step, const pb_record 
     for (const pb_piece *piece = step->first; piece < step->end; piece++) {
         if (piece->needs & ~step->has) continue;
         if (piece->value == PB_VALUE_fraction) step->fraction_at = out->size;
-        pb_piece_put(piece, record, out);
+        if (piece->value == PB_VALUE_literal && piece->encoding == PB_ENCODING_RAW && piece->is_bare)
+            pb_put_buffered(out, piece->text.data, piece->text.size);
+        else
+            pb_piece_put(piece, record, out);
     }
 }
 
@@ -157,6 +163,23 @@ static inline void put_per_site(pb_step *step, const pb_record *record, pb_buffe
     uint32_t slot = step->site_slot;
     if ((slot < site->rendered_count && site->rendered[slot].size) || keep(step, record, pb_site_slot(site, slot), out))
         pb_put_buffered(out, site->rendered[slot].data, site->rendered[slot].size);
+}
+
+static inline void put_per_origin(pb_step *step, const pb_record *record, pb_buffer *out) {
+    pb_site *site = record->site;
+    uint32_t slot = step->site_slot + 1;
+    pb_buffer *kept = slot < site->rendered_count ? &site->rendered[slot] : pb_site_slot(site, slot);
+    if (!kept) {
+        out->failed = true;
+        return;
+    }
+    pb_buffer *origin = kept - 1;
+    if (!kept->size || origin->failed || !pb_buffer_equals(origin, record->origin)) {
+        pb_buffer_clear(origin);
+        pb_put_span(origin, record->origin);
+        keep(step, record, kept, out);
+    }
+    pb_put_buffered(out, kept->data, kept->size);
 }
 
 static inline void put_per_fields(pb_step *step, const pb_record *record, pb_buffer *out) {
@@ -215,6 +238,7 @@ void pb_line_format_put(pb_line_format *format, const pb_record *record, pb_buff
     for (pb_step *step = format->steps[has]; step->kind != END;) {
         if (step->kind == PER_SECOND) put_per_second(step++, record, out);
         if (step->kind == PER_SITE) put_per_site(step++, record, out);
+        if (step->kind == PER_ORIGIN) put_per_origin(step++, record, out);
         if (step->kind == PER_FIELDS) put_per_fields(step++, record, out);
         if (step->kind == MESSAGE) put_message(step++, record, out);
         if (step->kind == PER_RECORD) put_pieces(step++, record, out);

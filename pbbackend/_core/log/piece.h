@@ -6,7 +6,14 @@
 #include "log/record.h"
 
 /* What a piece's bytes depend on, which says how long they can be reused. */
-typedef enum { PB_SCOPE_CONSTANT, PB_SCOPE_SECOND, PB_SCOPE_SITE, PB_SCOPE_FIELDS, PB_SCOPE_RECORD } pb_scope;
+typedef enum {
+    PB_SCOPE_CONSTANT,
+    PB_SCOPE_SECOND,
+    PB_SCOPE_SITE,
+    PB_SCOPE_ORIGIN, /* And the site. */
+    PB_SCOPE_FIELDS,
+    PB_SCOPE_RECORD,
+} pb_scope;
 
 /* The name in a description, and the scope. To add a value, list it here and write it in piece.c.
  * The last two write nothing: they are settings of the whole format. */
@@ -22,8 +29,8 @@ typedef enum { PB_SCOPE_CONSTANT, PB_SCOPE_SECOND, PB_SCOPE_SITE, PB_SCOPE_FIELD
     X(fields_packed, RECORD) X(time_ns, RECORD) X(kind, RECORD) X(flags, RECORD) X(message, RECORD)           \
     X(point_file, RECORD) X(line_end, RECORD) X(field_or_worker, RECORD)                                      \
     X(created, RECORD) X(msecs, RECORD) X(relative_created, RECORD) X(relative_created_by_floats, RECORD)     \
-    X(thread, RECORD) X(thread_name, RECORD) X(process_name, RECORD) X(task_name, RECORD)                     \
-    X(trace_id, RECORD) X(span_id, RECORD) X(trace_flags, RECORD)                                             \
+    X(thread, ORIGIN) X(thread_name, ORIGIN) X(process_name, ORIGIN) X(task_name, ORIGIN)                     \
+    X(trace_id, ORIGIN) X(span_id, ORIGIN) X(trace_flags, ORIGIN)                                             \
     X(exception, RECORD) X(traceback, RECORD) X(stack, RECORD) X(exception_type, RECORD)                      \
     X(exception_class, RECORD) X(exception_message, RECORD)                                                   \
     X(hub_fields, CONSTANT) X(time_zone, CONSTANT)

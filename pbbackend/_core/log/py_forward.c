@@ -1,5 +1,6 @@
 #include "log/py_forward.h"
 
+#include "log/calendar.h"
 #include "log/py_draft.h"
 #include "log/py_emit.h"
 
@@ -17,7 +18,7 @@ PyObject *pb_set_record_class(PyObject *Py_UNUSED(module), PyObject *args) {
 
 enum {
     NAME, MSG, ARGS, LEVEL, FILE_NAME, LINE, FUNCTION, CREATED, PROCESS, EXC_INFO, EXC_TEXT, STACK_INFO,
-    LEVEL_NAME, THREAD, ITEM_COUNT,
+    LEVEL_NAME, THREAD, MSECS, ITEM_COUNT,
 };
 
 static bool is_int(PyObject *object, int *value) {
@@ -64,7 +65,7 @@ static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_e
         pid != pb_pid || !PyUnicode_CheckExact(items[NAME]) || !PyUnicode_CheckExact(items[FILE_NAME]) ||
         !PyUnicode_CheckExact(items[FUNCTION]) || !PyTuple_CheckExact(items[ARGS]) ||
         !PyFloat_CheckExact(items[CREATED]) || items[EXC_INFO] != Py_None || items[EXC_TEXT] != Py_None ||
-        items[STACK_INFO] != Py_None || may_be_from_hub(items[THREAD]))
+        items[STACK_INFO] != Py_None || may_be_from_hub(items[THREAD]) || !PyFloat_CheckExact(items[MSECS]))
         return PB_NO_HUB;
     double created_s = PyFloat_AS_DOUBLE(items[CREATED]);
     if (!(created_s >= 0 && created_s < 9e9)) return PB_NO_HUB;
@@ -79,7 +80,7 @@ static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_e
         sent = PB_SENT;
         if (level >= (stand_in ? stand_in->from_level : site->levels.threshold)) {
             unsigned flags = PB_RECORD_VIA_LOGGING | (stand_in ? stand_in->flags : 0);
-            pb_call call = {(int64_t)(created_s * 1e6 + 0.5) * 1000, flags, items[MSG],
+            pb_call call = {pb_time_of_record(created_s, PyFloat_AS_DOUBLE(items[MSECS])), flags, items[MSG],
                             PySequence_Fast_ITEMS(items[ARGS]), PyTuple_GET_SIZE(items[ARGS]),
                             pb_logging_fields(with_extra), NULL, NULL};
             sent = call.fields ? pb_emit_call(site, &call) : PB_FAILED;
@@ -101,7 +102,7 @@ int pb_forward(pb_route *route, PyObject *record, const pb_stand_in *stand_in) {
     PyObject *const names[ITEM_COUNT] = {
         pb_names.name,     pb_names.msg,        pb_names.args,      pb_names.levelno, pb_names.pathname,
         pb_names.lineno,   pb_names.funcName,   pb_names.created,   pb_names.process, pb_names.exc_info,
-        pb_names.exc_text, pb_names.stack_info, pb_names.levelname, pb_names.thread,
+        pb_names.exc_text, pb_names.stack_info, pb_names.levelname, pb_names.thread,  pb_names.msecs,
     };
     PyObject *items[ITEM_COUNT];
     int found = 0;
