@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -77,18 +77,27 @@ class Metrics:
 
 
 class MethodCounts:
-    """The StubTable's lock guards it. The usual call, which does not wait and succeeds, adds only its duration."""
-
-    __slots__ = "duration_s", "durations", "failures", "unstarted", "wait_s", "waits", "waits_before_start"
+    """The StubTable's lock guards it. The usual call, which does not wait and succeeds, only adds to `unsorted`."""
 
     def __init__(self) -> None:
+        self.unsorted: list[float] = []  # Durations that are in no bucket yet.
         self.durations, self.duration_s = [0] * len(_BOUNDS_S), 0.0
         self.waits, self.wait_s = [0] * len(_BOUNDS_S), 0.0
         self.waits_before_start = 0
         self.unstarted = 0
         self.failures: Counter[Outcome] = Counter()
 
+    def sort(self) -> None:
+        if not self.unsorted:
+            return
+        times_s = sorted(self.unsorted)
+        ends = itertools.pairwise([0, *(bisect_right(times_s, bound_s) for bound_s in _BOUNDS_S)])
+        durations = [count + end - start for count, (start, end) in zip(self.durations, ends, strict=True)]
+        # In one step, which Ctrl-C cannot interrupt.
+        self.durations, self.duration_s, self.unsorted = durations, self.duration_s + sum(times_s), []
+
     def copy(self) -> "MethodCounts":
+        self.sort()
         other = copy.copy(self)
         other.durations, other.waits, other.failures = self.durations.copy(), self.waits.copy(), self.failures.copy()
         return other

@@ -15,6 +15,7 @@ from pbbackend.pool._slot import Slot, pool_title
 from pbbackend.pool._stub import Phase, Stub
 
 _POLL_S = 0.01
+_MAX_UNSORTED = 1024
 _SWEEP_GAP_S = 0.01  # A sweep reads the whole queue, so deadlines that are close together share one.
 _SERVING, _REMOVED = Phase.SERVING, Phase.REMOVED  # Looking up an enum's member is slow.
 _now = time.monotonic
@@ -45,6 +46,7 @@ class StubTable:
         self._sweep_at = math.inf
         self._closing_threads: set[int] = set()
         self._counts: dict[str, _metrics.MethodCounts] = {}
+        self._sort_after_id = _MAX_UNSORTED
 
     # For calls.
 
@@ -72,17 +74,21 @@ class StubTable:
         """Frees the stub first, so that the caller finds it free."""
         with self.lock:
             self.release(call)
-            self.settle(call, result, error)
+            if error is not None or call.queued_at or call.is_finished or call.method not in self._counts:
+                self.settle(call, result, error)
+                return
+            call.finish(result, None)
+            self._counts[call.method].unsorted.append(_now() - call.started_at)
+            if call.id > self._sort_after_id:
+                self._sort_after_id = call.id + _MAX_UNSORTED
+                for counts in self._counts.values():
+                    counts.sort()
 
     def settle(self, call: PendingCall, result: object = None, error: BaseException | None = None) -> None:
         """Gives the caller its outcome and counts it, unless the call is finished already. Needs the lock."""
         if not call.is_finished:
             call.finish(result, error)
-            try:
-                counts = self._counts[call.method]
-            except (KeyError, TypeError):
-                counts = _metrics.counts_for(self._counts, call.method)
-            counts.add(error, call.queued_at, call.started_at, _now())
+            _metrics.counts_for(self._counts, call.method).add(error, call.queued_at, call.started_at, _now())
 
     def count_unstarted(self, call: PendingCall, error: BaseException) -> None:
         """For a call that ends without `settle`: it is refused at once, or cancelled. Needs the lock."""
