@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from pbbackend._core import native
 from pbbackend._util import console
@@ -37,9 +37,21 @@ class Handler(_fallback.WritesToHub, logging.Handler):
 
     It takes no lock, so it is safe across fork and in signal handlers. A formatter makes the record's message, and
     sinks the rest of the line. With no hub, a record that no other handler would get is written to standard error.
+
+    For a dictConfig, `hub` has LogHub's options as plain data, and `install` asks for `pb.install()`. That hub stays
+    open until the process exits, or a later config gives other settings.
     """
 
     _unused_formatter: logging.Formatter | None = None
+
+    def __init__(
+        self, level: int | str = logging.NOTSET, *, hub: Mapping[str, object] | None = None, install: bool = False
+    ) -> None:
+        if hub is not None or install is not False:
+            from pbbackend.log._configured_hub import set_up  # It needs all of the hub, which a writer does not.
+
+            set_up(hub, install=install)
+        super().__init__(level)
 
     def createLock(self) -> None:
         self.lock = None

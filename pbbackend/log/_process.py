@@ -17,6 +17,8 @@ _inherited: str | None = None
 _on_change: list[Callable[[], None]] = []
 _parents_hub: tuple[int, str] | None = None  # The last that was found, with the parent's pid.
 
+replacements: dict[str, Callable[[], Iterator[str]]] = {}  # By hub: what finds or starts another, once that has ended.
+
 
 def _named_hubs() -> list[str]:
     """Those that are known without a search, the first choice first."""
@@ -25,7 +27,11 @@ def _named_hubs() -> list[str]:
 
 def _candidates() -> Iterator[str]:
     global _parents_hub
-    yield from _succession.with_successors(_named_hubs())
+    for name in _named_hubs():
+        yield name
+        if (replace := replacements.get(name)) is not None:
+            yield from replace()
+        yield from _succession.successors(name)
     # A forkserver's children get the environment from when the server started, which may be before the hub did.
     process = sys.modules.get("multiprocessing.process")
     if process is not None and (parent := process.parent_process()) is not None:
@@ -60,7 +66,7 @@ def _changed() -> None:
         function()
 
 
-def _is_exiting() -> bool:
+def is_exiting() -> bool:
     """Whether this is an exit handler. A hub that closes there leaves threads and other handlers that still log."""
     return threading.current_thread() is threading.main_thread() and not threading.main_thread().is_alive()
 
@@ -91,7 +97,7 @@ def choose(name: str, connection: HubConnection | None = None) -> None:
 
 def detach(name: str) -> None:
     """For the hub's owner, once the hub has closed."""
-    if _is_exiting():
+    if is_exiting():
         route.redirect()
     elif name in _chosen:
         was_current = _chosen[-1] == name
@@ -99,6 +105,13 @@ def detach(name: str) -> None:
         if was_current:
             route.redirect()
     _changed()
+
+
+def forget(name: str) -> None:
+    """For another process's hub that has ended, and that a later choice has replaced."""
+    for names in _chosen, _exported:
+        if name in names[:-1]:
+            names.remove(name)
 
 
 def export(name: str) -> None:
@@ -112,7 +125,7 @@ def export(name: str) -> None:
 
 def unexport(name: str) -> None:
     """For the hub's owner, just before the hub closes. Undoes any `export`, in whichever order hubs close."""
-    if not _is_exiting():
+    if not is_exiting():
         _route.note_closed_here(name)
     if name not in _exported:
         return

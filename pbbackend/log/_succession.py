@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from pbbackend.log import _control
 
@@ -39,9 +39,12 @@ def remember(control: _control.Control) -> None:
         _places[control.name] = manifest.name, manifest.paths if manifest.setup else set()
 
 
-def with_successors(hubs: Iterable[str]) -> Iterator[str]:
-    """Each hub and then, only if the caller goes on, those that have taken its place."""
-    for hub in hubs:
-        yield hub
-        if hub in _places:
-            yield from [other.name for other in holders(*_places[hub]) if other.name != hub]
+def successors(hub: str) -> list[str]:
+    """The live hubs that have taken its place."""
+    return [other.name for other in holders(*_places[hub]) if other.name != hub] if hub in _places else []
+
+
+def with_successors(hub: str) -> Iterator[str]:
+    """They are searched for only if the caller goes past the hub itself."""
+    yield hub
+    yield from successors(hub)

@@ -14,12 +14,13 @@ from pbbackend.log._children import WITHOUT_HOOK
 from pbbackend.log._connection import HubConnection, HubGone
 from pbbackend.log._forward import Forward
 from pbbackend.log._hub import LogHub, current_hub, own_hub
+from pbbackend.log._line_text import text_line
 from pbbackend.log._logger import make_logger
 from pbbackend.log._remote_flush import POLL_S, flush_remotely
 from pbbackend.log._results import Flushed
 from pbbackend.log._route import Route, name_this_worker, open_connection
 from pbbackend.log._sinks import ConsoleSink
-from pbbackend.log._stdlib import follow_levels, install_in_stub
+from pbbackend.log._stdlib import follow_levels, install_in_stub, is_installed
 
 __all__ = [
     "WITHOUT_HOOK",
@@ -31,12 +32,14 @@ __all__ = [
     "follow_levels",
     "has_hub",
     "install_in_stub",
+    "is_installed",
     "join_hub",
     "make_logger",
     "process_route",
     "rename_worker",
     "route_to",
     "start_private_hub",
+    "text_line",
     "wait_until_written",
 ]
 
@@ -79,7 +82,7 @@ def route_to(hub: str) -> Route:
     """Callers that name the same hub share one ring. Raises HubError or IpcError if the hub is not open."""
     route = _named_routes.get(hub)
     if route is None or (connection := route.connection()) is None or connection.control.native.is_closed():
-        route = Route(lambda: _succession.with_successors([hub]))
+        route = Route(lambda: _succession.with_successors(hub))
         route.redirect(open_connection(hub))
         _named_routes[hub] = route
     return route

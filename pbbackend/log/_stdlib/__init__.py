@@ -4,6 +4,13 @@ The hub then acts as one more handler of the root logger. It is in no list of ha
 neither count it nor remove it. Where nobody could tell, a call makes no LogRecord: see _core/log/py_stdlib.c.
 """
 
-from pbbackend.log._stdlib._install import follow_levels, install, install_in_stub, install_inherited, uninstall
+from pbbackend.log._stdlib._install import (
+    follow_levels,
+    install,
+    install_in_stub,
+    install_inherited,
+    is_installed,
+    uninstall,
+)
 
-__all__ = ["follow_levels", "install", "install_in_stub", "install_inherited", "uninstall"]
+__all__ = ["follow_levels", "install", "install_in_stub", "install_inherited", "is_installed", "uninstall"]

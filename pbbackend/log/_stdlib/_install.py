@@ -101,6 +101,10 @@ def uninstall() -> None:
     _children.unexport_install()
 
 
+def is_installed() -> bool:
+    return _mirror is not None
+
+
 def follow_levels() -> None:
     """Log calls do this by themselves. It is for code that reads a logger's level before it logs."""
     if _mirror is not None:
