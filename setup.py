@@ -13,6 +13,7 @@ CORE = "pbbackend/_core"
 
 setup(
     packages=[*find_packages(include=["pbbackend", "pbbackend.*"]), "pbbackend.stub"],
+    py_modules=["pytest_pbbackend"],
     package_dir={"pbbackend": "pbbackend", "pbbackend.stub": "stub"},
     package_data={"": ["py.typed", "*.pyi", "*.npz", "*.LICENSE"], "pbbackend.report": ["**/*.html", "**/*.css"]},
     include_package_data=False,

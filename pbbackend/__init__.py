@@ -1,4 +1,7 @@
-"""Multiprocess shared-memory logging and federated training."""
+"""Multiprocess shared-memory logging and federated training.
+
+PYTEST_DONT_REWRITE, or pytest would warn wherever this package is imported before it, since it brings a plugin.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -3,6 +3,7 @@ import time
 
 import pytest
 
+from pytest_pbbackend import pb_log, pb_no_leaks  # noqa: F401  Also where the package is not installed anew.
 from support.logs import Box
 
 collect_ignore = ["install"]  # They download packages, and have make targets of their own.

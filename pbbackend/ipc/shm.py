@@ -14,6 +14,7 @@ from pbbackend.errors import BadValue, IpcError
 FOLDER = "/dev/shm"
 PREFIX = "pbbackend-"
 OWNER_BYTE = 0
+TAG_VARIABLE, TAG_BYTES = "PBBACKEND_SEGMENT_TAG", 4  # The start of new ids, by which a test knows its own segments.
 
 _HEADER = struct.Struct("<12sI16s")  # The front of pb_segment_header.
 _MAGIC = b"pbbackend".ljust(12, b"\0")
@@ -54,7 +55,7 @@ def create(name: str, kind: str, body_bytes: int) -> native.Mapping:
 def create_owned(kind: str, body_bytes: int) -> tuple[str, native.Mapping, native.Claim]:
     """Makes a segment under a new name. It counts as abandoned once the claim is closed or this process has died."""
     while True:
-        name = f"{PREFIX}{kind}-{os.urandom(8).hex()}"
+        name = f"{PREFIX}{kind}-{_new_id()}"
         memory = _create_empty(name)
         try:
             ownership = claim(name)
@@ -70,6 +71,12 @@ def create_owned(kind: str, body_bytes: int) -> tuple[str, native.Mapping, nativ
             return name, _fill(memory, name, kind, body_bytes), ownership
         memory.close_fd()
         unlink(name)
+
+
+def _new_id() -> str:
+    tag = os.environ.get(TAG_VARIABLE, "")
+    is_tagged = len(tag) == 2 * TAG_BYTES and not tag.strip("0123456789abcdef")
+    return tag + os.urandom(8 - TAG_BYTES).hex() if is_tagged else os.urandom(8).hex()
 
 
 def _create_empty(name: str) -> posix_ipc.SharedMemory:

@@ -10,7 +10,8 @@ import pytest
 import pbbackend as pb
 from pbbackend import cli
 from pbbackend.log._control import Control
-from support.logs import Collector, messages
+from pbbackend.testing import Collector
+from support.logs import messages
 
 
 @pytest.fixture

@@ -23,9 +23,10 @@ import pbbackend as pb
 from pbbackend import cli
 from pbbackend.config import Config
 from pbbackend.data import load
+from pbbackend.testing import Collector
 from pbbackend.tracking import read_metrics
 from support import manual
-from support.logs import Collector, until
+from support.logs import until
 
 NOT_RUN = {
     "README: make demo": "installs, and runs this suite",
@@ -34,6 +35,11 @@ NOT_RUN = {
     "ray: ray start --head": "needs a cluster",
     "report: for name in": "needs Fashion-MNIST",
     "serving: uvicorn --app-dir": "installs; tests/serving runs this example under uvicorn",
+    "embedding: logconfig_dict": "tests/serving runs the example that it is a part of",
+    "logging: class: pbbackend.Handler": "tests/log/test_dict_config.py runs it",
+    "testing: pb.StubPool": "tests/testing runs it under pytest",
+    "testing: through_ring": "tests/testing runs it under pytest",
+    "testing: kill_writer": "tests/testing runs it under pytest",
     "dropped: '.[ray]'": "installs, and starts Ray, as tests/ray does",
     "dropped: gunicorn app:app": "tests/serving runs this example under gunicorn",
     "dropped: '.[serve]'": "installs, and serves until it is stopped, as tests/serving does",

@@ -16,10 +16,11 @@ from safetensors import safe_open
 import pbbackend as pb
 from pbbackend.errors import HubError, RunError
 from pbbackend.federation import Config, Federation, Strategy
+from pbbackend.testing import Collector
 from pbbackend.training import CounterCallback, Event
 from support.federation import ALL_FEATURES, ON_STUBS, column, is_running, outcome, said, small_config
 from support.federation_parts import Number, Waiter
-from support.logs import Collector, until
+from support.logs import until
 
 THREE = {"clients.total": 3, "clients.per_round": 3}
 

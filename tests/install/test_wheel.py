@@ -44,6 +44,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel, sources):
     files = [path.relative_to(sources) for top in ("pbbackend", "stub") for path in (sources / top).rglob("*.*")]
     files = [file for file in files if file.suffix not in (".c", ".h")]
     expected = {f"pbbackend/{str(file).removeprefix('pbbackend/')}" for file in files}
+    expected.add("pytest_pbbackend.py")
     assert names == expected | {f"pbbackend/_core/native{sysconfig.get_config_var('EXT_SUFFIX')}"}
     needed = "py.typed _core/native.pyi stub/__main__.py data/digits.npz data/digits.LICENSE report/*.html report/*.css"
     assert [each for each in needed.split() if not any(fnmatch(name, f"pbbackend/{each}") for name in names)] == []
@@ -54,6 +55,11 @@ def test_the_wheel_names_and_holds_both_licences(wheel):
     assert email.message_from_bytes((about / "METADATA").read_bytes())["License-Expression"] == "MIT AND CC-BY-4.0"
     for name in "LICENSE", "pbbackend/data/digits.LICENSE":
         assert (about / "licenses" / name).read_bytes() == (ROOT / name).read_bytes()
+
+
+def test_the_wheel_offers_its_plugin_to_pytest(wheel):
+    [about] = (each for each in wheel.iterdir() if each.name.endswith(".dist-info"))
+    assert "[pytest11]\npbbackend = pytest_pbbackend\n" in (about / "entry_points.txt").read_text()
 
 
 def test_the_demo_runs(venv, tmp_path):

@@ -1,26 +1,13 @@
 import contextlib
-import gc
-from pathlib import Path
 
 import pytest
 
-from pbbackend.ipc import shm
 from support.ipc import Child
 
 
 @pytest.fixture(autouse=True)
-def _nothing_left_in_shared_memory(monkeypatch):
-    made, create = [], shm._create_empty
-
-    def noting(name):
-        made.append(Path(shm.path(name)))
-        return create(name)
-
-    monkeypatch.setattr(shm, "_create_empty", noting)
-    yield
-    if any(path.exists() for path in made):
-        gc.collect()
-    assert [path for path in made if path.exists()] == []
+def _nothing_left_in_shared_memory(pb_no_leaks):
+    pass
 
 
 @contextlib.contextmanager

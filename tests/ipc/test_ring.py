@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import pbbackend as pb
 from pbbackend._core import native
 from pbbackend.ipc import IpcError, IpcTimeout, PeerGone, Ring, Segment, _ring
+from pbbackend.testing import RingEcho, kill_writer
 from support import ipc
 from support.logs import WAIT_S, until
 
@@ -49,18 +50,15 @@ def drained(ring):
     return messages
 
 
-def test_records_come_back_from_another_process_across_wrap_around(start):
-    with Ring(4096) as requests, Ring(4096) as replies:
-        start(ipc.echo_records, requests, replies)
+def test_records_come_back_from_another_process_across_wrap_around():
+    with RingEcho(4096) as echo:
         sizes = []
 
         @settings(SEEDED, max_examples=120)
         @given(records)
         def check(record):
-            requests.put(record.to_bytes())
-            reply = replies.get(timeout_s=WAIT_S)
-            sizes.append(len(reply))
-            assert pb.Record.from_bytes(reply) == record
+            sizes.append(len(record.to_bytes()))
+            assert echo(record) == record
 
         check()
         assert sum(sizes) > 2 * 4096
@@ -110,6 +108,16 @@ def test_killed_writer_leaves_whole_messages_and_every_one_that_returned(fork, t
         assert len(messages) - progress.buffer.cast("q")[0] in (0, 1)
         fork(ipc.call, ring, "put", b"next writer").result()
         assert ring.get() == b"next writer"
+
+
+@pytest.mark.parametrize("count", [0, 1, 100])
+def test_a_message_that_its_writer_died_in_is_never_read(count):
+    with Ring(1 << 16) as ring:
+        kill_writer(lambda number: ring.put(ipc.numbered(number)), after=count, mid_write=True)
+        if count == 100:  # By now the ring is written past its first page, so the message itself was copied.
+            assert ipc.numbered(count) in ipc.path_of(ring).read_bytes()
+        ring.put(b"next writer")
+        assert drained(ring) == [*map(ipc.numbered, range(count)), b"next writer"]
 
 
 def test_waiting_reader_learns_that_the_writer_died_although_its_child_lives(fork):

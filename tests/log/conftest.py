@@ -1,7 +1,7 @@
 import pytest
 
 import pbbackend as pb
-from support.logs import Collector
+from pbbackend.testing import Collector
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ import threading
 import pytest
 
 import pbbackend as pb
-from support.logs import Collector, counts_in_order, lines, messages, records
+from pbbackend.testing import Collector
+from support.logs import counts_in_order, lines, messages, records
 
 
 def test_a_signal_handler_may_log_in_the_middle_of_a_call(box):

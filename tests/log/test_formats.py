@@ -19,7 +19,8 @@ import pbbackend as pb
 from pbbackend.errors import BadType, BadValue
 from pbbackend.log import points
 from pbbackend.log.fields import pack_fields
-from support.logs import Collector, lines, records
+from pbbackend.testing import Collector
+from support.logs import lines, records
 
 EVERYTHING = (
     "%(asctime)s %(msecs)d %(created)f %(levelname)-8s %(levelno)s %(name).5s %(pathname)s %(filename)s %(module)s "

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pbbackend as pb
-from support.logs import Collector, counts_in_order, messages
+from pbbackend.testing import Collector
+from support.logs import counts_in_order, messages
 
 
 def test_importing_starts_no_thread_and_loads_nothing_heavy(box):

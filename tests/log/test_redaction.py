@@ -5,7 +5,8 @@ import re
 import pytest
 
 import pbbackend as pb
-from support.logs import Collector, records
+from pbbackend.testing import Collector
+from support.logs import records
 
 REDACT = ["password", "authorization", r"sk-\w+", r"\b4\d{15}\b", "p4$s+w"]
 

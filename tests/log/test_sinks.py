@@ -19,7 +19,8 @@ from pbbackend.log._control import LOG_RECORDS, POINTS, Filter
 from pbbackend.log._line_format import line_format, value
 from pbbackend.log._outputs import BuiltinSink, SinkAdapter
 from pbbackend.log.fields import pack_fields
-from support.logs import WAIT_S, Collector, Hanging, counts_in_order, generations, lines, messages, records
+from pbbackend.testing import Collector
+from support.logs import WAIT_S, Hanging, counts_in_order, generations, lines, messages, records
 
 CHRISTMAS = datetime(2026, 12, 25, 5, 40, 1, 123, UTC).timestamp()
 

@@ -11,6 +11,7 @@ import time
 import pytest
 
 import pbbackend as pb
+from pbbackend.testing import kill_writer
 from support.logs import WAIT_S, counts_in_order, messages, records, until
 
 FLOOD = """
@@ -71,10 +72,9 @@ def test_last_lines_of_a_dead_writer_outlast_the_reuse_of_its_ring(box, hub):
         assert [line[-4:] for line in last] == [f"{name} {i}" for i in range(12, 20)]
 
 
-def test_last_lines_of_a_dead_writer_are_kept(box, hub):
-    writer = box.start("for i in range(100): log.info('step %d', i)\nos._exit(0)")
-    writer.finish()
-    last = hub.recent_lines(writer.pid, timeout_s=WAIT_S).splitlines()
+def test_last_lines_of_a_dead_writer_are_kept(hub, log):
+    pid = kill_writer(lambda i: log.info("step %d", i), after=100, mid_write=True)
+    last = hub.recent_lines(pid, timeout_s=WAIT_S).splitlines()
     assert [line.rpartition(" ")[2] for line in last] == [str(i) for i in range(92, 100)]
 
 

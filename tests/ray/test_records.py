@@ -5,7 +5,8 @@ import threading
 import pbbackend as pb
 from pbbackend.log import outbox, points
 from pbbackend.log.fields import pack_fields
-from support.logs import WAIT_S, Collector, counts_in_order, records
+from pbbackend.testing import Collector
+from support.logs import WAIT_S, counts_in_order, records
 
 
 def test_a_flood_waits_for_take_and_arrives_whole_and_in_order():

@@ -13,7 +13,8 @@ from fastapi import FastAPI
 
 import pbbackend as pb
 from pbbackend.serving import ModelServer
-from support.logs import Collector, until
+from pbbackend.testing import Collector
+from support.logs import until
 from support.serving import WAIT_S, children, in_this_process, serving, write_model
 from support.serving_models import ECHO, SCRIPT, SCRIPT_CONFIG, result_of, script
 

@@ -10,7 +10,6 @@ import signal
 import threading
 from pathlib import Path
 
-from pbbackend import Record
 from pbbackend.ipc import Arena, IpcError, Lock, codec
 from support.logs import WAIT_S, until
 
@@ -211,11 +210,6 @@ def put_one_fork_and_wait(pipe, ring):
         pipe.recv()
         os._exit(0)
     signal.pause()
-
-
-def echo_records(pipe, requests, replies):
-    while True:
-        replies.put(Record.from_bytes(requests.get()).to_bytes())
 
 
 def echo_arena(pipe, request, reply):

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import pbbackend as pb
+from pbbackend.testing import Collector
 
 WAIT_S = 60
 
@@ -83,20 +84,6 @@ def counts_in_order(texts: Iterable[str]) -> dict[str, int]:
         assert text == f"{writer} {count}"
         counts[writer] = count + 1
     return counts
-
-
-class Collector:
-    """A sink that keeps what it gets."""
-
-    def __init__(self) -> None:
-        self.records: list[pb.Record] = []
-
-    def emit(self, records: Sequence[pb.Record]) -> None:
-        self.records += records
-
-    @property
-    def messages(self) -> list[str]:
-        return [record.message for record in self.records]
 
 
 class Hanging(Collector):

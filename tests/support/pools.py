@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 import pbbackend as pb
-from support.logs import WAIT_S, Collector, until
+from pbbackend.testing import Collector
+from support.logs import WAIT_S, until
 
 WORKER_FILE = Path(__file__).with_name("pool_workers.py")
 WORKER = f"{WORKER_FILE}:Worker"

@@ -4,8 +4,8 @@ import uuid
 import pytest
 
 import pbbackend as pb
+from pbbackend.testing import Collector
 from pbbackend.tracking import MetricsSink, MLflowReceiver, TensorBoardReceiver, WandBReceiver, read_metrics
-from support.logs import Collector
 from support.tracking import offline_environment
 from support.tracking_server import Proxy, mlflow_server
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import pbbackend as pb
+from pbbackend.testing import Collector
 from pbbackend.tracking import (
     AnalyticsDataType,
     MetricsSink,
@@ -24,7 +25,6 @@ from pbbackend.tracking import (
     read_metrics,
 )
 from pbbackend.tracking.runs import scope
-from support.logs import Collector
 from support.tracking import MLflowRuns, WandBRun, events, pixels, tensorboard_scalars, tensorboard_tensor
 
 AWKWARD_TAGS = [
