@@ -11,16 +11,17 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
+from pbbackend._util import kernel
 from pbbackend._util.raised import is_a_shortage
 from pbbackend.pool import channel, messages
 
-from . import _kernel, _worker
+from . import _worker
 from ._pinned_sources import PinnedSources
 
 
 def main(launch: messages.Launch) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    _kernel.signal_on_death_of(launch.parent_pid, signal.SIGKILL)  # A handler might never run during an import.
+    kernel.signal_on_death_of(launch.parent_pid, signal.SIGKILL)  # A handler might never run during an import.
     os.set_inheritable(launch.socket_fd, False)
     os.set_inheritable(launch.sources_fd, False)
     sources = PinnedSources(launch.sources_fd)
@@ -33,8 +34,8 @@ def main(launch: messages.Launch) -> NoReturn:
     sources.warn = _worker.log.warning  # From here on only stubs import, and they have a hub.
 
     server = _ForkServer(socket.socket(fileno=launch.socket_fd), launch.hub)
-    _kernel.adopt_orphans()
-    _kernel.signal_on_death_of(launch.parent_pid, signal.SIGTERM)
+    kernel.adopt_orphans()
+    kernel.signal_on_death_of(launch.parent_pid, signal.SIGTERM)
     try:
         with contextlib.suppress(channel.Closed):
             server.serve()
@@ -102,7 +103,7 @@ class _ForkServer:
         status = 1
         try:
             os.setpgid(0, 0)
-            _kernel.signal_on_death_of(server_pid, signal.SIGKILL)
+            kernel.signal_on_death_of(server_pid, signal.SIGKILL)
             signal.set_wakeup_fd(-1)
             for number in signal.SIGCHLD, signal.SIGTERM:
                 signal.signal(number, signal.SIG_DFL)
@@ -137,7 +138,7 @@ class _ForkServer:
         for pid in self._stubs:
             _kill(-pid)
         # Those that left their stub's group are adopted as their parents die, a generation at a time.
-        while children := _kernel.children():
+        while children := kernel.children():
             for pid in children:
                 _kill(pid)
             for pid in children:

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 _MAX_NESTING = 3  # A __repr__ may log its own object, which asks for its __repr__.
-_UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_UNSAFE = "[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"  # Slow to compile, so not at import.
 
 
 class _Nesting(threading.local):
@@ -29,7 +29,9 @@ def from_utf8(data: bytes) -> str:
 
 def one_line(text: str) -> str:
     """Safe to print: the same escapes as in a text log, and a newline as \\n."""
-    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    if text.isprintable():
+        return text
+    return re.sub(_UNSAFE, lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def indented(text: str) -> str:

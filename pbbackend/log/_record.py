@@ -81,7 +81,7 @@ class Record:
     def _values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _TYPES}
 
-    def _with(self, **changes: object) -> Self:
+    def _with(self, **changes: Any) -> Self:
         return type(self)(**self._values() | changes)
 
     @property

@@ -15,8 +15,8 @@ _WORD = re.compile(r"[A-Za-z_-]+")
 _SEPARATOR = r"""[\w-]{0,64}(?:\\?["']?[ \t]{0,64}(?:=>|=|:)|["'],(?= ?b?["']))[ \t]{0,64}"""
 _QUOTED = r"""b?"(?:\\.|[^"\\\n])*+"?|b?'(?:\\.|[^'\\\n])*+'?"""
 _UNQUOTED = r"""(?:[\[({]|\\["'])[^\n]*|(?:(?i:bearer|basic|digest|token)[ \t]+)?\S+"""  # In doubt, the whole line.
-_ASSIGNED = re.compile(f"({_SEPARATOR})(?:{_QUOTED}|{_UNQUOTED})")
-_AFTER_OPTION = re.compile(rf"([\w-]{{0,64}}[ \t]+)(?:{_QUOTED}|\S+)")  # As in `--password x`.
+_ASSIGNED = f"({_SEPARATOR})(?:{_QUOTED}|{_UNQUOTED})"  # Compiled on use, since every writer imports this module.
+_AFTER_OPTION = rf"([\w-]{{0,64}}[ \t]+)(?:{_QUOTED}|\S+)"  # As in `--password x`.
 
 Source = tuple[str, int]  # A regular expression and its flags.
 
@@ -80,7 +80,8 @@ class Redactor:
             while pos < len(text) and (found := pattern.search(text, pos)):
                 start, stop = found.span()
                 is_option = is_word and text[start - 1 : start] == "-"
-                if assigned := _ASSIGNED.match(text, stop) or (is_option and _AFTER_OPTION.match(text, stop)):
+                assigned = re.compile(_ASSIGNED).match(text, stop)
+                if assigned := assigned or (re.compile(_AFTER_OPTION).match(text, stop) if is_option else None):
                     start, stop = assigned.end(1) if is_word else start, assigned.end()
                 if stop > start:
                     yield start, stop

@@ -31,6 +31,7 @@ _SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOMEM
 
 _connecting = threading.RLock()  # So that threads do not make a ring each. Reentrant for signal handlers.
 _chosen_worker: tuple[int, str] | None = None
+_namers: dict[str, Callable[[], str]] = {}  # By hub.
 _closed_here: set[str] = set()
 _opened_as_root: dict[str, _control.Control] = {}  # At most one.
 
@@ -48,9 +49,16 @@ def name_this_worker(name: str) -> None:
     _chosen_worker = os.getpid(), name
 
 
+def name_workers_of(hub: str, namer: Callable[[], str]) -> None:
+    """Replaces the default names in this hub, for this process and its forked children."""
+    _namers[hub] = namer
+
+
 def _worker_name(control: _control.Control) -> str:
     if _chosen_worker is not None and _chosen_worker[0] == os.getpid():
         return _chosen_worker[1]
+    if control.name in _namers:
+        return _namers[control.name]()
     if _control.runs_here(control):
         return "main"
     process = sys.modules.get("multiprocessing.process")

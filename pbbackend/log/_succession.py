@@ -1,6 +1,5 @@
 """Hubs that take another's place: a server's next master, or a hub that is started again under the same name."""
 
-import hashlib
 import os
 import sys
 from collections.abc import Iterator
@@ -13,6 +12,8 @@ _imported_in = os.getpid()
 
 def program() -> str:
     """The same for processes with the same command line. It is a digest, since that may hold a password."""
+    import hashlib  # Too slow for every writer to import.
+
     return hashlib.blake2b(ascii(sys.argv).encode(), digest_size=16).hexdigest()
 
 

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 
 from pbbackend._util.text import format_exception
 
-_STACK = re.compile(r"(?:\A|\n)(?=Stack \(most recent call last\):\n)")
-_CHAIN = re.compile(r"\n\n(?:The above exception was the direct cause|During handling of the above exception).*:\n\n")
-_RAISED = re.compile(r"^(?:  \| )?(?P<name>[\w.<>]+)(?:: (?P<text>(?s:.*))|$)", re.MULTILINE)
+# Not compiled here, since every writer imports this module.
+_STACK = r"(?:\A|\n)(?=Stack \(most recent call last\):\n)"
+_CHAIN = r"\n\n(?:The above exception was the direct cause|During handling of the above exception).*:\n\n"
+_RAISED = r"(?m)^(?:  \| )?(?P<name>[\w.<>]+)(?:: (?P<text>(?s:.*))|$)"
 _PRINTED_SPECIALLY = (SyntaxError, BaseExceptionGroup)  # `traceback` reads attributes that the text does not give.
 
 
@@ -48,7 +49,7 @@ def traceback_text(exc_info: object) -> str:
 
 def split_stack(text: str) -> tuple[str, str]:
     """A record's `exception` as the traceback and the `stack_info`. Either may be empty."""
-    traceback, *stack = _STACK.split(text, maxsplit=1)
+    traceback, *stack = re.split(_STACK, text, maxsplit=1)
     return traceback, "".join(stack)
 
 
@@ -58,7 +59,7 @@ class WriterTraceback(Exception):
 
 def stand_in(traceback: str) -> BaseException:
     """An exception with the type's name and the text of the traceback's last one. Its cause holds the traceback."""
-    found = _RAISED.search(_CHAIN.split(traceback)[-1])
+    found = re.search(_RAISED, re.split(_CHAIN, traceback)[-1])
     name, text = (found["name"], found["text"] or "") if found else ("Exception", traceback)
     kind = _stand_in_type(name)
     error = kind.__new__(kind)

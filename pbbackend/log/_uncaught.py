@@ -19,6 +19,8 @@ from pbbackend.log._raw_record import RawRecord
 
 _LOGGER = "pbbackend.uncaught"
 
+_before_run: list[Callable[[], object]] = []
+
 
 def _report(error: BaseException, what: str, *, flags: int = 0) -> HubConnection | None:
     """Logs that the error has ended `what`. Returns the connection that took the record, if one did.
@@ -56,8 +58,17 @@ def _would_show_twice(connection: HubConnection | None) -> bool:
     """Whether Python's own printing would repeat the record that this connection took."""
     if connection is None:
         return False
-    is_logged = getattr(sys.stderr, "logs_to_hub", False)
-    return is_logged or console.identity(sys.stderr) in connection.control.manifest.consoles
+    return _is_stderr_logged(connection) or console.identity(sys.stderr) in connection.control.manifest.consoles
+
+
+def _is_stderr_logged(connection: HubConnection | None) -> bool:
+    return connection is not None and getattr(sys.stderr, "logs_to_hub", False)
+
+
+def _diverted_stderr() -> contextlib.AbstractContextManager[object]:
+    """A stream that logs may also pass its text on to the user, who should see the traceback as ever."""
+    stream: Any = sys.stderr
+    return stream.diverted()  # type: ignore[no-any-return]
 
 
 def report_leaving_hub(error: Exception) -> None:
@@ -69,8 +80,8 @@ def report_leaving_hub(error: Exception) -> None:
 class _Hook:
     """Takes the place of `sys.excepthook` or `threading.excepthook`, and calls the one that was there."""
 
-    def __init__(self, module: ModuleType) -> None:
-        self.previous: Callable[..., object] = module.excepthook
+    def __init__(self, module: ModuleType, previous: Callable[..., object] | None = None) -> None:
+        self.previous: Callable[..., object] = previous or module.excepthook
         self._prints_only = self.previous is module.__excepthook__
 
     def _handle(self, error: BaseException | None, what: str, *arguments: object) -> None:
@@ -78,7 +89,10 @@ class _Hook:
             self.previous(*arguments)
             return
         connection = _report(error, what)
-        if not (self._prints_only and _would_show_twice(connection)):
+        if self._prints_only and _is_stderr_logged(connection):
+            with _diverted_stderr():
+                self.previous(*arguments)
+        elif not (self._prints_only and _would_show_twice(connection)):
             with contextlib.nullcontext() if connection is None else _tracebacks.logged_already(error):
                 self.previous(*arguments)
 
@@ -94,6 +108,11 @@ class _ThreadHook(_Hook):
         self._handle(arguments.exc_value, f"the thread {thread.name}", arguments)
 
 
+def report_in_place_of(module: ModuleType, previous: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+    """For an exception that had reached `previous`, an `excepthook` of that module, before this one was imported."""
+    (_ProcessHook if module is sys else _ThreadHook)(module, previous)(*arguments)
+
+
 def _update_hooks() -> None:
     """A hook that the host has wrapped meanwhile stays where it is. With no hub it only calls the previous one."""
     is_wanted = _process.expects_hub()
@@ -104,6 +123,11 @@ def _update_hooks() -> None:
 
 
 # multiprocessing catches a child's exception and prints it, without calling any hook. So the child's `run` is wrapped.
+
+
+def call_before_run(function: Callable[[], object]) -> None:
+    """Calls it in each child of `multiprocessing` that has this module, once that child has its name."""
+    _before_run.append(function)
 
 
 def _wrap_run(process: Any) -> None:
@@ -118,11 +142,17 @@ def _wrap_run(process: Any) -> None:
         else:
             process.run = own
         _update_hooks()
+        for function in _before_run:
+            function()
         try:
             run()
         except BaseException as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # Without this frame.
-            if _would_show_twice(_report(error, f"the process {process.name}")):
+            connection = _report(error, f"the process {process.name}")
+            if _is_stderr_logged(connection):
+                with _diverted_stderr():
+                    sys.stderr.write(f"Process {process.name}:\n{''.join(traceback.format_exception(error))}")
+            if _would_show_twice(connection):
                 sys.exit(1)
             raise
 

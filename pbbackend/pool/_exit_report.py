@@ -2,11 +2,11 @@
 
 import logging
 import os
-import signal
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from pbbackend._util.exits import describe_exit
 from pbbackend._util.text import one_line
 from pbbackend.log import Record
 from pbbackend.log.routing import PoolHub
@@ -100,16 +100,6 @@ def describe_death(
         restart_in_s=restart_in_s,
         plan=plan,
     )
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    try:
-        name = signal.Signals(-code).name
-    except ValueError:
-        name = f"signal {-code}"
-    return f"was killed by {name}" + (" (the kernel sends that when memory runs out)" if name == "SIGKILL" else "")
 
 
 def _describe_restart(slot: Slot, restart_in_s: float | None) -> str:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from pbbackend._util.deadline import Deadline, running_time
+from pbbackend._util.exits import describe_exit
 from pbbackend._util.raised import Raised, is_a_shortage
 from pbbackend.errors import StubDied, StubTimeout
 from pbbackend.log.routing import PoolHub
@@ -20,7 +21,7 @@ from pbbackend.pool import messages
 from pbbackend.pool._call import IO_LOOP, PendingCall
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._exchange import Exchange
-from pbbackend.pool._exit_report import Death, describe_death, describe_exit
+from pbbackend.pool._exit_report import Death, describe_death
 from pbbackend.pool._log_thread import LogThread
 from pbbackend.pool._output import Output
 from pbbackend.pool._slot import Slot

@@ -32,6 +32,7 @@ NOT_RUN = {
     "README: make demo": "installs, and runs this suite",
     "benchmarks: --message": "needs .venv-bench; tests/benchmarks runs these flags",
     "development: make test PYTHON": "installs, and needs another Python",
+    "exec: torchrun": "tests/exec runs torchrun under exec",
     "ray: ray start --head": "needs a cluster",
     "report: for name in": "needs Fashion-MNIST",
     "serving: uvicorn --app-dir": "installs; tests/serving runs this example under uvicorn",

@@ -14,10 +14,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 # Documented, despite the underscore.
-PUBLIC = {"_asdict", "_fields", "_make", "_replace", "_exit", "_getframe", "_current_frames", "_xoptions"}
+PUBLIC = {"_asdict", "_fields", "_make", "_replace", "_exit", "_getframe", "_current_frames", "_xoptions", "_thread"}
 PUBLIC |= {"_foreach_add_", "_foreach_copy_", "_foreach_div_"}
 # Other libraries' private names that have no public counterpart. A comment at each use says why it is needed.
 ALLOWED = {
+    "pbbackend.log.startup._child": {"_socket"},
     "pbbackend.training._reusable_model": {"_backward_hooks", "_post_accumulate_grad_hooks"},
     "pbbackend.stub._exit_functions": {"_run_exitfuncs"},
 }
@@ -81,7 +82,8 @@ def crossings(sources):
             imported |= {prefix for prefix in prefixes if prefix in packages and prefix.count(".")}
             for place, part in enumerate(parts):
                 owner = max((prefix for prefix in prefixes[: place + 1] if prefix in packages), key=len, default=None)
-                if is_private(part) and not (owner and is_within(module.package, owner)):
+                is_excepted = owner is None and part in PUBLIC | ALLOWED.get(module.name, set())
+                if is_private(part) and not is_excepted and not (owner and is_within(module.package, owner)):
                     yield f"{module.name}:{node.lineno} imports {dotted}"
         foreign = {package for package in imported if not is_within(module.package, package)}
         yield from _attribute_crossings(module, owners, foreign)

@@ -98,9 +98,9 @@ def parsers() -> dict[str, Any]:
     """The parser of each `pbbackend` command, by name."""
     import typer.main
 
-    from pbbackend import cli
+    from pbbackend.cli._parser import app
 
-    return typer.main.get_command(cli._app()).commands
+    return typer.main.get_command(app()).commands
 
 
 def flags(command: str) -> set[str]:

@@ -1,0 +1,1 @@
+"""`pbbackend exec`: one log for a command's whole process tree. What runs in its Pythons is in ../startup."""
