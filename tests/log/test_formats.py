@@ -153,18 +153,20 @@ def test_a_failing_console_counts_records_and_not_lines(log):
 
 
 def test_a_child_can_read_the_clock_though_the_hub_was_doing_so_at_the_fork(box):
-    box.run("""
-        logger = logging.Logger("app")
-        logger.addHandler(pb.Handler())
-        with pb.LogHub([pb.FileSink("run.log", format="%(asctime)s")]):
-            for _ in range(40):
-                for second in range(200):
-                    logger.handle(logging.makeLogRecord({"name": "app", "levelno": 20, "created": 4e9 + second}))
+    source = """
+        from pbbackend.log._raw_record import RawRecord
+        with pb.LogHub([pb.FileSink(f"{n}.log", format="%(asctime)s", datefmt="%s") for n in range(16)]) as hub:
+            for _ in range(30):
+                for second in range(300):
+                    hub.route.send(RawRecord(logging.INFO, time_ns=(4 * 10**9 + second) * 10**9))
+                time.sleep(0.001)  # Lets the hub begin, so that a third of the forks find it inside localtime.
                 if not (pid := os.fork()):
-                    os._exit(time.localtime().tm_year < 2000)
-                assert os.waitpid(pid, 0)[1] == 0
-    """)
-    assert len(set(lines(box / "run.log"))) == 200
+                    time.localtime()
+                    os._exit(0)
+                os.waitpid(pid, 0)
+    """
+    box.run(source, env={"TZ": "Europe/Berlin"})
+    assert lines(box / "0.log") == [str(4 * 10**9 + second) for second in range(300)] * 30
 
 
 @pytest.mark.parametrize(
