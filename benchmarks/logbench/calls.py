@@ -17,7 +17,7 @@ from logbench.trial import Writer, WriterGroup, trial
 
 _BLOCK_CALLS = 200  # A block takes far longer than reading the clock.
 _BLOCKS_A_TURN = 5
-_TURNS_A_SECOND = 25  # About: the loops that make LogRecords take nearly all of the time.
+_TURNS_A_SECOND = 50  # About: the loops that make LogRecords take nearly all of the time.
 _BOUND = MESSAGES["bound"]
 
 

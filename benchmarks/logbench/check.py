@@ -52,7 +52,8 @@ class _Writer:
                 self._span[at : at + (_STEP_DIGITS if name == "step" else max(_words(name)) + 4)] = 255
 
     def has_wrong_length(self, starts: Indices, ends: Indices) -> NDArray[np.bool_]:
-        return np.not_equal(ends - starts, len(self._lowest))
+        wrong: NDArray[np.bool_] = ends - starts != len(self._lowest)
+        return wrong
 
     def rows(self, data: Bytes, starts: Indices) -> Bytes:
         """A copy of those lines, which have the right length."""

@@ -20,8 +20,11 @@ def _is_repeated(kind: type[Contender], message: Message, writers: int) -> bool:
 
 def _measure(plan: Plan, columns: Sequence[Column]) -> list[Rate]:
     def lines_per_s(group: WriterGroup) -> float:
-        count = group.calibrate(plan.seconds)
-        return count * len(group.processes) / group.burst(count).seconds
+        for _ in range(2):  # A stall during the calibration leaves a burst too short to time.
+            count = group.calibrate(plan.seconds)
+            if (seconds := group.burst(count).seconds) > plan.seconds / 10:
+                break
+        return count * len(group.processes) / seconds
 
     cells = [(kind, message, writers) for message, writers in columns for kind in plan.able(message)]
     repeated = [cell for cell in cells if _is_repeated(*cell)]

@@ -44,8 +44,9 @@ def test_a_whole_run_measures_every_target(tmp_path):
     contenders = "pb-install,pb-format,pb-text,pb-json,pb-handler,queue,picologging"
     output, saved = benchmark(tmp_path, "--contenders", contenders, "--messages", "args,extra,fstring")
     missed = [each["name"] for each in saved["targets"] if each["measured"] is None or each["name"] not in output]
-    assert all(re.search("Plain logging|without pbbackend|pb.install", name) for name in missed)
+    assert missed == ([] if "picologging" in INSTALLED else ["Plain logging over picologging"])
     assert len(saved["targets"]) == 21
+    assert output.index("Plain logging after pb.install(), 4 writers") < output.index("pb.get_logger, 4 writers")
     assert "times QueueHandler's" in output
 
 
