@@ -15,6 +15,7 @@ from logbench.plan import CONTENDERS, Rate, Results
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 INSTALLED = [key for key, kind in CONTENDERS.items() if kind.is_installed()]
+MANY_WRITERS = "pb.get_logger: 64 writers over 4"
 WITHOUT_FIELDS = "picologging", "zmq", "spdlog", "bqlog"
 TINY = ["--quick", "--seconds", "0.005", "--trickle-records", "3", "--memory-records", "20000"]
 
@@ -40,14 +41,23 @@ def test_every_contender_writes_every_message(tmp_path):
     assert {rate["contender"] for rate in saved["throughput"] if rate["damaged_share"]} <= {"spdlog", "logxide"}
 
 
-def test_a_whole_run_measures_every_target(tmp_path):
+def test_four_writers_measure_every_target_but_that_for_many(tmp_path):
     contenders = "pb-install,pb-format,pb-text,pb-json,pb-handler,queue,picologging"
-    output, saved = benchmark(tmp_path, "--contenders", contenders, "--messages", "args,extra,fstring")
+    output, saved = benchmark(
+        tmp_path, "--contenders", contenders, "--messages", "args,extra,fstring", "--writers", "4"
+    )
     missed = [each["name"] for each in saved["targets"] if each["measured"] is None or each["name"] not in output]
-    assert missed == ([] if "picologging" in INSTALLED else ["Plain logging over picologging"])
+    assert missed == [*([] if "picologging" in INSTALLED else ["Plain logging over picologging"]), MANY_WRITERS]
     assert len(saved["targets"]) == 21
     assert output.index("Plain logging after pb.install(), 4 writers") < output.index("pb.get_logger, 4 writers")
     assert "times QueueHandler's" in output
+
+
+def test_by_default_only_the_main_message_gets_many_writers(tmp_path):
+    output, saved = benchmark(tmp_path, "--sections", "throughput", "--contenders", "pb-text", "--messages", "4kb,args")
+    cells = {(rate["message"], rate["writers"]) for rate in saved["throughput"]}
+    assert cells == {("args", 1), ("args", 4), ("args", 64), ("4kb", 4)}
+    assert MANY_WRITERS in output
 
 
 def test_cost_and_delay_cover_every_contender(tmp_path):
