@@ -66,7 +66,8 @@ class Redactor:
     def text(self, text: str) -> str:
         if not self._matches(text):
             return text
-        parts, end = [], 0
+        parts: list[str] = []
+        end = 0
         for start, stop in sorted(self._secret_spans(text)):
             if start > end or not parts:
                 parts += [text[end:start], MARK]

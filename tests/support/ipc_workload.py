@@ -369,6 +369,50 @@ def forward():
         yield
 
 
+def watch():
+    items, members = keep({NAME: THING}, [THING])
+    while True:
+        given = ((items, {NAME: THING, TEXT: ..., ...: 1}),), ((members, (THING,)),), ((RAW, native.type_version(RAW)),)
+        made = native.Watch(*given)
+        items[NUMBER] = items.pop(NAME)
+        assert not made.holds()
+        items[NAME] = items.pop(NUMBER)
+        assert made.holds()
+        refused(TypeError, native.Watch, (THING,), (), ())
+        refused(TypeError, native.Watch, (), ((THING, THING),), ())
+        refused(ValueError, native.LineFormat, PACKED)
+        refused(ValueError, native.replacement, logging, NAME, print)
+        del given, made
+        yield
+
+
+def installed():
+    """With a hub whose format wants each record's origin, and a stream that the caller writes."""
+    standard, extra, loose = logging.getLogger(NAME), {TEXT: NUMBER, "real": REAL, "long": LONG}, logging.Logger(NAME)
+    keep(standard, extra, loose)
+    with open(os.devnull, "w", errors="replace") as stream:
+        handler, sink = logging.StreamHandler(stream), pb.ConsoleSink(stream, format="%(threadName)s", level=60)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(processName)s %(message)s"))
+        with pb.LogHub([sink], ring_bytes=RING_BYTES):
+            try:
+                while True:
+                    pb.install()
+                    for logging.root.handlers in [], [handler]:
+                        (
+                            standard.info(FORMAT, TEXT, REAL),
+                            standard.log(25, FORMAT, THING, SURROGATE),
+                            standard.debug(TEXT),
+                        )
+                        standard.info(TEXT, extra=extra, stacklevel=2), logging.info("%s", extra, extra={NAME: THING})
+                        standard.info(LONG * 3), standard.error(TEXT, exc_info=KeyError(TEXT)), loose.info(TEXT)
+                        pb.get_logger(NAME).info(TEXT, extra=extra), standard.isEnabledFor(NUMBER)
+                        refused(KeyError, standard.info, TEXT, extra={"name": NAME})
+                    native.forget_sites(), pb.uninstall()
+                    yield
+            finally:
+                logging.root.handlers.clear()
+
+
 SCENARIOS = [
     module_and_mapping,
     claim,
@@ -381,7 +425,7 @@ SCENARIOS = [
     logger,
     logger_errors,
 ]
-SCENARIOS += [forward]
+SCENARIOS += [forward, watch]
 
 
 class MallocInfo(ctypes.Structure):
@@ -451,6 +495,9 @@ def main(mode):
         print(json.dumps({scenario.__name__: growth(scenario) for scenario in SCENARIOS}))
         return
     use_a_real_hub()
+    logging.getLevelName = level_name
+    with contextlib.closing(installed()) as steps:
+        next(steps), next(steps)
     for steps in (scenario() for scenario in SCENARIOS):
         for _ in range(5):
             next(steps)

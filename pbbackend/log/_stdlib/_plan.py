@@ -53,7 +53,8 @@ class _Path(NamedTuple):
 
 
 def _follow(logger: logging.Logger | None, reader: Reader) -> _Path:
-    level, handlers, propagates, reaches_root, is_readable = logging.NOTSET, [], True, False, True
+    handlers: list[logging.Handler] = []
+    level, propagates, reaches_root, is_readable = logging.NOTSET, True, False, True
     while logger:
         if not hasattr(logger, "__dict__") or any(hasattr(type(logger), name) for name in _ATTRIBUTES):
             is_readable = False

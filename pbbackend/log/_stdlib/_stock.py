@@ -30,7 +30,7 @@ def is_ours(function: object) -> bool:
 
 def has_stock_methods(kind: type, names: Iterable[str]) -> bool:
     """Whether each is `logging`'s own, or our replacement for it."""
-    if kind.__getattribute__ is not object.__getattribute__:
+    if any("__getattribute__" in vars(base) for base in kind.__mro__[:-1]):
         return False
     found = ((name, getattr(kind, name, None)) for name in names)
     return all(is_original(method, name) or is_ours(method) for name, method in found)
