@@ -164,6 +164,12 @@ def test_a_record_reaches_the_file_and_the_console(code, capfd):
     assert Path("run.log").read_text().endswith(" step 1 loss 0.2500\n")
 
 
+@runs("standard-logging: pb.install()")
+def test_a_standard_logger_reaches_the_file(code, box):
+    assert as_a_script(box, *code).stderr == ""
+    assert (box / "run.log").read_text().endswith(" app.py:6 [user=ann] step 1\n")
+
+
 @runs("log-formats: pb.LogHub")
 def test_a_record_is_written_in_a_format_and_in_a_style(code):
     execute(*code)
@@ -201,7 +207,7 @@ def test_the_first_pool_answers(code, box):
     assert re.fullmatch(r"\d[\d.e-]+\n", done.stdout + done.stderr)
 
 
-@runs(["logging: hub.set_level", "logging: pb.context", "logging: pb.Handler()", "logging: pb.attach"])
+@runs(["logging: hub.set_level", "logging: pb.context", "standard-logging: pb.Handler()", "logging: pb.attach"])
 def test_levels_fields_the_handler_and_attaching_shape_the_log(code, box):
     levels, fields, handler, attach = code
     guest = f"import sys, pbbackend as pb\nname = sys.argv[1]\n{attach}pb.get_logger('app').info('joined')"

@@ -84,7 +84,7 @@ class Route(native.Route):
         self.resolve(Callbacks.answer("connect", None))
 
     def _render(self, message, args):
-        return Callbacks.answer("render", PACKED)
+        return Callbacks.answer("render", LONG.encode() if message is LONG else PACKED)
 
     def _send_large(self, *_):
         return Callbacks.answer("large", True)
@@ -488,6 +488,9 @@ def use_a_real_hub():
 
 
 def main(mode):
+    if mode == "once":  # First, since the function that is put into `logging` below would cost it the native path.
+        with contextlib.closing(installed()) as steps:
+            next(steps), next(steps)
     level_name = logging.getLevelName
     logging.getLevelName = lambda level: Callbacks.answer("level name", level_name(level))
     Path(PATH).touch()
@@ -495,9 +498,6 @@ def main(mode):
         print(json.dumps({scenario.__name__: growth(scenario) for scenario in SCENARIOS}))
         return
     use_a_real_hub()
-    logging.getLevelName = level_name
-    with contextlib.closing(installed()) as steps:
-        next(steps), next(steps)
     for steps in (scenario() for scenario in SCENARIOS):
         for _ in range(5):
             next(steps)

@@ -157,8 +157,8 @@ class Program:
         return handler
 
     def formatter(self):
-        text = self.pick(FORMATS)
-        return text and logging.Formatter(text, self.pick([None, "%Y %z"]))
+        text, style = self.pick([*((each, "%") for each in FORMATS), ("{levelname:>9} {message}", "{"), ("$name", "$")])
+        return text and logging.Formatter(text, self.pick([None, "%Y %z"]), style)
 
     def call(self):
         logger, message, keywords = self.logger(), self.pick(MESSAGES), dict(self.pick(KEYWORDS))

@@ -108,7 +108,7 @@ bool pb_site_publish(pb_call_site *site) {
     PyObject *description = pb_describe_site(&(pb_site_values){
         {(uint32_t)pb_pid, site->line, site->key.level},
         connection->worker, site->key.name, site->file, site->function,
-        connection->redactor ? NULL : site->message, site->level_name,
+        connection->redactor ? NULL : site->message, NULL,
     });
     bool described = description != NULL;
     if (described && route->connection == connection && route->fork_count == pb_fork_count &&

@@ -18,6 +18,7 @@ ALWAYS, NEVER = -(1 << 62), 1 << 62  # As the lowest level from which something 
 
 _HANDLER_METHODS = "handle", "filter", "emit", "format", "flush", "acquire", "release"
 _FORMATTER_METHODS = "format", "formatTime", "formatMessage", "usesTime"
+_SYNTAXES: dict[type, Any] = {logging.PercentStyle: "%", logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
 _OWN_HUB_METHODS = Handler.handle, Handler.emit
 
 
@@ -62,7 +63,7 @@ def examine(handler: logging.Handler, reader: Reader, state: _stock.State) -> Me
         return met
     formatter = reader.attribute(handler, "formatter")
     compiled = (
-        _compiled("%(message)s", None, False, None) if formatter is None else _format_of(formatter, reader, state)
+        _compiled("%(message)s", "%", None, False, None) if formatter is None else _format_of(formatter, reader, state)
     )
     if compiled is None:
         return met
@@ -107,22 +108,25 @@ def _format_of(formatter: Any, reader: Reader, state: _stock.State) -> tuple[nat
         and not reader.has_any(formatter, _FORMATTER_METHODS)
         and formatter.converter in (time.localtime, time.gmtime)
         and (formatter.default_time_format, formatter.default_msec_format) == ("%Y-%m-%d %H:%M:%S", "%s,%03d")
-        and type(style) is logging.PercentStyle
+        and reader.class_of(style) in _SYNTAXES
+        and _stock.has_stock_methods(type(style), ["format", "_format", "usesTime"])
         and (datefmt is None or type(datefmt) is str)
     )
     text = reader.attribute(style, "_fmt") if is_plain else None
     if type(text) is not str:
         return None
-    compiled = _compiled(text, datefmt or None, formatter.converter is time.gmtime, state.zone)
+    compiled = _compiled(text, _SYNTAXES[type(style)], datefmt or None, formatter.converter is time.gmtime, state.zone)
     return compiled if compiled is None or state.notes_origin or not compiled[1] else None
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(text: str, datefmt: str | None, utc: bool, _zone: object) -> tuple[native.LineFormat, int] | None:
+def _compiled(
+    text: str, syntax: Any, datefmt: str | None, utc: bool, _zone: object
+) -> tuple[native.LineFormat, int] | None:
     from pbbackend.log._percent_format import compile_format  # Not above: most processes start without needing it.
 
     try:
-        compiled = compile_format(text, datefmt, utc=utc)
+        compiled = compile_format(text, datefmt, utc=utc, syntax=syntax)
     except BadValue:
         return None
     return None if compiled.uses_fields else (native.LineFormat(compiled.description), compiled.wants)

@@ -63,11 +63,9 @@ def _read_state() -> State:
         _level_names = level_names
         native.forget_sites()
     reader.class_of(logging.LogRecord.__new__(logging.LogRecord))
-    reader.class_of(logging.PercentStyle(""))
     makes_stock_records = (
         logging.getLogRecordFactory() is logging.LogRecord
         and has_stock_methods(logging.LogRecord, ["__init__", "getMessage"])
-        and has_stock_methods(logging.PercentStyle, ["format", "_format", "usesTime"])
         and is_original(module["getLevelName"], "getLevelName")
         and getattr(module["currentframe"], "__globals__", None) is vars(logging)
         and module["_srcfile"] == os.path.normcase(logging.getLevelName.__code__.co_filename)
