@@ -351,6 +351,7 @@ def main(first_seed, last_seed):
     class Sink(list):
         emit = list.extend
 
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     differences, totals = {}, collections.Counter()
     with pb.LogHub([sink := Sink()]) as hub:
         for seed in range(first_seed, last_seed + 1):
