@@ -22,7 +22,7 @@ from pbbackend.log.selection import LineFilter, Selection, parse_since
 _OTHER_STYLES = {
     'it has the style "ecs"': rb'(?m)^\{.*"ecs\.version"',
     'it has the style "otel"': rb'(?m)^\{ ?"resourceLogs"',
-    "it is text, which grep and tail can read": rb"\A[^\0{][^\0]*\n\Z",
+    "it is text, which grep and tail can read": rb"\A(?![\s\[]*\{)[^\0]+\Z",
 }
 _SAMPLE_BYTES = 1 << 17
 

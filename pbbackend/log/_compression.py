@@ -31,6 +31,12 @@ class _Abandoned(Exception):
     pass
 
 
+def _refuse_twin(name: str, status: os.stat_result) -> None:
+    """Another program's compressed file is never replaced."""
+    if os.path.lexists(name + COMPRESSED) and is_same_file(name, status):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), name + COMPRESSED)
+
+
 class Compressor:
     """`numbers` is `RotatedFiles.to_compress`. `report` gets the first failure of each kind, on this thread."""
 
@@ -61,19 +67,23 @@ class Compressor:
 
     def _run(self) -> None:
         native.mark_hub_thread(0)
-        try:
-            self._numbers.extend(sorted(listed_numbers(self._path, (PLAIN,))))
-        except OSError as error:
-            self._report_once(error)
+        self._list_files()
         with contextlib.suppress(_Abandoned):
             while True:
                 self._has_work.clear()
-                is_last = self._is_closing
+                if is_last := self._is_closing:
+                    self._list_files()  # A partner may have left some.
                 must_retry = self._compress_all()
                 if is_last:
                     return
                 if not self._is_closing:
                     self._has_work.wait(_RETRY_S if must_retry else None)
+
+    def _list_files(self) -> None:
+        try:
+            self._numbers.extend(sorted(listed_numbers(self._path, (PLAIN,))))
+        except OSError as error:
+            self._report_once(error)
 
     def _compress_all(self) -> bool:
         """Newest first, since `keep` may delete the oldest meanwhile. Returns whether a partner is in the way."""
@@ -103,7 +113,7 @@ class Compressor:
             self._report_once(error)
 
     def _compress(self, number: int) -> None:
-        fd = os.open(numbered(self._path, number), os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
+        fd = os.open(name := numbered(self._path, number), os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
         status = os.fstat(fd)
         try:
             if is_same_file(self._path, status):  # A rotation is half done.
@@ -111,6 +121,7 @@ class Compressor:
             if is_claimed(fd):  # A partner has not seen the rotation yet, and may still append.
                 raise InUse(self._path)
             status = os.fstat(fd)
+            _refuse_twin(name, status)
             if _gzip_file.is_compressed(fd):
                 self._rename(number, status, None)
                 return
@@ -150,8 +161,7 @@ class Compressor:
             stack.callback(self._await_renaming().discard)
             if (name := self._name_of(status, number)) is None:  # Deleted, or a partner has taken it over.
                 return
-            if os.path.lexists(name + COMPRESSED):
-                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), name + COMPRESSED)
+            _refuse_twin(name, status)
             if os.stat(name).st_size != status.st_size:
                 raise OSError(errno.EBUSY, "another program still writes to it", name)
             if copy is not None:

@@ -86,7 +86,7 @@ def test_readers_miss_and_repeat_nothing_while_files_are_rotated_and_compressed(
             assert end >= len(found)
             assert last == [f"a {i}" for i in range(max(end - 50, 0), end)]
         time.sleep(chance.choice([0] * 20 + [0.02]))  # Falls behind, and catches up.
-    assert writer.hear() <= 2  # So the cost of a rotation does not grow with the number of files.
+    assert writer.hear() <= 3  # So the cost of a rotation does not grow with the number of files.
     assert writer.finish().stderr == ""
     assert counts_in_order(found) == counts_in_order(messages(path)) == {"a": 600}
     assert (reader.missed_part, reader.left_out) == (False, [])

@@ -160,6 +160,15 @@ def test_a_record_from_the_future_does_not_end_rotation(tmp_path):
     assert times_by_file(path) == [[future], [now]]
 
 
+def test_records_are_written_while_a_test_has_frozen_pythons_clock(tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "time_ns", lambda: 10**18)
+    with pb.LogHub([pb.FileSink(tmp_path / name, rotate=name) for name in ("hourly", "daily")]) as hub:
+        for time_s in 1, 2, 3600:
+            log_at(time_s)
+            assert hub.flush()
+    assert times_by_file(tmp_path / "hourly") == [[1, 2], [3600]]
+
+
 def test_an_empty_file_is_not_rotated_and_records_of_other_sinks_rotate_nothing(tmp_path):
     path, day = tmp_path / "run.log", at("2024-01-01T00Z")
     with pb.LogHub([pb.FileSink(path, rotate="midnight", level="ERROR"), pb.FileSink(tmp_path / "all.log")]):

@@ -37,7 +37,7 @@ static bool has_descriptor(const pb_output *output, struct stat *status) {
 bool pb_output_check_path(pb_output *output) {
     struct stat status;
     if (!output->path.size) return true;
-    if (output->period.is_known) {
+    if (output->period.is_known && output->period.is_used) {
         int64_t now_ns = pb_now_ns(CLOCK_REALTIME);
         output->period.is_known = now_ns >= output->period.clock_from_ns && now_ns < output->period.clock_end_ns;
     }
@@ -166,7 +166,7 @@ void pb_output_write(pb_output *output, uint64_t commit) {
     if (!output->error) output->error = output->point_error;
     output->point_error = 0;
     output->pending_records = 0;
-    output->period.newest_ns = 0;
+    output->period.newest_ns = 0, output->period.is_used = true;
     pb_buffer_clear(&output->pending);
 }
 

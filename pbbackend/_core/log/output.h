@@ -19,6 +19,7 @@ typedef struct {
     bool is_known;                       /* False for a new file, and once the clock has left its span. */
     int64_t end_ns;                      /* Records before it need no question. */
     int64_t clock_from_ns, clock_end_ns; /* While the clock is in this span. */
+    bool is_used;                        /* Only then is the clock read: a test may have frozen Python's. */
     int64_t newest_ns;                   /* Of the pending records. */
     bool is_asking;
     int64_t waiting_ns; /* The time of the record that it asks about. */

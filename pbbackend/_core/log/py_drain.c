@@ -98,7 +98,7 @@ static PyObject *drain_set_period(drain_object *self, PyObject *args) {
     pb_output *output = output_at(self, index);
     if (!output) return NULL;
     pb_period *period = &output->period;
-    period->is_set = period->is_known = true;
+    period->is_set = period->is_known = true, period->is_used = false;
     period->end_ns = end_ns, period->clock_from_ns = clock_from_ns, period->clock_end_ns = clock_end_ns;
     Py_RETURN_NONE;
 }
