@@ -67,7 +67,7 @@ class FileSettings(NamedTuple):
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
         period = values["period"] and Period(**values["period"])
-        return cls(**values | {"filter": Filter(**values["filter"]), "period": period})
+        return cls(**values)._replace(filter=Filter(**values["filter"]), period=period)
 
 
 class Manifest(NamedTuple):

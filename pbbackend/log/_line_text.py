@@ -17,4 +17,5 @@ def text_line(record: Record) -> str:
     origin = record.level_name, record.worker or f"pid-{record.pid}", f"{record.file.rpartition('/')[2]}:{record.line}"
     body = f"{record.message}\n{record.exception}" if record.exception else record.message
     fields = pack_fields(plain_fields(record.fields)) if record.fields else b""
-    return native.text_line(*map(to_utf8, (stamp, *origin, body)), fields)
+    level, worker, place = map(to_utf8, origin)
+    return native.text_line(stamp.encode(), level, worker, place, to_utf8(body), fields)
