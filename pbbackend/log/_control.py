@@ -1,6 +1,5 @@
 """A hub's control segment, as its owner, its writers and recovery open it."""
 
-import mmap
 import os
 import struct
 import threading
@@ -24,6 +23,7 @@ POINTS = 1 << native.KIND_POINT
 # What a line format needs of a record's origin (_core/log/origin.h). Any of them brings the thread and the process.
 WANTS_THREAD, WANTS_TASK, WANTS_TRACE = 1, 2, 4
 
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _MANIFEST_SIZE = struct.Struct("<I")
 _MANIFEST_AT = native.CONTROL_BYTES + _MANIFEST_SIZE.size
 
@@ -106,7 +106,7 @@ class Control:
         self.claim = claim
         self.manifest = manifest
         self.levels = LevelStore(memory)
-        self.journal_offset = -(-(native.HEADER_BYTES + _MANIFEST_AT + manifest_bytes) // mmap.PAGESIZE) * mmap.PAGESIZE
+        self.journal_offset = -(-(native.HEADER_BYTES + _MANIFEST_AT + manifest_bytes) // _PAGE_BYTES) * _PAGE_BYTES
         self._renewing = threading.RLock()
 
     @classmethod

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from pbbackend.errors import HubError, IpcError
 from pbbackend.ipc import shm
-from pbbackend.log import _control, _names, _route, _succession
+from pbbackend.log import _control, _route, _succession
 from pbbackend.log._connection import HubConnection, HubGone
 
 _chosen: list[str] = []  # Hubs that were started or attached to here, oldest first. A forked child inherits them.
@@ -78,6 +78,8 @@ def attach(name: str, *, worker: str | None = None) -> None:
     Raises HubError if the hub cannot be used.
     """
     if isinstance(name, str) and not name.startswith(shm.PREFIX):
+        from pbbackend.log import _names  # Most writers start without it.
+
         name = _names.find(name)[0].name
     if worker is not None:
         _route.name_this_worker(worker)

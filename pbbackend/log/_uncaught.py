@@ -32,8 +32,11 @@ def _report(error: BaseException, what: str, *, flags: int = 0) -> HubConnection
     connection: HubConnection | None = _process.route.connection()
     if connection is None or connection.threshold(_LOGGER) > logging.CRITICAL:
         return None
+    without_frames = "unknown", 0, "unknown"
+    if isinstance(error, SyntaxError) and error.filename:  # As in the main program.
+        without_frames = error.filename, error.lineno or 0, "<module>"
     *_, (file, line, function) = [
-        ("unknown", 0, "unknown"),
+        without_frames,
         *(
             (frame.f_code.co_filename, line, frame.f_code.co_name)
             for frame, line in traceback.walk_tb(error.__traceback__)

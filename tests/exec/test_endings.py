@@ -73,6 +73,32 @@ def test_a_stack_that_the_program_sends_to_standard_error_goes_with_its_death(ru
     assert (line, message.endswith("was killed by SIGABRT"), stack.split()) == (2, True, done.stderr.split())
 
 
+@pytest.mark.parametrize("imports", ["signal", "signal, logging"])
+def test_an_unhandled_ctrl_c_still_ends_python_by_sigint(run, imports):
+    run.start(sys.executable, "-c", f"import {imports}; signal.raise_signal(2)").finish(-signal.SIGINT)
+    assert run.logged("message")[0] == "the process ended with an uncaught KeyboardInterrupt"
+
+
+def test_a_stop_and_a_continue_reach_the_command(run, box):
+    # In a group that no shell could continue, the kernel discards SIGTSTP. So this program stands for the shell.
+    source = """
+        import subprocess
+        job = subprocess.Popen(sys.argv[1:], stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
+        stat = f"/proc/{int(job.stdout.readline())}/stat"
+        for send in os.kill, os.killpg:
+            send(job.pid, signal.SIGTSTP)
+            assert os.waitid(os.P_PID, job.pid, os.WSTOPPED).si_status == signal.SIGTSTP
+            while open(stat).read().split()[2] != "T":
+                time.sleep(0.001)
+            send(job.pid, signal.SIGCONT)
+            os.write(job.stdin.fileno(), b"running\\n")
+            assert job.stdout.readline() == b"running\\n"
+        job.communicate()
+        sys.exit(job.returncode)
+    """
+    box.run(source, *run.words, "--file", "log", "--", "sh", "-c", "echo $$; exec cat")
+
+
 def test_statuses_of_commands_that_end_or_cannot_start(run, box):
     (box / "plain").write_text("echo $1; exit 42")
     assert "Permission denied" in run.start("./plain").finish(126).stderr

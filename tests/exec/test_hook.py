@@ -89,7 +89,8 @@ def test_last_words_of_pythons_that_never_import_logging(run):
     sources = [
         "import sys; print('unfinished', end=''); import os; os._exit(0)",
         "import sys; sys.exit('giving up')",
-        "1 / 0",
+        "1 /",
+        "import sys; sys.stdout.close(); print()",
         "import threading; threading.Thread(target=lambda: [][0], name='t').start()",
         "import sys; old = sys.excepthook; sys.excepthook = lambda *each: [print('own hook'), old(*each)]; {}[0]",
     ]
@@ -99,7 +100,8 @@ def test_last_words_of_pythons_that_never_import_logging(run):
         ("giving up", 1),
         ("own hook", 1),
         ("the process ended with an uncaught KeyError", 1),
-        ("the process ended with an uncaught ZeroDivisionError", 1),
+        ("the process ended with an uncaught SyntaxError", 1),
+        ("the process ended with an uncaught ValueError", 1),
         ("the thread t ended with an uncaught IndexError", 1),
         ("unfinished", 1),
     ]

@@ -39,6 +39,14 @@ def _warn(what: str, error: Exception) -> None:
         print(f"pbbackend: process {os.getpid()} {what}: {error!r}", file=sys.stderr)
 
 
+def _end_by_sigint() -> None:
+    """Python exits that way if the last code that it evaluated was interrupted, and importing has evaluated more."""
+    try:
+        exec("raise KeyboardInterrupt")
+    except KeyboardInterrupt:
+        return
+
+
 class _Hook:
     def __init__(self, import_package: Callable[[], object]) -> None:
         self._import_package = import_package
@@ -99,6 +107,8 @@ class _Hook:
                 writer.report_uncaught(module, previous, arguments)
             else:
                 previous(*arguments)
+            if is_ours_to_report and arguments[0] is KeyboardInterrupt:
+                _end_by_sigint()
 
         vars(module)["excepthook"] = load_and_report
         self._stand_ins.append((module, previous, load_and_report))

@@ -113,7 +113,11 @@ class LoggedStream(io.TextIOWrapper):
         if isinstance(text, str) and not self._bytes.closed:
             # The log comes first, so whatever has been seen on the output is in it.
             self._encoded.is_logged = self._is_captured() and self._take(text, sys._getframe().f_back)
-        return super().write(text)
+        try:
+            return super().write(text)
+        except Exception as error:
+            error.__traceback__ = None  # It then ends at the program's own line, as a plain stream's does.
+            raise
 
     def flush(self) -> None:
         """Where the log is all that the user sees, a prompt must not wait for the end of its line."""
@@ -121,7 +125,11 @@ class LoggedStream(io.TextIOWrapper):
             line = self._unfinished.get(thread := _thread.get_ident())
             if line is not None and not line.is_redrawn:
                 self._finish(thread)
-        super().flush()
+        try:
+            super().flush()
+        except Exception as error:
+            error.__traceback__ = None
+            raise
 
     def stop(self) -> None:
         """At exit. Later text is left to exec, because the modules that would log it are being emptied."""
