@@ -28,7 +28,7 @@ static int count_change(PyDict_WatchEvent event, PyObject *Py_UNUSED(dict), PyOb
 
 /* From Python 3.13 on, an object's dictionary may share its values with the object, and 3.13.0 then sets attributes
  * without telling any watcher. A key that is no str ends the sharing, and refilling makes look-ups quick again. */
-static bool unshare(PyObject *dict) {
+static bool stop_sharing(PyObject *dict) {
     if (PY_VERSION_HEX < 0x030D0000 || !((PyDictObject *)dict)->ma_values) return true;
     PyObject *copy = PyDict_Copy(dict);
     bool is_done = copy && PyDict_SetItem(dict, Py_None, Py_None) == 0;
@@ -40,7 +40,7 @@ static bool unshare(PyObject *dict) {
 
 bool pb_watch_dict(PyObject *dict, PyObject *keys) {
     static int watcher = -1;
-    if (!unshare(dict)) return false;
+    if (!stop_sharing(dict)) return false;
     if (!watched_names && !(watched_names = PySet_New(NULL))) return false;
     PyObject *key;
     for (Py_ssize_t at = 0; PyDict_Next(keys, &at, &key, NULL);)
