@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pbbackend._core import native
 from pbbackend._util import console
 from pbbackend._util.text import format_exception, format_message, safely
-from pbbackend.log import _fallback, _origin, _process
+from pbbackend.log import _fallback, _levels, _origin, _process
 from pbbackend.log._attributes import PLAIN_ATTRIBUTES, RESERVED, SENT_TO, is_from_hub
 from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._record import Record
@@ -39,10 +39,12 @@ class Handler(_fallback.WritesToHub, logging.Handler):
     sinks the rest of the line. With no hub, a record that no other handler would get is written to standard error.
 
     For a dictConfig, `hub` has LogHub's options as plain data, and `install` asks for `pb.install()`. That hub stays
-    open until the process exits, or a later config gives other settings.
+    open until the process exits, or a later config gives other settings. With either, the hub's default level does not
+    apply, since the config has levels of its own.
     """
 
     _unused_formatter: logging.Formatter | None = None
+    _is_configured = False
 
     def __init__(
         self, level: int | str = logging.NOTSET, *, hub: Mapping[str, object] | None = None, install: bool = False
@@ -51,6 +53,7 @@ class Handler(_fallback.WritesToHub, logging.Handler):
             from pbbackend.log._configured_hub import set_up  # It needs all of the hub, which a writer does not.
 
             set_up(hub, install=install)
+            self._is_configured = True
         super().__init__(level)
 
     def createLock(self) -> None:
@@ -65,14 +68,14 @@ class Handler(_fallback.WritesToHub, logging.Handler):
             if (passed := self._filtered(record)) is None:
                 return False
             record = passed
-        if type(self) is not Handler:
+        if type(self) is not Handler or self._is_configured:
             self.emit(record)
         elif self.formatter is not self._unused_formatter or not _forward(record):
             self._send(record)
         return True
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._formats() or not _forward(record):
+        if self._formats() or (self._is_configured and (record.levelno or 0) < logging.INFO) or not _forward(record):
             self._send(record)
 
     def handleError(self, record: logging.LogRecord) -> None:
@@ -82,14 +85,20 @@ class Handler(_fallback.WritesToHub, logging.Handler):
         passed = self.filter(record)
         return passed if isinstance(passed, logging.LogRecord) else record if passed else None
 
+    def _default_level(self) -> int:
+        """For a logger that has no level in the hub."""
+        return logging.NOTSET if self._is_configured else logging.INFO
+
     def _formats(self) -> bool:
         has_formatter = self.formatter is not None and self.formatter is not self._unused_formatter
         return has_formatter or type(self).format is not logging.Handler.format
 
     def _send(self, record: logging.LogRecord) -> None:
         try:
-            levels = _process.route.connection() or _process.route.outage
-            is_wanted = levels is None or record.levelno >= levels.threshold(str(record.name))
+            connection, outage = _process.route.connection(), _process.route.outage
+            levels = connection.control.levels.read() if connection is not None else outage and outage.levels
+            default = self._default_level()
+            is_wanted = levels is None or record.levelno >= _levels.threshold(levels, str(record.name), default=default)
             if is_wanted and not is_from_hub(record) and not is_in_hub(record):
                 _send_or_show(record, self._convert, 0)
         except Exception:

@@ -69,6 +69,20 @@ def test_the_manuals_yaml_sets_up_a_hub_that_outlasts_the_programs_exit_handlers
     assert box.segments("pbbackend") == []
 
 
+@pytest.mark.parametrize("install", [False, True])
+def test_the_configs_levels_decide_unless_the_hub_is_given_one(box, install):
+    source = f"""{CONFIGURE}
+    configure({install}, levels={{"quiet": "INFO", "opened": "DEBUG"}})
+    for name in "loud", "quiet":
+        logging.getLogger(name).setLevel("DEBUG")
+    for name in "loud", "quiet", "other", "opened":
+        logging.getLogger(name).debug(name)
+        logging.getLogger(name).info(name.upper())
+    """
+    assert box.run(source).stderr == ""
+    assert messages(box / "app.log") == ["loud", "LOUD", "QUIET", "OTHER", *["opened"] * install, "OPENED"]
+
+
 def test_a_second_config_keeps_replaces_or_leaves_the_hub_and_loses_nothing(box):
     source = f"""{CONFIGURE}
     def flood():

@@ -6,6 +6,7 @@ neither count it nor remove it. Where nobody could tell, a call makes no LogReco
 
 from pbbackend.log._stdlib._install import (
     follow_levels,
+    in_dict_config,
     install,
     install_in_stub,
     install_inherited,
@@ -13,4 +14,12 @@ from pbbackend.log._stdlib._install import (
     uninstall,
 )
 
-__all__ = ["follow_levels", "install", "install_in_stub", "install_inherited", "is_installed", "uninstall"]
+__all__ = [
+    "follow_levels",
+    "in_dict_config",
+    "install",
+    "install_in_stub",
+    "install_inherited",
+    "is_installed",
+    "uninstall",
+]

@@ -1,7 +1,9 @@
 """Replacing `logging`'s entry points, and putting them back."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from pbbackend._core import native
@@ -23,6 +25,7 @@ class _Replaced(NamedTuple):
 
 _replaced: list[_Replaced] = []
 _mirror: LevelMirror | None = None
+_is_in_dict_config = False
 _leads_here: object = None  # A wrapper that another library put around our callHandlers, and that outlived `uninstall`.
 
 
@@ -35,7 +38,7 @@ def install(level: int | str | None = None) -> None:
     number = None if level is None else _levels.parse(level)
     _install_here(number)
     _children.export_install("hub" if number is None else str(number))
-    follow_levels()
+    _follow_levels_early()
 
 
 def install_inherited() -> bool:
@@ -111,9 +114,25 @@ def follow_levels() -> None:
         _mirror.update()
 
 
+def _follow_levels_early() -> None:
+    if not _is_in_dict_config:
+        follow_levels()
+
+
+@contextlib.contextmanager
+def in_dict_config() -> Iterator[None]:
+    """Leaves the hub's levels to the next log call. dictConfig would disable the loggers that are made for them."""
+    global _is_in_dict_config
+    _is_in_dict_config = True
+    try:
+        yield
+    finally:
+        _is_in_dict_config = False
+
+
 def _plan(logger: logging.Logger) -> Plan:
     follow_levels()
     return make_plan(logger)
 
 
-_process.call_on_change(follow_levels)
+_process.call_on_change(_follow_levels_early)

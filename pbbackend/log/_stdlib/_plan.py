@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pbbackend._core import native
 from pbbackend.log import _fallback, _levels, _process
+from pbbackend.log._handler import Handler
 from pbbackend.log._stdlib import _stock
 from pbbackend.log._stdlib._handlers import ALWAYS, NEVER, Met, clamp, examine, is_captured
 from pbbackend.log._stdlib._relay import Console, Relay, passes_records_on
@@ -115,7 +116,8 @@ def make_plan(logger: logging.Logger) -> Plan:
     stands_in = levels is not None and path.reaches_root and not to_hub
     hub_from = NEVER if levels is None else _levels.threshold(levels, name, default=ALWAYS)
     if to_hub and levels is not None:  # A pb.Handler applies the hub's default level too.
-        hub_from = max(min(each.level for each in to_hub), _levels.threshold(levels, name))
+        default = min(each.handler._default_level() for each in to_hub if isinstance(each.handler, Handler))
+        hub_from = max(min(each.level for each in to_hub), _levels.threshold(levels, name, default=default))
     consoles = _consoles(others, connection.control.manifest.console_sinks, hub_from) if connection is not None else {}
 
     own_path_from = min([NEVER, *(each.level for each in heard if each.line is None and not each.is_plain_hub)])
