@@ -18,6 +18,7 @@ from pbbackend.log.output_lines import OutputLines
 from pbbackend.log.startup.link import Link
 
 _LINGER_S = 1.0  # For processes that end because the command has, as multiprocessing's helpers do.
+_FLOOD_STEPS, _GATHER_S = 32, 0.0005
 _PROMPT_S = 0.25  # On a console, a line that stays unfinished for this long may be waiting for an answer.
 
 
@@ -33,6 +34,7 @@ class Follower:
         self._pid = 0
         self._code: int | None = None
         self._prompt_due_at = math.inf
+        self._steps, self._counted_at, self._is_flooded = 0, 0.0, False
         self._listener = _deaths.listen(link)
         self._ended_fd = os.eventfd(0)
         self._poll = select.epoll()
@@ -52,7 +54,7 @@ class Follower:
         for output in self._outputs.values():
             output.pid = pid
         while not self._step(math.inf):
-            pass
+            self._let_a_flood_gather()
         self._poll.unregister(self._ended_fd)
         self._log_commands_end()
         ends_at = running_time() + _LINGER_S
@@ -61,6 +63,15 @@ class Follower:
         self._listener.close()
         self._pass_on(list(self._outputs), read_at_ns=time.monotonic_ns())
         self._log_the_rest()
+
+    def _let_a_flood_gather(self) -> None:
+        """Waking for each line of a Python that prints in a loop would cost more than the line does."""
+        self._steps += 1
+        if self._steps % _FLOOD_STEPS == 0:
+            now = time.monotonic()
+            self._is_flooded, self._counted_at = now - self._counted_at < _FLOOD_STEPS * 3 * _GATHER_S, now
+        if self._is_flooded:
+            time.sleep(_GATHER_S)
 
     def _has_survivors(self) -> bool:
         return any(pipe.is_open for pipe in self._outputs) or any(each.pidfd for each in self._pythons.values())
