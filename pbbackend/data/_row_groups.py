@@ -48,6 +48,6 @@ class RowGroups:
         for group, count in zip(*np.unique(groups, return_counts=True), strict=True):
             size = self.sizes[group]
             chosen = rng.choice(size, min(count, size), replace=False)
-            indices.append(self._starts[group] + np.resize(chosen, count))
+            indices.append(self._starts[group] + (chosen if count <= size else np.resize(chosen, count)))
         rows: Ints = self.rows[rng.permutation(np.concatenate(indices))]
         return rows
