@@ -1,5 +1,9 @@
 import contextlib
+import gc
+import importlib
+import os
 import time
+from pathlib import Path
 
 import pytest
 
@@ -11,10 +15,34 @@ collect_ignore = ["install"]  # They download packages, and have make targets of
 # The folders whose files take longest. They start first, so that no process is left alone with one at the end.
 _SLOW_FIRST = ["ray", "tracking", "benchmarks", "federation", "cli", "log", "released", "native", "pool", "serving"]
 
+_STARTUP = Path(__file__).parent / "support" / "startup"
+# The folders whose programs spend much of their time importing torch, Ray or a tracker.
+_WITH_STARTUP = {"benchmarks", "cli", "data", "docs", "federation", "ray", "released", "report", "serving", "tracking"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported by now stays, so the garbage collector need never look at it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        importlib.import_module("support.startup.sitecustomize")
+
 
 def pytest_collection_modifyitems(items):
     places = {folder: place for place, folder in enumerate(_SLOW_FIRST)}
     items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _startup(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name in _WITH_STARTUP:
+            patch.setenv("PYTHONPATH", str(_STARTUP), prepend=os.pathsep if os.getenv("PYTHONPATH") else None)
+        yield
 
 
 @pytest.fixture

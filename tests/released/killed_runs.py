@@ -6,6 +6,7 @@
 It uses only names that the manual shows, so that it runs on every release.
 """
 
+import gc
 import hashlib
 import json
 import os
@@ -108,10 +109,12 @@ def store(folder):
 
 def check(folder):
     inline = ["runtime.executor=inline"]
+    gc.set_threshold(100_000)  # The collector would add a third to the time of importing torch.
     for case in CASES:
         run(case, folder / case / "killed", resume=True, overrides=[] if case == "scaffold-own-client" else inline)
         run(case, folder / case / "anew", overrides=inline)
     print(arithmetic())
+    gc.freeze()  # And as much again at exit.
 
 
 if __name__ == "__main__":

@@ -12,9 +12,8 @@ from pbbackend.federation import Config, Federation, Result
 from support.logs import records
 
 PARTS = "support.federation_parts"
-FINDS_PARTS = {
-    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])])
-}
+_IMPORT_PATH = str(Path(__file__).parents[1]), str(Path(__file__).with_name("startup")), os.getenv("PYTHONPATH")
+FINDS_PARTS = {"PYTHONPATH": os.pathsep.join(filter(None, _IMPORT_PATH))}
 ON_STUBS = {"runtime.executor": "stubs", "runtime.stubs": 2}
 
 _SMALL = {
