@@ -14,10 +14,14 @@ _OBJECT_STORE_BYTES = 2 << 30
 
 
 class RayCluster:
-    def __init__(self, network: Network, *, head_cpus: int, env: Mapping[str, str]) -> None:
-        """Ray's processes get `env`, and their machine's number, from 0, in the variable MACHINE."""
+    def __init__(self, network: Network, *, head_cpus: int, env: Mapping[str, str], is_lean: bool = False) -> None:
+        """Ray's processes get `env`, and their machine's number, from 0, in the variable MACHINE.
+
+        A lean cluster has no autoscaler, and does not forward its workers' output.
+        """
         self._network = network
         self._env = dict(env)
+        self._is_lean = is_lean
         self._folder = network.folder / "ray"
         self._folder.mkdir(exist_ok=True)
         self._processes: dict[Machine, subprocess.Popen[bytes]] = {}
@@ -26,6 +30,7 @@ class RayCluster:
             port = free.getsockname()[1]
         self.address = f"{self.head.address}:{port}"
         flags = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={self._folder}"]
+        flags += ["--no-monitor"] * is_lean
         self._start(self.head, head_cpus, flags)
 
     def add_node(self, *, cpus: int, private: Iterable[Path] = ()) -> Machine:
@@ -44,6 +49,7 @@ class RayCluster:
         flags += [f"--num-cpus={cpus}", f"--node-ip-address={machine.address}", "--disable-usage-stats", "--block"]
         flags += [f"--object-store-memory={_OBJECT_STORE_BYTES}", "--min-worker-port=0", "--max-worker-port=0"]
         flags += ['--resources={"TPU": 0}']  # Ray asks a metadata server about any TPU that it finds.
+        flags += ["--include-log-monitor=false"] * self._is_lean
         output = machine.temporary / "ray.txt"
         with output.open("wb") as file:
             command = [str(Path(sys.executable).with_name("ray")), "start", *flags]

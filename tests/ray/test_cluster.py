@@ -1,6 +1,5 @@
 """A head and a worker node, each with its own network interface and /dev/shm. Only the head has the user's files."""
 
-import json
 import os
 import re
 import signal
@@ -11,7 +10,7 @@ from datetime import datetime
 import pytest
 from raybench.machines import Network, end
 
-from support.clusters import ISOLATED, Parent, Site, needs_isolation, ours
+from support.clusters import ISOLATED, Site, ours
 from support.federation import Runs, column, curves, line_with, logged, outcome, said, table, write_config
 from support.logs import records, until
 
@@ -46,6 +45,12 @@ def settings(project):
         "tracking.tensorboard": True,
         "runtime.files": [f"{project}/width.json"],
     }
+
+
+@pytest.fixture(scope="module")
+def plain(settings, project):
+    """For the tests that compare no bits."""
+    return settings | {"clients.class": None, "clients.callbacks": [f"{project}/app.py:FollowsSigns"]}
 
 
 def files_in(folder):
@@ -155,7 +160,7 @@ def test_a_killed_parent_resumes_to_the_same_bits_and_its_nodes_are_cleared(site
     until(lambda: not ours(site.nodes[worker]))
 
 
-def test_a_model_that_no_node_can_build_is_one_line_with_its_file_and_line(site, settings, project, tmp_path):
+def test_a_model_that_no_node_can_build_is_one_line_with_its_file_and_line(site, project, tmp_path):
     app = project / "app.py"
     parent = site.start({"model.name": f"{app}:Unbuildable"}, tmp_path / "ray")
     last = parent.finish(1).splitlines()[-1]
@@ -164,11 +169,11 @@ def test_a_model_that_no_node_can_build_is_one_line_with_its_file_and_line(site,
     assert ours(site.nodes[0]) == []
 
 
-def test_a_node_that_cannot_build_the_model_is_left_out_and_one_may_log_much_while_it_does(site, settings, tmp_path):
+def test_a_node_that_cannot_build_the_model_is_left_out_and_one_may_log_much_while_it_does(site, plain, tmp_path):
     (site.signs / "verbose").touch()
     (site.signs / f"broken-{len(site.nodes) - 1}").touch()
     hold = site.hold(1)
-    parent = site.start(settings | {"train.rounds": 1}, tmp_path / "ray")
+    parent = site.start(plain | {"train.rounds": 1}, tmp_path / "ray")
     parent.until(lambda: site.is_held(1, 0) and "left out of the run" in (parent.out / "run.log").read_text())
     hold.unlink()
     parent.finish()
@@ -191,58 +196,53 @@ except KeyboardInterrupt:
     print("interrupted")
 """
 
+WHOLE_ROUNDS, MODEL_BYTES, DATA_BYTES = 3, 4_000_000, 40_000 * (64 * 4 + 8)
 
-def test_ctrl_c_in_a_round_stops_the_nodes_and_a_stale_copy_on_one_is_not_used(site, settings, project, tmp_path):
-    """The program has no file, so its lambda goes by value, and the module that only the lambda uses is copied."""
-    worker = len(site.nodes) - 1
+
+@pytest.fixture(scope="module")
+def interrupted(two_nodes, plain, project, tmp_path_factory):
+    """A large run that gets Ctrl-C while both nodes are in a round: its folder, and the bytes that the worker received.
+
+    The program has no file, so its lambda goes by value, and the module that only the lambda uses is copied. The worker
+    has a stale copy of another module, which would end the run.
+    """
+    folder, site = tmp_path_factory.mktemp("interrupted"), two_nodes
+    worker, last_round = len(site.nodes) - 1, WHOLE_ROUNDS + 1
     (library := project.with_name("library")).mkdir()
     (library / "losses.py").write_text("from torch.nn.functional import cross_entropy")
-    if ISOLATED:
-        stale = f"mkdir -p '{project}/parts' && echo 'raise SystemExit' > '{project}/parts/layers.py'"
-        site.nodes[worker].run(["sh", "-c", stale])
-    site.hold(1)
-    ray = {"runtime.executor": "ray", "runtime.address": site.cluster.address}
-    command = [
-        sys.executable,
-        "-P",
-        "-c",
-        INTERRUPTED,
-        write_config(tmp_path / "run.json", settings | ray),
-        tmp_path / "out",
-        library,
-    ]
+    stale = f"mkdir -p '{project}/parts' && echo 'raise SystemExit' > '{project}/parts/layers.py'"
+    site.nodes[worker].run(["sh", "-c", stale])
+    large = {"data.source": f"{project}/app.py:large_data", "model.args": {"extra_parameters": MODEL_BYTES // 4}}
+    large |= {"clients.total": 12, "clients.per_round": 12, "clients.dropout": 0}
+    config = write_config(folder / "run.json", plain | large | {"runtime.executor": "ray", "runtime.address": "auto"})
+
+    site.clear_signs()
+    before = site.nodes[worker].traffic()[0]
+    holds = {round: site.hold(round) for round in range(1, last_round + 1)}
+    command = [sys.executable, "-P", "-c", INTERRUPTED, config, folder / "out", library]
     parent = site.cluster.head.start(command, cwd=project, stdout=subprocess.PIPE, text=True)
-    until(lambda: site.is_held(1, 0) and site.is_held(1, worker))
+    for round, hold in holds.items():
+        until(lambda round=round: site.is_held(round, 0) and site.is_held(round, worker))
+        if round != last_round:
+            hold.unlink()
     os.killpg(parent.pid, signal.SIGINT)
     assert parent.communicate()[0] == "interrupted\n"
-    until(lambda: not (ours(site.nodes[0]) or ours(site.nodes[worker])))
-    assert said(tmp_path / "out", "INFO").count("held") == 2
-    assert logged(tmp_path / "out", "ERROR") == []
+    return folder / "out", site.nodes[worker].traffic()[0] - before
 
 
-@needs_isolation  # To count its traffic, and because "auto" would find any Ray on this machine.
-def test_auto_finds_the_cluster_and_the_data_and_each_version_cross_the_network_once(site, settings, project, tmp_path):
-    rounds, model_bytes, data_bytes = 3, 4_000_000, 40_000 * (64 * 4 + 8)
-    large = {
-        "data.source": f"{project}/app.py:large_data",
-        "model.args": {"extra_parameters": model_bytes // 4},
-        "train.rounds": rounds,
-    }
-    large |= {"clients.total": 12, "clients.per_round": 12, "clients.callbacks": [], "clients.dropout": 0}
-    worker = len(site.nodes) - 1
-    before = site.nodes[worker].traffic()
-    holds = [site.hold(round) for round in range(1, rounds + 1)]
-    parent = Parent(site.cluster.head, settings | large | {"runtime.address": "auto"}, tmp_path / "ray")
-    for round, hold in enumerate(holds, 1):
-        site.gather(parent, hold, round, 0, worker)
-    parent.finish()
+def test_ctrl_c_in_a_round_stops_the_nodes_and_a_stale_copy_on_one_is_not_used(two_nodes, interrupted):
+    out, _ = interrupted
+    until(lambda: not (ours(two_nodes.nodes[0]) or ours(two_nodes.nodes[-1])))
+    assert said(out, "INFO").count("held") == 2 * (WHOLE_ROUNDS + 1)
+    assert logged(out, "ERROR") == []
 
-    received = site.nodes[worker].traffic()[0] - before[0]
-    trained = [record for record in logged(parent.out, "INFO") if record["message"].startswith("trained")]
-    assert sum(record["worker"].startswith(site.nodes[worker].address) for record in trained) >= 2 * rounds
-    # The last version is only evaluated, which either node may do.
-    assert data_bytes + rounds * model_bytes < received < data_bytes + (rounds + 1.5) * model_bytes
-    assert json.loads((parent.out / "summary.json").read_text())["rounds"] == rounds
+
+def test_auto_finds_the_cluster_and_the_data_and_each_version_cross_the_network_once(two_nodes, interrupted):
+    out, received = interrupted
+    trained = [record for record in logged(out, "INFO") if record["message"].startswith("trained")]
+    assert sum(record["worker"].startswith(two_nodes.nodes[-1].address) for record in trained) >= 2 * WHOLE_ROUNDS
+    assert WHOLE_ROUNDS + 1 < (received - DATA_BYTES) / MODEL_BYTES < WHOLE_ROUNDS + 1.5
+    assert column(out, "history", "reports") == [12] * WHOLE_ROUNDS
 
 
 def test_a_wrong_token_is_named_as_the_cause(site, tmp_path, monkeypatch):

@@ -48,7 +48,7 @@ class Site:
     def __init__(self, network: machines.Network, project: Path, *, head_cpus: int = 1) -> None:
         self.signs = network.folder / "signs"
         self.signs.mkdir()
-        self.cluster = RayCluster(network, head_cpus=head_cpus, env={"SIGNS": str(self.signs)})
+        self.cluster = RayCluster(network, head_cpus=head_cpus, env={"SIGNS": str(self.signs)}, is_lean=True)
         self.nodes = [self.cluster.head]  # A node's index is its MACHINE variable.
         self._project = project
 

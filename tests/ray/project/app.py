@@ -16,7 +16,7 @@ import pbbackend as pb
 from pbbackend.data import Dataset
 from pbbackend.federation import Strategy
 from pbbackend.tracking import TBWriter
-from pbbackend.training import Client, Event, SaveModel
+from pbbackend.training import Callback, Client, Event, SaveModel
 
 log = pb.get_logger("app")
 log.info("imported")
@@ -47,11 +47,20 @@ def is_first_to(path):
     return True
 
 
-class StatefulClient(Client):
-    """Its weights depend on its state and on every global generator.
+def follow_signs(round):
+    """Files in the folder SIGNS tell a client to kill its stub, or to wait in a round."""
+    signs, machine = Path(os.environ["SIGNS"]), os.environ["MACHINE"]
+    (signs / f"worked-{machine}").touch()
+    if round == 3 and (signs / "die").exists() and is_first_to(signs / "died"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    while any((signs / f"hold-{round}-{who}").exists() for who in ("all", machine)):
+        if is_first_to(signs / f"held-{round}-{machine}"):
+            log.info("held")
+        time.sleep(0.02)
 
-    Files in the folder SIGNS tell it to kill its stub, or to wait in a round.
-    """
+
+class StatefulClient(Client):
+    """Its weights depend on its state and on every global generator."""
 
     def train(self, reg=None):
         self.state["visits"] = self.state.get("visits", 0) + 1
@@ -64,18 +73,14 @@ class StatefulClient(Client):
         if self.client_id == 1 and self.state["visits"] == 2:
             raise ValueError("a failure on purpose")
         if "SIGNS" in os.environ:
-            self.follow_signs(Path(os.environ["SIGNS"]))
+            follow_signs(self.round)
 
-    def follow_signs(self, signs):
-        (signs / f"worked-{os.environ['MACHINE']}").touch()
-        if self.round == 3 and (signs / "die").exists() and is_first_to(signs / "died"):
-            os.kill(os.getpid(), signal.SIGKILL)
-        while any(
-            sign.exists() for sign in (signs / f"hold-{self.round}-{who}" for who in ("all", os.environ["MACHINE"]))
-        ):
-            if is_first_to(signs / f"held-{self.round}-{os.environ['MACHINE']}"):
-                log.info("held")
-            time.sleep(0.02)
+
+class FollowsSigns(Callback):
+    """For the built-in client, whose stubs start sooner: they need no torch.optim."""
+
+    def on_train_end(self, context):
+        follow_signs(context.round)
 
 
 class Halving(Strategy):
