@@ -80,7 +80,7 @@ def test_a_cluster_with_no_cpus_says_so_and_a_lost_head_ends_the_run_with_its_ch
 
     node = site.add_node()
     site.hold(3)
-    settings = {"model.name": f"{project}/app.py:Net", "clients.class": f"{project}/app.py:StatefulClient"}
+    settings = {"model.name": f"{project}/app.py:Net", "clients.callbacks": [f"{project}/app.py:FollowsSigns"]}
     settings |= {"runtime.files": [str(project)], "checkpoint.every": 1, "runtime.wait_s": 15}
     parent = site.start(settings, tmp_path / "out")
     parent.until(lambda: site.is_held(3, node))

@@ -129,8 +129,8 @@ def test_every_receiver_has_one_value_a_step_after_a_resume_and_after_a_replay(
     assert [row["_step"] for row in wandb.rows] == list(range(len(wandb.rows)))
 
     (copy := tmp_path / "copy").mkdir()
-    other_store = f"sqlite:///{copy}/mlflow.db"
-    receivers = [TensorBoardReceiver(copy / "tb"), MLflowReceiver(other_store, name=name), WandBReceiver("tests")]
+    to_new_experiment = MLflowReceiver(store, experiment=name, name=name)
+    receivers = [TensorBoardReceiver(copy / "tb"), to_new_experiment, WandBReceiver("tests")]
     assert pb.LogHub([MetricsSink(shutil.copy(path, copy), receivers)]).start().close(timeout_s=None)
-    assert tensorboard_scalars(copy / "tb") == MLflowRuns(other_store, name).scalars() == UNINTERRUPTED
+    assert tensorboard_scalars(copy / "tb") == MLflowRuns(store, name, experiment=name).scalars() == UNINTERRUPTED
     assert WandBRun(copy).series() == UNINTERRUPTED
