@@ -14,7 +14,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from pbbackend.cli import _app
+from pbbackend.cli._parser import app
 from support import federation_parts
 from support.federation import (
     ALL_FEATURES,
@@ -179,7 +179,7 @@ def test_the_keys_of_an_flsim_config_that_have_no_effect_are_in_the_log_and_once
     [("run", "CONFIG"), ("report", "DIR..."), ("logs", "DIR"), ("replay", "DIR"), ("serve", "MODEL_REPOSITORY")],
 )
 def test_help_names_arguments_as_the_manual_does(command, argument):
-    shown = CliRunner().invoke(_app(), [command, "--help"], prog_name="pbbackend").output
+    shown = CliRunner().invoke(app(), [command, "--help"], prog_name="pbbackend").output
     assert shown.startswith(f"Usage: pbbackend {command} [OPTIONS] {argument}\n")
     assert re.search(rf"Arguments:\n  {argument.rstrip('.')}  A ", shown)
     assert not re.search(r"<\w|\{", shown)
@@ -197,6 +197,6 @@ def test_the_version_can_be_asked_for(pbbackend):
 
 
 def test_a_usage_error_does_not_show_a_password():
-    shown = CliRunner().invoke(_app(), ["replay", "run", "http://me:plum@tracker.invalid"]).output
+    shown = CliRunner().invoke(app(), ["replay", "run", "http://me:plum@tracker.invalid"]).output
     assert "unexpected extra argument" in shown
     assert "http://me:***@tracker.invalid" in shown

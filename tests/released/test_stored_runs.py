@@ -8,7 +8,7 @@ import pytest
 from tritonclient.http import InferenceServerClient
 from typer.testing import CliRunner
 
-from pbbackend.cli import _app
+from pbbackend.cli._parser import app
 from pbbackend.federation import Config, Federation
 from pbbackend.tracking import read_metrics
 from support.federation import curves, logged, table
@@ -22,7 +22,7 @@ def stored(request, tmp_path):
 
 
 def command(*arguments):
-    result = CliRunner().invoke(_app(), list(map(str, arguments)), catch_exceptions=False)
+    result = CliRunner().invoke(app(), list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 
