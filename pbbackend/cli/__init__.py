@@ -16,7 +16,7 @@ def main() -> None:
             run_if_plain(sys.argv[2:])
         from pbbackend.cli._parser import app
 
-        app()(prog_name="pbbackend")
+        app(*sys.argv[1:2])(prog_name="pbbackend")
     except Error as error:
         warn(str(error))
         sys.exit(1)

@@ -1,24 +1,14 @@
 """The parser of the whole command line."""
 
+import importlib
 from typing import Annotated
 
 import typer
 
-from pbbackend.cli import _demo, _doctor, _exec, _level, _logs, _recover, _replay, _report, _run, _serve
 from pbbackend.cli._help import Command
 from pbbackend.cli._stdout import say
 
-_COMMANDS = (
-    _demo.demo,
-    _run.run,
-    _report.report,
-    _serve.serve,
-    _logs.logs,
-    _level.level,
-    _doctor.doctor,
-    _recover.recover,
-    _replay.replay,
-)
+_COMMANDS = "demo", "run", "report", "serve", "logs", "level", "doctor", "recover", "replay", "exec"
 
 
 def _show_version(asked: bool) -> None:
@@ -35,7 +25,8 @@ def _options(
     pass
 
 
-def app() -> typer.Typer:
+def app(first_word: str = "") -> typer.Typer:
+    """If the command line's first word is a command, the other commands are not imported."""
     made = typer.Typer(
         help="Multiprocess shared-memory logging and federated training.",
         add_completion=False,
@@ -44,7 +35,10 @@ def app() -> typer.Typer:
         rich_markup_mode=None,
     )
     made.callback()(_options)
-    for command in _COMMANDS:
-        made.command(cls=Command)(command)
-    made.command("exec", cls=Command, context_settings={"allow_interspersed_args": False})(_exec.exec_command)
+    for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
+        module = importlib.import_module(f"pbbackend.cli._{name}")
+        if name == "exec":
+            made.command(name, cls=Command, context_settings={"allow_interspersed_args": False})(module.exec_command)
+        else:
+            made.command(name, cls=Command)(getattr(module, name))
     return made
