@@ -17,6 +17,9 @@ ISOLATED = machines.can_isolate() and "PBBACKEND_TEST_ON_LOOPBACK" not in os.env
 _NOT_ISOLATED = "it needs network namespaces, which are not allowed here"
 needs_isolation = pytest.mark.skipif(not ISOLATED, reason=_NOT_ISOLATED)
 
+# The `ray` extra does not bring these. Where other extras have, each of Ray's processes takes the time to import them.
+_BARE_RAY = {"HIDDEN_MODULES": "fastapi grpc pandas pyarrow starlette"}
+
 
 class Parent:
     """`pbbackend run` on a machine."""
@@ -27,7 +30,7 @@ class Parent:
         config = write_config(out.with_name(f"{out.name}.json"), settings | {"runtime.executor": "ray"})
         command = [sys.executable, "-m", "pbbackend", "run", config, "--out", out, *flags]
         with self._output.open("wb") as errors:
-            self.process = machine.start(command, stdout=subprocess.DEVNULL, stderr=errors)
+            self.process = machine.start(command, env=_BARE_RAY, stdout=subprocess.DEVNULL, stderr=errors)
 
     def until(self, condition):
         def check():
@@ -48,7 +51,9 @@ class Site:
     def __init__(self, network: machines.Network, project: Path, *, head_cpus: int = 1) -> None:
         self.signs = network.folder / "signs"
         self.signs.mkdir()
-        self.cluster = RayCluster(network, head_cpus=head_cpus, env={"SIGNS": str(self.signs)}, is_lean=True)
+        self.cluster = RayCluster(
+            network, head_cpus=head_cpus, env=_BARE_RAY | {"SIGNS": str(self.signs)}, is_lean=True
+        )
         self.nodes = [self.cluster.head]  # A node's index is its MACHINE variable.
         self._project = project
 

@@ -2,9 +2,12 @@
 
 Left to itself, it takes a third of the time of a short program that imports torch, during the import and at exit. A
 program that imports none of these libraries is not affected.
+
+The modules that the variable HIDDEN_MODULES names cannot be imported, as if they were not installed.
 """
 
 import gc
+import os
 import sys
 from importlib.machinery import PathFinder
 
@@ -47,3 +50,4 @@ class _Finder:
 
 
 sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
+sys.modules.update(dict.fromkeys(os.environ.get("HIDDEN_MODULES", "").split()))
