@@ -217,6 +217,7 @@ class HubConnection:
 
     wants: int
     redactor: Any
+    clues: tuple[bytes, ...] | None
     def __new__(
         cls, control: Control, claim: Claim, mapping: Mapping, slot: int, drops_when_full: bool, worker: str
     ) -> Self: ...

@@ -32,6 +32,7 @@ class HubConnection(native.HubConnection):
                 self.control, self.wants = control, control.manifest.wants
                 if control.manifest.redact:
                     self.redactor = Redactor(control.manifest.redact)
+                    self.clues = self.redactor.clues
                 _succession.remember(control)
                 return self
             control.claim.give_up(FIRST_SLOT_BYTE + slot)

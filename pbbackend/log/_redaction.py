@@ -43,6 +43,13 @@ def sources(entries: Iterable[str | re.Pattern[str]]) -> list[Source]:
     return found
 
 
+def _clue(text: str, flags: int) -> bytes | None:
+    """The literal text that every match starts with, in lower case. None if it is too short, or could be a number."""
+    start = re.match(r"(?:\\b)?((?:(?:[\w :=/@,;\"'-]|\\[^\w\s])(?![*?{]))*)", text, re.ASCII)
+    clue = "" if start is None or "|" in text or flags & re.VERBOSE else re.sub(r"\\(.)", r"\1", start[1]).lower()
+    return clue.encode() if clue.isascii() and len(clue) > 1 and clue.strip("0123456789.+-einfa") else None
+
+
 class Redactor:
     """Replaces each match. A plain word may also be a name, and then it stays and its value is replaced."""
 
@@ -52,6 +59,8 @@ class Redactor:
         self._words = [pattern.pattern.lower() for pattern, is_word in self._patterns if is_word]
         self._searches = [pattern.search for pattern, is_word in self._patterns if not is_word]
         self._last_fields = b"", b""
+        clues = [clue for each in given if (clue := _clue(*each))]
+        self.clues = tuple(set(clues)) if len(clues) == len(given) else None  # See _core/log/py_clues.h.
 
     def _matches(self, text: str) -> bool:
         lowered = text.lower()

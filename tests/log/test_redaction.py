@@ -1,5 +1,6 @@
 import json
 import logging
+import random
 import re
 
 import pytest
@@ -8,12 +9,12 @@ import pbbackend as pb
 from pbbackend.testing import Collector
 from support.logs import records
 
-REDACT = ["password", "authorization", r"sk-\w+", r"\b4\d{15}\b", "p4$s+w"]
+REDACT = ["password", "authorization", r"sk-\w+", r"\bcard-4\d{15}\b", "p4$s+w"]
 
 
-@pytest.fixture
-def hub(sink, tmp_path):
-    with pb.LogHub([sink, pb.JsonSink(tmp_path / "log.jsonl")], redact=REDACT, ring_bytes=4096) as hub:
+@pytest.fixture(params=[[], ["zz|qq"]], ids=["with clues", "without"])
+def hub(sink, tmp_path, request):
+    with pb.LogHub([sink, pb.JsonSink(tmp_path / "log.jsonl")], redact=REDACT + request.param, ring_bytes=4096) as hub:
         yield hub
 
 
@@ -44,25 +45,45 @@ def test_matches_and_the_values_of_names_are_replaced(log, logged):
 
 def test_a_secret_is_found_in_the_whole_message_however_it_was_put_together(log, logged):
     log.info("%s-%s", "sk", "abc1")
-    log.info("card %d", 4111111111111111)
+    log.info("card-%d", 4111111111111111)
     log.info("password=%s", ["hunter2"])
     log.info("%d", "sk-abc1")
-    assert [each.message for each in logged()][:3] == ["[redacted]", "card [redacted]", "password=[redacted]"]
+    assert [each.message for each in logged()][:3] == ["[redacted]", "[redacted]", "password=[redacted]"]
     assert "abc1" not in logged()[3].message
 
 
 def test_fields_are_redacted_by_name_and_by_content_at_any_depth(log, logged):
     with pb.context(Password=7):
-        extra = {"body": {"db_password": ["x"], "note": ["sk-abc1"]}, "card": 4111111111111111, "sk-abc2": 1}
+        extra = {"body": {"db_password": ["x"], "note": ["sk-abc1"]}, "sk-abc2": 1}
         log.bind(headers=[("Authorization", "x"), ("Host", "y")], count=3).info("hi", extra=extra)
     assert logged()[0].fields == {
         "Password": "[redacted]",
         "headers": [["Authorization", "[redacted]"], ["Host", "y"]],
         "count": 3,
         "body": {"db_password": "[redacted]", "note": ["[redacted]"]},
-        "card": "[redacted]",
         "[redacted]": "[redacted]",
     }
+
+
+def test_random_entries_redact_what_a_plain_search_finds():
+    chance = random.Random(1)
+    atoms = ["ab", "B", "c", "-", " ", "1", r"\.", r"\d", ".", "[bc]", r"\b", "(?i:ab)", "(a|c)"]
+    for _ in range(60):
+        entry = (
+            "".join(chance.choice(atoms) + chance.choice(["", "", "", "?", "*", "+", "{0,2}"]) for _ in range(3)) + "1"
+        )
+        pattern = re.compile(entry.replace(r"\b?", "").replace(r"\b*", "").replace(r"\b+", "").replace(r"\b{0,2}", ""))
+        texts = ["".join(chance.choices(["ab", "AB", "B", "c", "-", " ", "1", "."], k=6)) for _ in range(100)]
+        with pb.LogHub([sink := Collector()], redact=[pattern]):
+            for text in texts:
+                pb.get_logger("app").info("%s", text)
+        assert ["[redacted]" in each for each in sink.messages] == [bool(pattern.search(text)) for text in texts], entry
+
+
+def test_a_number_in_a_field_is_redacted():
+    with pb.LogHub([sink := Collector()], redact=[r"4111\d{12}"]):
+        pb.get_logger("app").info("paid", extra={"card": 4111111111111111, "amount": 4111})
+    assert sink.records[0].fields == {"card": "[redacted]", "amount": 4111}
 
 
 def test_every_way_in_is_redacted_in_every_sink(log, logged, tmp_path):

@@ -47,7 +47,19 @@ bool pb_put_fields_json(pb_buffer *out, pb_span packed) {
     return pb_take_item(&packed, &map) && map.kind == PB_ITEM_MAP && pb_put_json(out, &map, &packed, 0) && !packed.size;
 }
 
+/* Copies a word of printable ASCII that needs no quotes. False, with nothing added, for any other. */
+static inline bool put_plain_word(pb_buffer *out, pb_span text) {
+    static const bool is_plain[256] = {['!'] = 1, ['#' ... '<'] = 1, ['>' ... 'Z'] = 1, ['\\'] = 1, ['^' ... '~'] = 1};
+    uint8_t *at = text.size ? pb_room(out, text.size) : NULL;
+    if (!at) return false;
+    for (size_t i = 0; i < text.size; i++)
+        if (!is_plain[at[i] = text.data[i]]) return false;
+    out->size += text.size;
+    return true;
+}
+
 void pb_put_word(pb_buffer *out, pb_span text) {
+    if (put_plain_word(out, text)) return;
     bool bare = text.size > 0;
     for (size_t i = 0; bare && i < text.size; i++) bare = text.data[i] > ' ' && !strchr("\"=[]", text.data[i]);
     if (bare)
@@ -62,10 +74,11 @@ bool pb_put_fields_pairs(pb_buffer *out, pb_span packed) {
     for (uint64_t i = 0; i < map.number; i++) {
         if (!pb_take_item(&packed, &key) || key.kind != PB_ITEM_TEXT || !pb_take_item(&packed, &value)) return false;
         if (i) pb_put_byte(out, ' ');
-        pb_put_word(out, key.text);
+        if (!put_plain_word(out, key.text)) pb_put_word(out, key.text);
         pb_put_byte(out, '=');
         if (value.kind == PB_ITEM_TEXT) pb_put_word(out, value.text);
         else if (value.kind == PB_ITEM_FLOAT) pb_put_double(out, pb_item_double(&value));
+        else if (value.kind == PB_ITEM_INT) pb_put_int(out, (int64_t)value.number);
         else if (!pb_put_json(out, &value, &packed, 1)) return false;
     }
     return !packed.size;

@@ -7,7 +7,7 @@ static bool take_big_endian(pb_span *from, size_t size, uint64_t *value) {
     return true;
 }
 
-bool pb_take_item(pb_span *from, pb_item *it) {
+bool pb_take_any_item(pb_span *from, pb_item *it) {
     uint8_t tag;
     size_t size = 0; /* Of the number that follows the tag. */
     if (!pb_take_value(from, &tag, 1)) return false;

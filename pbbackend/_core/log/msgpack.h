@@ -24,8 +24,23 @@ typedef struct {
     pb_span text;
 } pb_item;
 
-/* False if the bytes end early, or hold a type that is not listed above. */
-bool pb_take_item(pb_span *from, pb_item *it);
+bool pb_take_any_item(pb_span *from, pb_item *it);
+
+/* False if the bytes end early, or hold a type that is not listed above. Short text and wide numbers are inlined. */
+static inline bool pb_take_item(pb_span *from, pb_item *it) {
+    uint8_t tag = from->size ? from->data[0] : 0;
+    size_t size = tag >> 5 == 0xA0 >> 5 ? tag & 31u : tag == 0xCB || tag == 0xD3 ? sizeof it->number : SIZE_MAX;
+    if (size >= from->size) return pb_take_any_item(from, it);
+    if (tag < 0xC0) {
+        *it = (pb_item){PB_ITEM_TEXT, size, {from->data + 1, size}};
+    } else {
+        uint64_t swapped;
+        memcpy(&swapped, from->data + 1, sizeof swapped);
+        *it = (pb_item){.kind = tag == 0xCB ? PB_ITEM_FLOAT : PB_ITEM_INT, .number = __builtin_bswap64(swapped)};
+    }
+    *from = (pb_span){from->data + 1 + size, from->size - 1 - size};
+    return true;
+}
 
 /* The same, but it splits off a whole value with all its members. */
 bool pb_take_packed(pb_span *from, pb_span *packed);

@@ -51,6 +51,7 @@ static void connection_dealloc(PyObject *object) {
     Py_DECREF(self->mapping);
     Py_XDECREF(self->worker);
     Py_XDECREF(self->redactor);
+    Py_XDECREF(self->clues);
     Py_XDECREF(self->point_site);
     Py_TYPE(self)->tp_free(self);
 }
@@ -78,6 +79,7 @@ PyTypeObject pb_connection_type = {
             {"worker", T_OBJECT, offsetof(pb_connection, worker), READONLY, NULL},
             {"wants", T_UINT, offsetof(pb_connection, wants), 0, NULL},
             {"redactor", T_OBJECT, offsetof(pb_connection, redactor), 0, NULL},
+            {"clues", T_OBJECT, offsetof(pb_connection, clues), 0, NULL},
             {0},
         },
     .tp_methods =

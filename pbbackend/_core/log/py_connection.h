@@ -17,6 +17,7 @@ typedef struct {
     int drops_when_full;
     unsigned wants;     /* What the hub's formats need of a record's origin. */
     PyObject *redactor; /* See log/_redaction.py. NULL if the hub redacts nothing. */
+    PyObject *clues;    /* See py_clues.h. None if some entry has none. */
     PyObject *control_object, *claim, *mapping;
     PyObject *worker;     /* The name on its records. */
     PyObject *point_site; /* The description of its points' site, or NULL before the first point. */

@@ -3,7 +3,8 @@
 #include "ipc/py_claim.h"
 #include "ipc/py_mapping.h"
 #include "ipc/segment.h"
-#include "log/py_draft.h"
+#include "log/py_clues.h"
+#include "log/py_line.h"
 #include "log/py_origin.h"
 
 #define PROBE_NS (250 * PB_MILLISECOND)
@@ -203,6 +204,20 @@ bool pb_draft_call(pb_draft *record, const pb_call_site *site, const pb_call *ca
     return add_message(record, site, call);
 }
 
+/* Turns the draft into one whose message is `text`, if the redactor would leave the call as it is. */
+static bool is_cleared(pb_call_site *site, const pb_call *call, pb_connection *connection, pb_draft *record,
+                       uint8_t text[PB_CLEARED_BYTES]) {
+    pb_span message;
+    PyObject *clues = connection->clues;
+    if (!clues || (call->exception && PyBytes_GET_SIZE(call->exception)) ||
+        (call->fields && !pb_has_no_clue(clues, pb_bytes_span(call->fields))) ||
+        !pb_message_of(site, record, text, PB_CLEARED_BYTES, &message) || !pb_has_no_clue(clues, message))
+        return false;
+    pb_draft_start(record, PB_KIND_LOG, call->time_ns, call->flags | PB_RECORD_TEXT);
+    pb_draft_add_bytes(record, (const char *)message.data, (Py_ssize_t)message.size);
+    return true;
+}
+
 /* For every case but the common one. The connection may change at any step, and with it what the record needs. */
 __attribute__((noinline)) static pb_sent emit_with_care(pb_call_site *site, pb_call *call) {
     PyObject *origin = NULL, *given_origin = call->origin;
@@ -212,8 +227,11 @@ __attribute__((noinline)) static pb_sent emit_with_care(pb_call_site *site, pb_c
         bool needs_origin = connection->wants && !call->origin;
         if (needs_origin) call->origin = origin = pb_current_origin(connection->wants);
         pb_draft record;
-        sent = needs_origin && !origin ? PB_FAILED : PB_TOO_LARGE;
-        if (sent != PB_FAILED && !connection->redactor && pb_draft_call(&record, site, call)) {
+        uint8_t text[PB_CLEARED_BYTES];
+        bool is_drafted = !PyErr_Occurred() && pb_draft_call(&record, site, call) &&
+                          (!connection->redactor || is_cleared(site, call, connection, &record, text));
+        sent = PyErr_Occurred() ? PB_FAILED : PB_TOO_LARGE;
+        if (is_drafted) {
             add_rest(&record, call->fields, call->exception, call->origin);
             sent = emit(site->key.route, &record, (source){site, connection, NULL}, true);
         }

@@ -49,7 +49,16 @@ static inline bool put_value(cursor *to, PyObject *value) {
     return value == Py_None || PyBool_Check(value);
 }
 
-PyObject *pb_pack_extra(PyObject *fields, PyObject *extra) {
+static inline bool is_free(PyObject *key, PyObject *reserved) {
+    static PyObject *known[256]; /* Keys are mostly constants, so a few objects come again and again. */
+    PyObject **slot = &known[(uintptr_t)key >> 4 & 255];
+    if (*slot == key) return true;
+    if (PyUnicode_GET_LENGTH(key) > MAX_BYTES || PySet_Contains(reserved, key)) return false;
+    Py_XSETREF(*slot, Py_NewRef(key));
+    return true;
+}
+
+PyObject *pb_pack_extra(PyObject *fields, PyObject *extra, PyObject *reserved) {
     if (!PyDict_CheckExact(extra)) return NULL;
     if (!PyDict_GET_SIZE(extra)) return Py_NewRef(fields);
     pb_span earlier = pb_bytes_span(fields);
@@ -62,9 +71,9 @@ PyObject *pb_pack_extra(PyObject *fields, PyObject *extra) {
     put_tagged(&to, 0xDE, map.number + (uint64_t)PyDict_GET_SIZE(extra), 2); /* More than fit in it run out of room. */
     to.at = (uint8_t *)memcpy(to.at, earlier.data, earlier.size) + earlier.size;
     PyObject *key, *value;
-    for (Py_ssize_t at = 0; PyDict_Next(extra, &at, &key, &value);) {
+    for (Py_ssize_t at = 0, left = PyDict_GET_SIZE(extra); left-- && PyDict_Next(extra, &at, &key, &value);) {
         uint8_t *key_at = to.at;
-        if (!PyUnicode_CheckExact(key) || !put_text(&to, key)) return NULL;
+        if (!PyUnicode_CheckExact(key) || (reserved && !is_free(key, reserved)) || !put_text(&to, key)) return NULL;
         /* The key may be among the earlier ones, whose value it must replace. A long key has several encodings. */
         size_t key_size = (size_t)(to.at - key_at);
         if (earlier.size && (key_size > 32 || memmem(earlier.data, earlier.size, key_at, key_size))) return NULL;

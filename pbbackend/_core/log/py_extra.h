@@ -4,5 +4,6 @@
 #include "ipc/py_common.h"
 
 /* Adds the dictionary's items to `fields`, which are packed already and may be empty. Runs no Python.
- * Returns bytes; or NULL, with no exception if the work is left to Python. */
-PyObject *pb_pack_extra(PyObject *fields, PyObject *extra);
+ * Returns bytes; or NULL, with no exception if the work is left to Python. It is for a key in `reserved`, which is
+ * NULL or always the same set. */
+PyObject *pb_pack_extra(PyObject *fields, PyObject *extra, PyObject *reserved);

@@ -46,23 +46,39 @@ static bool load(pb_call_site *site) {
     return is_loaded || PyErr_NoMemory();
 }
 
-PyObject *pb_line_of(PyObject *format, pb_call_site *site, const pb_draft *draft) {
-    static pb_buffer payload, message, line; /* No Python runs while they are in use. */
-    if (!load(site)) return NULL;
-    size_t size = pb_draft_size(draft, NULL);
+static pb_buffer payload, rendered, line; /* No Python runs while they are in use. */
+
+/* As the hub would. The site is loaded. False if there is no memory. */
+static bool read_draft(pb_call_site *site, const pb_draft *draft, pb_record *record) {
+    size_t size = pb_draft_size(draft, NULL), head_size = sizeof record->head;
     uint8_t *at = pb_room(&payload, size);
-    bool is_made = at != NULL;
-    if (is_made) {
-        pb_draft_write(at, draft, NULL);
-        pb_record record = {.head = pb_head_of(at), .site = site->loaded};
-        is_made = pb_record_read(&record, (pb_span){at + sizeof record.head, size - sizeof record.head}, &message);
-        if (is_made) pb_line_format_put(&((line_format_object *)format)->format, &record, &line);
-    }
-    PyObject *bytes = is_made && !line.failed
-                          ? PyBytes_FromStringAndSize((const char *)pb_contents(&line).data, (Py_ssize_t)line.size)
-                          : NULL;
-    pb_buffer_clear(&payload), pb_buffer_clear(&message), pb_buffer_clear(&line);
-    if (!bytes) return PyErr_NoMemory();
-    Py_SETREF(bytes, PyUnicode_DecodeUTF8(PyBytes_AS_STRING(bytes), PyBytes_GET_SIZE(bytes), "surrogatepass"));
-    return bytes;
+    if (!at) return false;
+    pb_draft_write(at, draft, NULL);
+    *record = (pb_record){.head = pb_head_of(at), .site = site->loaded};
+    return pb_record_read(record, (pb_span){at + head_size, size - head_size}, &rendered);
+}
+
+static void clear_buffers(void) { pb_buffer_clear(&payload), pb_buffer_clear(&rendered), pb_buffer_clear(&line); }
+
+bool pb_message_of(pb_call_site *site, const pb_draft *draft, uint8_t *to, size_t room, pb_span *message) {
+    if (draft->size > room || !load(site)) return false;
+    pb_record record;
+    bool fits = read_draft(site, draft, &record) && record.message.size <= room;
+    if (fits) *message = (pb_span){memcpy(to, record.message.data, record.message.size), record.message.size};
+    clear_buffers();
+    return fits;
+}
+
+PyObject *pb_line_of(PyObject *format, pb_call_site *site, const pb_draft *draft) {
+    if (!load(site)) return NULL;
+    pb_record record;
+    bool is_read = read_draft(site, draft, &record);
+    if (is_read) pb_line_format_put(&((line_format_object *)format)->format, &record, &line);
+    pb_span text = pb_contents(&line);
+    /* Not decoded in place, since an error handler is Python. */
+    PyObject *made = is_read && !line.failed ? PyBytes_FromStringAndSize((const char *)text.data, (Py_ssize_t)text.size)
+                                             : PyErr_NoMemory();
+    clear_buffers();
+    if (made) Py_SETREF(made, PyUnicode_DecodeUTF8(PyBytes_AS_STRING(made), PyBytes_GET_SIZE(made), "surrogatepass"));
+    return made;
 }

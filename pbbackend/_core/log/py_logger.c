@@ -79,7 +79,7 @@ static inline PyObject *packed_fields(logger *self) {
 static PyObject *fields_with_extra(logger *self, const arguments *given) {
     if (PyTuple_GET_SIZE(given->keywords) != 1 || PyTuple_GET_ITEM(given->keywords, 0) != pb_names.extra) return NULL;
     PyObject *fields = packed_fields(self), *extra = given->values[given->count];
-    if (fields && extra != Py_None) Py_SETREF(fields, pb_pack_extra(fields, extra));
+    if (fields && extra != Py_None) Py_SETREF(fields, pb_pack_extra(fields, extra, NULL));
     return fields;
 }
 

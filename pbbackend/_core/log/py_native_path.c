@@ -47,11 +47,12 @@ static bool is_acceptable(PyObject *extra, PyObject *reserved) {
     return true;
 }
 
-static PyObject *fields_with(PyObject *extra) {
+/* NULL, perhaps with an exception, if the call must take `logging`'s own path. */
+static PyObject *fields_with(PyObject *extra, PyObject *reserved) {
     PyObject *fields = pb_logging_fields(NULL);
     if (!fields || !extra) return fields;
-    Py_SETREF(fields, pb_pack_extra(fields, extra));
-    return fields || PyErr_Occurred() ? fields : pb_logging_fields(extra);
+    Py_SETREF(fields, pb_pack_extra(fields, extra, reserved));
+    return fields || PyErr_Occurred() || !is_acceptable(extra, reserved) ? fields : pb_logging_fields(extra);
 }
 
 /* LogRecord.getMessage. NULL, perhaps with an exception, if the call had better take `logging`'s own path. */
@@ -153,11 +154,11 @@ int pb_native_path(pb_plan *plan, pb_route *route, PyObject *reserved, int level
     pb_caller caller = {route, plan->name, given->values[0], level, 1, true};
     PyObject *extra = NULL;
     if (given->keywords && !read_keywords(given, &extra, &caller.stack_level)) return DECLINED;
-    if (extra && !is_acceptable(extra, reserved)) return DECLINED;
-    if (level < plan->hub_from && !PyTuple_GET_SIZE(plan->lines)) return DONE;
+    if (level < plan->hub_from && !PyTuple_GET_SIZE(plan->lines))
+        return !extra || is_acceptable(extra, reserved) ? DONE : DECLINED;
 
     pb_call call = {pb_now_ns(CLOCK_REALTIME), PB_RECORD_VIA_LOGGING, given->values[0], given->values + 1,
-                    given->count - 1, fields_with(extra), NULL, NULL};
+                    given->count - 1, fields_with(extra, reserved), NULL, NULL};
     pb_call_site *site = call.fields ? pb_caller_site(&caller) : NULL;
     int outcome = !site ? after_error() : site->key.where == Py_None ? DECLINED : send(plan, site, &call);
     if (site) pb_site_release(site);
