@@ -103,6 +103,9 @@ def install(
     """Until `uninstall`, the replacements follow `planner(logger)`. `deliver` takes what `forward` leaves."""
 
 def uninstall() -> None: ...
+def on_collection(phase: str, info: dict[str, int], /) -> None:
+    """For `gc.callbacks`."""
+
 def forget_sites() -> None:
     """Makes each call site ask for the name of its level again."""
 

@@ -75,7 +75,7 @@ def identity(stream: Any) -> str | None:
     """The same in every process for streams, or paths, that lead to the same file. None if there is no such file."""
     try:
         status = os.stat(stream if isinstance(stream, os.PathLike) else stream.fileno())
-    except (AttributeError, OSError, TypeError, ValueError):
+    except (AttributeError, NotImplementedError, OSError, TypeError, ValueError):
         return None
     return f"{status.st_dev}:{status.st_ino}"
 

@@ -173,12 +173,21 @@ def is_default_formatter(formatter: logging.Formatter | None) -> bool:
 
 def as_record(record: logging.LogRecord) -> Record:
     """As in a formatter, `exc_text` wins over `exc_info`: it is where a filter leaves a redacted traceback."""
+    if type(record.msg) is dict and "event" in record.msg and "_logger" in vars(record):
+        return _from_structlog(record, dict(record.msg))
     if type(record).getMessage is logging.LogRecord.getMessage and "getMessage" not in vars(record):
         message = format_message(record.msg, record.args)
     else:
         message = record.getMessage()
     traceback = record.exc_text or (traceback_text(record.exc_info) if record.exc_info else "")
     return _record(record, message, _joined(traceback, record.stack_info), _extra(vars(record)))
+
+
+def _from_structlog(record: logging.LogRecord, event: dict[str, object]) -> Record:
+    """For a record that structlog has wrapped for a formatter, of which the hub has none."""
+    message, exc_info = safely(str, event.pop("event")), event.pop("exc_info", None) or record.exc_info
+    traceback = record.exc_text or (traceback_text(exc_info) if exc_info else "")
+    return _record(record, message, _joined(traceback, record.stack_info), event)
 
 
 def _joined(traceback: str | None, stack: str | None) -> str:

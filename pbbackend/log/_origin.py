@@ -5,6 +5,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 from pbbackend._core import native
@@ -61,7 +62,14 @@ def _name_of(owner: Any, reader: Reader) -> object:
 
 def of_this_thread(wants: int) -> tuple[native.Watch, bytes | Callable[[], bytes]]:
     """The origin while the watch holds. It is a function where a task or a span may change it from call to call."""
-    reader, head = Reader(), _HEAD.pack(threading.get_ident(), _STARTED_NS)
+    if type((reader := Reader()).attribute(threading, "get_ident")) is not BuiltinFunctionType:
+        return reader.watch(), lambda: _read(wants, Reader())[0]()  # Green threads share the real one.
+    current, is_constant = _read(wants, reader)
+    return reader.watch(), current() if is_constant else current
+
+
+def _read(wants: int, reader: Reader) -> tuple[Callable[[], bytes], bool]:
+    head = _HEAD.pack(threading.get_ident(), _STARTED_NS)
     names = _name(_name_of(threading.current_thread(), reader)) + _name(_process_name(reader))
     trace = reader.item(sys.modules, "opentelemetry.trace") if wants & WANTS_TRACE else ABSENT
     asyncio = reader.item(sys.modules, "asyncio") if wants & WANTS_TASK else ABSENT
@@ -70,7 +78,7 @@ def of_this_thread(wants: int) -> tuple[native.Watch, bytes | Callable[[], bytes
         span = _NO_SPAN if trace is ABSENT else _span(trace)
         return head + span + names + (_NO_TASK if asyncio is ABSENT else _task(asyncio))
 
-    return reader.watch(), current() if trace is ABSENT and asyncio is ABSENT else current
+    return current, trace is ABSENT and asyncio is ABSENT
 
 
 def of_log_record(record: logging.LogRecord) -> bytes:

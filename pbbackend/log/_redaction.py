@@ -10,13 +10,27 @@ from pbbackend.log.fields import pack_fields, unpack_fields
 
 MARK = "[redacted]"
 
-_WORD = re.compile(r"[A-Za-z_-]+")
-# What follows a name: `=x`, `: x`, `": "x y"`, `_hash=x` or `', 'x'`, with the scheme of an Authorization header.
-_SEPARATOR = r"""[\w-]{0,64}(?:\\?["']?[ \t]{0,64}(?:=>|=|:)|["'],(?= ?b?["']))[ \t]{0,64}"""
+# Patterns are compiled on use, since every writer imports this module.
+_NAME = r"(?=.{1,32}\Z)(?:(?:[A-Z]+|[A-Z]?[a-z]+(?:[A-Z][a-z]{2,})*)(?:[_-]|\Z))+"  # api_key, X-Api-Key or apiKey.
+_COLOR = r"(?:\x1b\[[\d;]{0,16}m){0,4}"
+_GAP = rf"{_COLOR}[ \t]{{0,64}}{_COLOR}"
 _QUOTED = r"""b?"(?:\\.|[^"\\\n])*+"?|b?'(?:\\.|[^'\\\n])*+'?"""
-_UNQUOTED = r"""(?:[\[({]|\\["'])[^\n]*|(?:(?i:bearer|basic|digest|token)[ \t]+)?\S+"""  # In doubt, the whole line.
-_ASSIGNED = f"({_SEPARATOR})(?:{_QUOTED}|{_UNQUOTED})"  # Compiled on use, since every writer imports this module.
-_AFTER_OPTION = rf"([\w-]{{0,64}}[ \t]+)(?:{_QUOTED}|\S+)"  # As in `--password x`.
+_LONG = r"""-----BEGIN(?s:.*?)(?:-----END[^\n]*|\Z)|[\[({][ \t]*\n(?s:.*)|(?:[\[({]|\\["'])[^\n]*"""  # In doubt, more.
+# What may follow a name: a separator, and in a group the value.
+_ASSIGNED = (
+    r"[\w-]{0,64}(?:"
+    + "|".join(
+        [
+            rf"""\\?["']?\]?{_GAP}(?:=>|=){_GAP}({_QUOTED}|{_LONG}|(?:(?i:bearer|basic|token) +)?\S+)""",
+            rf"""\\?["']?{_GAP}:\s{{0,64}}+{_COLOR}({_QUOTED}|{_LONG}|[^\n]+)""",  # A header takes its line.
+            rf"""(?:["'], ?| )({_QUOTED})""",
+            r">([^<]+)",
+        ]
+    )
+    + ")"
+)
+_AFTER_OPTION = rf"[\w-]{{0,64}}[ \t]+({_QUOTED}|\S+)"  # As in `--password x`.
+_UNFORMATTED = " (could not be formatted with "  # The arguments follow, apart from the names that they belong to.
 
 Source = tuple[str, int]  # A regular expression and its flags.
 
@@ -31,16 +45,28 @@ def sources(entries: Iterable[str | re.Pattern[str]]) -> list[Source]:
         if not isinstance(text, str):
             raise BadType(f"entry {number} of redact must be text or a pattern of text, not {type(text).__name__}")
         try:
-            pattern = re.compile(entry, re.IGNORECASE if entry is text and _WORD.fullmatch(text) else 0)
+            pattern = re.compile(entry, re.IGNORECASE if entry is text and re.fullmatch(_NAME, text) else 0)
         except re.error as error:
             reason = f"is not a regular expression ({error.msg}): put literal text through re.escape"
             raise BadValue(f"entry {number} of redact {reason}") from None
         if pattern.search(""):
             raise BadValue(f"entry {number} of redact is empty, or matches empty text")
         found.append((text, pattern.flags))
-        if entry is text and re.search(r"[][$^*+?{}()|\\]", text):  # It may be a secret that only looks like a pattern.
-            found.append((re.escape(text), 0))
+        if entry is text:
+            found += [(re.escape(each), 0) for each in _literal_forms(text)]
     return found
+
+
+def _literal_forms(text: str) -> set[str]:
+    """The entry may be a secret that only looks like a pattern, and a program may log it quoted."""
+    import json
+
+    forms = {text, json.dumps(text)[1:-1], repr(text)[1:-1]}
+    return forms if re.search(r"[][$^*+?{}()|\\]", text) else forms - {text}
+
+
+def _is_name(text: str, flags: int) -> bool:
+    return bool(flags & re.IGNORECASE and re.fullmatch(_NAME, text))
 
 
 def _clue(text: str, flags: int) -> bytes | None:
@@ -54,7 +80,7 @@ class Redactor:
     """Replaces each match. A plain word may also be a name, and then it stays and its value is replaced."""
 
     def __init__(self, given: Sequence[Source]) -> None:
-        self._patterns = [(re.compile(text, flags), bool(_WORD.fullmatch(text))) for text, flags in given]
+        self._patterns = [(re.compile(text, flags), _is_name(text, flags)) for text, flags in given]
         # Looking for a word in lowered text is several times as quick as a search that ignores case.
         self._words = [pattern.pattern.lower() for pattern, is_word in self._patterns if is_word]
         self._searches = [pattern.search for pattern, is_word in self._patterns if not is_word]
@@ -85,6 +111,8 @@ class Redactor:
 
     def _secret_spans(self, text: str) -> Iterable[tuple[int, int]]:
         """All in the original text, so that one entry's mark cannot hide a match from another."""
+        if (at := text.find(_UNFORMATTED)) >= 0:
+            yield at + len(_UNFORMATTED), len(text)
         for pattern, is_word in self._patterns:
             pos = 0
             while pos < len(text) and (found := pattern.search(text, pos)):
@@ -92,7 +120,7 @@ class Redactor:
                 is_option = is_word and text[start - 1 : start] == "-"
                 assigned = re.compile(_ASSIGNED).match(text, stop)
                 if assigned := assigned or (re.compile(_AFTER_OPTION).match(text, stop) if is_option else None):
-                    start, stop = assigned.end(1) if is_word else start, assigned.end()
+                    start, stop = assigned.start(assigned.lastindex or 0) if is_word else start, assigned.end()
                 if stop > start:
                     yield start, stop
                 pos = max(stop, pos + 1)
@@ -105,12 +133,17 @@ class Redactor:
         if isinstance(value, dict):
             return self.fields(value)
         if isinstance(value, list):
-            if len(value) == 2 and isinstance(value[0], str) and self._matches(value[0]):  # A pair, as of headers.
-                return [self._key(value[0]), MARK]
-            return [self._value(member) for member in value]
+            names = [self._is_name(member) for member in value]  # As of a header, or an option on a command line.
+            members = zip(value, names, [False, *names], strict=False)
+            return [MARK if follows else each if is_name else self._value(each) for each, is_name, follows in members]
         if isinstance(value, str):
             return self.text(value)
         return MARK if type(value) in (int, float) and any(search(str(value)) for search in self._searches) else value
+
+    def _is_name(self, member: object) -> bool:
+        if not isinstance(member, str) or not any(word in member.lower() for word in self._words):
+            return False
+        return bool(re.fullmatch(r"b'[\w-]+'|[\w-]+", member)) and not any(search(member) for search in self._searches)
 
     def _key(self, key: str) -> str:
         return self.text(key) if any(search(key) for search in self._searches) else key

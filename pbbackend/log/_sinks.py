@@ -78,6 +78,8 @@ class FileSink(BuiltinSink):
     def _add_to(self, outputs: Outputs) -> None:
         filter = Filter(min_level=self.level)
         if self._is_stream():
+            if self._period is not None or self._compress:
+                raise BadValue(f"{self.path} is a pipe or a device, so it takes neither rotate nor compress")
             line_format = self._format.describe(outputs, on_terminal=self.path.is_char_device())
             adapter = DeviceAdapter(repr(self), filter, line_format, self.path)
             if self._format.is_free_text:

@@ -12,6 +12,7 @@ class Reader:
     """Each method returns what it has noted, so a change by another thread is either in the answer or noticed."""
 
     def __init__(self) -> None:
+        self.is_blind = False  # A class has been changed so often that Python gives it no more versions.
         self._dicts: dict[int, tuple[dict[str, Any], dict[Any, Any]]] = {}
         self._lists: dict[int, tuple[list[Any], tuple[Any, ...]]] = {}
         self._types: dict[type, tuple[object, int]] = {}
@@ -38,7 +39,8 @@ class Reader:
 
     def class_of(self, instance: object) -> type:
         """Call it before looking at the class's attributes. It watches those of its bases too."""
-        self._types.setdefault(type(instance), (instance, native.type_version(instance)))
+        _, version = self._types.setdefault(type(instance), (instance, native.type_version(instance)))
+        self.is_blind |= not version
         return type(instance)
 
     def watch(self) -> native.Watch:

@@ -121,10 +121,10 @@ def test_a_wrapper_around_call_handlers_sees_every_record_whenever_it_came(box):
         with pb.LogHub([pb.ConsoleSink(), pb.FileSink("hub.log")]):
             wrap("early "), pb.install(), logging.warning("1")
             wrap("late "), logging.warning("2")
-            pb.uninstall(), pb.install(), logging.warning("3")
+            pb.uninstall(), wrap("last "), pb.install(), logging.warning("3")
         say(seen)
     """)
-    assert json.loads(done.stdout) == ["early 1", "late 2", "early 2", "late 3", "early 3"]
+    assert json.loads(done.stdout) == ["early 1", "late 2", "early 2", "last 3", "late 3", "early 3"]
     assert done.stderr.split() == messages(box / "hub.log") == ["1", "2", "3"]
 
 
@@ -302,3 +302,77 @@ def test_a_bad_level_is_refused_before_anything_changes():
     with pytest.raises(ValueError, match="'LOUD' is not a level"):
         pb.install("LOUD")
     assert dict(vars(logging.Logger)) == before
+
+
+def test_a_call_near_the_recursion_limit_is_logged_and_a_signals_exception_is_not_swallowed(box):
+    assert (
+        box.ask("""
+        def descend():
+            try:
+                return descend() + 1
+            except RecursionError:
+                return 0
+        def log_at(depth):
+            log_at(depth - 1) if depth else deep.error("deep")
+        def interrupt(frame, event, _):
+            if frame.f_code.co_name == "make_plan":
+                raise TimeoutError
+        pb.install()
+        with pb.LogHub([pb.FileSink("hub.log")]):
+            deep = logging.getLogger("deep")
+            log_at(descend() - 4)
+            sys.settrace(interrupt)
+            try:
+                logging.getLogger("new").info("interrupted")
+            except TimeoutError:
+                say(sys.getrecursionlimit())
+    """)
+        == 1000
+    )
+    assert messages(box / "hub.log") == ["deep"]
+
+
+def test_a_logger_for_each_job_keeps_neither_files_nor_owners(box):
+    assert box.ask("""
+        import gc, warnings, weakref
+        warnings.simplefilter("ignore")
+        class Owner:
+            def __init__(self):
+                self.log = logging.Logger("own")
+                self.log.addFilter(self.passes), self.log.info("hi")
+            def passes(self, record):
+                return True
+        pb.install()
+        with pb.LogHub([pb.FileSink("hub.log")]):
+            gc.disable()
+            before = len(os.listdir("/proc/self/fd"))
+            for job in map(logging.getLogger, map(str, range(50))):
+                job.addHandler(logging.FileHandler("job.log")), job.info("hi"), job.handlers.clear()
+            owner = weakref.ref(Owner())
+            kept = len(os.listdir("/proc/self/fd")) - before
+            gc.collect()
+            say([kept, owner() is None])
+    """) == [0, True]
+
+
+def test_a_level_that_a_spawned_child_sets_wins_over_the_hubs_first_one(box):
+    box.run("""
+        import subprocess
+        pb.install()
+        with pb.LogHub([pb.FileSink("hub.log")], levels={"a": "DEBUG", "b": "DEBUG"}):
+            child = "from logging import getLogger as g; g('a').setLevel(40); g('a').info('a'); g('b').debug('b')"
+            subprocess.run([sys.executable, "-c", child], check=True)
+    """)
+    assert messages(box / "hub.log") == ["b"]
+
+
+def test_structlogs_event_becomes_a_message_and_fields(box):
+    box.run("""
+        import structlog
+        wrap = structlog.stdlib.ProcessorFormatter.wrap_for_formatter
+        pb.install()
+        with pb.LogHub([pb.JsonSink("log.jsonl")]):
+            structlog.wrap_logger(logging.getLogger("a"), [wrap]).info("paid", user="ann", exc_info=KeyError("k"))
+    """)
+    (found,) = records(box / "log.jsonl")
+    assert (found["message"], found["fields"], found["exception"]) == ("paid", {"user": "ann"}, "KeyError: 'k'")

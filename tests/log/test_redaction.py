@@ -9,7 +9,7 @@ import pbbackend as pb
 from pbbackend.testing import Collector
 from support.logs import records
 
-REDACT = ["password", "authorization", r"sk-\w+", r"\bcard-4\d{15}\b", "p4$s+w"]
+REDACT = ["password", "authorization", r"sk-\w+", r"\bcard-4\d{15}\b", "p4$s+w", "live-abcDEFghi", 'géh"eim']
 
 
 @pytest.fixture(params=[[], ["zz|qq"]], ids=["with clues", "without"])
@@ -28,7 +28,17 @@ TEXTS = {
     '{"password":"hun\\"ter2","user":"ann"}': '{"password":[redacted],"user":"ann"}',
     '{\\"password\\": \\"hun ter2\\"}': '{\\"password\\": [redacted]',
     "password=['hun', 'ter2']\nnext line": "password=[redacted]\nnext line",
-    "Authorization: Bearer hunter2 sent": "Authorization: [redacted] sent",
+    "Authorization: ApiKey hun; ter2\nHost: a": "Authorization: [redacted]\nHost: a",
+    "authorization=Bearer hunter2 sent": "authorization=[redacted] sent",
+    "password\x1b[0m=\x1b[35mhunter2\x1b[0m a=1": "password\x1b[0m=\x1b[35m[redacted] a=1",
+    "cfg['password'] = 'hunter2';": "cfg['password'] = [redacted];",
+    'using password "hunter2" now': "using password [redacted] now",
+    "<password>hunter2</a>": "<password>[redacted]</a>",
+    "password:\n  hunter2\nuser: ann": "password:\n  [redacted]\nuser: ann",
+    '"password": [\n  "hunter2"\n]': '"password": [redacted]',
+    "password=-----BEGIN KEY-----\nhunter2\n-----END KEY-----\nend": "password=[redacted]\nend",
+    "key live-abcDEFghi: rejected": "key [redacted]",
+    'as JSON "g\\u00e9h\\"eim"': 'as JSON "[redacted]"',
     "headers [(b'authorization', b'Bearer hunter2')]": "headers [(b'authorization', [redacted])]",
     "run --password hunter2 now": "run --password [redacted] now",
     "wrong password for ann": "wrong [redacted] for ann",
@@ -47,7 +57,7 @@ def test_a_secret_is_found_in_the_whole_message_however_it_was_put_together(log,
     log.info("%s-%s", "sk", "abc1")
     log.info("card-%d", 4111111111111111)
     log.info("password=%s", ["hunter2"])
-    log.info("%d", "sk-abc1")
+    log.info("password=%s user=%s", "abc1")
     assert [each.message for each in logged()][:3] == ["[redacted]", "[redacted]", "password=[redacted]"]
     assert "abc1" not in logged()[3].message
 
@@ -55,11 +65,14 @@ def test_a_secret_is_found_in_the_whole_message_however_it_was_put_together(log,
 def test_fields_are_redacted_by_name_and_by_content_at_any_depth(log, logged):
     with pb.context(Password=7):
         extra = {"body": {"db_password": ["x"], "note": ["sk-abc1"]}, "sk-abc2": 1}
-        log.bind(headers=[("Authorization", "x"), ("Host", "y")], count=3).info("hi", extra=extra)
+        log.bind(headers=[("Authorization", "x"), ("Host", "y")], count=3, argv=["db", "--password", "x", "y"]).info(
+            "hi", extra=extra
+        )
     assert logged()[0].fields == {
         "Password": "[redacted]",
         "headers": [["Authorization", "[redacted]"], ["Host", "y"]],
         "count": 3,
+        "argv": ["db", "--password", "[redacted]", "y"],
         "body": {"db_password": "[redacted]", "note": ["[redacted]"]},
         "[redacted]": "[redacted]",
     }

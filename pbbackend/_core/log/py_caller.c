@@ -2,7 +2,20 @@
 
 static PyObject *logging_file, *importlib, *bootstrap;
 
+struct pb_clock pb_clock;
+
+static bool note_clock(void) {
+    static const PyMethodDef none;
+    PyObject *clock = PyImport_ImportModule("time");
+    if (clock) Py_SETREF(clock, PyObject_GetAttrString(clock, PY_VERSION_HEX < 0x030D0000 ? "time" : "time_ns"));
+    if (!clock) return false;
+    pb_clock.definition = PyCFunction_Check(clock) ? ((PyCFunctionObject *)clock)->m_ml : &none;
+    pb_clock.function = pb_clock.definition->ml_meth;
+    return true; /* The reference is kept, for the definition's sake. */
+}
+
 bool pb_caller_init(void) {
+    if (!note_clock()) return false;
     logging_file = PyObject_GetAttrString(pb_logging, "__file__");
     if (!logging_file) PyErr_Clear(), logging_file = PyUnicode_FromString("<frozen logging>");
     return logging_file && (importlib = PyUnicode_FromString("importlib")) &&

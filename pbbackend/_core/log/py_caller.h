@@ -1,10 +1,18 @@
-/* Finding the call site of the Python code that is logging. */
+/* Where and when the Python code that is logging makes its call. */
 #pragma once
 
 #include "log/py_site.h"
 
 /* False with an exception. */
 bool pb_caller_init(void);
+
+extern struct pb_clock {
+    const PyMethodDef *definition;
+    PyCFunction function;
+} pb_clock;
+
+/* False while a test tool has put its own C function behind the clock that `logging` reads. */
+static inline bool pb_clock_is_real(void) { return pb_clock.definition->ml_meth == pb_clock.function; }
 
 typedef struct {
     pb_route *route;

@@ -106,8 +106,10 @@ int pb_forward(pb_route *route, PyObject *record, const pb_stand_in *stand_in) {
     };
     PyObject *items[ITEM_COUNT];
     int found = 0;
-    /* A filter may replace the method, and a record that has been through a queue may be in the hub already. */
+    /* A filter may replace the method, structlog's message is a dictionary, and a record that has been through a
+     * queue may be in the hub already. */
     bool is_plain = !extra || !(PyDict_GetItem(attributes, pb_names.getMessage) ||
+                                PyDict_GetItem(attributes, pb_names._logger) ||
                                 PyDict_GetItem(attributes, pb_names._pbbackend_hub));
     while (is_plain && found < ITEM_COUNT && (items[found] = PyDict_GetItemWithError(attributes, names[found])))
         Py_INCREF(items[found++]);

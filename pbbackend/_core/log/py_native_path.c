@@ -153,6 +153,7 @@ static inline int send(pb_plan *plan, pb_call_site *site, pb_call *call) {
 int pb_native_path(pb_plan *plan, pb_route *route, PyObject *reserved, int level, const pb_arguments *given) {
     pb_caller caller = {route, plan->name, given->values[0], level, 1, true};
     PyObject *extra = NULL;
+    if (PyDict_Check(caller.message) || !pb_clock_is_real()) return DECLINED; /* The first may be structlog's. */
     if (given->keywords && !read_keywords(given, &extra, &caller.stack_level)) return DECLINED;
     if (level < plan->hub_from && !PyTuple_GET_SIZE(plan->lines))
         return !extra || is_acceptable(extra, reserved) ? DONE : DECLINED;

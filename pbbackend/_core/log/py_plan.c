@@ -1,6 +1,8 @@
 #include "log/py_plan.h"
 
 #define PROBES 8 /* A logger's plan is in one of this many slots, from its home on. */
+#define SPARE_FRAMES 60
+#define RECENT_PLANS 32
 
 pb_plan *pb_plans[PB_PLAN_SLOTS];
 
@@ -28,7 +30,8 @@ static pb_plan **slot_of(PyObject *logger) {
 }
 
 void pb_plans_forget(void) {
-    for (unsigned i = 0; i < PB_PLAN_SLOTS; i++) replace(&pb_plans[i], NULL);
+    for (unsigned i = 0; i < PB_PLAN_SLOTS; i++)
+        if (pb_plans[i]) replace(&pb_plans[i], NULL);
 }
 
 static PyObject *logger_has_ended(PyObject *address, PyObject *Py_UNUSED(weak)) {
@@ -46,12 +49,35 @@ static PyObject *weak_reference(PyObject *logger) {
     return made;
 }
 
+/* A call may come just under the recursion limit, as from `except RecursionError`, and planning takes more frames. */
+static PyObject *ask(PyObject *planner, PyObject *logger) {
+    static _Thread_local bool is_retrying;
+    PyObject *answer = PyObject_CallOneArg(planner, logger);
+    if (answer || is_retrying || !PyErr_ExceptionMatches(PyExc_RecursionError)) return answer;
+    PyErr_Clear();
+    is_retrying = true;
+    Py_SetRecursionLimit(Py_GetRecursionLimit() + SPARE_FRAMES);
+    answer = PyObject_CallOneArg(planner, logger);
+    if (Py_GetRecursionLimit() > 2 * SPARE_FRAMES) Py_SetRecursionLimit(Py_GetRecursionLimit() - SPARE_FRAMES);
+    is_retrying = false;
+    return answer;
+}
+
+/* A stale plan keeps its logger's former handlers, and so their files. A program that makes a logger for each job
+ * would pile them up until the next full collection. */
+static void drop_recent_if_stale(pb_plan **newest) {
+    static pb_plan **recent[RECENT_PLANS];
+    static unsigned count;
+    recent[count++ % RECENT_PLANS] = newest;
+    for (unsigned i = 0; i < RECENT_PLANS; i++)
+        if (recent[i] && *recent[i] && !pb_watch_holds((*recent[i])->own_watch)) replace(recent[i], NULL);
+}
+
 static bool fill(pb_plan *plan, pb_route *route, PyObject *planner) {
     /* The epochs come first: if one moves on while Python works, the plan serves only this call. */
     if (!pb_level_cache_refresh(&plan->epochs, route, pb_names.name)) return false;
     plan->class_version = pb_type_version(Py_TYPE(plan->logger));
-    if (!plan->class_version) plan->class_version = UINT_MAX;
-    if (!(plan->weak = weak_reference(plan->logger)) || !(plan->answer = PyObject_CallOneArg(planner, plan->logger)))
+    if (!(plan->weak = weak_reference(plan->logger)) || !(plan->answer = ask(planner, plan->logger)))
         return false;
     if (!PyTuple_Check(plan->answer)) return PyErr_Format(PyExc_TypeError, "expected a Plan");
     return PyArg_ParseTuple(plan->answer, "O!O!UpLLLppO!O", &pb_watch_type, &plan->shared_watch, &pb_watch_type,
@@ -73,6 +99,8 @@ pb_plan *pb_plan_of_slowly(PyObject *logger, pb_route *route, PyObject *planner)
         pb_plan_destroy(plan);
         return NULL;
     }
-    replace(slot_of(logger), plan);
+    pb_plan **slot = slot_of(logger);
+    replace(slot, plan);
+    drop_recent_if_stale(slot);
     return plan;
 }

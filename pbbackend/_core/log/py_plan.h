@@ -17,11 +17,11 @@ typedef struct {
     PyObject *answer, *weak; /* The first owns all the objects above. */
 } pb_plan;
 
-#define PB_PLAN_SLOTS 4096u
+#define PB_PLAN_SLOTS 16384u
 extern pb_plan *pb_plans[PB_PLAN_SLOTS];
 
 static inline unsigned pb_plan_home(PyObject *logger) {
-    return (unsigned)((uintptr_t)logger * UINT64_C(0x9E3779B97F4A7C15) >> 52);
+    return (unsigned)((uintptr_t)logger * UINT64_C(0x9E3779B97F4A7C15) >> 50);
 }
 
 static inline bool pb_plan_holds(pb_plan *plan) {
@@ -47,4 +47,5 @@ static inline void pb_plan_release(pb_plan *plan) {
     if (--plan->references == 0) pb_plan_destroy(plan);
 }
 
+/* May run Python. */
 void pb_plans_forget(void);

@@ -17,10 +17,12 @@ static struct {
     PyObject *names[FUNCTION_COUNT];
 } state;
 
-/* NULL with no exception if the call must do without one, as when Python is shutting down or its stack is full. */
+/* NULL with no exception if the call must do without one: Python is shutting down, or the logger is too odd to read.
+ * Any other exception may be a signal handler's, and is the caller's to see. */
 static inline pb_plan *plan_of(PyObject *logger) {
     pb_plan *plan = state.is_installed ? pb_plan_of(logger, state.route, state.planner) : NULL;
-    if (!plan && state.is_installed && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_WriteUnraisable(state.planner);
+    if (!plan && (PyErr_ExceptionMatches(PyExc_AttributeError) || PyErr_ExceptionMatches(PyExc_TypeError)))
+        PyErr_WriteUnraisable(state.planner);
     return plan;
 }
 
@@ -189,6 +191,13 @@ static PyObject *uninstall(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(igno
     Py_RETURN_NONE;
 }
 
+/* The collector cannot see into plans, so before a full collection they let go of what they hold. */
+static PyObject *on_collection(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    PyObject *generation = count == 2 && PyDict_Check(args[1]) ? PyDict_GetItem(args[1], pb_names.generation) : NULL;
+    if (generation && PyLong_CheckExact(generation) && PyLong_AsLong(generation) >= 2) pb_plans_forget();
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *forget_sites(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
     pb_sites_forget();
     Py_RETURN_NONE;
@@ -198,6 +207,7 @@ PyMethodDef pb_stdlib_functions[] = {
     PB_METHOD("replacement", replacement, METH_VARARGS, NULL),
     PB_METHOD("install", install, METH_VARARGS, NULL),
     PB_METHOD("uninstall", uninstall, METH_NOARGS, NULL),
+    PB_METHOD("on_collection", on_collection, METH_FASTCALL, NULL),
     PB_METHOD("forget_sites", forget_sites, METH_NOARGS, NULL),
     {0},
 };

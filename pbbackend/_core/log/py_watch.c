@@ -1,6 +1,6 @@
 #include "log/py_watch.h"
 
-#define NEVER UINT64_MAX /* No dictionary or type has this version. */
+#define NEVER UINT64_MAX /* No dictionary has this version. */
 
 #if PY_VERSION_HEX < 0x030C0000
 bool pb_watch_dict(PyObject *Py_UNUSED(dict), PyObject *Py_UNUSED(keys)) { return true; }
@@ -99,7 +99,7 @@ static PyObject *watch_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
             is_valid = PyArg_ParseTuple(pair, "O!O!", &PyList_Type, &each->subject, &PyTuple_Type, &each->was);
         else
             is_valid = PyArg_ParseTuple(pair, "OI", &each->subject, &version);
-        each->version = version ? version : NEVER;
+        each->version = group == 2 ? version : NEVER;
     }
     if (!is_valid) Py_CLEAR(self);
     return (PyObject *)self;

@@ -11,6 +11,7 @@ from pbbackend._core import native
 from pbbackend._util import console
 from pbbackend.errors import BadValue
 from pbbackend.log._handler import Handler, is_default_formatter
+from pbbackend.log._percent_format import compile_format
 from pbbackend.log._stdlib import _stock
 from pbbackend.log._watch import ABSENT, Reader
 
@@ -62,9 +63,7 @@ def examine(handler: logging.Handler, reader: Reader, state: _stock.State) -> Me
     if kind not in (logging.StreamHandler, logging.FileHandler) or not _writes_plainly(handler, stream, reader):
         return met
     formatter = reader.attribute(handler, "formatter")
-    compiled = (
-        _compiled("%(message)s", "%", None, False, None) if formatter is None else _format_of(formatter, reader, state)
-    )
+    compiled = _format_of(formatter or state.default_formatter, reader, state)
     if compiled is None:
         return met
     line = LineWriter(*compiled, _writer(handler, stream))
@@ -123,8 +122,6 @@ def _format_of(formatter: Any, reader: Reader, state: _stock.State) -> tuple[nat
 def _compiled(
     text: str, syntax: Any, datefmt: str | None, utc: bool, _zone: object
 ) -> tuple[native.LineFormat, int] | None:
-    from pbbackend.log._percent_format import compile_format  # Not above: most processes start without needing it.
-
     try:
         compiled = compile_format(text, datefmt, utc=utc, syntax=syntax)
     except BadValue:

@@ -1,6 +1,7 @@
 """Replacing `logging`'s entry points, and putting them back."""
 
 import contextlib
+import gc
 import logging
 import os
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ class _Replaced(NamedTuple):
 _replaced: list[_Replaced] = []
 _mirror: LevelMirror | None = None
 _is_in_dict_config = False
-_leads_here: object = None  # A wrapper that another library put around our callHandlers, and that outlived `uninstall`.
+_is_wrapped = False  # Another library wrapped our callHandlers, so `uninstall` left it in place, and it still serves.
 
 
 def install(level: int | str | None = None) -> None:
@@ -41,45 +42,50 @@ def install(level: int | str | None = None) -> None:
     _follow_levels_early()
 
 
-def install_inherited() -> bool:
+def install_inherited(*, joins_late: bool = True) -> bool:
     """Installs as the process that started this one has, if it has."""
     level = os.environ.get(_children.INSTALL_VARIABLE)
     if level:
-        _install_here(None if level == "hub" else _levels.parse(int(level) if level.isdecimal() else level))
+        number = None if level == "hub" else _levels.parse(int(level) if level.isdecimal() else level)
+        _install_here(number, joins_late=joins_late)
     return bool(level)
 
 
 def install_in_stub() -> None:
     """A stub's `logging` always leads to its hub. Unless its parent has installed, the way is a visible pb.Handler."""
     logging.root.handlers.clear()
-    if not install_inherited():
+    if not install_inherited(joins_late=False):
         logging.root.addHandler(Handler())
         logging.root.setLevel(logging.WARNING)  # So it follows the hub, whatever a preloaded module has set.
         _install_here(None)
     follow_levels()
 
 
-def _install_here(level: int | None) -> None:
+def _install_here(level: int | None, *, joins_late: bool = False) -> None:
     """Leaves the environment as it is, and does not connect to the hub."""
     global _mirror
     if _mirror is None:
         _mirror = LevelMirror()
+        gc.callbacks.append(native.on_collection)
         for name in _stock.REPLACED_FUNCTIONS:
             _replace(logging, name)
         for name in _stock.REPLACED_METHODS:
             _replace(logging.Logger, name)
     _mirror.set_root(level)
+    _mirror.joins_late = joins_late
     native.install(_process.route, _plan, deliver, RESERVED)
 
 
 def _replace(owner: object, name: str) -> None:
     """What another library has replaced stays, and its calls then reach the hub through callHandlers."""
+    global _is_wrapped
     previous = vars(owner)[name]
     if _stock.is_ours(previous):  # Somebody saved it during an earlier install, and has put it back.
         previous = _stock.replacements[previous]
-    elif not _stock.is_original(previous, name) and (name != "callHandlers" or previous is _leads_here):
+    elif not _stock.is_original(previous, name) and (name != "callHandlers" or _is_wrapped):
         return
     if name == "callHandlers":
+        _is_wrapped = False
         _stock.previous_call_handlers = previous
     replacement = native.replacement(owner, name, previous)
     _stock.replacements[replacement] = previous
@@ -89,17 +95,18 @@ def _replace(owner: object, name: str) -> None:
 
 def uninstall() -> None:
     """Undoes `install` in this process: the functions, the environment, and each level that the program has left."""
-    global _mirror, _leads_here
+    global _mirror, _is_wrapped
     mirror, _mirror = _mirror, None
     if mirror is None:
         return
     native.uninstall()
+    gc.callbacks[:] = [each for each in gc.callbacks if each is not native.on_collection]
     while _replaced:
         each = _replaced.pop()
-        if (current := vars(each.owner).get(each.name)) is each.replacement:
+        if vars(each.owner).get(each.name) is each.replacement:
             setattr(each.owner, each.name, each.previous)
         elif each.name == "callHandlers":
-            _leads_here = current
+            _is_wrapped = True
     mirror.undo()
     _children.unexport_install()
 

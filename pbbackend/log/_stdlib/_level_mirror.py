@@ -11,9 +11,10 @@ class LevelMirror:
     """It takes no lock of its own, since a thread may log while it holds that of `logging`."""
 
     def __init__(self) -> None:
+        self.joins_late = False  # The hub was there first, so a level that the program has set is the later one.
         self._root_follows_hub = False
         self._root_level = logging.root.level  # What the root logger has without a hub.
-        self._changed: dict[str, tuple[int, int]] = {}  # The level that a logger had, and the one that it was given.
+        self._changed: dict[str, tuple[int, set[int]]] = {}  # The level that a logger had, and what it was given.
         self._copied: tuple[str, Mapping[str, int]] | None = None  # The hub, and its levels.
 
     def set_root(self, level: int | None) -> None:
@@ -51,8 +52,12 @@ class LevelMirror:
 
     def _join_hub(self, first_levels: Mapping[str, int]) -> None:
         for name, level in first_levels.items():
-            if name != ROOT or (self._root_follows_hub and self._is_as_given(ROOT)):
+            if name == ROOT:
+                if self._root_follows_hub and self._is_as_given(ROOT):
+                    self._set(name, level)
+            elif not (self.joins_late and logging.getLogger(name).level):
                 self._set(name, level)
+        self.joins_late = False
 
     def _leave_hub(self) -> None:
         if self._copied is not None:
@@ -65,15 +70,17 @@ class LevelMirror:
     def _is_as_given(self, name: str) -> bool:
         """False for a logger that was given no level, or whose level the program has set since."""
         levels = self._changed.get(name)
-        return levels is not None and logging.getLogger(name).level == levels[1]
+        return levels is not None and logging.getLogger(name).level in levels[1]
 
     def _set(self, name: str, level: int) -> None:
         logger = logging.getLogger(name)
-        before, given = self._changed.get(name, (None, None))
-        self._changed[name] = before if before is not None and logger.level == given else logger.level, level
+        before, given = self._changed.get(name, (logging.NOTSET, set()))
+        before = before if logger.level in given else logger.level
+        self._changed[name] = before, {logger.level, level}  # Another thread may look before the level is set.
         logger.setLevel(level)
+        self._changed[name] = before, {level}
 
     def _restore(self, name: str) -> None:
-        before, given = self._changed.pop(name, (logging.NOTSET, None))
-        if (logger := logging.getLogger(name)).level == given:
+        before, given = self._changed.pop(name, (logging.NOTSET, set()))
+        if (logger := logging.getLogger(name)).level in given:
             logger.setLevel(before)

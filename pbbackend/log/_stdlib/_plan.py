@@ -75,6 +75,7 @@ def _enabled_from(logger: logging.Logger, path: _Path, reader: Reader, state: _s
     reader.attribute(logger, "manager")
     if (
         path.effective_level is None
+        or not native.type_version(logger)
         or reader.has_any(logger, _LEVEL_METHODS)
         or not _stock.has_stock_methods(type(logger), _LEVEL_METHODS)
         or logger.manager is not logging.Logger.manager
@@ -122,7 +123,7 @@ def make_plan(logger: logging.Logger) -> Plan:
 
     own_path_from = min([NEVER, *(each.level for each in heard if each.line is None and not each.is_plain_hub)])
     has_one_way_to_hub = connection is not None and len(to_hub) + stands_in == 1
-    if not (is_stock and has_one_way_to_hub and (state.notes_origin or not connection.wants)):
+    if reader.is_blind or not (is_stock and has_one_way_to_hub and (state.notes_origin or not connection.wants)):
         own_path_from = ALWAYS
     elif captured and not met and logging.lastResort is not None:  # The terminal shows what it would without the hub.
         own_path_from = logging.lastResort.level

@@ -71,7 +71,12 @@ class Relay(NamedTuple):
             if handlers is None:
                 yield partial(_stock.previous_call_handlers, logger, record)
                 shown = [console for console in self.consoles.values() if level >= console.level]
-            else:
+            elif not any(handler.filters for handler in handlers if id(handler) in self.consoles):
+                chosen = logging.Logger(logger.name)
+                chosen.handlers = handlers or [logging.NullHandler()]
+                yield partial(_stock.previous_call_handlers, chosen, record)
+                shown = [self.consoles[each] for each in map(id, handlers) if each in self.consoles]
+            else:  # Only a handler's result tells whether its filters let the record through.
                 results = yield partial(list, map(operator.methodcaller("handle", record), handlers))
                 took = (id(handler) for handler, result in zip(handlers, results, strict=True) if result)
                 shown = [self.consoles[each] for each in took if each in self.consoles]

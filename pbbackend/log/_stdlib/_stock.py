@@ -42,6 +42,7 @@ class State(NamedTuple):
     makes_stock_records: bool
     notes_origin: bool  # Records have their thread, process and task.
     calls_stock_handlers: bool  # Nobody has wrapped callHandlers from the inside.
+    default_formatter: object
     zone: object  # Changes with the local time zone.
 
 
@@ -70,10 +71,14 @@ def _read_state() -> State:
         and getattr(module["currentframe"], "__globals__", None) is vars(logging)
         and module["_srcfile"] == os.path.normcase(logging.getLevelName.__code__.co_filename)
         and module["time"] is time
+        and not reader.is_blind
         and all(type(reader.attribute(time, name)) is BuiltinFunctionType for name in ("time", "time_ns", "strftime"))
     )
     switches = "logThreads", "logProcesses", "logMultiprocessing", "logAsyncioTasks"
     notes_origin = all(module.get(name, True) for name in switches)
     zone = reader.attribute(time, "tzname"), os.environ.get("TZ")
     calls_stock_handlers = is_original(reader.item(globals(), "previous_call_handlers"), "callHandlers")
-    return State(reader.watch(), manager.disable, makes_stock_records, notes_origin, calls_stock_handlers, zone)
+    formatter = module["_defaultFormatter"]
+    return State(
+        reader.watch(), manager.disable, makes_stock_records, notes_origin, calls_stock_handlers, formatter, zone
+    )
