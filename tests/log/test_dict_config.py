@@ -140,7 +140,7 @@ def test_children_that_run_the_config_join_the_hub_and_a_daemon_takes_it_over(bo
             time.sleep(0.001)
         logging.info("daemon 1")
     """
-    assert box.run(source).stderr == ""
+    assert box.run(source, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"}).stderr == ""  # About fork.
     assert counts_in_order(messages(box / "app.log")) == {"fork": 1, "spawn": 1, "daemon": 2}
     assert box.segments("pbbackend") == []
 
