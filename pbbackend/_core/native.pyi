@@ -178,6 +178,18 @@ class Frames:
     def get(self, timeout_s: float, /) -> bytes | None: ...
 
 @final
+class Timings:
+    """Counts each time in the first bucket whose bound it does not pass, or else in the last."""
+
+    def __new__(cls, bounds_s: tuple[float, ...]) -> Self: ...
+    def add(self, seconds: float, /) -> None: ...
+    def add_since(self, start_s: float, /) -> None:
+        """The time since that reading of `time.monotonic`."""
+
+    def read(self) -> tuple[tuple[int, ...], float]:
+        """The count of each bucket, and the sum of the times."""
+
+@final
 class Control:
     def __new__(cls, mapping: Mapping, *, create: bool) -> Self: ...
     def close(self) -> None:

@@ -3,6 +3,7 @@
 #include "ipc/py_frames.h"
 #include "ipc/py_mapping.h"
 #include "ipc/py_sync.h"
+#include "ipc/py_timings.h"
 #include "ipc/segment.h"
 #include "log/calendar.h"
 #include "log/number.h"
@@ -75,7 +76,7 @@ static const struct {
 static bool fill(PyObject *module) {
     PyTypeObject *types[] = {&pb_mapping_type, &pb_claim_type, &pb_mutex_type, &pb_futex_type, &pb_frames_type,
                              &pb_control_type, &pb_connection_type, &pb_route_type, &pb_logger_type, &pb_drain_type,
-                             &pb_watch_type, &pb_line_format_type};
+                             &pb_watch_type, &pb_line_format_type, &pb_timings_type};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i]) < 0) return false;
     for (size_t i = 0; i < sizeof constants / sizeof *constants; i++)

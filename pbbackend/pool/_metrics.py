@@ -1,15 +1,14 @@
 """What `StubPool.metrics` returns, and the counting behind it."""
 
-import copy
 import itertools
 import math
-from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
+from pbbackend._core import native
 from pbbackend.errors import BadValue, PoolClosed, PoolFull, StubDied, StubTimeout
 
 Outcome = Literal["ok", "error", "died", "timeout", "refused", "cancelled"]
@@ -76,45 +75,41 @@ class Metrics:
     restarts: int
 
 
+class Reading(NamedTuple):
+    durations: tuple[Sequence[int], float]
+    waits: tuple[Sequence[int], float]
+    waits_before_start: int
+    unstarted: int
+    failures: Counter[Outcome]
+
+
 class MethodCounts:
-    """The StubTable's lock guards it. The usual call, which does not wait and succeeds, only adds to `unsorted`."""
+    """The StubTable's lock guards it. The usual call, which does not wait and succeeds, only adds to `durations`."""
 
     def __init__(self) -> None:
-        self.unsorted: list[float] = []  # Durations that are in no bucket yet.
-        self.durations, self.duration_s = [0] * len(_BOUNDS_S), 0.0
-        self.waits, self.wait_s = [0] * len(_BOUNDS_S), 0.0
-        self.waits_before_start = 0
-        self.unstarted = 0
-        self.failures: Counter[Outcome] = Counter()
+        self.durations = native.Timings(_BOUNDS_S)
+        self._waits = native.Timings(_BOUNDS_S)
+        self._waits_before_start = 0
+        self._unstarted = 0
+        self._failures: Counter[Outcome] = Counter()
 
-    def sort(self) -> None:
-        if not self.unsorted:
-            return
-        times_s = sorted(self.unsorted)
-        ends = itertools.pairwise([0, *(bisect_right(times_s, bound_s) for bound_s in _BOUNDS_S)])
-        durations = [count + end - start for count, (start, end) in zip(self.durations, ends, strict=True)]
-        # In one step, which Ctrl-C cannot interrupt.
-        self.durations, self.duration_s, self.unsorted = durations, self.duration_s + sum(times_s), []
-
-    def copy(self) -> "MethodCounts":
-        self.sort()
-        other = copy.copy(self)
-        other.durations, other.waits, other.failures = self.durations.copy(), self.waits.copy(), self.failures.copy()
-        return other
-
-    def add(self, error: BaseException | None, queued_at: float, started_at: float, now: float) -> None:
-        """A time is 0 if the call never got that far."""
+    def add(self, error: BaseException | None, queued_at: float, started_at: float) -> None:
+        """For a call that ends now. A time is 0 if it never got that far."""
         if started_at:
-            self.durations[bisect_left(_BOUNDS_S, duration_s := now - started_at)] += 1
-            self.duration_s += duration_s
+            self.durations.add_since(started_at)
+            if queued_at:
+                self._waits.add(started_at - queued_at)
+                self._waits_before_start += 1
         else:
-            self.unstarted += 1
-        if queued_at:
-            self.waits[bisect_left(_BOUNDS_S, wait_s := (started_at or now) - queued_at)] += 1
-            self.wait_s += wait_s
-            self.waits_before_start += started_at > 0
+            self._unstarted += 1
+            if queued_at:
+                self._waits.add_since(queued_at)
         if error is not None:
-            self.failures[_outcome(error)] += 1
+            self._failures[_outcome(error)] += 1
+
+    def read(self) -> Reading:
+        durations, waits = self.durations.read(), self._waits.read()
+        return Reading(durations, waits, self._waits_before_start, self._unstarted, self._failures.copy())
 
 
 def _outcome(error: BaseException) -> Outcome:
@@ -124,15 +119,16 @@ def _outcome(error: BaseException) -> Outcome:
     return "error"
 
 
-def _histogram(rows: Sequence[Sequence[int]], sum_s: float, *, zeros: int = 0) -> Histogram:
-    counts = [sum(column) for column in zip([zeros] + [0] * (len(_BOUNDS_S) - 1), *rows, strict=True)]
-    return Histogram(tuple(zip(_BOUNDS_S, itertools.accumulate(counts), strict=True)), sum_s)
+def _histogram(timings: Sequence[tuple[Sequence[int], float]], *, zeros: int = 0) -> Histogram:
+    rows = [[zeros] + [0] * (len(_BOUNDS_S) - 1), *(counts for counts, _ in timings)]
+    counts = itertools.accumulate(map(sum, zip(*rows, strict=True)))
+    return Histogram(tuple(zip(_BOUNDS_S, counts, strict=True)), math.fsum(sum_s for _, sum_s in timings))
 
 
-def summed(counts: Sequence[MethodCounts]) -> CallMetrics:
-    duration = _histogram([each.durations for each in counts], math.fsum(each.duration_s for each in counts))
+def summed(counts: Sequence[Reading]) -> CallMetrics:
+    duration = _histogram([each.durations for each in counts])
     unqueued = duration.count - sum(each.waits_before_start for each in counts)
-    wait = _histogram([each.waits for each in counts], math.fsum(each.wait_s for each in counts), zeros=unqueued)
+    wait = _histogram([each.waits for each in counts], zeros=unqueued)
     outcomes = {outcome: sum(each.failures[outcome] for each in counts) for outcome in get_args(Outcome)}
     outcomes["ok"] = duration.count + sum(each.unstarted for each in counts) - sum(outcomes.values())
     return CallMetrics(outcomes=outcomes, wait=wait, duration=duration)
@@ -147,7 +143,7 @@ def counts_for(methods: dict[str, MethodCounts], method: object) -> MethodCounts
 
 
 def snapshot(
-    name: str | None, methods: Mapping[str, MethodCounts], *, in_flight: int = 0, queued: int = 0, restarts: int = 0
+    name: str | None, methods: Mapping[str, Reading], *, in_flight: int = 0, queued: int = 0, restarts: int = 0
 ) -> Metrics:
     return Metrics(
         name=name,

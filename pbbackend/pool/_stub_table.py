@@ -15,7 +15,6 @@ from pbbackend.pool._slot import Slot, pool_title
 from pbbackend.pool._stub import Phase, Stub
 
 _POLL_S = 0.01
-_MAX_UNSORTED = 1024
 _SWEEP_GAP_S = 0.01  # A sweep reads the whole queue, so deadlines that are close together share one.
 _SERVING, _REMOVED = Phase.SERVING, Phase.REMOVED  # Looking up an enum's member is slow.
 _now = time.monotonic
@@ -46,7 +45,6 @@ class StubTable:
         self._sweep_at = math.inf
         self._closing_threads: set[int] = set()
         self._counts: dict[str, _metrics.MethodCounts] = {}
-        self._sort_after_id = _MAX_UNSORTED
 
     # For calls.
 
@@ -78,21 +76,17 @@ class StubTable:
                 self.settle(call, result, error)
                 return
             call.finish(result, None)
-            self._counts[call.method].unsorted.append(_now() - call.started_at)
-            if call.id > self._sort_after_id:
-                self._sort_after_id = call.id + _MAX_UNSORTED
-                for counts in self._counts.values():
-                    counts.sort()
+            self._counts[call.method].durations.add_since(call.started_at)
 
     def settle(self, call: PendingCall, result: object = None, error: BaseException | None = None) -> None:
         """Gives the caller its outcome and counts it, unless the call is finished already. Needs the lock."""
         if not call.is_finished:
             call.finish(result, error)
-            _metrics.counts_for(self._counts, call.method).add(error, call.queued_at, call.started_at, _now())
+            _metrics.counts_for(self._counts, call.method).add(error, call.queued_at, call.started_at)
 
     def count_unstarted(self, call: PendingCall, error: BaseException) -> None:
         """For a call that ends without `settle`: it is refused at once, or cancelled. Needs the lock."""
-        _metrics.counts_for(self._counts, call.method).add(error, call.queued_at, 0.0, _now())
+        _metrics.counts_for(self._counts, call.method).add(error, call.queued_at, 0.0)
 
     def _counted(self, call: PendingCall, refusal: Exception) -> Exception:
         self.count_unstarted(call, refusal)
@@ -279,7 +273,7 @@ class StubTable:
 
     def metrics(self) -> _metrics.Metrics:
         with self.lock:
-            counts = {method: each.copy() for method, each in self._counts.items()}
+            counts = {method: each.read() for method, each in self._counts.items()}
             in_flight, queued = sum(stub.call is not None for stub in self.stubs), len(self._queue)
             restarts = sum(slot.restarts for slot in self.slots.values())
         return _metrics.snapshot(self.name, counts, in_flight=in_flight, queued=queued, restarts=restarts)

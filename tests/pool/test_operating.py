@@ -77,11 +77,8 @@ def test_method_names_from_outside_cannot_grow_the_metrics_without_limit(pool):
 def test_quantiles_are_within_their_bucket():
     counts = _metrics.MethodCounts()
     for milliseconds in range(1, 1001):
-        if milliseconds % 2:
-            counts.add(None, 0.0, 1.0, 1.0 + milliseconds / 1000)
-        else:
-            counts.unsorted.append(milliseconds / 1000)
-    duration = _metrics.summed([counts.copy()]).duration
+        counts.durations.add(milliseconds / 1000)
+    duration = _metrics.summed([counts.read()]).duration
     assert [duration.quantile(share) for share in (0.25, 0.5, 0.99)] == pytest.approx([0.25, 0.5, 0.99], rel=0.01)
     assert duration.sum_s == pytest.approx(500.5)
     assert math.isnan(_metrics.summed([]).duration.quantile(0.5))

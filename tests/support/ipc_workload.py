@@ -195,6 +195,16 @@ def frames():
         yield
 
 
+def timings():
+    (bounds,) = keep((0.5, float(NUMBER)))
+    while True:
+        made = native.Timings(bounds)
+        made.add(bounds[0]), made.add(NUMBER), made.add_since(bounds[1]), made.read()
+        refused(TypeError, made.add, THING), refused(TypeError, made.add_since, THING)
+        refused(TypeError, native.Timings, (0.5, THING)), refused(ValueError, native.Timings, bounds * 33)
+        yield
+
+
 def control_and_connection():
     sizes = native.CONTROL_BYTES, native.WRITER_OVERHEAD + RING_BYTES
     mapping, ring, claim, large = keep(*map(rig.mapping, sizes), native.Claim(PATH), bytes(20_000))
@@ -418,6 +428,7 @@ SCENARIOS = [
     claim,
     mutex_and_futex,
     frames,
+    timings,
     control_and_connection,
     drain,
     json_lines,
