@@ -17,7 +17,7 @@ from pbbackend._util.console import warn
 from pbbackend._util.deadline import Deadline
 from pbbackend._util.wording import show
 from pbbackend.errors import ConfigError, Error, HubError
-from pbbackend.log import _control, _hub_settings, _process, _stdlib, _succession
+from pbbackend.log import _control, _hub_settings, _process, _route, _stdlib, _succession
 from pbbackend.log._claimed_file import InUse
 from pbbackend.log._connection import HubGone
 from pbbackend.log._hub import LogHub
@@ -146,6 +146,7 @@ class _ConfiguredHub:
         ended, self._may_start = self._used, False
         try:
             with contextlib.suppress(Error, OSError, RuntimeError):
+                _route.keep_worker_name()
                 self._join_or_start(joins_any=True)
                 _process.forget(ended)
         finally:

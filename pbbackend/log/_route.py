@@ -61,6 +61,16 @@ def _worker_name(control: _control.Control) -> str:
         return _namers[control.name]()
     if _control.runs_here(control):
         return "main"
+    return _name_of_a_guest()
+
+
+def keep_worker_name() -> None:
+    """For a process that starts a hub in another's place, and is no more the main one than before."""
+    if _chosen_worker is None or _chosen_worker[0] != os.getpid():
+        name_this_worker(_name_of_a_guest())
+
+
+def _name_of_a_guest() -> str:
     process = sys.modules.get("multiprocessing.process")
     if process is not None and process.parent_process() is not None:
         return str(process.current_process().name)

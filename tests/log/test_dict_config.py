@@ -6,7 +6,7 @@ import pytest
 
 import pbbackend as pb
 from support import manual
-from support.logs import counts_in_order, messages
+from support.logs import counts_in_order, lines, messages
 
 FILE = {"class": "pbbackend.FileSink", "path": "app.log"}
 CONFIGURE = f"""
@@ -142,6 +142,7 @@ def test_children_that_run_the_config_join_the_hub_and_a_daemon_takes_it_over(bo
     """
     assert box.run(source, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"}).stderr == ""  # About fork.
     assert counts_in_order(messages(box / "app.log")) == {"fork": 1, "spawn": 1, "daemon": 2}
+    assert [line.split()[2][:4] for line in lines(box / "app.log")[-2:]] == ["main", "pid-"]
     assert box.segments("pbbackend") == []
 
 
