@@ -49,20 +49,6 @@ static PyObject *weak_reference(PyObject *logger) {
     return made;
 }
 
-/* A call may come just under the recursion limit, as from `except RecursionError`, and planning takes more frames. */
-static PyObject *ask(PyObject *planner, PyObject *logger) {
-    static _Thread_local bool is_retrying;
-    PyObject *answer = PyObject_CallOneArg(planner, logger);
-    if (answer || is_retrying || !PyErr_ExceptionMatches(PyExc_RecursionError)) return answer;
-    PyErr_Clear();
-    is_retrying = true;
-    Py_SetRecursionLimit(Py_GetRecursionLimit() + SPARE_FRAMES);
-    answer = PyObject_CallOneArg(planner, logger);
-    if (Py_GetRecursionLimit() > 2 * SPARE_FRAMES) Py_SetRecursionLimit(Py_GetRecursionLimit() - SPARE_FRAMES);
-    is_retrying = false;
-    return answer;
-}
-
 /* A stale plan keeps its logger's former handlers, and so their files. A program that makes a logger for each job
  * would pile them up until the next full collection. */
 static void drop_recent_if_stale(pb_plan **newest) {
@@ -77,13 +63,29 @@ static bool fill(pb_plan *plan, pb_route *route, PyObject *planner) {
     /* The epochs come first: if one moves on while Python works, the plan serves only this call. */
     if (!pb_level_cache_refresh(&plan->epochs, route, pb_names.name)) return false;
     plan->class_version = pb_type_version(Py_TYPE(plan->logger));
-    if (!(plan->weak = weak_reference(plan->logger)) || !(plan->answer = ask(planner, plan->logger)))
+    if (!(plan->weak = weak_reference(plan->logger)) || !(plan->answer = PyObject_CallOneArg(planner, plan->logger)))
         return false;
     if (!PyTuple_Check(plan->answer)) return PyErr_Format(PyExc_TypeError, "expected a Plan");
     return PyArg_ParseTuple(plan->answer, "O!O!UpLLLppO!O", &pb_watch_type, &plan->shared_watch, &pb_watch_type,
                             &plan->own_watch, &plan->name, &plan->knows_level, &plan->enabled_from,
                             &plan->own_path_from, &plan->hub_from, &plan->has_handlers, &plan->stands_in,
                             &PyTuple_Type, &plan->lines, &plan->relay);
+}
+
+/* A call may come just under the recursion limit, as from `except RecursionError`, and planning takes more frames. */
+static bool fill_at_any_depth(pb_plan *plan, pb_route *route, PyObject *planner) {
+    static _Thread_local bool is_retrying;
+    if (fill(plan, route, planner)) return true;
+    if (is_retrying || !PyErr_ExceptionMatches(PyExc_RecursionError)) return false;
+    PyErr_Clear();
+    Py_CLEAR(plan->weak);
+    Py_CLEAR(plan->answer);
+    is_retrying = true;
+    Py_SetRecursionLimit(Py_GetRecursionLimit() + SPARE_FRAMES);
+    bool is_filled = fill(plan, route, planner);
+    if (Py_GetRecursionLimit() > SPARE_FRAMES) Py_SetRecursionLimit(Py_GetRecursionLimit() - SPARE_FRAMES);
+    is_retrying = false;
+    return is_filled;
 }
 
 pb_plan *pb_plan_of_slowly(PyObject *logger, pb_route *route, PyObject *planner) {
@@ -95,7 +97,7 @@ pb_plan *pb_plan_of_slowly(PyObject *logger, pb_route *route, PyObject *planner)
     }
     if (!(plan = PyMem_Malloc(sizeof *plan))) return (pb_plan *)PyErr_NoMemory();
     *plan = (pb_plan){.references = 2, .logger = logger};
-    if (!fill(plan, route, planner)) {
+    if (!fill_at_any_depth(plan, route, planner)) {
         pb_plan_destroy(plan);
         return NULL;
     }
