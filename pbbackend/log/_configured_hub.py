@@ -31,7 +31,6 @@ _CLOSE_WAIT_S = 1.0
 _current: "_ConfiguredHub | None" = None
 
 
-@_stdlib.in_dict_config()
 def set_up(hub: object, *, install: object) -> None:
     try:
         if not isinstance(install, bool):

@@ -376,3 +376,15 @@ def test_structlogs_event_becomes_a_message_and_fields(box):
     """)
     (found,) = records(box / "log.jsonl")
     assert (found["message"], found["fields"], found["exception"]) == ("paid", {"user": "ann"}, "KeyError: 'k'")
+
+
+def test_a_dict_config_does_not_disable_a_logger_that_only_the_hub_has_named(box):
+    box.run("""
+        import logging.config
+        pb.install()
+        with pb.LogHub([pb.FileSink("hub.log")], levels={"a": "DEBUG", "b": "DEBUG"}):
+            logging.info("root")
+            logging.config.dictConfig({"version": 1})
+            logging.getLogger("a").debug("a"), logging.getLogger("b.c").debug("b.c")
+    """)
+    assert messages(box / "hub.log") == ["root", "a", "b.c"]

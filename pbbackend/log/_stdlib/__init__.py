@@ -6,7 +6,6 @@ neither count it nor remove it. Where nobody could tell, a call makes no LogReco
 
 from pbbackend.log._stdlib._install import (
     follow_levels,
-    in_dict_config,
     install,
     install_in_stub,
     install_inherited,
@@ -16,7 +15,6 @@ from pbbackend.log._stdlib._install import (
 
 __all__ = [
     "follow_levels",
-    "in_dict_config",
     "install",
     "install_in_stub",
     "install_inherited",

@@ -1,10 +1,8 @@
 """Replacing `logging`'s entry points, and putting them back."""
 
-import contextlib
 import gc
 import logging
 import os
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from pbbackend._core import native
@@ -26,7 +24,6 @@ class _Replaced(NamedTuple):
 
 _replaced: list[_Replaced] = []
 _mirror: LevelMirror | None = None
-_is_in_dict_config = False
 _is_wrapped = False  # Another library wrapped our callHandlers, so `uninstall` left it in place, and it still serves.
 
 
@@ -34,12 +31,12 @@ def install(level: int | str | None = None) -> None:
     """Sends the records of `logging`'s loggers to the hub, in this process and in those that it starts from now on.
 
     `level` is the root logger's. By default that follows the hub, unless the program has set it. While there is no
-    hub, `logging` works as it does without this call. It may be called again, to change the level.
+    hub, nothing else differs. It may be called again, to change the level.
     """
     number = None if level is None else _levels.parse(level)
     _install_here(number)
     _children.export_install("hub" if number is None else str(number))
-    _follow_levels_early()
+    follow_levels()
 
 
 def install_inherited(*, joins_late: bool = True) -> bool:
@@ -121,25 +118,11 @@ def follow_levels() -> None:
         _mirror.update()
 
 
-def _follow_levels_early() -> None:
-    if not _is_in_dict_config:
-        follow_levels()
-
-
-@contextlib.contextmanager
-def in_dict_config() -> Iterator[None]:
-    """Leaves the hub's levels to the next log call. dictConfig would disable the loggers that are made for them."""
-    global _is_in_dict_config
-    _is_in_dict_config = True
-    try:
-        yield
-    finally:
-        _is_in_dict_config = False
-
-
 def _plan(logger: logging.Logger) -> Plan:
-    follow_levels()
+    if (mirror := _mirror) is not None:
+        mirror.update()
+        mirror.make_parents_of(logger)
     return make_plan(logger)
 
 
-_process.call_on_change(_follow_levels_early)
+_process.call_on_change(follow_levels)
