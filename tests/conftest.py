@@ -13,7 +13,8 @@ from support.logs import Box
 collect_ignore = ["install"]  # They download packages, and have make targets of their own.
 
 # The folders whose files take longest. They start first, so that no process is left alone with one at the end.
-_SLOW_FIRST = ["ray", "tracking", "benchmarks", "federation", "cli", "log", "released", "native", "pool", "serving"]
+_SLOW_FIRST = ["ray", "tracking", "benchmarks", "federation", "docs", "cli", "log", "exec", "released", "native"]
+_SLOW_FIRST += ["pool", "serving", "report", "training"]
 
 _STARTUP = Path(__file__).parent / "support" / "startup"
 # The folders whose programs spend much of their time importing torch, Ray or a tracker.
