@@ -8,8 +8,9 @@ import gc
 import json
 import resource
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -121,21 +122,26 @@ ROWS = {
 
 def _measure(row: Row, size: int, under: Path) -> Cost:
     show_progress(f"{row.label}: {size:,}")
-    (folder := under / f"{row.measure.__name__}-{size}").mkdir()
-    return in_child(partial(row.measure, folder, size))
+    return in_child(partial(row.measure, Path(tempfile.mkdtemp(dir=under)), size))
+
+
+def _median(costs: Sequence[Cost]) -> Cost:
+    return sorted(costs, key=lambda cost: cost.cpu_s)[len(costs) // 2]
 
 
 def main() -> int:
     parser = Parser(__doc__)
     parser.add_names("--rows", ROWS)
     parser.add_argument("--size", type=count(10_000, least=10), help="the smaller size (default: each row's own)")
+    parser.add_argument("--repeats", type=count(), default=5, metavar="N", help="trials of each size, in turns")
     parser.add_json()
     options = parser.parse_args()
     with invocation("torch") as run:
         table, targets = [], []
         for row in (ROWS[key] for key in options.rows):
             sizes = (size := options.size or row.size), size * _FACTOR
-            small, large = costs = [_measure(row, each, run.folder) for each in sizes]
+            turns = [[_measure(row, each, run.folder) for each in sizes] for _ in range(options.repeats)]
+            small, large = costs = [_median(trials) for trials in zip(*turns, strict=True)]
             for each, cost in zip(sizes, costs, strict=True):
                 table.append([row.label, f"{each:,}", f"{cost.cpu_s:.3f}", str(cost.descriptors or "")])
             targets.append(target(f"{row.label}: CPU time", "at most", MOST_GROWTH, large.cpu_s / small.cpu_s))

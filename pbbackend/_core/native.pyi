@@ -87,7 +87,9 @@ def wait_for_sigterm() -> bool:
     """True after SIGTERM, and the main thread then runs no more Python. False after `release_sigterm`."""
 
 def end_by_sigterm() -> NoReturn: ...
-def set_record_class(kind: type, attribute_count: int, pack_fields: Callable[..., bytes], /) -> None:
+def set_record_class(
+    kind: type, attribute_count: int, reserved: frozenset[str], pack_fields: Callable[..., bytes], /
+) -> None:
     """Says which LogRecords Route.forward may take. `pack_fields` gets the context, and for `extra` the attributes."""
 
 def set_origin_source(source: Callable[[int], tuple[Watch, bytes | Callable[[], bytes]]], /) -> None: ...

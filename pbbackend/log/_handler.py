@@ -28,7 +28,7 @@ def _pack(context: dict[str, object] | None, attributes: dict[str, object] | Non
     return pack_fields(context | extra if context else extra)
 
 
-native.set_record_class(logging.LogRecord, len(PLAIN_ATTRIBUTES), _pack)
+native.set_record_class(logging.LogRecord, len(PLAIN_ATTRIBUTES), RESERVED, _pack)
 _forward = _process.route.forward
 
 

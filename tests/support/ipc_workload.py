@@ -363,9 +363,12 @@ def forward():
     plain, odd, quiet = make(20, args=(TEXT, REAL)), make(20, args=(THING, LONG)), make(10, args=())
     extra, short, foreign = (make(20, args=()) for _ in range(3))
     extra.more, short.other, foreign.process = THING, vars(short).pop("stack_info"), NUMBER << 20
+    reserved = frozenset(vars(plain))
     keep(plain, odd, quiet, extra, short, foreign, vars(plain), vars(short), plain.args)
     while True:
-        native.set_record_class(logging.LogRecord, len(vars(plain)), lambda *_: Callbacks.answer("pack", PACKED))
+        native.set_record_class(
+            logging.LogRecord, len(vars(plain)), reserved, lambda *_: Callbacks.answer("pack", PACKED)
+        )
         writer.reconnect()
         for name, value in ("level", KeyError), ("pack", KeyError), ("pack", THING), ("level name", KeyError):
             token = native.context_var.set(dict(CONTEXT))

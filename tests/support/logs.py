@@ -22,9 +22,9 @@ from pbbackend.testing import Collector
 WAIT_S = 60
 
 _PRELUDE = f"""\
-import json, logging, os, signal, sys, threading, time
+import json, logging, os, signal, sys, threading, time, warnings
 import pbbackend as pb
-log = pb.get_logger("app")
+log = pb.get_logger("app"); warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # From 3.12 on.
 def counters():
     import mmap
     with open("counters", "r+b") as file:

@@ -81,3 +81,12 @@ PyObject *pb_pack_extra(PyObject *fields, PyObject *extra, PyObject *reserved) {
     }
     return PyBytes_FromStringAndSize((const char *)packed, to.at - packed);
 }
+
+PyObject *pb_pack_attributes(PyObject *fields, PyObject *attributes, PyObject *reserved) {
+    PyObject *extra = PyDict_New(), *key, *value;
+    for (Py_ssize_t at = 0; extra && PyDict_Next(attributes, &at, &key, &value);)
+        if (!PyUnicode_CheckExact(key) || (!PySet_Contains(reserved, key) && PyDict_SetItem(extra, key, value) < 0))
+            Py_CLEAR(extra);
+    if (extra) Py_SETREF(extra, pb_pack_extra(fields, extra, NULL));
+    return extra;
+}

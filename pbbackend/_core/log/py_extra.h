@@ -7,3 +7,6 @@
  * Returns bytes; or NULL, with no exception if the work is left to Python. It is for a key in `reserved`, which is
  * NULL or always the same set. */
 PyObject *pb_pack_extra(PyObject *fields, PyObject *extra, PyObject *reserved);
+
+/* The same for the attributes of a LogRecord, of which those in `reserved` are left out. */
+PyObject *pb_pack_attributes(PyObject *fields, PyObject *attributes, PyObject *reserved);

@@ -1,16 +1,20 @@
 #include "log/py_forward.h"
 
 #include "log/calendar.h"
-#include "log/py_draft.h"
+#include "log/origin.h"
 #include "log/py_emit.h"
+#include "log/py_extra.h"
+#include "log/py_origin.h"
 
-static PyObject *record_class, *pack_fields;
+static PyObject *record_class, *pack_fields, *reserved;
 static Py_ssize_t plain_size; /* The attributes of a record with no `extra`. */
 static PyObject *last_context, *last_fields;
 
 PyObject *pb_set_record_class(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *type, *pack;
-    if (!PyArg_ParseTuple(args, "O!nO", &PyType_Type, &type, &plain_size, &pack)) return NULL;
+    PyObject *type, *names, *pack;
+    if (!PyArg_ParseTuple(args, "O!nO!O", &PyType_Type, &type, &plain_size, &PyFrozenSet_Type, &names, &pack))
+        return NULL;
+    Py_XSETREF(reserved, Py_NewRef(names));
     Py_XSETREF(record_class, Py_NewRef(type));
     Py_XSETREF(pack_fields, Py_NewRef(pack));
     Py_RETURN_NONE;
@@ -43,6 +47,32 @@ PyObject *pb_logging_fields(PyObject *attributes) {
     return fields;
 }
 
+static PyObject *fields_of(PyObject *with_extra) {
+    PyObject *fields = pb_logging_fields(NULL);
+    if (!fields || !with_extra) return fields;
+    Py_SETREF(fields, pb_pack_attributes(fields, with_extra, reserved));
+    return fields || PyErr_Occurred() ? fields : pb_logging_fields(with_extra);
+}
+
+static bool is_spelled(PyObject *text, pb_span bytes) {
+    return text && PyUnicode_CheckExact(text) && PyUnicode_IS_ASCII(text) &&
+           pb_span_equals((pb_span){PyUnicode_DATA(text), (size_t)PyUnicode_GET_LENGTH(text)}, bytes);
+}
+
+/* The running thread's origin, if the record has the same. Otherwise NULL, perhaps with an exception. */
+static PyObject *origin_of(PyObject *attributes, PyObject *thread, unsigned wants) {
+    PyObject *packed = PyLong_CheckExact(thread) ? pb_current_origin(wants) : NULL;
+    if (!packed) return NULL;
+    pb_origin origin = pb_origin_read(pb_bytes_span(packed));
+    PyObject *task = PyDict_GetItem(attributes, pb_names.taskName);
+    bool is_same = PyLong_AsUnsignedLongLongMask(thread) == origin.head.thread_id &&
+                   is_spelled(PyDict_GetItem(attributes, pb_names.threadName), origin.thread_name) &&
+                   is_spelled(PyDict_GetItem(attributes, pb_names.processName), origin.process_name) &&
+                   (!task || (task == Py_None ? !origin.task_name.size : is_spelled(task, origin.task_name)));
+    if (!is_same) Py_CLEAR(packed);
+    return packed;
+}
+
 /* Whether the record calls its level what `logging` does: 1 or 0, or -1 with an exception. */
 static int has_usual_level_name(pb_call_site *site, PyObject *name) {
     if (!site->level_name) {
@@ -59,7 +89,8 @@ static bool may_be_from_hub(PyObject *thread) {
 }
 
 /* PB_NO_HUB leaves the record to Python. */
-static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_extra, const pb_stand_in *stand_in) {
+static pb_sent forward(pb_route *route, PyObject *attributes, PyObject *const *items, bool has_extra,
+                       const pb_stand_in *stand_in) {
     int level, line, pid;
     if (!is_int(items[LEVEL], &level) || !is_int(items[LINE], &line) || !is_int(items[PROCESS], &pid) ||
         pid != pb_pid || !PyUnicode_CheckExact(items[NAME]) || !PyUnicode_CheckExact(items[FILE_NAME]) ||
@@ -75,18 +106,23 @@ static pb_sent forward(pb_route *route, PyObject *const *items, PyObject *with_e
     if (!site && !(site = pb_site_add(&key, items[FILE_NAME], line, items[FUNCTION], items[MSG]))) return PB_FAILED;
     int is_usual = has_usual_level_name(site, items[LEVEL_NAME]);
     pb_sent sent = is_usual >= 0 && pb_level_cache_update(&site->levels, route, items[NAME]) ? PB_NO_HUB : PB_FAILED;
-    if (sent != PB_FAILED && is_usual && site->levels.has_hub && site->function == items[FUNCTION] &&
-        route->connection && !route->connection->wants) {
+    bool is_plain = sent != PB_FAILED && is_usual && site->levels.has_hub && site->function == items[FUNCTION];
+    unsigned wants = is_plain && route->connection ? route->connection->wants : 0;
+    PyObject *origin = wants ? origin_of(attributes, items[THREAD], wants) : NULL;
+    if (wants && !origin) {
+        sent = PyErr_Occurred() ? PB_FAILED : PB_NO_HUB;
+    } else if (is_plain) {
         sent = PB_SENT;
         if (level >= (stand_in ? stand_in->from_level : site->levels.threshold)) {
             unsigned flags = PB_RECORD_VIA_LOGGING | (stand_in ? stand_in->flags : 0);
             pb_call call = {pb_time_of_record(created_s, PyFloat_AS_DOUBLE(items[MSECS])), flags, items[MSG],
                             PySequence_Fast_ITEMS(items[ARGS]), PyTuple_GET_SIZE(items[ARGS]),
-                            pb_logging_fields(with_extra), NULL, NULL};
+                            fields_of(has_extra ? attributes : NULL), NULL, origin};
             sent = call.fields ? pb_emit_call(site, &call) : PB_FAILED;
             Py_XDECREF(call.fields);
         }
     }
+    Py_XDECREF(origin);
     pb_site_release(site);
     return sent;
 }
@@ -114,7 +150,7 @@ int pb_forward(pb_route *route, PyObject *record, const pb_stand_in *stand_in) {
     while (is_plain && found < ITEM_COUNT && (items[found] = PyDict_GetItemWithError(attributes, names[found])))
         Py_INCREF(items[found++]);
     pb_sent sent = PyErr_Occurred() ? PB_FAILED : PB_NO_HUB;
-    if (found == ITEM_COUNT) sent = forward(route, items, extra ? attributes : NULL, stand_in);
+    if (found == ITEM_COUNT) sent = forward(route, attributes, items, extra, stand_in);
     while (found) Py_DECREF(items[--found]);
     Py_DECREF(attributes);
     return sent == PB_FAILED ? -1 : sent != PB_NO_HUB;

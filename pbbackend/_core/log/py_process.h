@@ -8,7 +8,7 @@
     X(_send_large) X(args) X(asctime) X(created) X(exc_info) X(exc_text) X(funcName) X(getLevelName)            \
     X(getMessage) X(levelname) X(levelno) X(lineno) X(message) X(msg) X(name) X(pathname) X(process)            \
     X(stack_info) X(thread) X(threshold) X(unknown) X(extra) X(stacklevel) X(root) X(_pbbackend_hub)       \
-    X(_logger) X(generation) X(msecs)
+    X(_logger) X(generation) X(processName) X(taskName) X(threadName) X(msecs)
 
 /* Interned strings. A name that is made anew for each lookup would fill the interpreter's method cache. */
 extern struct pb_names {
