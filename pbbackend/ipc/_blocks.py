@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
     import torch
 
 ALIGN_BYTES = 64  # Vectorised sums split their work by alignment, so it changes the last bits of float results.
-_USER_DEFINED = 2  # As dtype.isbuiltin. Such a dtype is described as raw bytes, and would arrive as those.
+# As dtype.isbuiltin. A user-defined dtype is described as raw bytes, and would arrive as those.
+_BUILT_IN, _USER_DEFINED = 1, 2
 
 
 def aligned(size: int) -> int:
@@ -23,19 +25,29 @@ class ArrayBlock:
     def __init__(self, array: np.ndarray[Any, Any]) -> None:
         import numpy as np
 
-        if array.dtype.hasobject or array.dtype.kind == "T" or array.dtype.isbuiltin == _USER_DEFINED:
-            raise BadType(f"cannot send an array of dtype {array.dtype}: send a list, or use a plain numpy dtype")
-        if isinstance(array, np.ma.MaskedArray):
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
             raise BadType("cannot send a masked array: send its data and its mask")
         self._array = array
         self.identity: object = id(array)
         self.size = array.nbytes
-        self.description = [np.lib.format.dtype_to_descr(array.dtype), array.shape]
+        describe = _describe_built_in if array.dtype.isbuiltin == _BUILT_IN else _describe
+        self.description = [describe(array.dtype), array.shape]
 
     def write(self, memory: memoryview) -> None:
         import numpy as np
 
         np.ndarray(self._array.shape, self._array.dtype, memory)[...] = self._array
+
+
+def _describe(dtype: np.dtype[Any]) -> object:
+    import numpy as np
+
+    if dtype.hasobject or dtype.kind == "T" or dtype.isbuiltin == _USER_DEFINED:
+        raise BadType(f"cannot send an array of dtype {dtype}: send a list, or use a plain numpy dtype")
+    return np.lib.format.dtype_to_descr(dtype)
+
+
+_describe_built_in = functools.cache(_describe)  # There are few of them, and describing one is slow.
 
 
 def view_array(memory: memoryview, dtype: Any, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
@@ -49,10 +61,13 @@ def view_array(memory: memoryview, dtype: Any, shape: tuple[int, ...]) -> np.nda
 
 def copy_array(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """Aligned like a tensor. numpy's own copies are only aligned to 16 bytes."""
+    import ctypes
+
     import numpy as np
 
     memory = np.empty(array.nbytes + ALIGN_BYTES, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % ALIGN_BYTES)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # `memory.ctypes.data` takes several times as long.
+    copy = np.ndarray(array.shape, array.dtype, memory, -address % ALIGN_BYTES)
     copy[...] = array
     return copy
 

@@ -1,7 +1,6 @@
 """Values as msgpack, with their arrays and tensors beside it as blocks. Reading never runs code, as pickle would."""
 
 from collections.abc import Callable, Mapping, Sequence
-from enum import IntEnum
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -16,7 +15,9 @@ _MAX_DEPTH = 32
 _TOO_DEEP = f"it contains itself or is nested too deeply (tuples and sets can be {_MAX_DEPTH} deep)"
 
 
-class _Kind(IntEnum):
+class _Kind:
+    """Plain numbers, because looking up an enum's member is slow."""
+
     TUPLE = 1
     SET = 2
     FROZENSET = 3
@@ -59,7 +60,7 @@ class Packed:
         packer = msgpack.Packer(default=self._convert, strict_types=True, unicode_errors="surrogatepass", buf_size=256)
         return packer.pack(value)  # type: ignore[no-any-return]
 
-    def _tagged(self, kind: _Kind, content: object) -> object:
+    def _tagged(self, kind: int, content: object) -> object:
         if self._depth >= _MAX_DEPTH and kind in _CONTAINERS.values():
             raise ValueError(_TOO_DEEP)
         self._depth += 1
@@ -67,7 +68,7 @@ class Packed:
         self._depth -= 1
         return msgpack.ExtType(kind, message)
 
-    def _block(self, kind: _Kind, block: _blocks.ArrayBlock | _blocks.TensorBlock) -> object:
+    def _block(self, kind: int, block: _blocks.ArrayBlock | _blocks.TensorBlock) -> object:
         if block.identity not in self._blocks:
             self._blocks[block.identity] = (self.block_bytes, block)
             self.block_bytes += _blocks.aligned(block.size or 1)
