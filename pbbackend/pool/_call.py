@@ -38,6 +38,7 @@ class PendingCall:
         self.id = 0  # Given with the stub.
         self.owner = IO_LOOP  # The one thread that may use the stub's channel. The loop leaves others' calls alone.
         self.blocked_thread = 0  # The id of the thread that is blocked in the call, if one is.
+        self._wakeups: queue.SimpleQueue[None] | None = None  # For that thread, once it has had to wait.
         self.queued_at = 0.0  # When it first had to wait for a stub.
         self.started_at = 0.0  # When it got its stub.
         self.kill_at = _NEVER  # When its stub has had the whole of `timeout_s`.
@@ -86,7 +87,6 @@ class BlockingCall(PendingCall):
 
     result: Any  # This and `error` are set by `finish`.
     error: BaseException | None
-    _wakeups: queue.SimpleQueue[None] | None = None
 
     def start(self) -> None:
         if self._wakeups is not None:

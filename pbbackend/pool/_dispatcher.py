@@ -55,7 +55,8 @@ class Dispatcher:
     def call(self, call: BlockingCall, max_queue: int | None) -> Any:
         thread = call.blocked_thread = threading.get_ident()
         try:
-            self.table.enter(call, thread, max_queue)
+            if self.table.enter(call, thread, max_queue):
+                self._exchange.send(call, True)
             while not call.is_finished:
                 if call.owner == thread:
                     self._exchange.send(call, True)

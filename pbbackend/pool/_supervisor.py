@@ -253,6 +253,7 @@ class Supervisor:
                 stub.phase = Phase.SERVING
             self._table.serve_queue()
             self._table.changed.notify_all()
+        self._loop.check_at(0)  # Drops the timer of its start: the loop does more for each reply while it has one.
 
     # Killing, and deaths.
 

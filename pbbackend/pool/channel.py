@@ -34,7 +34,7 @@ _FRAME_BYTES = _HEADER_BYTES + INLINE_BYTES
 _CONTROL_BYTES = socket.CMSG_SPACE(4 * (MAX_ARENAS + 1))
 # Plain numbers, because an operation on the socket module's enums costs as much as a system call.
 _NO_SIGNAL, _CLOSE_ON_EXEC, _TRUNCATED = map(int, (socket.MSG_NOSIGNAL, socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC))
-_DO_NOT_WAIT = int(socket.MSG_DONTWAIT)
+_DO_NOT_WAIT = int(socket.MSG_DONTWAIT) | _CLOSE_ON_EXEC
 _new = tuple.__new__  # Makes a named tuple without running Python code.
 _NO_ROOM = "this process has too many open files to receive more: raise `ulimit -n`"
 
@@ -59,8 +59,8 @@ class Frame:
     is_slow_to_copy: bool
     form: int
     block_bytes: int
-    data: bytes
-    fds: Sequence[int] | None  # None if this process had no room for them.
+    data: bytearray  # What follows the header.
+    fds: Sequence[int] | None  # None if this process had no room for them. Not set in a plain frame.
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -115,6 +115,7 @@ class Channel:
         self.socket = sock
         self._is_stub = is_stub
         self._last_taken = 0
+        self._buffer = bytearray(_FRAME_BYTES)  # For receiving. Allocating one for each frame is slow.
         # The parent may have to import numpy or torch to decode the first of each, which its I/O loop must not do.
         self._has_sent_array = self._has_sent_tensor = not is_stub
         self._outgoing = outgoing
@@ -193,19 +194,21 @@ class Channel:
         except ConnectionError:
             raise Closed from None
 
-    def receive(self, flags: int = 0) -> Frame:
+    def receive(self, flags: int = _CLOSE_ON_EXEC) -> Frame:
+        buffer = self._buffer
         try:
-            data, control, flags, _ = self.socket.recvmsg(_FRAME_BYTES, _CONTROL_BYTES, flags | _CLOSE_ON_EXEC)
+            size, control, flags, _ = self.socket.recvmsg_into((buffer,), _CONTROL_BYTES, flags)
         except ConnectionError:
             raise Closed from None
-        if not data:
+        if not size:
             raise Closed
         frame = Frame()
-        number, frame.form, frame.is_slow_to_copy, frame.block_bytes, call_id = _unpack_header(data)
-        frame.kind, frame.call_id, frame.data = KINDS[number], call_id, data
+        number, frame.form, frame.is_slow_to_copy, frame.block_bytes, call_id = _unpack_header(buffer)
+        frame.kind, frame.call_id, frame.data = KINDS[number], call_id, buffer[_HEADER_BYTES:size]
         if self._is_stub and call_id > self._last_taken:
             self._page[_LAST_TAKEN] = self._last_taken = call_id
-        frame.fds = _descriptors(control, flags) if control or flags & _TRUNCATED else ()
+        if frame.form != _PLAIN:
+            frame.fds = _descriptors(control, flags) if control or flags & _TRUNCATED else ()
         return frame
 
     def receive_now(self) -> Frame | None:
@@ -224,9 +227,9 @@ class Channel:
 
     def decode_fields(self, frame: Frame) -> Any:
         """The message's fields as a list, which is quicker to make than an instance of `frame.kind`."""
+        if frame.form == _PLAIN:
+            return msgpack.unpackb(frame.data, strict_map_key=False)
         form, fds = frame.form, frame.fds
-        if form == _PLAIN:
-            return msgpack.unpackb(frame.data[_HEADER_BYTES:], strict_map_key=False)
         try:
             if fds is None:
                 raise IpcError(_NO_ROOM)
@@ -236,11 +239,8 @@ class Channel:
         finally:
             if form == _IN_ARENA:
                 self._page[self._theirs_unread] = 0
-        data, message_at = frame.data, _HEADER_BYTES + frame.block_bytes
-        if not frame.block_bytes:
-            return codec.unpack(data[message_at:], attachments=arenas)
-        blocks = memoryview(bytearray(data[_HEADER_BYTES:message_at]))  # torch warns about read-only memory.
-        return codec.unpack(data[message_at:], blocks, attachments=arenas)
+        data, message_at = memoryview(frame.data), frame.block_bytes
+        return codec.unpack(data[message_at:], data[:message_at], attachments=arenas)
 
     def discard_received(self) -> None:
         """In place of decoding the last frame, if no other is on its way."""

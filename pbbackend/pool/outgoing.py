@@ -30,7 +30,7 @@ class Outgoing:
 
     number: int  # Of its kind.
     plain: bytes  # All of it, if it fits a frame and holds only PLAIN_TYPES. Otherwise empty.
-    packed: codec.Packed  # This and `fields` are set only if `plain` is empty.
+    packed: codec.Packed  # This, `fields` and `fits_frame` are set only if `plain` is empty.
     fields: tuple[object, ...]
     fits_frame: bool
     is_slow_to_copy: bool
@@ -61,8 +61,7 @@ def pack_likely_plain(kind: Callable[_Fields, Message], /, *values: _Fields.args
         return _with_codec(NUMBERS[kind], values, packed)
     _idle_packers.append(idle)
     message = Outgoing()
-    message.number, message.plain = NUMBERS[kind], data
-    message.fits_frame, message.is_slow_to_copy = True, False
+    message.number, message.plain, message.is_slow_to_copy = NUMBERS[kind], data, False
     return message
 
 
