@@ -152,7 +152,21 @@ static decimal shortest_by_trial(double magnitude) {
     return d;
 }
 
+/* For a number that a person could have typed. Of up to 15 digits, no other decimal reads back as the same double. */
+static bool put_few_decimals(pb_buffer *out, double magnitude) {
+    if (!(magnitude >= 1e-4 && magnitude < 1e9)) return false;
+    int64_t millionths = (int64_t)(magnitude * 1e6 + 0.5);
+    if ((double)millionths / 1e6 != magnitude) return false;
+    uint64_t digits = pb_digits_of((uint32_t)(millionths % 1000000));
+    pb_put_uint(out, (uint64_t)(millionths / 1000000));
+    pb_put_byte(out, '.');
+    pb_put_last_digits(out, digits, 6);
+    if (!out->failed) out->size -= digits ? (size_t)__builtin_clzll(digits) / 8 : 5; /* The zeros at the end. */
+    return true;
+}
+
 void pb_put_shortest(pb_buffer *out, double magnitude) {
+    if (put_few_decimals(out, magnitude)) return;
     bool in_range = magnitude == 0 || (magnitude >= 0x1p-70 && magnitude < 0x1p52);
     decimal d = in_range ? shortest_exactly(magnitude) : shortest_by_trial(magnitude);
     while (d.digits && d.digits % 10 == 0) d = (decimal){d.digits / 10, d.exponent + 1};
