@@ -248,4 +248,4 @@ def test_auto_finds_the_cluster_and_the_data_and_each_version_cross_the_network_
 def test_a_wrong_token_is_named_as_the_cause(site, tmp_path, monkeypatch):
     monkeypatch.setitem(site.cluster.head.environment, "RAY_AUTH_TOKEN", "another")
     errors = site.start({}, tmp_path / "out").finish(1)
-    assert f"Ray at {site.cluster.address} cannot be used: AuthenticationError" in errors
+    assert re.search(f"Ray at {site.cluster.address} cannot be used: (AuthenticationError|.*RAY_AUTH_TOKEN)", errors)

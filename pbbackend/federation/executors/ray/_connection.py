@@ -29,6 +29,7 @@ def prepare(settings: Settings) -> None:
     os.environ.update(INLINE_OBJECT_LIMITS, RAY_USAGE_STATS_ENABLED="0", RAY_COLOR_PREFIX="0")
     # Under `uv run`, Ray would upload the working folder to the cluster, and that is about to be the whole disk.
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # Older versions warn until this is set.
     for name in "PBBACKEND_HUB", "PBBACKEND_STUB":
         os.environ.pop(name, None)
     os.chdir("/")  # Ray has its workers import from the driver's folder, where a node may have older files.
@@ -69,7 +70,13 @@ def connect(settings: Settings) -> None:
         return
     if settings.address != "auto":
         _wait_for_answer(settings.address, settings.wait_s)
-        ray.init(settings.address, **_QUIET)
+        try:
+            ray.init(settings.address, **_QUIET)
+        except ConnectionError as error:  # Older versions say no more than that for a wrong token.
+            raise RunError(
+                f"Ray at {settings.address} cannot be used: it answers, but does not let this process join. "
+                "Check RAY_AUTH_MODE and RAY_AUTH_TOKEN, and that the port is that of Ray's head"
+            ) from error
         return
     try:
         ray.init("auto", **_QUIET)
