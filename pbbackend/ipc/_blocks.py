@@ -39,7 +39,7 @@ class ArrayBlock:
         np.ndarray(self._array.shape, self._array.dtype, memory)[...] = self._array
 
 
-def _describe(dtype: np.dtype[Any]) -> object:
+def _describe(dtype: np.dtype[Any]) -> Any:
     import numpy as np
 
     if dtype.hasobject or dtype.kind == "T" or dtype.isbuiltin == _USER_DEFINED:
@@ -66,7 +66,7 @@ def copy_array(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     import numpy as np
 
     memory = np.empty(array.nbytes + ALIGN_BYTES, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # `memory.ctypes.data` takes several times as long.
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # Much quicker than `memory.ctypes.data`.
     copy = np.ndarray(array.shape, array.dtype, memory, -address % ALIGN_BYTES)
     copy[...] = array
     return copy
