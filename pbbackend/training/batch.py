@@ -15,6 +15,10 @@ class Batch(Protocol):
     def size(self) -> int:
         """How many samples it holds."""
 
+    @property
+    def targets(self) -> Any:
+        """What the output is scored against: a tensor, a tuple or dict of them, or None if it has none."""
+
     def output_of(self, model: nn.Module) -> Any: ...
 
     def loss_of(self, output: Any, loss_fn: Loss) -> Tensor:
@@ -33,6 +37,10 @@ class Pair(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.y)
+
+    @property
+    def targets(self) -> Tensor:
+        return self.y
 
     def output_of(self, model: nn.Module) -> Any:
         return model(self.x)
