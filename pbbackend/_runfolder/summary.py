@@ -1,6 +1,8 @@
 """summary.json: the results of a run that has ended or was stopped."""
 
-from dataclasses import dataclass, fields
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from pbbackend._runfolder import names
@@ -17,16 +19,22 @@ class Summary:
     wall_s: float
     finished: bool
     reason: str
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)  # The last round's added columns.
 
 
-_KEYS = [field.name for field in fields(Summary)]
+_KEYS = [each.name for each in fields(Summary) if each.name != "metrics"]
 
 
 def write_summary(folder: Path, summary: Summary) -> None:
-    write_json(folder / names.SUMMARY, {"format": FORMAT} | {key: getattr(summary, key) for key in _KEYS})
+    values = {"format": FORMAT} | {key: getattr(summary, key) for key in _KEYS}
+    if summary.metrics:
+        values["metrics"] = {name: value if math.isfinite(value) else None for name, value in summary.metrics.items()}
+    write_json(folder / names.SUMMARY, values)
 
 
 def read_summary(folder: Path) -> Summary:
     values = read_json(folder / names.SUMMARY)
     with parsing(folder / names.SUMMARY):
-        return Summary(**{key: values[key] for key in _KEYS})
+        stored = values.get("metrics", {})
+        metrics = {name: math.nan if value is None else float(value) for name, value in stored.items()}
+        return Summary(**{key: values[key] for key in _KEYS}, metrics=metrics)

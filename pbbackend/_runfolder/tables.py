@@ -1,16 +1,25 @@
-"""history.csv, with a row a round, and clients.csv, with a row a task."""
+"""history.csv, with a row a round, and clients.csv, with a row a task.
+
+Each has fixed columns, and after them one for each of the rows' `metrics`, added when a row first has it.
+"""
 
 import contextlib
 import csv
 import enum
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pbbackend._runfolder import names
 from pbbackend._runfolder.formats import writing
+from pbbackend._util.whole_files import replacing
 from pbbackend.errors import RunError
+
+_NO_METRICS: Mapping[str, float] = MappingProxyType({})
+_LONGEST_NAME = 200
 
 
 class Outcome(enum.StrEnum):
@@ -31,6 +40,7 @@ class RoundRow(NamedTuple):
     reports: int
     failed: int
     version: int
+    metrics: Mapping[str, float] = _NO_METRICS
 
     @property
     def measures(self) -> dict[str, float]:
@@ -49,11 +59,21 @@ class TaskRow(NamedTuple):
     samples: float | None = None
     loss: float | None = None
     accuracy: float | None = None
+    metrics: Mapping[str, float] = _NO_METRICS
 
 
 MEASURES = ("accuracy", "loss", "train_loss")
 
 _Row = TypeVar("_Row", RoundRow, TaskRow)
+
+
+def fault_of_name(name: object, *tables: "Table[Any]") -> str | None:
+    """Why a metric of this name cannot be a column of those tables, as in "is taken by a column of history.csv"."""
+    if not isinstance(name, str):
+        return "is not text"
+    if not (name[:1].isalnum() and name.isprintable() and len(name) <= _LONGEST_NAME) or {",", '"'} & set(name):
+        return f'must start with a letter or digit, and be at most {_LONGEST_NAME} printable characters with no , or "'
+    return next((f"is taken by a column of {table.name}" for table in tables if name in table.columns), None)
 
 
 def _count(cell: str) -> int:
@@ -83,18 +103,19 @@ _CELL_READERS: Mapping[object, Callable[[str], Any]] = {
 class Table(Generic[_Row]):
     def __init__(self, name: str, row: type[_Row]) -> None:
         self.name = name
+        self.columns = row._fields[:-1]
         self._row: type[_Row] = row
 
     def writer(self, folder: Path, *, keep_bytes: int | None) -> "TableWriter[_Row]":
         """Starts the table anew, or with `keep_bytes` carries on from that length."""
-        return TableWriter(folder / self.name, self._row._fields, keep_bytes)
+        return TableWriter(folder / self.name, self.columns, keep_bytes)
 
     def read(self, folder: Path) -> Iterator[_Row | None]:
         """Gives None for a damaged line, and for a last line with no end: a number in it may have lost digits.
 
-        A column that has a default may be missing, so that one can be added without a new format.
+        A column that has a default may be missing.
         """
-        readers = {name: _CELL_READERS[kind] for name, kind in self._row.__annotations__.items()}
+        readers = {name: _CELL_READERS[self._row.__annotations__[name]] for name in self.columns}
         with (folder / self.name).open(encoding="utf-8", errors="replace") as file:
             rows = csv.reader((line if line.endswith("\n") else "\n" for line in file), quoting=csv.QUOTE_NONE)
             heading: list[str] | None = None
@@ -102,7 +123,8 @@ class Table(Generic[_Row]):
                 try:
                     heading = next(rows) if heading is None else heading
                     cells = dict(zip(heading, next(rows), strict=True))
-                    yield self._row(**{name: read(cells[name]) for name, read in readers.items() if name in cells})
+                    fixed = {name: read(cells.pop(name)) for name, read in readers.items() if name in cells}
+                    yield self._row(**fixed, metrics={name: float(cell) for name, cell in cells.items() if cell})
                 except StopIteration:
                     return
                 except (csv.Error, ValueError, TypeError):
@@ -110,31 +132,64 @@ class Table(Generic[_Row]):
 
 
 class TableWriter(Generic[_Row]):
+    """A table's length counts only its fixed columns, so that adding a column moves no checkpoint's length."""
+
     def __init__(self, path: Path, columns: tuple[str, ...], keep_bytes: int | None) -> None:
-        if keep_bytes is not None and (not path.exists() or path.stat().st_size < keep_bytes):
-            raise RunError(f"{path} is shorter than it was at the checkpoint, so the run cannot be resumed")
         self._path = path
+        self._fixed = len(columns)
+        self._added: dict[str, None] = {}  # The metrics' columns, in order.
+        self._length = keep_bytes or 0
         with writing(path):
-            self._file = path.open("a", encoding="utf-8", newline="")
-            self._file.truncate(keep_bytes or 0)
-        self._rows = csv.writer(self._file, lineterminator="\n")
-        if keep_bytes is None:
-            self._rows.writerow(columns)
+            if keep_bytes is not None:
+                self._cut()
+            self._file = path.open("wb" if keep_bytes is None else "ab")
+            if keep_bytes is None:
+                self._length = self._file.write(",".join(columns).encode() + b"\n")
 
     def append(self, row: _Row) -> None:
+        """The names of its metrics must pass `fault_of_name`."""
+        fixed = ",".join(["" if cell is None else str(cell) for cell in row[:-1]])
         with writing(self._path):
-            self._rows.writerow(row)
+            if new := [name for name in row.metrics if name not in self._added]:
+                self._add_columns(new)
+            added = "".join([f",{row.metrics.get(name, '')}" for name in self._added])
+            self._file.write(f"{fixed}{added}\n".encode())
+        self._length += len(fixed) + 1
+
+    def _add_columns(self, new: list[str]) -> None:
+        self._file.close()
+        with self._path.open("rb") as lines, replacing(self._path, durable=True) as path, path.open("wb") as wider:
+            wider.write(b",".join([next(lines)[:-1], *map(str.encode, new)]) + b"\n")
+            wider.writelines(line[:-1] + b"," * len(new) + b"\n" for line in lines)
+        self._file = self._path.open("ab")
+        self._added |= dict.fromkeys(new)
+
+    def _cut(self) -> None:
+        """Leaves the file as it was at that length: without the later rows, and the columns that they added."""
+        rows, width, left = 0, self._fixed, self._length
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as lines:
+            while left > 0 and (line := lines.readline()).endswith(b"\n"):
+                left -= len(b",".join(line[:-1].split(b",")[: self._fixed])) + 1
+                width = max(width, line.rstrip(b",\n").count(b",") + 1 if rows else 0)
+                rows += 1
+        if left > 0:
+            raise RunError(f"{self._path} is shorter than it was at the checkpoint, so the run cannot be resumed")
+        with self._path.open("rb") as lines, replacing(self._path, durable=True) as path, path.open("wb") as kept:
+            heading = lines.readline().decode(errors="replace").rstrip("\n").split(",")
+            self._added = dict.fromkeys(heading[self._fixed : width])
+            lines.seek(0)
+            kept.writelines(b",".join(line[:-1].split(b",")[:width]) + b"\n" for line in itertools.islice(lines, rows))
 
     def flush(self) -> None:
         with writing(self._path):
             self._file.flush()
 
     def sync(self) -> int:
-        """Returns the file's length, once all of it is on the disk."""
+        """Returns the table's length, once all of it is on the disk."""
         with writing(self._path):
             self._file.flush()
             os.fsync(self._file.fileno())
-        return os.fstat(self._file.fileno()).st_size
+        return self._length
 
     def close(self) -> None:
         """Rows are unwritten here only if their round did not end, and then a failure must not hide the cause."""

@@ -64,7 +64,7 @@ class HistoryWriter:
         self._rounds.flush()
         self._tasks.flush()
         with self.scope(row.round):
-            for name, value in row.measures.items():
+            for name, value in (row.measures | dict(row.metrics)).items():
                 self._writer.add_scalar(f"server/{name}", value, row.round)
         text = ", ".join(f"{name} {value:.4f}" for name, value in row.measures.items()) or "no updates"
         self.log.info("round %d of %d: %s", row.round, of, text, extra={"round": row.round})

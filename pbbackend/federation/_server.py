@@ -198,8 +198,13 @@ class Server:
         accuracy, loss, train_loss = map(metrics.get, MEASURES)
         counts = totals.reports, totals.failed, self._model.version
         row = RoundRow(round, self._wall_s(), self._rounds.clock_s, accuracy, loss, train_loss, *counts)
+        row = row._replace(metrics=self._added_metrics())
         self._history.add_round(row, of=train.rounds)
         return row
+
+    def _added_metrics(self) -> dict[str, float]:
+        """The last round's metrics that have no fixed column."""
+        return {name: value for name, value in self._metrics.items() if name not in MEASURES}
 
     def _wall_s(self) -> float:
         return round(time.monotonic() - self._began_at, 4)
@@ -222,7 +227,7 @@ class Server:
             with seeds.preserved():  # So that a callback's draws do not depend on whether it is the first to look.
                 self._copy = self._components.model(self._data.model_info.input_shape, self._data.model_info.outputs)
         self._copy.load_state_dict(self._exchange.state_dict(self._model.weights))
-        return self._copy
+        return self._copy.eval()
 
     def _checkpoint(self) -> None:
         if self._checkpoints.last_round == self._round:
@@ -262,6 +267,7 @@ class Server:
             rounds=self._round,
             accuracy=self._metrics.get("accuracy"),
             loss=loss if loss is not None and math.isfinite(loss) else None,
+            metrics=self._added_metrics(),
             weights_sha256=sha256,
             virtual_s=self._rounds.clock_s,
             wall_s=self._wall_s(),

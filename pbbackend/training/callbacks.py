@@ -33,7 +33,8 @@ class Context:
     """The argument of every hook.
 
     In a client, `global_step` counts that client's batches over the whole run, and `model` is the one in training.
-    On the server, `global_step` is the round, `client_id` is None, and `model` is a copy of the global model.
+    On the server, `global_step` is the round, `client_id` is None, and `model` is a copy of the global model, in
+    evaluation mode.
     """
 
     def __init__(self, model: Callable[[], nn.Module], *, client_id: int | None = None, out: Path = Path()) -> None:

@@ -14,7 +14,7 @@ from pbbackend._runfolder.model_file import read_model_info, read_weights
 from pbbackend._runfolder.settings import read_config, read_identity
 from pbbackend._runfolder.status import State, read_status
 from pbbackend._runfolder.summary import read_summary
-from pbbackend._runfolder.tables import CLIENTS, HISTORY
+from pbbackend._runfolder.tables import CLIENTS, HISTORY, RoundRow
 from pbbackend.errors import RunError
 from pbbackend.federation import Federation
 from pbbackend.training import CounterCallback, Event
@@ -53,11 +53,11 @@ def test_no_other_source_file_spells_a_name():
 @pytest.mark.parametrize("is_released", [False, True])
 def test_every_reader_gives_what_the_file_holds(run, is_released):
     folder = RELEASED / "format-1" if is_released else run({"clients.dropout": 0.3, "train.eval_every": 2}).out
-    assert [row._asdict() for row in HISTORY.read(folder)] == table(folder, "history")
-    assert [row._asdict() for row in CLIENTS.read(folder)] == table(folder, "clients")
-    assert vars(read_summary(folder)) | {"format": 1 if is_released else 2} == json.loads(
-        (folder / "summary.json").read_text()
-    )
+    for reader, name in (HISTORY, "history"), (CLIENTS, "clients"):
+        rows = [dict(zip(reader.columns, row[:-1], strict=True)) | row.metrics for row in reader.read(folder)]
+        assert rows == table(folder, name)
+    stored = {"metrics": {}} | json.loads((folder / "summary.json").read_text())
+    assert vars(read_summary(folder)) | {"format": 1 if is_released else 2} == stored
     assert read_identity(folder)["train.rounds"] == read_config(folder)["train"]["rounds"] == 3
     info, (counts, labels) = read_model_info(folder), read_labels(folder)
     assert (info.input_shape, info.input_dtype, info.scale, info.outputs) == ([1, 8, 8], "uint8", 16.0, 10)
@@ -82,6 +82,25 @@ def test_a_damaged_file_is_named(tmp_path, name, read, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(Damaged, match=f"{tmp_path / name} is damaged: ."):
         read(tmp_path)
+
+
+def test_a_table_gains_columns_and_is_cut_back_to_what_it_was_at_any_length(tmp_path):
+    metrics = [{}, {"f1": 0.5}, {"größe": 2.0, "f1": 1.0}, {}, {"late": -1.0}]
+    rows = [RoundRow(round, 0.5, 1.5, None, 2.0, None, 1, 0, 1, each) for round, each in enumerate(metrics, 1)]
+    path, writer, earlier = tmp_path / names.HISTORY, HISTORY.writer(tmp_path, keep_bytes=None), []
+    for row in rows:
+        earlier.append((writer.sync(), path.read_bytes()))
+        writer.append(row)
+    writer.close()
+    whole = path.read_bytes()
+    assert list(HISTORY.read(tmp_path)) == rows
+    for done, (length, content) in enumerate(earlier):
+        writer = HISTORY.writer(tmp_path, keep_bytes=length)
+        assert path.read_bytes() == content
+        for row in rows[done:]:
+            writer.append(row)
+        writer.close()
+        assert path.read_bytes() == whole
 
 
 def test_a_stray_quote_or_a_huge_cell_costs_only_its_own_row(tmp_path):

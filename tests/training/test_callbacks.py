@@ -63,7 +63,8 @@ def test_a_client_fires_epochs_and_batches(run):
 def test_the_server_fires_rounds_with_a_copy_of_the_model(run):
     def look(context):
         w = context.model.w.item()
-        context.model.w.data.zero_()
+        assert not context.model.training
+        context.model.train().w.data.zero_()
         return context.round, w, sorted(context.metrics)
 
     seen, metrics = [], ["accuracy", "loss", "train_loss"]
