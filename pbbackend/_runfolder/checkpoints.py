@@ -33,10 +33,12 @@ class ModelState(TypedDict):
 class RoundsState(TypedDict):
     clock_s: float
     tasks: int  # How many have been handed out.
-    in_flight: list[dict[str, Any]]  # Each with IN_FLIGHT_KEYS.
+    in_flight: list[dict[str, Any]]  # Each with IN_FLIGHT_KEYS, and after format 1 with IN_FLIGHT_EXTRAS.
+    selection: NotRequired[dict[str, Any]]
 
 
 IN_FLIGHT_KEYS = ("finish_s", "client", "number", "round", "draw", "version", "start_s", "delay_s", "fate")
+IN_FLIGHT_EXTRAS = ("proximal", "instructions")
 
 
 class ClientsState(TypedDict):

@@ -23,17 +23,20 @@ class RunFolder:
         self.path = path
         self.has_settings = False  # From then on the folder is kept, whatever happens.
         self.is_running = False
+        self.is_resumed = False
         self._made_folders: list[Path] = []
         self._found: set[Path] | None = None  # What a new run's folder held before the claim.
 
     def claim(self, *, resume: bool) -> None:
+        """With `resume`, a folder that holds nothing of a run is claimed for a new one."""
         present = names.names_present(self.path)
-        if resume:
+        if resume and present:
             if names.CHECKPOINTS not in present:
                 raise RunError(
                     f"{self.path} holds no run to resume, since it has no {names.CHECKPOINTS} folder: "
                     "check the path, or start the run anew"
                 )
+            self.is_resumed = True
             return
         try:
             if present:

@@ -48,7 +48,7 @@ class Config(Section):
             raise ValueError('strategy.weighting is "accuracy", which needs clients.do_test = true')
         if name in ASYNCHRONOUS and train.deadline_s is not None:
             raise ValueError(f"train.deadline_s is set, but strategy.name is {show(name)}, which waits for no client")
-        if name == "scaffold" and (train.optimizer != "sgd" or train.momentum):
+        if name == "scaffold" and (train.optimizer in ("adam", "adamw") or train.momentum):
             found = f"momentum is {train.momentum:g}" if train.momentum else f"optimizer is {show(train.optimizer)}"
             raise ValueError(f'train.{found}, but strategy.name is "scaffold", which needs "sgd" with no momentum')
         return self

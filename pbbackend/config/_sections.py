@@ -34,6 +34,7 @@ _TOTAL_CLIENTS = 100
 _CLIENTS_PER_ROUND = 10
 _MOST_CLIENTS = 10_000_000
 _MOST_WORKERS = 4096
+_SELECTIONS = ("random", "short_latency_first", "high_loss_first", "short_latency_high_loss_first")
 
 
 def _half_rounded_up(count: int) -> int:
@@ -73,7 +74,7 @@ class ClientsSection(Section):
     per_round: Count = _CLIENTS_PER_ROUND
     min_reports: Count = _half_rounded_up(_CLIENTS_PER_ROUND)
     class_: Annotated[str, Code(example="MyClient")] | None = Field(default=None, alias="class")
-    selection: Literal["random", "short_latency_first", "high_loss_first", "short_latency_high_loss_first"] = "random"
+    selection: Annotated[str, Code(example="MySelection", builtins=_SELECTIONS)] = "random"
     do_test: bool = False
     test_partition: BelowOne = 0.2
     dropout: BelowOne = 0.0

@@ -7,9 +7,10 @@ from pbbackend.federation._federation import Federation
 from pbbackend.federation._result import Result
 
 if TYPE_CHECKING:
+    from pbbackend.federation._selection import Candidates, Selection
     from pbbackend.federation._strategy import Strategy, Update
 
-__all__ = ["Config", "Federation", "Result", "Strategy", "Update"]
+__all__ = ["Candidates", "Config", "Federation", "Result", "Selection", "Strategy", "Update"]
 
 
 def __getattr__(name: str) -> Any:
@@ -18,4 +19,8 @@ def __getattr__(name: str) -> Any:
         from pbbackend.federation import _strategy
 
         return getattr(_strategy, name)
+    if name in ("Candidates", "Selection"):
+        from pbbackend.federation import _selection
+
+        return getattr(_selection, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

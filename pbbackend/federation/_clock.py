@@ -1,10 +1,13 @@
 """How long clients take, in virtual seconds. Nothing here sleeps."""
 
+from functools import cached_property
+
 import numpy as np
 from numpy.typing import NDArray
 
 from pbbackend._util import seeds
 from pbbackend.config import Config
+from pbbackend.data.split import Split
 from pbbackend.training import Link
 
 
@@ -38,3 +41,22 @@ class Links:
 
     def _delay(self, client: int, samples: int, speed: float) -> float:
         return float(self._moved_kb / speed + samples * self._seconds_per_sample[client])
+
+
+class Population:
+    """Read-only arrays with an element for each client. Each is made only if a selection asks for it."""
+
+    def __init__(self, total: int, split: Split, links: Links) -> None:
+        self._total, self._split, self._links = total, split, links
+
+    @cached_property
+    def samples(self) -> NDArray[np.int64]:
+        samples = np.fromiter(map(self._split.size, range(self._total)), np.int64)
+        samples.flags.writeable = False
+        return samples
+
+    @cached_property
+    def est_delays(self) -> NDArray[np.float64]:
+        delays = self._links.est_delays(self.samples)
+        delays.flags.writeable = False
+        return delays

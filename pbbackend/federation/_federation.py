@@ -26,6 +26,7 @@ from pbbackend.tracking import runs
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from pbbackend.federation._selection import Candidates, Selection
     from pbbackend.federation._strategy import Strategy
     from pbbackend.training import Callback, Client
 
@@ -35,9 +36,9 @@ _FOR_CLIENTS = ("model", "client", "loss", "optimizer", "client_callbacks")
 class Federation:
     """One run of a config, with its results in the folder `out`.
 
-    With `resume`, carries on from that folder's newest checkpoint. The run's records also go to `hub`, if one is
-    given. The other arguments take the place of what the config names, or for callbacks add to it. `model`,
-    `client`, `loss`, `optimizer` and `client_callbacks` are copied into the stubs, with all that they refer to.
+    With `resume`, carries on from that folder's newest checkpoint, if it holds a run. The run's records also go to
+    `hub`, if one is given. The other arguments take the place of what the config names, or for callbacks add to it.
+    `model`, `client`, `loss`, `optimizer` and `client_callbacks` are copied into the stubs, with what they refer to.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Federation:
         loss: Callable[[Tensor, Tensor], Tensor] | type | None = None,
         optimizer: Callable[..., object] | None = None,
         strategy: Strategy | type[Strategy] | None = None,
+        selection: Selection | type[Selection] | Callable[[int, Candidates], Iterable[int]] | None = None,
         callbacks: Iterable[Callback] = (),
         client_callbacks: Iterable[Callback] = (),
     ) -> None:
@@ -68,6 +70,7 @@ class Federation:
         self._resume = resume
         self._data = data
         given = {"model": model, "client": client, "loss": loss, "optimizer": optimizer, "strategy": strategy}
+        given["selection"] = selection
         self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         for name, chosen in ("callbacks", list(callbacks)), ("client_callbacks", list(client_callbacks)):
             if chosen:
@@ -142,11 +145,11 @@ class Federation:
         with torch_threads(self.config.runtime.threads):
             with _as_config_error():
                 server = Server(self.config, self._given, executor=executor, data=data, built=built, began_at=began_at)
-            if self._resume:
+            if folder.is_resumed:
                 identity.check_resume(self.out)
             folder.write_settings(identity.config.to_dict(), identity.settings)
             observer.on_begin()
-            return server.run(folder, hub, observer, resume=self._resume)
+            return server.run(folder, hub, observer, resume=folder.is_resumed)
 
 
 @contextlib.contextmanager

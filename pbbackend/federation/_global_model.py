@@ -1,16 +1,24 @@
 """The global model: its current weights, and how updates become the next version."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
 from pbbackend._runfolder.checkpoints import ModelState
 from pbbackend._util import seeds
+from pbbackend.errors import BadType
 from pbbackend.federation._strategy import Strategy, Update
 from pbbackend.federation._versions import Versions
 from pbbackend.ipc import Arena
 from pbbackend.training.exchange import Download, Weights
+
+
+def checked_instructions(instructions: object, method: str) -> dict[str, Any]:
+    if not isinstance(instructions, Mapping):
+        raise BadType(f"the strategy's {method} must return a dict, not {type(instructions).__name__}")
+    return dict(instructions)
 
 
 class GlobalModel:
@@ -34,7 +42,9 @@ class GlobalModel:
 
     def download(self) -> Download:
         """The current version, as clients get it."""
-        return Download(self.weights, self.strategy.client_instructions())
+        with self.seeded("strategy.client_instructions", self.version):
+            instructions = self.strategy.client_instructions()
+        return Download(self.weights, checked_instructions(instructions, "client_instructions"))
 
     def add(self, update: Update, weight: float) -> None:
         self.strategy.add(update, weight)

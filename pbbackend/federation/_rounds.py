@@ -5,23 +5,26 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pbbackend._runfolder.checkpoints import IN_FLIGHT_KEYS, RoundsState
+from pbbackend._runfolder.checkpoints import IN_FLIGHT_EXTRAS, IN_FLIGHT_KEYS, RoundsState
 from pbbackend._runfolder.tables import CLIENTS, Outcome
 from pbbackend.config import Config
-from pbbackend.errors import RunError
+from pbbackend.errors import ConfigError, RunError
+from pbbackend.federation._chooser import Chooser
 from pbbackend.federation._client_store import ClientStore
 from pbbackend.federation._global_model import GlobalModel
 from pbbackend.federation._history_writer import HistoryWriter
-from pbbackend.federation._selection import Selection
 from pbbackend.federation._strategy import Update
 from pbbackend.federation._tasks import ScheduledTask, Tasks
 from pbbackend.training.exchange import Weights
 from pbbackend.training.task import Failed, Trained
 
+_TASK_KEYS = IN_FLIGHT_KEYS + IN_FLIGHT_EXTRAS
+
 
 @dataclass
 class RoundTotals:
     round: int
+    clients: int  # How many tasks end in it.
     reports: int = 0
     failed: int = 0
     samples: float = 0.0
@@ -40,7 +43,7 @@ class Rounds:
         *,
         model: GlobalModel,
         tasks: Tasks,
-        selection: Selection,
+        chooser: Chooser,
         clients: ClientStore,
         history: HistoryWriter,
     ) -> None:
@@ -48,14 +51,14 @@ class Rounds:
         self._config = config
         self._model = model
         self._tasks = tasks
-        self._selection = selection
+        self._chooser = chooser
         self._clients = clients
         self._history = history
         self._in_flight: list[ScheduledTask] = []  # A heap. Empty between synchronous rounds.
         self._busy: set[int] = set()  # The clients of those tasks.
 
     def run(self, round: int) -> RoundTotals:
-        totals = RoundTotals(round)
+        totals = RoundTotals(round, self._config.clients.per_round)
         if self._model.strategy.buffer is None:
             self._run_synchronously(totals)
         else:
@@ -71,56 +74,84 @@ class Rounds:
         clients = self._config.clients
         return RunError(
             f"round {totals.round} cannot get the {clients.min_reports} reports that clients.min_reports asks for: "
-            f"{totals.failed} of {clients.per_round} clients failed. The last was {totals.last_failure}"
+            f"{totals.failed} of {totals.clients} clients failed. The last was {totals.last_failure}"
         )
 
     def _run_synchronously(self, totals: RoundTotals) -> None:
-        chosen = self._selection.choose(self._config.clients.per_round, draw=totals.round, losses=self._clients.losses)
+        chosen = self._chooser.choose(self._config.clients.per_round, round=totals.round, draw=totals.round)
+        totals.clients = len(chosen)
         tasks = [self._tasks.schedule(client, round=totals.round, now_s=self.clock_s) for client in chosen]
         for position, task in enumerate(tasks):
             self._tasks.start_ahead(tasks[position : position + 2 * self._tasks.window])
-            self._finish(task, totals)
+            tasks[position] = self._finish(task, totals)
         if self._model.pending:
             self._model.step()
         # The round lasts until its slowest client has finished, or until the deadline if a client does not report.
         deadline_s = self._config.train.deadline_s
         everyone_reports = deadline_s is None or all(task.runs for task in tasks)
-        self.clock_s += max(task.delay_s for task in tasks) if everyone_reports else deadline_s or 0.0
+        self.clock_s += max((task.delay_s for task in tasks), default=0.0) if everyone_reports else deadline_s or 0.0
 
     def _run_asynchronously(self, totals: RoundTotals, buffer: int) -> None:
-        per_round = self._config.clients.per_round
-        for done in range(per_round):
-            self._hand_out(per_round - len(self._in_flight), totals.round)
+        per_round, done = self._config.clients.per_round, 0
+        while done < per_round:
+            if len(self._in_flight) < per_round:
+                self._hand_out(per_round - len(self._in_flight), totals.round)
             left = (self._config.train.rounds - totals.round + 1) * per_round - done
             self._tasks.start_ahead(_first_of(self._in_flight, min(self._tasks.window, left)))
             task = heapq.heappop(self._in_flight)
+            finish_s = self._finish(task, totals).finish_s
+            if finish_s > task.finish_s:
+                heapq.heappush(self._in_flight, task._replace(finish_s=finish_s))
+                continue
             self._busy.remove(task.client)
-            self._finish(task, totals)
-            self.clock_s = task.finish_s
+            self.clock_s, done = task.finish_s, done + 1
             if self._model.pending >= buffer:
                 self._model.step()
 
     def _hand_out(self, count: int, round: int) -> None:
-        draw, losses = self._tasks.count + 1, self._clients.losses
-        for client in self._selection.choose(count, draw=draw, losses=losses, busy=self._busy):
+        for client in self._chooser.choose(count, round=round, draw=self._tasks.count + 1, busy=self._busy):
             self._busy.add(client)
             heapq.heappush(self._in_flight, self._tasks.schedule(client, round=round, now_s=self.clock_s))
 
-    def _finish(self, task: ScheduledTask, totals: RoundTotals) -> None:
-        staleness = self._model.version - task.version
+    def _finish(self, scheduled: ScheduledTask, totals: RoundTotals) -> ScheduledTask:
+        """Returns the task as its client timed it. In an asynchronous run, one that now ends later is postponed."""
+        task, staleness = scheduled, self._model.version - scheduled.version
         if not task.runs:
             self._history.add_task(task, Outcome(task.plan), None, round=totals.round, staleness=staleness)
-            return
+            return task
         with self._tasks.complete(task) as completion, self._model.seeded("strategy.add", task.number):
             result, outcome = completion.result, Outcome.FAILED
             if isinstance(result, Trained):
-                outcome = self._use(task, result, completion.update, staleness, totals)
+                task = task if result.delay_s is None else self._timed(task, result.delay_s)
+                if task.finish_s > scheduled.finish_s and self._model.strategy.buffer is not None:
+                    self._tasks.postpone(task, completion)
+                    return task
+                outcome = self._use(task, result, completion.update, staleness, totals) if task.runs else Outcome.LATE
         self._history.add_task(task, outcome, completion, round=totals.round, staleness=staleness)
         if isinstance(result, Failed):
-            totals.failed += 1
-            totals.last_failure = f"client {task.client}: {result.reason}"
-            if totals.failed > self._config.clients.per_round - self._config.clients.min_reports:
-                raise self._too_few_reports(totals)
+            self._count_failure(task, result, totals)
+        return task
+
+    def _timed(self, task: ScheduledTask, delay_s: float) -> ScheduledTask:
+        """The task, with the delay that its client reported."""
+        if self._model.strategy.buffer is not None:
+            if delay_s < task.delay_s:
+                raise ConfigError(
+                    f"client {task.client} reports a delay of {delay_s:g} s where {task.delay_s:g} s were drawn, but "
+                    "in an asynchronous run it can only add to its delay: raise link.min_speed and link.max_speed"
+                )
+            return task._replace(finish_s=max(task.finish_s, task.start_s + delay_s))
+        plan = "late" if delay_s > (self._config.train.deadline_s or math.inf) else "runs"
+        return task._replace(finish_s=task.start_s + delay_s, delay_s=delay_s, plan=plan)
+
+    def _count_failure(self, task: ScheduledTask, result: Failed, totals: RoundTotals) -> None:
+        if result.ends_run:
+            raise ConfigError(f"the strategy {type(self._model.strategy).__name__} cannot run: {result.reason}")
+        totals.failed += 1
+        totals.last_failure = f"client {task.client}: {result.reason}"
+        clients = self._config.clients
+        if totals.failed > max(totals.clients, clients.per_round) - clients.min_reports:
+            raise self._too_few_reports(totals)
 
     def _use(
         self, task: ScheduledTask, result: Trained, weights: Weights, staleness: int, totals: RoundTotals
@@ -139,6 +170,7 @@ class Rounds:
             buffers=buffers,
             values=result.values,
         )
+        self._chooser.observe(update, task=task.number)
         weight = float(strategy.weight(update))
         self._clients.commit(task.client, task.number, result)
         if not 0 < weight < math.inf:
@@ -152,12 +184,20 @@ class Rounds:
         return Outcome.USED
 
     def state_dict(self) -> RoundsState:
-        in_flight = [dict(zip(IN_FLIGHT_KEYS, task, strict=True)) for task in self._in_flight]
-        return {"clock_s": self.clock_s, "tasks": self._tasks.count, "in_flight": in_flight}
+        return {
+            "clock_s": self.clock_s,
+            "tasks": self._tasks.count,
+            "in_flight": [dict(zip(_TASK_KEYS, task, strict=True)) for task in self._in_flight],
+            "selection": self._chooser.selection.state_dict(),
+        }
 
     def load_state_dict(self, state: RoundsState) -> None:
+        """Call it after the strategy's state is loaded."""
         self.clock_s, self._tasks.count = state["clock_s"], state["tasks"]
-        self._in_flight = [ScheduledTask._make(task[key] for key in IN_FLIGHT_KEYS) for task in state["in_flight"]]
+        self._chooser.selection.load_state_dict(state.get("selection", {}))
+        in_format_1 = {"proximal": self._model.strategy.proximal, "instructions": None}
+        tasks = (in_format_1 | task for task in state["in_flight"])
+        self._in_flight = [ScheduledTask._make(task[key] for key in _TASK_KEYS) for task in tasks]
         self._busy = {task.client for task in self._in_flight}
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -20,8 +19,9 @@ from pbbackend._util import seeds
 from pbbackend._util.wording import shorten
 from pbbackend.config import Config
 from pbbackend.federation._checkpoints import Checkpoints
+from pbbackend.federation._chooser import Chooser
 from pbbackend.federation._client_store import ClientStore
-from pbbackend.federation._clock import Links
+from pbbackend.federation._clock import Links, Population
 from pbbackend.federation._data_info import DataInfo
 from pbbackend.federation._environment import record_start
 from pbbackend.federation._evaluation import evaluate
@@ -31,8 +31,9 @@ from pbbackend.federation._label_mix import label_mix
 from pbbackend.federation._result import Result
 from pbbackend.federation._rounds import Rounds
 from pbbackend.federation._selection import Selection
-from pbbackend.federation._server_components import make_callbacks, make_strategy
-from pbbackend.federation._strategy import unsaved_attributes
+from pbbackend.federation._server_components import make_callbacks, make_selection, make_strategy
+from pbbackend.federation._server_part import unsaved_attributes
+from pbbackend.federation._strategy import Strategy
 from pbbackend.federation._tasks import Tasks
 from pbbackend.federation.executors import Executor, Stopped
 from pbbackend.federation.observer import Observer
@@ -66,11 +67,14 @@ class Server:
         with seeds.seeded(config.seed, "server"):
             self._callbacks = make_callbacks(config, list(given.get("callbacks", ())))
             strategy = make_strategy(config, given.get("strategy"))
+            self._selection = make_selection(config, given.get("selection"), strategy)
         executor.start()
         self._exchange = Exchange.from_message(built())
         self._model = GlobalModel(executor.initial_weights, strategy, seed=config.seed)
         with self._model.seeded("strategy.start", 0):
             strategy.start(self._model.weights.parameters, config)
+        with seeds.seeded(config.seed, "selection.start"):
+            self._selection.start(self._model.weights.parameters, config)
         self._round = 0
         self._metrics: dict[str, float] = {}
         self._end_reason: str | None = None  # Set if the run is to end before its last round.
@@ -124,10 +128,16 @@ class Server:
             log=self._log,
         )
         stack.callback(tasks.close)
-        sizes = map(split.size, range(config.clients.total))
-        selection = Selection(config, lambda: links.est_delays(np.fromiter(sizes, np.int64)))
+        chooser = Chooser(
+            config,
+            self._selection,
+            model=self._model,
+            clients=self._clients,
+            population=Population(config.clients.total, split, links),
+            outputs=self._data.model_info.outputs,
+        )
         return Rounds(
-            config, model=self._model, tasks=tasks, selection=selection, clients=self._clients, history=self._history
+            config, model=self._model, tasks=tasks, chooser=chooser, clients=self._clients, history=self._history
         )
 
     def _log_start(self) -> None:
@@ -251,11 +261,12 @@ class Server:
         self._began_at -= saved["wall_s"]
         self._model.load_state_dict(saved["model"])
         self._rounds.load_state_dict(saved["rounds"])
-        if unsaved := unsaved_attributes(self._model.strategy):
-            self._log.warning(
-                "checkpoints do not hold the strategy's %s: override state_dict and load_state_dict to resume exactly",
-                ", ".join(unsaved),
-            )
+        for part, base in (self._model.strategy, Strategy), (self._selection, Selection):
+            if unsaved := unsaved_attributes(part, base):
+                self._log.warning(
+                    "checkpoints do not hold the %s's %s: override state_dict and load_state_dict to resume exactly",
+                    *(base.__name__.lower(), ", ".join(unsaved)),
+                )
 
     def _write_results(self, folder: RunFolder, *, finished: bool) -> Result:
         if kept := folder.keep_later_model(self._round, finished=finished):

@@ -1,11 +1,14 @@
-"""The strategy and the server's callbacks, from what the config names and what Python passed."""
+"""The strategy, the selection and the server's callbacks, from what the config names and what Python passed."""
 
 from typing import Any
 
 from pbbackend._util import user_code
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError
-from pbbackend.federation import strategies
+from pbbackend.federation import selections, strategies
+from pbbackend.federation._chooser import ByFunction
+from pbbackend.federation._selection import Selection
+from pbbackend.federation._server_part import overrides
 from pbbackend.federation._strategy import Strategy
 from pbbackend.training import EarlyStopping
 from pbbackend.training.callbacks import Callbacks
@@ -26,6 +29,25 @@ def make_strategy(config: Config, given: object) -> Strategy:
         )
     strategy._sum, strategy._total_weight = None, 0.0  # An earlier run may have left updates in the sum.
     return strategy
+
+
+def make_selection(config: Config, given: object, strategy: Strategy) -> Selection:
+    name = config.clients.selection
+    if overrides(strategy, Strategy, "choose_clients"):
+        if given is not None or name != "random":
+            other = f'clients.selection is "{name}"' if given is None else "selection= was passed"
+            raise ConfigError(f"{other}, but the strategy {type(strategy).__name__} chooses the clients itself")
+        return ByFunction(strategy.choose_clients)
+    built_in = {each.lower(): getattr(selections, each) for each in selections.__all__} | {"random": Selection}
+    chosen = given if given is not None else built_in.get(name.replace("_", "")) or user_code.load(name)
+    selection = chosen() if isinstance(chosen, type) else chosen
+    if isinstance(selection, Selection):
+        return selection
+    if not callable(selection):
+        raise ConfigError(
+            "the selection must be a function or a pbbackend.federation.Selection, not " + type(selection).__name__
+        )
+    return ByFunction(selection)
 
 
 def make_callbacks(config: Config, given: list[Any]) -> Callbacks:

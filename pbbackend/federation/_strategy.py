@@ -1,25 +1,17 @@
 """The base of every strategy."""
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePath
-from types import FunctionType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pbbackend._util.addresses import hide_in_text
 from pbbackend.config import Config
 from pbbackend.errors import BadValue
-from pbbackend.log import Logger
-from pbbackend.tracking import LogWriter
+from pbbackend.federation._selection import Candidates, Selection
+from pbbackend.federation._server_part import ServerPart
 from pbbackend.training.correction import ClientHalf
-
-_KEPT = (Tensor, np.ndarray, np.number, np.bool_, int, float, str, bytes, list, tuple, dict, type(None))
-_STATELESS = (Config, PurePath, Logger, logging.Logger, LogWriter, FunctionType, torch.dtype, torch.device)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +19,7 @@ class Update:
     """One client's work. `start` is the parameters that it downloaded and `delta` their change, both flat.
 
     `staleness` counts the global versions made since that download. `buffers` is the values of the model's buffers
-    after training, flat. `values` is what the strategy's client half returned.
+    after training, flat. `values` is the report's `values`, and what the strategy's client half returned.
     """
 
     client_id: int
@@ -38,17 +30,14 @@ class Update:
     start: Tensor
     delta: Tensor
     buffers: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.float64))
-    values: Mapping[str, Tensor] = field(default_factory=dict)
+    values: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Strategy:
+class Strategy(ServerPart, pure=True):
     """How updates become the next global model. As it stands it is FedAvg; most subclasses override only `apply`.
 
     A strategy sees the model's parameters as one flat vector. Buffers, such as BatchNorm's statistics, are averaged
-    by the server with the same weights. Attributes that hold what a client's state can are checkpointed.
-
-    `class Mine(Strategy, pure=True)` says that it draws no random numbers, and neither keeps nor changes an update's
-    tensors or `mean_delta`. The server then skips the seeding and the copies. Subclasses do not inherit that.
+    by the server with the same weights.
     """
 
     weighting = "samples"
@@ -58,14 +47,13 @@ class Strategy:
 
     _sum: Tensor | None = None
     _total_weight = 0.0
-    _is_pure = True
-
-    def __init_subclass__(cls, *, pure: bool = False, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        cls._is_pure = pure
 
     def start(self, weights: Tensor, config: Config) -> None:
         """Gets the initial parameters. On a resume, the checkpoint's attributes are loaded after this."""
+
+    def choose_clients(self, count: int, candidates: Candidates) -> Iterable[int]:
+        """Override it to take the place of the run's selection. See `Selection.choose_clients`."""
+        return Selection().choose_clients(count, candidates)
 
     def weight(self, update: Update) -> float:
         """An update whose weight is not above 0 is left out."""
@@ -106,34 +94,16 @@ class Strategy:
 
     def client_half(self) -> ClientHalf:
         """What runs with each client. It is asked for once, after `start`, and copied into the stubs."""
-        return ClientHalf(proximal=self.proximal)
+        return ClientHalf()
 
-    def client_instructions(self) -> dict[str, Tensor]:
-        """What the client half gets with a version of the model. It is copied before any update to that version."""
+    def client_instructions(self) -> dict[str, Any]:
+        """What all clients get with a version of the model. It is copied before any update to that version."""
+        return {}
+
+    def instructions_for(self, client_id: int, round: int) -> dict[str, Any]:
+        """What one client gets besides. It is copied when the task is handed out."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        """Leaves out text that holds a password. On a resume, such an attribute stays as it was made."""
-        state = {
-            name: value for name, value in vars(self).items() if isinstance(value, _KEPT) and not _has_password(value)
-        }
+        state = super().state_dict()
         return state if self._total_weight else state | {"_sum": None}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, value in state.items():
-            if isinstance(made := vars(self).get(name), dict) and isinstance(value, dict) and made is not value:
-                made.clear()  # A defaultdict or a Counter stays one.
-                made.update(value)
-            else:
-                vars(self)[name] = value
-
-
-def _has_password(value: object) -> bool:
-    return isinstance(value, str) and hide_in_text(value) != value
-
-
-def unsaved_attributes(strategy: Strategy) -> list[str]:
-    """The attributes that may hold state, and that a checkpoint leaves out."""
-    if type(strategy).state_dict is not Strategy.state_dict:
-        return []
-    return [name for name, value in vars(strategy).items() if not isinstance(value, _KEPT + _STATELESS)]

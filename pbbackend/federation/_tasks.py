@@ -4,13 +4,16 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from pbbackend._runfolder import state_files
 from pbbackend._util import portable, seeds
 from pbbackend.config import Config
 from pbbackend.data.split import Split
 from pbbackend.errors import RunError, StubDied, StubError, StubTimeout
 from pbbackend.federation._client_store import ClientStore
 from pbbackend.federation._clock import Links
-from pbbackend.federation._global_model import GlobalModel
+from pbbackend.federation._global_model import GlobalModel, checked_instructions
+from pbbackend.federation._server_part import overrides
+from pbbackend.federation._strategy import Strategy
 from pbbackend.federation._versions import ArenaPool
 from pbbackend.federation.executors import Executor
 from pbbackend.ipc import Arena
@@ -32,8 +35,10 @@ class ScheduledTask(NamedTuple):
     draw: int  # Its random numbers derive from the run's seed, the client and this.
     version: int
     start_s: float
-    delay_s: float
+    delay_s: float  # As it was drawn. The client may report another, which moves `finish_s`.
     plan: str  # "runs"; or "dropped" or "late", which are known beforehand and so cost no training.
+    proximal: float  # The strategy's, when it was handed out.
+    instructions: bytes | None  # The strategy's for this client alone, as a state file.
 
     @property
     def runs(self) -> bool:
@@ -74,6 +79,8 @@ class Tasks:
         self._described_transforms = portable.describe(list(transforms))
         self._slots = ArenaPool()  # Each running task writes its update into one.
         self._running: dict[int, tuple[Arena, Callable[[], Any]]] = {}
+        self._postponed: dict[int, Completion] = {}
+        self._has_instructions = overrides(model.strategy, Strategy, "instructions_for")
 
     @property
     def window(self) -> int:
@@ -92,13 +99,23 @@ class Tasks:
         elif config.train.deadline_s is not None and delay_s > config.train.deadline_s:
             plan = "late"
         version = self._model.versions.hold() if plan == "runs" else self._model.version
-        return ScheduledTask(now_s + delay_s, client, self.count, round, draw, version, now_s, delay_s, plan)
+        from_strategy = float(self._model.strategy.proximal), self._instructions(client, round)
+        return ScheduledTask(
+            now_s + delay_s, client, self.count, round, draw, version, now_s, delay_s, plan, *from_strategy
+        )
+
+    def _instructions(self, client: int, round: int) -> bytes | None:
+        if not self._has_instructions:
+            return None
+        with self._model.seeded("strategy.instructions_for", self.count):
+            instructions = self._model.strategy.instructions_for(client, round)
+        return state_files.dumps(checked_instructions(instructions, "instructions_for")) if instructions else None
 
     def start_ahead(self, upcoming: Iterable[ScheduledTask]) -> None:
         for task in upcoming:
             if len(self._running) >= self.window:
                 return
-            if task.runs and task.number not in self._running:
+            if task.runs and task.number not in self._running and task.number not in self._postponed:
                 self._start(task)
 
     def _start(self, task: ScheduledTask) -> None:
@@ -119,6 +136,8 @@ class Tasks:
             version=scheduled.version,
             is_asynchronous=self._model.strategy.buffer is not None,
             client_half=self._described_half,
+            proximal=scheduled.proximal,
+            instructions=scheduled.instructions,
             transforms=self._described_transforms,
             rows=split.indices(client, scheduled.draw).tobytes(),
             preferred_label=split.preferred(client),
@@ -135,6 +154,12 @@ class Tasks:
     @contextlib.contextmanager
     def complete(self, task: ScheduledTask) -> Iterator[Completion]:
         """Waits for the task. Its update and its version are valid inside the block."""
+        if task.number in self._postponed:
+            self._model.versions.start(task.version)
+            self._model.versions.shared(task.version)
+            yield self._postponed.pop(task.number)
+            self._model.versions.release(task.version)
+            return
         if task.number not in self._running:
             self._start(task)
         slot, wait = self._running.pop(task.number)
@@ -145,6 +170,12 @@ class Tasks:
         yield Completion(attempt, result, update)
         self._slots.give_back(slot)
         self._model.versions.release(task.version)
+
+    def postpone(self, task: ScheduledTask, completion: Completion) -> None:
+        """Inside `complete`: keeps the completion, in this process's own memory, for a second `complete`."""
+        self._model.versions.readers[task.version] += 1
+        update = Weights(*(vector.clone() for vector in completion.update))
+        self._postponed[task.number] = completion._replace(update=update)
 
     def _await_result(self, task: ScheduledTask, slot: Arena, wait: Callable[[], Any]) -> tuple[int, TaskResult]:
         attempt = 1

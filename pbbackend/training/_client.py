@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -26,7 +27,10 @@ _DEFAULTS = Config()
 
 @dataclass
 class Report:
-    """What a client sends back. `weights` is the model's whole state_dict; `accuracy` is on its own test split."""
+    """What a client sends back. `weights` is the model's whole state_dict; `accuracy` is on its own test split.
+
+    `delay` is the task's virtual seconds, or 0 for those that the server drew. `values` go to the strategy.
+    """
 
     client_id: int
     num_samples: int
@@ -34,6 +38,7 @@ class Report:
     loss: float = FIRST_LOSS
     delay: float = 0.0
     accuracy: float | None = None
+    values: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(kw_only=True)
@@ -54,6 +59,10 @@ class Client:
     client's next task goes into `state`, which is kept only if the task succeeds.
     """
 
+    # Set after `__init__`, unless that has set them.
+    device: torch.device = torch.device("cpu")  # Where the model and the batches are.
+    instructions: Mapping[str, Any] = MappingProxyType({})  # From the strategy, for this task.
+
     def __init__(self, client_id: int) -> None:
         self.client_id = client_id
         self.config = _DEFAULTS
@@ -71,7 +80,7 @@ class Client:
         self.est_delay = link.est_delay
 
     def set_delay(self, delay: float) -> None:
-        """Keeps this task's virtual seconds, which the server has drawn."""
+        """Keeps this task's virtual seconds, which the server has drawn. Changing `delay` changes virtual time."""
         self.delay = delay
 
     def set_bias(self, pref: int, bias: float) -> None:
@@ -141,6 +150,14 @@ class Client:
     def __step(self, optimizer: Any) -> None:
         optimizer.step() if self._engine_setup.stepper is None else self._engine_setup.stepper.step(optimizer)
         self.global_step += 1
+
+    def correct_gradients(self, model: nn.Module | None = None, *, lr: float) -> None:
+        """Adds the strategy's term to the gradients, for one step at the rate `lr`.
+
+        Call it just before each step that is taken by hand, or on a `model` that is a copy of the one that was given.
+        """
+        if self._engine_setup.stepper is not None:
+            self._engine_setup.stepper.correct_by_hand(model, lr)
 
     def test(self) -> float | None:
         """The accuracy on `testset`, in 0..1. None if it is empty, or the targets are not classes."""

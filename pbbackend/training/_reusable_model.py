@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pbbackend.training.exchange import Exchange, Role, Weights
+from pbbackend.training.exchange import Exchange, Weights
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 
@@ -35,11 +35,6 @@ class ReusableModel:
         self._constants = [(tensor, tensor.detach().clone()) for tensor in unsaved if tensor.is_contiguous()]
         self._leaves = [(tensor, tensor.data, tensor.requires_grad) for tensor in self.tensors.values()]
         self._hooks = {key for tensor in self.tensors.values() for hooks in _hooks_of(tensor) for key in hooks}
-
-    def parameter_places(self) -> dict[int, slice]:
-        """Each parameter's slice of the flat vector, by its `id`."""
-        entries = self.exchange.untied()
-        return {id(self.tensors[name]): entry.place for name, entry in entries if entry.role is Role.PARAMETER}
 
     def reset_to(self, weights: Weights) -> nn.Module:
         """The model as it was built, down to its attributes, hooks and mode, but with these weights."""

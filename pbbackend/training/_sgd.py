@@ -11,7 +11,7 @@ class PlainSgd:
 
     def __init__(self, parameters: Iterable[Tensor], *, lr: float, momentum: float, weight_decay: float) -> None:
         self._parameters = list(parameters)
-        self.param_groups = [{"params": self._parameters}]
+        self.param_groups = [{"params": self._parameters, "lr": lr, "momentum": momentum}]
         self._lr, self._momentum, self._weight_decay = lr, momentum, weight_decay
         self._velocities: dict[Tensor, Tensor] = {}
 

@@ -16,9 +16,10 @@ class Correction:
 
     proximal: float = 0.0
     shift: Tensor | None = None
+    needs_plain_sgd: bool = False  # Any other step than `w -= lr * gradient` then ends the run.
 
     def __bool__(self) -> bool:
-        return bool(self.proximal) or self.shift is not None
+        return bool(self.proximal) or self.shift is not None or self.needs_plain_sgd
 
 
 class ClientHalf:
@@ -28,13 +29,17 @@ class ClientHalf:
     and must not be changed.
     """
 
-    def __init__(self, *, proximal: float = 0.0) -> None:
-        self.proximal = proximal
+    def begin(self, start: Tensor, instructions: Mapping[str, Any], state: dict[str, Any]) -> Correction:
+        """`instructions` came from the strategy. `state` is kept for this client's next task.
 
-    def begin(self, start: Tensor, instructions: Mapping[str, Tensor], state: dict[str, Any]) -> Correction:
-        """`instructions` came from the strategy with the model. `state` is kept for this client's next task."""
-        return Correction(proximal=self.proximal)
+        The strategy's own `proximal` is added to what this returns.
+        """
+        return Correction()
 
-    def end(self, delta: Tensor, *, steps: int, lr: float) -> dict[str, Tensor]:
-        """Returns what the strategy gets as `Update.values`. `steps` counts the steps that were corrected."""
+    def end(self, delta: Tensor, *, steps: int, lr: float | Tensor) -> dict[str, Any]:
+        """Returns what the strategy gets in `Update.values`.
+
+        The client took `steps` steps at the mean rate `lr`, which is a flat vector if parameters differ in it. Steps
+        are counted only under a correction that changes gradients or needs plain SGD.
+        """
         return {}

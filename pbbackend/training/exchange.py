@@ -24,7 +24,7 @@ class Download(NamedTuple):
     """One version of the global model, as clients get it."""
 
     weights: Weights
-    instructions: Mapping[str, Tensor]  # From the strategy, for its client half.
+    instructions: Mapping[str, Any]  # From the strategy, for every client and its client half.
 
     def to_message(self) -> dict[str, Any]:
         """Checkpoints hold it in this form too."""

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from torch import Tensor
-
 FIRST_LOSS = 10.0  # High, so that selection by loss tries unseen clients first.
 
 
@@ -29,6 +27,8 @@ class Task:
     version: int
     is_asynchronous: bool
     client_half: Any  # The strategy's ClientHalf, from `portable.describe`.
+    proximal: float = 0.0  # The strategy's.
+    instructions: bytes | None = None  # The strategy's for this client alone, as a state file.
     transforms: Any  # The run's UpdateTransforms, likewise.
 
     rows: bytes  # Of the training set, as int64.
@@ -59,7 +59,8 @@ class Trained:
     num_samples: float
     loss: float
     accuracy: float | None
-    values: Mapping[str, Tensor]  # From the strategy's client half, for the strategy.
+    values: Mapping[str, Any]  # From the report and the strategy's client half, for the strategy.
+    delay_s: float | None = None  # If the client reported another than it was told.
     global_step: int
     state: bytes | None
 
@@ -69,6 +70,7 @@ class Failed:
     """The task gave no update. The cause has been logged."""
 
     reason: str
+    ends_run: bool = False  # The strategy cannot work with the user's code.
 
 
 TaskResult = Trained | Failed
@@ -87,3 +89,7 @@ def result_from_message(message: list[Any]) -> TaskResult:
 
 class Rejected(Exception):
     """What a client reported cannot be used. The message says why, as in "its loss is nan"."""
+
+
+class Incompatible(Exception):
+    """The strategy would be wrong with the user's client or optimizer. It ends the run, and its message says why."""

@@ -233,7 +233,14 @@ def test_a_folder_of_another_format_is_refused(run):
         run(out=out, resume=True)
 
 
-def test_only_a_run_can_be_resumed(run, tmp_path):
+def test_a_resume_starts_a_run_that_has_not_begun(run, tmp_path):
+    first = run(out=tmp_path / "jobs" / "first", resume=True)
+    assert outcome(first.out) == outcome(run().out)
+    assert "resuming" not in (first.out / "run.log").read_text()
+
+
+def test_a_resume_leaves_a_run_without_its_checkpoints_alone(run, tmp_path):
+    (tmp_path / "history.csv").write_text("mine")
     with pytest.raises(RunError, match="holds no run to resume"):
-        run(out=tmp_path / "absent", resume=True)
-    assert not (tmp_path / "absent").exists()
+        run(out=tmp_path, resume=True)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("history.csv", "mine")]

@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from support.federation import outcome, said
+from support.federation import column, outcome, said
 
 HERE = Path(__file__).parent
 STORED = HERE / "killed-format-1"
+RUNS = [(path.parent.name, run) for path in sorted(STORED.glob("*/killed")) for run in ("killed", "anew")]
+CORRECTED = "scaffold-own-client", "anew"
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +31,7 @@ def checked(tmp_path_factory):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("run", ["killed", "anew"])
-@pytest.mark.parametrize("case", sorted(path.parent.name for path in STORED.glob("*/killed")))
+@pytest.mark.parametrize(("case", "run"), [each for each in RUNS if each != CORRECTED])
 def test_it_ends_as_the_release_would_have(checked, case, run):
     folder, has_same_arithmetic = checked
     found, expected = folder / case / run, STORED / case / "unbroken"
@@ -43,3 +44,12 @@ def test_it_ends_as_the_release_would_have(checked, case, run):
         weights = load_file(found / "model.safetensors")
         for name, values in load_file(expected / "model.safetensors").items():
             assert weights[name] == pytest.approx(values, abs=1e-3), name
+
+
+@pytest.mark.timeout(300)
+def test_a_new_run_of_scaffold_differs_only_once_a_client_has_changed_its_rate(checked):
+    """The release took every step to be at train.lr. These clients halve it in round 2, which shows from round 3."""
+    case, run = CORRECTED
+    found, expected = (column(out, "history", "loss") for out in (checked[0] / case / run, STORED / case / "unbroken"))
+    assert found[:2] == pytest.approx(expected[:2], abs=1e-4)
+    assert found[-1] != pytest.approx(expected[-1], abs=1e-4)

@@ -17,7 +17,7 @@ from pbbackend.training._reusable_model import ReusableModel
 from pbbackend.training._shared_data import SharedData
 from pbbackend.training.components import Components
 from pbbackend.training.exchange import Download, Weights
-from pbbackend.training.task import Failed, Rejected, Task, TaskResult, Trained
+from pbbackend.training.task import Failed, Incompatible, Rejected, Task, TaskResult, Trained
 
 
 class Job(NamedTuple):
@@ -50,6 +50,9 @@ class Workspace:
         with context(**fields), points:
             try:
                 return work()
+            except Incompatible as error:
+                self.log.error("the strategy cannot run with client %d: %s", client, str(error))
+                return Failed(reason=str(error), ends_run=True)
             except Rejected as error:
                 self.log.error("client %d is left out of round %d: %s", client, round, str(error))
                 return Failed(reason=str(error))
