@@ -1,5 +1,6 @@
 """checkpoints/round-NNNNNN.safetensors: the server's state after a round. Each appears whole or not at all."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pbbackend._runfolder import names, state_files
-from pbbackend._runfolder.formats import FORMAT, Damaged, check_format, parsing
+from pbbackend._runfolder.formats import FORMAT, Damaged, check_checksum, check_format, parsing
 
 
 class TableSizes(TypedDict):
@@ -28,6 +29,7 @@ class ModelState(TypedDict):
     total_weight: float
     readers: dict[int, int]  # By version, how many tasks in flight have downloaded it.
     held: dict[int, Any]  # Those versions, each a Download as a message.
+    frozen_crc32: NotRequired[int]  # Of the tensors in frozen.safetensors, if there are any.
 
 
 class RoundsState(TypedDict):
@@ -91,6 +93,21 @@ def read_checkpoint(path: Path) -> Checkpoint:
             if missing := schema.__required_keys__ - checkpoint[part].keys():
                 raise KeyError(min(missing))
     return checkpoint  # type: ignore[no-any-return]
+
+
+def write_frozen(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    """The tensors that all checkpoints have in common."""
+    state_files.save_weights(folder / names.FROZEN, tensors, durable=True)
+
+
+def read_frozen(folder: Path, checksum: int) -> dict[str, Tensor]:
+    """Views of the file. Raises Damaged if it is missing, or holds other tensors."""
+    path = folder / names.FROZEN
+    if not path.exists():
+        raise Damaged(path, "it is missing")
+    tensors = state_files.load_weights(path)
+    check_checksum(path, found=state_files.checksum(tensors), expected=checksum)
+    return tensors
 
 
 def set_aside(path: Path) -> None:

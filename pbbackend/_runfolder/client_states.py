@@ -22,6 +22,7 @@ class ClientState:
     callbacks: dict[str, Any] = field(default_factory=dict)  # By the callback's name.
     correction: dict[str, Any] = field(default_factory=dict)  # That of the strategy's client half.
     transforms: dict[str, Any] = field(default_factory=dict)  # That of the update transforms.
+    local: dict[str, Any] = field(default_factory=dict)  # Its own part of the model, by name.
 
     @classmethod
     def from_bytes(cls, content: bytes | None) -> Self:

@@ -83,6 +83,8 @@ class RunFolder:
         with writing(kept):
             kept.parent.mkdir(exist_ok=True)
             (self.path / names.MODEL).replace(kept)
+            if (self.path / names.LOCAL_MODELS).exists():
+                (self.path / names.LOCAL_MODELS).replace(kept.with_suffix(f".{names.LOCAL_MODELS}"))
             sync(kept.parent)
         return kept
 

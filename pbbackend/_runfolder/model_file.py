@@ -1,18 +1,23 @@
-"""model.safetensors: the global model's state_dict, and what is needed to serve it."""
+"""model.safetensors: the global model's state_dict, and what is needed to serve it.
+
+local/client-N.safetensors: the tensors in which that client's own model differs from it.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import safetensors
 
 from pbbackend._runfolder import names
-from pbbackend._runfolder.formats import METADATA_KEY, parsing
+from pbbackend._runfolder.formats import METADATA_KEY, parsing, writing
+from pbbackend._runfolder.settings import read_config
+from pbbackend.errors import BadValue
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,8 +53,33 @@ def read_model_info(folder: Path) -> ModelInfo:
         return ModelInfo(**{field.name: stored[field.name] for field in fields(ModelInfo) if field.name in stored})
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    from safetensors.torch import load_file
+def write_local(folder: Path, clients: Iterable[tuple[int, Mapping[str, Any]]]) -> None:
+    """Replaces all clients' files."""
+    from pbbackend._runfolder.state_files import save_weights
 
-    with parsing(folder / names.MODEL):
-        return load_file(folder / names.MODEL)
+    with writing(folder / names.LOCAL_MODELS):
+        (folder / names.LOCAL_MODELS).mkdir(exist_ok=True)
+    stale = set((folder / names.LOCAL_MODELS).glob("client-*.safetensors"))
+    for client, values in clients:
+        save_weights(_local_path(folder, client), values, durable=True)
+        stale.discard(_local_path(folder, client))
+    for path in stale:
+        path.unlink()
+
+
+def _local_path(folder: Path, client: int) -> Path:
+    return folder / names.LOCAL_MODELS / f"client-{client}.safetensors"
+
+
+def read_weights(folder: Path, client: int | None = None) -> dict[str, Tensor]:
+    """With `client`, that client's own model. One that never trained has the local tensors as they were built."""
+    from pbbackend._runfolder.state_files import load_weights
+
+    weights = load_weights(folder / names.MODEL)
+    if client is None:
+        return weights
+    total = read_config(folder)["clients"]["total"]
+    if client not in range(total):
+        raise BadValue(f"client is {client!r}, but the run's clients are numbered from 0 to {total - 1}")
+    path = _local_path(folder, int(client))
+    return weights | load_weights(path) if path.exists() else weights

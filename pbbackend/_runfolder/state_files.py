@@ -20,6 +20,7 @@ from pbbackend._util.whole_files import replacing
 from pbbackend.errors import BadType
 
 _CHECKSUM_KEY = "crc32"  # In the file's metadata.
+_PACKED = ":packed"
 
 
 def _without_shared_memory(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -93,14 +94,14 @@ def loads(data: bytes) -> Any:
     return _unflatten(safetensors.torch.load(data))
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> int:
+def checksum(tensors: Mapping[str, Tensor]) -> int:
     """Of all that is read from a file: each tensor's name, dtype, shape and bytes."""
-    checksum = 0
+    crc = 0
     for name, tensor in sorted(tensors.items()):
-        checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
         if tensor.numel():
-            checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
-    return checksum
+            crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
+    return crc
 
 
 def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None, *, durable: bool) -> None:
@@ -114,7 +115,7 @@ def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | Non
 def save(path: Path, state: object) -> None:
     """With a checksum, and so that it survives a loss of power."""
     tensors = _flatten(state)
-    _save(path, tensors, {_CHECKSUM_KEY: str(_checksum(tensors))}, durable=True)
+    _save(path, tensors, {_CHECKSUM_KEY: str(checksum(tensors))}, durable=True)
 
 
 def load(path: Path) -> tuple[Any, bool]:
@@ -122,12 +123,26 @@ def load(path: Path) -> tuple[Any, bool]:
     with parsing(path), safetensors.safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if (expected := (file.metadata() or {}).get(_CHECKSUM_KEY)) is not None:
-            check_checksum(path, found=_checksum(tensors), expected=int(expected))
+            check_checksum(path, found=checksum(tensors), expected=int(expected))
         return _unflatten(tensors), expected is not None
 
 
 def save_weights(
-    path: Path, weights: Mapping[str, Tensor], metadata: dict[str, str] | None = None, *, durable: bool = False
+    path: Path, weights: Mapping[str, Any], metadata: dict[str, str] | None = None, *, durable: bool = False
 ) -> None:
-    """A plain safetensors file, which `model.load_state_dict(load_file(path))` reads."""
-    _save(path, _without_shared_memory(weights), metadata, durable=durable)
+    """A plain safetensors file, which `model.load_state_dict(load_file(path))` reads.
+
+    A module's extra state that is no tensor becomes the bytes of a state file, which takes `load_weights` to read.
+    """
+    tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
+    for name in weights.keys() - tensors.keys():
+        tensors[name + _PACKED] = torch.frombuffer(bytearray(dumps(weights[name])), dtype=torch.uint8)
+    _save(path, _without_shared_memory(tensors), metadata, durable=durable)
+
+
+def load_weights(path: Path) -> dict[str, Any]:
+    with parsing(path):
+        return {
+            name.removesuffix(_PACKED): loads(tensor.numpy().tobytes()) if name.endswith(_PACKED) else tensor
+            for name, tensor in safetensors.torch.load_file(path).items()
+        }

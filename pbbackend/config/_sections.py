@@ -24,6 +24,7 @@ from pbbackend.config._values import (
     Name,
     NotNegative,
     Paths,
+    Patterns,
     Positive,
     Share,
     Table,
@@ -67,6 +68,8 @@ class DataSection(Section):
 class ModelSection(Section):
     name: Annotated[str, Code(example="Net", builtins=("2nn", "cnn"))] = "2nn"
     args: Table = Table()
+    local: Patterns = ()
+    unfrozen: Patterns = ()
 
 
 class ClientsSection(Section):

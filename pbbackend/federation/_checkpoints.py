@@ -5,10 +5,22 @@ from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
-from pbbackend._runfolder.checkpoints import Checkpoint, checkpoint_paths, read_checkpoint, set_aside, write_checkpoint
+from pbbackend._runfolder import state_files
+from pbbackend._runfolder.checkpoints import (
+    Checkpoint,
+    ModelState,
+    checkpoint_paths,
+    read_checkpoint,
+    read_frozen,
+    set_aside,
+    write_checkpoint,
+    write_frozen,
+)
 from pbbackend._runfolder.formats import Damaged
 from pbbackend.config import Config
+from pbbackend.errors import ConfigError, RunError
 from pbbackend.federation._client_store import ClientStore, tasks_named_by
+from pbbackend.federation._global_model import GlobalModel
 from pbbackend.log import Logger
 
 _MAX_SHARE_OF_TIME = 0.02  # That checkpoints may take, unless checkpoint.every is set.
@@ -23,12 +35,14 @@ class _Kept(NamedTuple):
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, config: Config, clients: ClientStore, *, model_bytes: int, log: Logger) -> None:
+    def __init__(self, folder: Path, config: Config, clients: ClientStore, model: GlobalModel, *, log: Logger) -> None:
         self._folder = folder
         self._settings = config.checkpoint
         self._clients = clients
+        self._model = model
+        self._frozen_crc32: int | None = None  # Set once their file is there.
         self._log = log
-        self._cost_s = _FIXED_COST_S + model_bytes / _BYTES_PER_SECOND
+        self._cost_s = _FIXED_COST_S + model.exchange.model_bytes / _BYTES_PER_SECOND
         self._last_at = time.monotonic()
         self._kept: deque[_Kept] = deque()  # Oldest first.
         self.last_round = 0
@@ -40,6 +54,13 @@ class Checkpoints:
 
     def save(self, checkpoint: Checkpoint, *, began_at: float) -> None:
         """Also removes old checkpoints. It touches only the files of clients that have trained since the last."""
+        if self._model.fixed:
+            if self._frozen_crc32 is None:
+                writing_began_at = time.monotonic()
+                write_frozen(self._folder, self._model.fixed)
+                self._frozen_crc32 = state_files.checksum(self._model.fixed)
+                began_at += time.monotonic() - writing_began_at  # The next checkpoint will not have this cost.
+            checkpoint["model"]["frozen_crc32"] = self._frozen_crc32
         replaced = self._clients.prepare_checkpoint()
         path = write_checkpoint(self._folder, checkpoint)
         if self._kept:
@@ -63,6 +84,7 @@ class Checkpoints:
             try:
                 checkpoint = read_checkpoint(path)
                 if newest is None:
+                    self._check_sizes(checkpoint["model"])
                     self._clients.load_state_dict(checkpoint["ledger"])
                     newest, self.last_round = checkpoint, checkpoint["round"]
             except Damaged as error:
@@ -71,8 +93,30 @@ class Checkpoints:
             named = tasks_named_by(checkpoint["ledger"])
             self._kept.appendleft(_Kept(path, list(named - needed) if self._kept else []))
             needed |= named
+        if newest is not None and "frozen_crc32" in newest["model"]:
+            self._load_frozen(newest["model"]["frozen_crc32"])
         self._clients.files.remove(self._clients.files.stored_tasks() - needed)
         return newest
+
+    def _check_sizes(self, saved: ModelState) -> None:
+        """For a run of format 1, whose identity does not describe its model."""
+        old, new = len(saved["parameters"]) + len(saved["buffers"]), sum(map(len, self._model.weights))
+        if old != new or len(saved["buffers"]) != len(self._model.weights.buffers):
+            raise ConfigError(
+                f"cannot resume {self._folder}: the model has changed. It held {old:,} numbers, and now {new:,}"
+            )
+
+    def _load_frozen(self, checksum: int) -> None:
+        """The stored values count, as they do for the trained tensors, whatever the model's code builds today."""
+        try:
+            for name, values in read_frozen(self._folder, checksum).items():
+                self._model.fixed[name].copy_(values)
+        except Damaged as error:
+            if state_files.checksum(self._model.fixed) != checksum:
+                raise RunError(f"cannot resume: {error}, and the model is now built with other frozen values") from None
+            self._log.warning("%s, and is written again from the model", str(error))
+            write_frozen(self._folder, self._model.fixed)
+        self._frozen_crc32 = checksum
 
     def _set_aside(self, path: Path, error: Damaged) -> None:
         set_aside(path)

@@ -1,11 +1,13 @@
 """What the server keeps of each client between its tasks: a few numbers in memory, and its own state in a file."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pbbackend._runfolder.checkpoints import ClientsState
-from pbbackend._runfolder.client_states import ClientStateFiles
+from pbbackend._runfolder.client_states import ClientState, ClientStateFiles
 from pbbackend.training.task import FIRST_LOSS, Trained
 
 _NO_STATE = 0  # Tasks are numbered from 1.
@@ -30,6 +32,13 @@ class ClientStore:
         """Raises Damaged, which is a RunError, if its file has changed."""
         task = int(self._state_tasks[client])
         return None if task == _NO_STATE else self.files.read(task, int(self._checksums[client]))
+
+    def with_state(self) -> list[int]:
+        return np.flatnonzero(self._state_tasks != _NO_STATE).tolist()  # type: ignore[no-any-return]
+
+    def local_values(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each client that has trained, with its own part of the model."""
+        return ((client, ClientState.from_bytes(self.state_of(client)).local) for client in self.with_state())
 
     def commit(self, client: int, task: int, result: Trained) -> None:
         previous = int(self._state_tasks[client])

@@ -15,7 +15,7 @@ from pbbackend._util.raised import Raised
 from pbbackend._util.text import format_exception, one_line, safely
 from pbbackend.config import Config
 from pbbackend.errors import BadType, ConfigError, Error, HubError, RunError, StubError
-from pbbackend.federation._identity import Identity
+from pbbackend.federation._identity import Identity, began_in_format_1
 from pbbackend.federation._result import Result
 from pbbackend.federation.executors import EXECUTORS, Executor, Stopped
 from pbbackend.federation.observer import Observer
@@ -89,6 +89,10 @@ class Federation:
         began_at, observer = time.monotonic(), observer or Observer()
         folder = RunFolder(self.out)
         hub = self._make_hub(observer)
+        self._began_in_format_1 = self._resume and began_in_format_1(self.out)
+        if self._began_in_format_1:
+            model = self.config.model.model_copy(update={"unfrozen": ("*",)})
+            self.config = self.config.model_copy(update={"model": model})
         folder.claim(resume=self._resume)
         try:
             with hub.start(attach=not has_hub()), _recording_failure(folder, hub):
@@ -145,6 +149,10 @@ class Federation:
         with torch_threads(self.config.runtime.threads):
             with _as_config_error():
                 server = Server(self.config, self._given, executor=executor, data=data, built=built, began_at=began_at)
+            if self._began_in_format_1:
+                server.exchange.singular_vectors.clear()
+            else:
+                identity.add_model(server.exchange.describe())
             if folder.is_resumed:
                 identity.check_resume(self.out)
             folder.write_settings(identity.config.to_dict(), identity.settings)

@@ -12,7 +12,7 @@ from pbbackend.errors import BadType
 from pbbackend.federation._strategy import Strategy, Update
 from pbbackend.federation._versions import Versions
 from pbbackend.ipc import Arena
-from pbbackend.training.exchange import Download, Weights
+from pbbackend.training.exchange import Download, Exchange, Initial, Weights
 
 
 def checked_instructions(instructions: object, method: str) -> dict[str, Any]:
@@ -22,15 +22,20 @@ def checked_instructions(instructions: object, method: str) -> dict[str, Any]:
 
 
 class GlobalModel:
-    def __init__(self, initial: Arena, strategy: Strategy, *, seed: int) -> None:
-        self.weights = weights = Weights(*initial.get())
+    def __init__(self, arena: Arena, exchange: Exchange, strategy: Strategy, *, seed: int) -> None:
+        """`arena` holds the Initial."""
+        initial = Initial.from_message(arena.view())
+        self.weights = weights = Weights(*(vector.clone() for vector in initial.weights))
+        self.fixed = initial.fixed  # In the shared memory that stubs read.
+        self.keeps_initial = initial.is_read_by_stubs
+        self.exchange = exchange
         self.strategy = strategy
         self._seed = seed
         self.on_version: Callable[[], None] = lambda: None
         self.pending = 0  # Updates added since the last version.
         self._buffers_sum = torch.zeros_like(weights.buffers)
         self._total_weight = 0.0
-        self.versions = Versions(self.download, spare=initial)
+        self.versions = Versions(self.download, spare=None if self.keeps_initial else arena)
 
     @property
     def version(self) -> int:
@@ -46,6 +51,10 @@ class GlobalModel:
             instructions = self.strategy.client_instructions()
         return Download(self.weights, checked_instructions(instructions, "client_instructions"))
 
+    def tensors(self) -> dict[str, Any]:
+        """The model's state_dict, mostly as views. Local tensors are as they were built."""
+        return self.exchange.state_dict(self.weights, self.fixed)
+
     def add(self, update: Update, weight: float) -> None:
         self.strategy.add(update, weight)
         # Buffers' values are averaged, not their changes: a stale change could take a variance below zero.
@@ -58,6 +67,7 @@ class GlobalModel:
         with self.seeded("strategy.step", self.version):
             self.strategy.step(self.weights.parameters)
         self.weights.buffers.add_(self._buffers_sum.div_(self._total_weight), alpha=self.strategy.buffers_share)
+        self.exchange.estimate_singular_vectors(self.weights, self.fixed)
         self._buffers_sum.zero_()
         self._total_weight, self.pending = 0.0, 0
         self.versions.advance()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pbbackend._runfolder import names
-from pbbackend._runfolder.settings import DATA_KEY, argument_key, by_dotted_key, read_identity
+from pbbackend._runfolder.settings import DATA_KEY, MODEL_KEY, argument_key, by_dotted_key, read_identity
 from pbbackend._util.addresses import hide_in_text
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError, RunError
@@ -40,6 +40,9 @@ class Identity:
         self.settings = by_dotted_key(self.config.to_dict()) | _hidden(others)
         self._as_in_format_1 = by_dotted_key(config.to_dict()) | others
 
+    def add_model(self, tensors: Mapping[str, str]) -> None:
+        self.settings[MODEL_KEY] = dict(tensors)
+
     def check_resume(self, folder: Path) -> None:
         """Raises ConfigError, naming the first key in which the folder's run differs."""
         try:
@@ -50,9 +53,13 @@ class Identity:
                     f"cannot resume {folder}: {names.IDENTITY}, which has its settings, is missing"
                 ) from None
             return  # The run was killed before it wrote anything that depends on its settings.
+        if MODEL_KEY not in stored:
+            stored["model.unfrozen"] = self.settings["model.unfrozen"]
         stored = by_dotted_key(Config().to_dict()) | stored  # A key that is newer than the run had its default.
         # A passed strategy comes first, since it also decides which defaults are filled in.
         for key in sorted(stored | self.settings, key=lambda key: key != argument_key("strategy")):
+            if key == MODEL_KEY:
+                continue
             old: Any = stored.get(key)
             new: Any = self.settings.get(key)
             is_same = old in (new, self._as_in_format_1.get(key))
@@ -61,6 +68,26 @@ class Identity:
                     f"cannot resume {folder}: {key} was {hide_in_text(json.dumps(old))}, and is now {json.dumps(new)}. "
                     f"The run's settings are in {names.IDENTITY}, and in {names.CONFIG} unless that has changed"
                 )
+        if MODEL_KEY in stored:
+            _check_model(folder, stored[MODEL_KEY], self.settings[MODEL_KEY])
+
+
+def began_in_format_1(folder: Path) -> bool:
+    """Such a run keeps that release's ways, on which its bits depend: frozen tensors travel, and buffers are means."""
+    try:
+        return MODEL_KEY not in read_identity(folder)
+    except (OSError, RunError):  # `check_resume` reports these.
+        return False
+
+
+def _check_model(folder: Path, old: Mapping[str, str], new: Mapping[str, str]) -> None:
+    changed = f"cannot resume {folder}: the model has changed"
+    for name in {**old, **new}:
+        if old.get(name) != new.get(name):
+            raise ConfigError(f"{changed}: {name} was {old.get(name, 'absent')}, and is now {new.get(name, 'absent')}")
+    for name, found in zip(old, new, strict=True):
+        if name != found:
+            raise ConfigError(f"{changed}: {found} now comes before {name}")
 
 
 def _hidden(value: Any) -> Any:

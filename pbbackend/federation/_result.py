@@ -23,6 +23,6 @@ class Result(Summary):
 
     out: Path
 
-    def load_weights(self) -> dict[str, Tensor]:
-        """The global model's state_dict."""
-        return read_weights(self.out)
+    def load_weights(self, *, client: int | None = None) -> dict[str, Tensor]:
+        """The global model's state_dict, or with `client` that of its own model, which has its local tensors."""
+        return read_weights(self.out, client)

@@ -13,7 +13,7 @@ from torch import nn
 from pbbackend._runfolder.checkpoints import Checkpoint
 from pbbackend._runfolder.folder import RunFolder
 from pbbackend._runfolder.labels import write_labels
-from pbbackend._runfolder.model_file import write_model
+from pbbackend._runfolder.model_file import write_local, write_model
 from pbbackend._runfolder.tables import MEASURES, RoundRow
 from pbbackend._util import seeds
 from pbbackend._util.wording import shorten
@@ -69,8 +69,8 @@ class Server:
             strategy = make_strategy(config, given.get("strategy"))
             self._selection = make_selection(config, given.get("selection"), strategy)
         executor.start()
-        self._exchange = Exchange.from_message(built())
-        self._model = GlobalModel(executor.initial_weights, strategy, seed=config.seed)
+        self.exchange = Exchange.from_message(built())
+        self._model = GlobalModel(executor.initial, self.exchange, strategy, seed=config.seed)
         with self._model.seeded("strategy.start", 0):
             strategy.start(self._model.weights.parameters, config)
         with seeds.seeded(config.seed, "selection.start"):
@@ -84,11 +84,11 @@ class Server:
         config = self._config
         self._log = hub.get_logger("pbbackend.federation")
         self._clients = ClientStore(config.clients.total, folder.path)
-        self._checkpoints = Checkpoints(
-            folder.path, config, self._clients, model_bytes=self._exchange.model_bytes, log=self._log
-        )
+        self._checkpoints = Checkpoints(folder.path, config, self._clients, self._model, log=self._log)
         self._context = Context(self._model_copy, out=folder.path)
         saved = self._checkpoints.load_newest() if resume else None
+        if self._model.keeps_initial:
+            self._executor.share_initial()
         with contextlib.closing(self._model), contextlib.ExitStack() as stack:
             is_asynchronous, sizes = self._model.strategy.buffer is not None, saved["tables"] if saved else None
             self._history = HistoryWriter(folder.path, hub, is_asynchronous=is_asynchronous, sizes=sizes)
@@ -113,7 +113,7 @@ class Server:
             return self._write_results(folder, finished=finished)
 
     def _make_rounds(self, stack: contextlib.ExitStack) -> Rounds:
-        config, split, model_bytes = self._config, self._data.split, self._exchange.model_bytes
+        config, split, model_bytes = self._config, self._data.split, self.exchange.model_bytes
         transforms = transforms_for(config)
         upload_bytes = reduce(lambda size_bytes, each: each.upload_bytes(size_bytes), transforms, model_bytes)
         links = Links(config, model_bytes=model_bytes, upload_bytes=upload_bytes)
@@ -226,7 +226,7 @@ class Server:
                 self._callbacks.fire(event, self._context)
 
     def _show_version_to_callbacks(self) -> None:
-        self._callbacks.new_version(self._model.version, lambda: self._exchange.state_dict(self._model.weights))
+        self._callbacks.new_version(self._model.version, self._model.tensors)
 
     def _evaluate(self) -> dict[str, float]:
         version, retries = self._model.versions.shared(self._model.version), self._config.clients.retries
@@ -236,7 +236,7 @@ class Server:
         if self._copy is None:
             with seeds.preserved():  # So that a callback's draws do not depend on whether it is the first to look.
                 self._copy = self._components.model(self._data.model_info.input_shape, self._data.model_info.outputs)
-        self._copy.load_state_dict(self._exchange.state_dict(self._model.weights))
+        self._copy.load_state_dict(self._model.tensors(), strict=False)  # Its state_dict may leave tensors out.
         return self._copy.eval()
 
     def _checkpoint(self) -> None:
@@ -271,7 +271,9 @@ class Server:
     def _write_results(self, folder: RunFolder, *, finished: bool) -> Result:
         if kept := folder.keep_later_model(self._round, finished=finished):
             self._log.warning("the model from before the resume may have trained longer, and is kept as %s", str(kept))
-        sha256 = write_model(folder.path, self._exchange.state_dict(self._model.weights), self._data.model_info)
+        if self.exchange.local_names:
+            write_local(folder.path, self._clients.local_values())
+        sha256 = write_model(folder.path, self._model.tensors(), self._data.model_info)
         loss = self._metrics.get("loss")
         result = Result(
             out=folder.path,

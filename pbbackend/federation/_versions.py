@@ -41,7 +41,7 @@ class Versions:
     So all but a few of those that no stub is reading wait in this process's own memory.
     """
 
-    def __init__(self, download: Callable[[], Download], *, spare: Arena) -> None:
+    def __init__(self, download: Callable[[], Download], *, spare: Arena | None) -> None:
         """`download` gives the current version. `spare` is an arena to use first, whose pages are there already."""
         self.current = 0
         self.readers: Counter[int] = Counter()  # Tasks in flight, by version.
@@ -50,7 +50,8 @@ class Versions:
         self._shared: dict[int, Arena] = {}
         self._private: dict[int, Any] = {}
         self._arenas = ArenaPool()
-        self._arenas.give_back(spare)
+        if spare is not None:
+            self._arenas.give_back(spare)
 
     def shared(self, number: int) -> Version:
         """Puts the version into shared memory, unless it is there. It must be the current one, or be held."""

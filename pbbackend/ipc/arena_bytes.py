@@ -1,5 +1,9 @@
 """An arena's value as the bytes that hold it, for copying it to another machine without reading it."""
 
+import mmap
+from typing import Any
+
+from pbbackend.ipc import codec
 from pbbackend.ipc._arena import _BLOCKS_AT, _HEADER, Arena
 
 Image = bytes | memoryview
@@ -14,6 +18,13 @@ def whole(arena: Arena) -> memoryview:
     """All the bytes that hold the value, as a view that the next `put` overwrites."""
     end = sum(_sizes(arena))
     return arena._mapped(end)[:end]
+
+
+def private_view(arena: Arena) -> tuple[Any, memoryview]:
+    """Like `Arena.view`, but a page that is written becomes this mapping's own. Also returns the mapping."""
+    message_at, message_bytes = _sizes(arena)
+    memory = memoryview(mmap.mmap(arena.fileno(), message_at + message_bytes, access=mmap.ACCESS_COPY))
+    return codec.unpack(memory[message_at:], memory[_BLOCKS_AT:message_at], copy=False), memory
 
 
 def fill(arena: Arena, image: Image) -> None:

@@ -3,57 +3,135 @@
 Building or deep-copying a model for each task costs as much as a short task, and a copy breaks closures over `self`.
 """
 
-from collections import OrderedDict
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pbbackend.training.exchange import Exchange, Weights
-
-_CONTAINERS = (dict, OrderedDict, list, set)
-
-
-def _copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: value.copy() if type(value) in _CONTAINERS else value for name, value in attributes.items()}
-
-
-def _hooks_of(tensor: Tensor) -> list[dict[int, Any]]:
-    """torch has no public way to find a hook without its handle, and one that stayed would reach the next client."""
-    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+from pbbackend.ipc import Arena
+from pbbackend.training import _extra_state
+from pbbackend.training._frozen import PrivateView
+from pbbackend.training._snapshot import Snapshot, same_bits
+from pbbackend.training._sorting import tensors_of
+from pbbackend.training.exchange import Exchange, Initial, Weights
+from pbbackend.training.task import Rejected
 
 
 class ReusableModel:
-    def __init__(self, model: nn.Module) -> None:
-        self.exchange = Exchange.of(model)
-        self.tensors: dict[str, Tensor] = model.state_dict(keep_vars=True)
-        self._model = model
-        self._modules = [(module, _copy_attributes(vars(module))) for module in model.modules()]
-        plain = [value for _, attributes in self._modules for value in attributes.values() if isinstance(value, Tensor)]
-        saved = {id(tensor) for tensor in self.tensors.values()}
-        unsaved = [tensor for tensor in (*model.buffers(), *plain) if id(tensor) not in saved and tensor.is_leaf]
-        self._constants = [(tensor, tensor.detach().clone()) for tensor in unsaved if tensor.is_contiguous()]
-        self._leaves = [(tensor, tensor.data, tensor.requires_grad) for tensor in self.tensors.values()]
-        self._hooks = {key for tensor in self.tensors.values() for hooks in _hooks_of(tensor) for key in hooks}
+    """`beside` is what else clients use in turn, such as a loss object. It is reset with the model."""
 
-    def reset_to(self, weights: Weights) -> nn.Module:
-        """The model as it was built, down to its attributes, hooks and mode, but with these weights."""
-        for module, attributes in self._modules:
-            vars(module).clear()
-            vars(module).update(_copy_attributes(attributes))
-        for tensor, data, requires_grad in self._leaves:
-            tensor.data = data
-            tensor.requires_grad = requires_grad
-            for hooks in _hooks_of(tensor):
-                for key in hooks.keys() - self._hooks:
-                    del hooks[key]
-        self.drop_gradients()
-        with torch.no_grad():
-            for tensor, value in self._constants:
-                tensor.copy_(value)
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        local: Sequence[str] = (),
+        unfrozen: Sequence[str] = (),
+        beside: Iterable[object] = (),
+    ) -> None:
+        self._model, self._local, self._unfrozen = model, local, unfrozen
+        self.exchange = Exchange.of(model, local=local, unfrozen=unfrozen)
+        saved, hidden = tensors_of(model)
+        self.tensors: dict[str, Any] = saved | hidden
+        self._owners = _extra_state.owners(model)
+        managed = (self.exchange.entries.keys() | self.exchange.staying.keys()) - self.exchange.extra_states.keys()
+        roots = [*model.modules(), *self.tensors.values(), *beside]  # A scripted model's attributes show neither.
+        self._snapshot = Snapshot(roots, managed=[self.tensors[name] for name in managed])
+        self._initial: Arena | None = None
+        self._view: PrivateView | None = None
+
+    def publish(self, slot: Arena, try_forward: Callable[[nn.Module], object]) -> Weights:
+        """Puts the Initial into the slot, and returns its weights.
+
+        A frozen parameter that changes in `try_forward`, such as a moving average, is made to travel.
+        """
+        initial = self._put(slot, [])
+        if self.exchange.frozen_names:
+            with contextlib.suppress(Exception), torch.no_grad():  # Scoring and training report their own failures.
+                try_forward(self.reset_to(initial.weights).train())
+            found = tensors_of(self._model)[0]
+            names = [name for name in self.exchange.frozen_names if name in found]
+            changed = [name for name in names if not same_bits(found[name], initial.fixed[name])]
+            self.reset_to(initial.weights)
+            for name, values in initial.fixed.items():
+                if not same_bits(self.tensors[name], values):
+                    self.tensors[name].data.copy_(values)
+            if changed:
+                self._thaw(changed)
+                initial = self._put(slot, changed)
+        return initial.weights
+
+    def _put(self, slot: Arena, thawed: list[str]) -> Initial:
+        fixed = {name: self.tensors[name].detach() for name in self.exchange.fixed_names}
+        slot.reserve(Initial(self.exchange.empty(), fixed, thawed))
+        initial = Initial.from_message(slot.view())
+        self.exchange.gather(self.tensors, initial.weights)
+        for name, values in fixed.items():
+            initial.fixed[name].copy_(values)
+        return initial
+
+    def _thaw(self, names: Sequence[str]) -> None:
+        self.exchange = Exchange.of(self._model, local=self._local, unfrozen=[*self._unfrozen, *names])
+
+    def attach(self, initial: Arena) -> None:
+        """From now on, the tensors that do not travel are those of the published Initial, and not this process's."""
+        if self._initial is None and self.exchange.fixed_names:
+            self._initial = initial
+            if thawed := Initial.from_message(initial.view()).thawed:
+                self._snapshot.restore()
+                self._thaw(thawed)
+
+    def reset_to(self, weights: Weights, local: Mapping[str, Any] | None = None) -> nn.Module:
+        """The model as it was built, down to its attributes, hooks and mode, but with these weights.
+
+        `local` is what `local_values` returned for this client, if it has trained before.
+        """
+        self._snapshot.restore()
+        if self._initial is not None:
+            self._reset_fixed(self._initial, local or {})
         self.exchange.scatter(weights, self.tensors)
+        for name in self.exchange.extra_states:
+            state = copy.deepcopy(local[name]) if local and name in local else self.exchange.extra_state(name, weights)
+            _extra_state.load(self._owners[name], state)
         return self._model
 
+    def _reset_fixed(self, initial: Arena, local: Mapping[str, Any]) -> None:
+        is_new = self._view is None or self._view.may_be_written()
+        view = self._view = PrivateView(initial) if is_new or self._view is None else self._view
+        for name in self.exchange.fixed_names:
+            tensor, values = self.tensors[name], view.tensors[name]
+            # Other strides would choose other kernels, and so give other bits.
+            if self.exchange.staying[name].is_local or not tensor.is_cpu or tensor.stride() != values.stride():
+                tensor.data.copy_(local.get(name, values))
+            elif is_new:
+                self._snapshot.move(tensor, values)
+
+    def local_values(self, reported: Mapping[str, Any], trained: object) -> dict[str, Any]:
+        """What stays with the client, from its report or else from its model, which need not be this one.
+
+        Raises Rejected if that cannot be used, or if a frozen parameter has changed.
+        """
+        if not (staying := self.exchange.staying):
+            return {}
+        found = dict(reported)
+        if not found.keys() >= staying.keys():
+            saved, hidden = tensors_of(trained if isinstance(trained, nn.Module) else self._model)
+            found = self.tensors | hidden | saved | found
+        frozen = {name: found[name] for name in self.exchange.frozen_names}
+        for name in self._view.changed(frozen) if self._view and frozen else ():
+            key = "model.unfrozen" if staying[name].is_saved else "model.local"
+            raise Rejected(f"it changed {name}, which is frozen in the model as built: to train it, add it to {key}")
+        local = {name: found[name] for name in self.exchange.local_names}
+        for name in (name for name in local if name not in self.exchange.extra_states):
+            tensor, built = local[name], self.tensors[name]
+            if not isinstance(tensor, Tensor) or tensor.shape != staying[name].shape:
+                raise Rejected(f"its {name} is not a tensor of the model's shape, {staying[name].shape}")
+            if tensor.isnan().any() or (isinstance(built, nn.Parameter) and tensor.isinf().any()):
+                raise Rejected(f"its {name} holds {'NaN' if tensor.isnan().any() else 'an infinity'}")
+            local[name] = tensor.detach().to(getattr(torch, staying[name].dtype))
+        return local
+
     def drop_gradients(self) -> None:
-        for tensor, _, _ in self._leaves:
-            tensor.grad = None
+        self._snapshot.drop_gradients()

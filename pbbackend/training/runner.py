@@ -45,16 +45,19 @@ class Runner:
         try:
             config = Config.from_checked_dict(args["config"])
             given = portable.restore(args["given"])
-            self.set_up(config, given, data=args["data"], out=args["out"], route=process_route)
+            self.set_up(config, given, data=args["data"], initial=args["initial"], out=args["out"], route=process_route)
         except (Exception, SystemExit) as error:
             self._failure = error
 
-    def set_up(self, config: Config, given: Mapping[str, Any], *, data: Arena, out: Path, route: Route) -> None:
-        """Loads users' code. The data arena need not be filled until the first call."""
+    def set_up(
+        self, config: Config, given: Mapping[str, Any], *, data: Arena, initial: Arena, out: Path, route: Route
+    ) -> None:
+        """Loads users' code. `data` must be filled by the first call, and `initial` by the first with a version."""
         self.out = out
         self._config = config
         self._components = Components(config, given)
         self._data_arena = data
+        self._initial = initial
         self._route = route
         self._mapped: deque[Arena] = deque(maxlen=_MAPPED_ARENAS)
         self._device = _device(config.runtime.device)
@@ -70,10 +73,11 @@ class Runner:
             raise self._failure
         data = SharedData(**self._data_arena.view())
         model = self._components.model(data.train_x.shape[1:], data.outputs).to(self._device)
+        section, loss = self._config.model, self._components.loss()
         return Workspace(
             config=self._config,
             components=self._components,
-            model=ReusableModel(model),
+            model=ReusableModel(model, local=section.local, unfrozen=section.unfrozen, beside=[loss]),
             data=data,
             device=self._device,
             route=self._route,
@@ -82,6 +86,7 @@ class Runner:
 
     @cached_property
     def _engine(self) -> Engine:
+        self._workspace.model.attach(self._initial)
         return make_engine(self._workspace)
 
     def _view(self, arena: Arena) -> Any:
@@ -89,13 +94,11 @@ class Runner:
             self._mapped.append(arena)
         return arena.view()
 
-    def build(self, slot: Arena) -> dict[str, Any]:
-        """Puts the initial weights into the slot, tries the model, and returns its Exchange. Must be the first call."""
+    def build(self, slot: Arena) -> list[Any]:
+        """Puts the Initial into the slot, tries the model, and returns its Exchange. Must be the first call."""
         workspace = self._workspace
         model = workspace.model
-        slot.reserve(model.exchange.empty())
-        weights = Weights(*self._view(slot))
-        model.exchange.gather(model.tensors, weights)
+        weights = model.publish(slot, self._try_forward)
         self._components.optimizer(model.reset_to(weights).parameters(), is_private=True)
         try:
             self._score(model.reset_to(weights), 0, _TRIAL_ROWS)
@@ -105,12 +108,17 @@ class Runner:
         self._components.client_callbacks().warn_of_unused(workspace.log, in_clients=True)
         return model.exchange.to_message()
 
+    def _try_forward(self, model: torch.nn.Module) -> None:
+        samples = self._workspace.data.test_samples(0, _TRIAL_ROWS, self._device)
+        next(iter(samples.batches(_TRIAL_ROWS))).output_of(model)
+
     def warm_up(self) -> None:
         """Builds the model, so that the first task need not."""
         self._workspace.model.drop_gradients()
 
     def evaluate(self, version: Arena, start: int, stop: int) -> list[Any]:
         """Returns the Score on those rows of the test set."""
+        self._workspace.model.attach(self._initial)
         model = self._workspace.model.reset_to(Download.from_message(self._view(version)).weights)
         seeds.reseed(self._config.seed, "evaluate", start)
         return list(self._score(model, start, stop))

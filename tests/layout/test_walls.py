@@ -19,7 +19,8 @@ PUBLIC |= {"_foreach_add_", "_foreach_copy_", "_foreach_div_"}
 # Other libraries' private names that have no public counterpart. A comment at each use says why it is needed.
 ALLOWED = {
     "pbbackend.log.startup._child": {"_socket"},
-    "pbbackend.training._reusable_model": {"_backward_hooks", "_post_accumulate_grad_hooks"},
+    "pbbackend.training._snapshot": {"_backward_hooks", "_post_accumulate_grad_hooks"},
+    "pbbackend.training._spectral_norm": {"_forward_pre_hooks"},
     "pbbackend.stub._exit_functions": {"_run_exitfuncs"},
 }
 

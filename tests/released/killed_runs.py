@@ -112,7 +112,8 @@ def check(folder):
     gc.set_threshold(100_000)  # The collector would add a third to the time of importing torch.
     for case in CASES:
         run(case, folder / case / "killed", resume=True, overrides=[] if case == "scaffold-own-client" else inline)
-        run(case, folder / case / "anew", overrides=inline)
+        # In the release, frozen parameters travelled: they took virtual time, and a strategy could move them.
+        run(case, folder / case / "anew", overrides=[*inline, 'model.unfrozen=["*"]'])
     print(arithmetic())
     gc.freeze()  # And as much again at exit.
 

@@ -37,7 +37,7 @@ class Executor:
 
     def __init__(self, should_stop: Callable[[], bool]) -> None:
         self.data = Arena()
-        self.initial_weights = Arena()
+        self.initial = Arena()
         self.should_stop = should_stop
 
     def start(self) -> None:
@@ -45,8 +45,11 @@ class Executor:
         raise NotImplementedError
 
     def build(self) -> Wait:
-        """Once `data` is filled: has the model built into `initial_weights`. The result is its layout."""
-        return self._submit("build", [], None, self.initial_weights, None)
+        """Once `data` is filled: has the model built into `initial`. The result is its layout."""
+        return self._submit("build", [], None, self.initial, None)
+
+    def share_initial(self) -> None:
+        """Before the first call with a version, if the workers need `initial`. It must not change afterwards."""
 
     def train(self, task: object, version: Version, slot: Arena, *, timeout_s: float | None) -> Wait:
         return self._submit("train", [task], version, slot, timeout_s)
@@ -67,7 +70,7 @@ class Executor:
     def close(self, *, at_once: bool) -> None:
         """`at_once` kills the workers instead of letting them finish."""
         self.data.close()
-        self.initial_weights.close()
+        self.initial.close()
 
     def check_stop(self) -> None:
         if self.should_stop():

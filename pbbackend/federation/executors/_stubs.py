@@ -21,7 +21,7 @@ class StubExecutor(Executor):
         args = runner_args(config, given)
         super().__init__(should_stop)
         self.workers = config.runtime.stubs or min(usable_cpus(), config.clients.per_round)
-        args |= {"out": out, "data": self.data}
+        args |= {"out": out, "data": self.data, "initial": self.initial}
         self._pool = PoolSettings.of(config, given).launch(
             "pbbackend.training.runner:Runner", stubs=self.workers, hub=hub, args=args
         )

@@ -43,8 +43,8 @@ class ReferenceEngine:
         task, start, workspace = job.task, download.weights, self._workspace
         half: ClientHalf = portable.restore(task.client_half)
         transforms = portable.restore(task.transforms)
-        model = workspace.model.reset_to(start)
         kept = ClientState.from_bytes(task.state)
+        model = workspace.model.reset_to(start, kept.local)
         seeds.reseed(workspace.config.seed, "train", task.draw, task.client)
         setup = EngineSetup(components=workspace.components, out=out)
         instructions = {**download.instructions, **(state_files.loads(task.instructions) if task.instructions else {})}
@@ -66,6 +66,7 @@ class ReferenceEngine:
 
         measures = _checked_measures(report)
         workspace.model.exchange.write_update(dict(report.weights), start, job.update)
+        kept.local = workspace.model.local_values(report.weights, getattr(client, "model", None))
         stepper.check_reached(job.update.parameters)
         lr = stepper.mean_rate() if stepper.steps else client.config.train.lr
         values = _checked_values(report) | half.end(job.update.parameters, steps=stepper.steps, lr=lr)

@@ -31,6 +31,7 @@ class CallQueue:
         self._slots: defaultdict[int, Arena] = defaultdict(Arena)
         self._weights: defaultdict[int, Arena] = defaultdict(Arena)  # A copy of each of the parent's weight arenas.
         self._versions: dict[int, int] = {}  # The version in each of those.
+        self.initial = self._weights[_messages.INITIAL[0]]
 
     def begin(self, pool: ManagedPool, folder: Path) -> None:
         for stub in pool.health().stubs:
@@ -101,6 +102,8 @@ class CallQueue:
     ) -> tuple[bytes, dict[str, bytes], memoryview | None]:
         arenas, slot = [], None
         with self._changed:
+            if request.needs_initial:
+                self._changed.wait_for(lambda: _messages.INITIAL[0] in self._versions)
             if request.version is not None:
                 arena_index, number = request.version
                 self._changed.wait_for(lambda: self._versions.get(arena_index) == number)

@@ -72,6 +72,9 @@ class Cluster:
     def share(self, data: Arena) -> None:
         self._shared.share(data)
 
+    def share_initial(self, initial: Arena) -> None:
+        self._shared.initial = initial
+
     def add(self, calls: Iterable[_messages.Call]) -> None:
         self._queue.extend(calls)
         self._dispatch()

@@ -34,6 +34,9 @@ class Driver:
     def share(self, data: Arena) -> None:
         self._loop.call_soon_threadsafe(self._cluster.share, data)
 
+    def share_initial(self, initial: Arena) -> None:
+        self._loop.call_soon_threadsafe(self._cluster.share_initial, initial)
+
     def exchange(
         self, submitted: list[Any], wanted: int | None, wait_s: float
     ) -> tuple[int, dict[int, _messages.Outcome]]:

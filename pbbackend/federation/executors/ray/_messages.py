@@ -50,6 +50,9 @@ class Failure(NamedTuple):
         return _KINDS[self.kind](self.message, **self.details) if self.kind in _KINDS else RunError(self.message)
 
 
+INITIAL = -1, 0  # The model as built goes to a node as a version does, under this index and number.
+
+
 class Request(NamedTuple):
     """A call to a Runner, on its way to a node."""
 
@@ -57,6 +60,7 @@ class Request(NamedTuple):
     method: str
     packed: bytes
     version: tuple[int, int] | None  # The index of the arena that holds the weights, and their version.
+    needs_initial: bool
     outline: tuple[bytes, int, bytes] | None  # The layout of its slot, without the values.
     timeout_s: float | None
 

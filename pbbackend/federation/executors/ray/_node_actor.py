@@ -50,6 +50,7 @@ class NodeActor:
                     raise PoolClosed("the run is over")
                 args = {"runner_args": runner_args, "data": self._data, "root": _files.install(bundle, self._copies)}
                 args |= {"import_path": bundle.import_path, "working_folder": bundle.working_folder}
+                args["initial"] = self._queue.initial
                 self._pool = PoolSettings(*pool_settings).launch(_RUNNER, stubs=stubs, hub=self._hub, args=args)
                 self._owned.callback(self._pool.abort)
                 self._queue.begin(self._pool, self._folder)

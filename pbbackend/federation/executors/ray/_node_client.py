@@ -15,7 +15,7 @@ from pbbackend._util.text import to_utf8
 from pbbackend.federation.executors.ray import _connection, _messages
 from pbbackend.federation.executors.ray._node_actor import NodeActor
 from pbbackend.federation.executors.ray._shared_objects import SharedObjects
-from pbbackend.ipc import arena_bytes
+from pbbackend.ipc import Arena, arena_bytes
 from pbbackend.log import outbox
 from pbbackend.log.routing import process_route
 
@@ -100,12 +100,23 @@ class NodeClient:
         self.calls[slot_index] = call
         version = None
         if call.version is not None:
-            arena_index, number = version = self._shared.index_of(call.version[1]), call.version[0]
-            if self._versions.get(arena_index) != number:
-                self._versions[arena_index] = number
-                self._new_versions.append((version, self._shared.version(*call.version)))
+            version = self._shared.index_of(call.version[1]), call.version[0]
+            self._send_once(version, call.version[1])
+        initial = None if version is None else self._shared.initial
+        if initial is not None:
+            self._send_once(_messages.INITIAL, initial)
         outline = None if call.slot is None else arena_bytes.outline(call.slot)
-        self._requests.append(_messages.Request(slot_index, call.method, call.packed, version, outline, call.timeout_s))
+        self._requests.append(
+            _messages.Request(
+                slot_index, call.method, call.packed, version, initial is not None, outline, call.timeout_s
+            )
+        )
+
+    def _send_once(self, version: tuple[int, int], arena: Arena) -> None:
+        arena_index, number = version
+        if self._versions.get(arena_index) != number:
+            self._versions[arena_index] = number
+            self._new_versions.append((version, self._shared.version(number, arena)))
 
     async def send(self) -> None:
         if self._wake is not None:

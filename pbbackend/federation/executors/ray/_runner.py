@@ -21,7 +21,8 @@ class RemoteRunner:
         with contextlib.suppress(OSError):
             os.chdir(root + args["working_folder"])
         self._runner = Runner()
-        self._runner.initialize(_messages.loads(args["runner_args"]) | {"data": args["data"], "out": Path()})
+        of_node = {"data": args["data"], "initial": args["initial"], "out": Path()}
+        self._runner.initialize(_messages.loads(args["runner_args"]) | of_node)
 
     def warm_up(self) -> None:
         self._runner.warm_up()

@@ -1,4 +1,4 @@
-"""What every node gets: the set-up, the data and the versions of the weights.
+"""What every node gets: the set-up, the data, the frozen tensors and the versions of the weights.
 
 Each is put in Ray's object store when the first node needs it, unless it is small.
 """
@@ -16,6 +16,7 @@ _SMALL_BYTES = 2 << 20  # Sent in each node's message, which costs the driver a 
 
 class SharedObjects:
     def __init__(self, setup: bytes) -> None:
+        self.initial: Arena | None = None  # The model as built, if some of its tensors do not travel.
         self._setup = setup
         self._data: asyncio.Future[Arena] = asyncio.Future()
         self._indexes: dict[Arena, int] = {}

@@ -79,6 +79,10 @@ class RayExecutor(Executor):
         self._driver.begin("share", [self.data])
         return build_with_retries
 
+    def share_initial(self) -> None:
+        with self._as_run_error():
+            self._wait(self._driver.begin("share_initial", [self.initial]))
+
     def _submit(
         self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
     ) -> Wait:
