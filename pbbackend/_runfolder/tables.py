@@ -106,6 +106,10 @@ class Table(Generic[_Row]):
         self.columns = row._fields[:-1]
         self._row: type[_Row] = row
 
+    def with_free_names(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """A user's metric that is named like a fixed column gets `own_` before its name."""
+        return {f"own_{name}" if name in self.columns else name: value for name, value in metrics.items()}
+
     def writer(self, folder: Path, *, keep_bytes: int | None) -> "TableWriter[_Row]":
         """Starts the table anew, or with `keep_bytes` carries on from that length."""
         return TableWriter(folder / self.name, self.columns, keep_bytes)

@@ -46,7 +46,8 @@ class ClientStore:
             self._checksums[client] = self.files.write(task, result.state)
             self._written.add(task)
         self._state_tasks[client] = _NO_STATE if result.state is None else task
-        self.losses[client], self.global_steps[client] = result.loss, result.global_step
+        self.losses[client] = result.loss if result.selection_loss is None else result.selection_loss
+        self.global_steps[client] = result.global_step
         if previous in self._written:
             self._written.remove(previous)
             self.files.remove([previous])

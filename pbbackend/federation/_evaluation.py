@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from pbbackend._util import seeds
 from pbbackend.errors import RunError, StubDied, StubError
 from pbbackend.federation.executors import Executor, Version
-from pbbackend.training.evaluator import Score
+from pbbackend.log import Logger
+from pbbackend.training.evaluator import NOT_CLASSES, Score
+from pbbackend.training.metrics import Metrics
 
 _PIECE_ROWS = 2500  # Fixed, so that the sums do not depend on the number of stubs.
 
@@ -23,3 +26,25 @@ def evaluate(executor: Executor, version: Version, *, rows: int, retries: int) -
     pieces = [(start, min(start + _PIECE_ROWS, rows)) for start in range(0, rows, _PIECE_ROWS)]
     waits = [executor.evaluate(version, *piece) for piece in pieces]
     return Score.total(result(wait, *piece, retries) for wait, piece in zip(waits, pieces, strict=True))
+
+
+class ScoreReader:
+    """Computes a run's numbers from its scores, and says once why there is no accuracy."""
+
+    def __init__(self, metrics: Metrics, *, seed: int, log: Logger) -> None:
+        self._metrics = metrics
+        self._seed = seed
+        self._log = log
+        self._told: set[str | None] = {None}
+
+    def read(self, score: Score) -> dict[str, float]:
+        """Raises RunError if a user's metric does."""
+        why = score.why_no_accuracy or (None if score.targets else "the loss ignores every test target")
+        if why not in self._told and "accuracy" not in self._metrics:
+            self._told.add(why)
+            tell = self._log.info if why == NOT_CLASSES else self._log.warning
+            tell('there is no accuracy, because %s. Federation(metrics={"accuracy": ...}) gives your own', why)
+        if not self._metrics:
+            return score.as_metrics()
+        with seeds.seeded(self._seed, "metrics"):
+            return score.as_metrics(self._metrics)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from pbbackend.federation._strategy import Strategy
     from pbbackend.training import Callback, Client
 
-_FOR_CLIENTS = ("model", "client", "loss", "optimizer", "client_callbacks")
+_FOR_CLIENTS = ("model", "client", "loss", "optimizer", "client_callbacks", "metrics")
 
 
 class Federation:
@@ -38,7 +38,8 @@ class Federation:
 
     With `resume`, carries on from that folder's newest checkpoint, if it holds a run. The run's records also go to
     `hub`, if one is given. The other arguments take the place of what the config names, or for callbacks add to it.
-    `model`, `client`, `loss`, `optimizer` and `client_callbacks` are copied into the stubs, with what they refer to.
+    `model`, `client`, `loss`, `optimizer`, `metrics` and `client_callbacks` are copied into the stubs, with what they
+    refer to. `metrics` has functions of `(output, target)` and torchmetrics objects, by name.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Federation:
         optimizer: Callable[..., object] | None = None,
         strategy: Strategy | type[Strategy] | None = None,
         selection: Selection | type[Selection] | Callable[[int, Candidates], Iterable[int]] | None = None,
+        metrics: Mapping[str, Any] | Sequence[Any] | Callable[..., Any] | None = None,
         callbacks: Iterable[Callback] = (),
         client_callbacks: Iterable[Callback] = (),
     ) -> None:
@@ -75,6 +77,8 @@ class Federation:
         for name, chosen in ("callbacks", list(callbacks)), ("client_callbacks", list(client_callbacks)):
             if chosen:
                 self._given[name] = chosen
+        if metrics is not None:
+            self._given["metrics"] = metrics
         self._stop_asked = False
 
     def stop(self) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pbbackend._runfolder.checkpoints import TableSizes
 from pbbackend._runfolder.tables import CLIENTS, HISTORY, Outcome, RoundRow, TaskRow
+from pbbackend.federation._spread import spread
 from pbbackend.federation._tasks import Completion, ScheduledTask
 from pbbackend.log import LogHub
 from pbbackend.tracking import TBWriter, runs
@@ -18,6 +19,7 @@ class HistoryWriter:
         self._route = hub.route
         self._is_asynchronous = is_asynchronous
         self._writer = TBWriter()
+        self._reported: dict[str, dict[int, float]] = {}  # In this round, by name and client.
         with contextlib.ExitStack() as opened:
             self._rounds = HISTORY.writer(folder, keep_bytes=sizes["history"] if sizes else None)
             opened.callback(self._rounds.close)
@@ -44,7 +46,8 @@ class HistoryWriter:
         if completion is None:
             self.log.info("client %d is %s", task.client, outcome.value, extra={"client": task.client, "round": round})
         elif isinstance(result := completion.result, Trained):
-            row = row._replace(samples=result.num_samples, loss=result.loss, accuracy=result.accuracy)
+            metrics = CLIENTS.with_free_names(result.metrics)
+            row = row._replace(samples=result.num_samples, loss=result.loss, accuracy=result.accuracy, metrics=metrics)
             self._track(task, result, attempt=completion.attempt, round=round)
             runs.settle(self._route, round=round, task=task.number, attempt=completion.attempt)
         else:
@@ -56,8 +59,16 @@ class HistoryWriter:
         step = task.number if self._is_asynchronous else round
         with runs.scope(round=task.round, client=task.client, task=task.number, attempt=attempt, route=self._route):
             self._writer.add_scalar("client/loss", result.loss, step)
-            if result.accuracy is not None:
-                self._writer.add_scalar("client/accuracy", result.accuracy, step)
+            accuracy = {} if result.accuracy is None else {"accuracy": result.accuracy}
+            for name, value in {**accuracy, **CLIENTS.with_free_names(result.metrics)}.items():
+                self._writer.add_scalar(f"client/{name}", value, step)
+                self._reported.setdefault(name, {})[task.client] = value
+
+    def take_client_spreads(self) -> dict[str, float]:
+        """How the clients' accuracy and metrics are spread, in their latest reports since the last call."""
+        reported, self._reported = self._reported, {}
+        spreads = (spread(f"client_{name}", by_client.values()) for name, by_client in reported.items())
+        return {name: value for each in spreads for name, value in each.items()}
 
     def add_round(self, row: RoundRow, *, of: int) -> None:
         self._rounds.append(row)

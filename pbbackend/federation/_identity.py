@@ -34,7 +34,8 @@ class Identity:
 
     def __init__(self, config: Config, given: Mapping[str, Any], *, data_checksum: str) -> None:
         """`given` is what was passed in Python. A strategy among it has defaults of its own."""
-        passed = {argument_key(name): _name_of(value) for name, value in given.items() if name != "callbacks"}
+        given = _deciding_weights(given)
+        passed = {argument_key(name): _name_of(value) for name, value in given.items()}
         others = {DATA_KEY: data_checksum} | passed
         self.config = (config if "strategy" in given else config.with_strategy_defaults()).without_secrets()
         self.settings = by_dotted_key(self.config.to_dict()) | _hidden(others)
@@ -88,6 +89,14 @@ def _check_model(folder: Path, old: Mapping[str, str], new: Mapping[str, str]) -
     for name, found in zip(old, new, strict=True):
         if name != found:
             raise ConfigError(f"{changed}: {found} now comes before {name}")
+
+
+def _deciding_weights(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the metrics, only an accuracy can: it may weight the updates, or end the run."""
+    deciding = {name: value for name, value in given.items() if name not in ("callbacks", "metrics")}
+    if isinstance(metrics := given.get("metrics"), Mapping) and "accuracy" in metrics:
+        deciding["metrics"] = metrics["accuracy"]
+    return deciding
 
 
 def _hidden(value: Any) -> Any:

@@ -19,6 +19,7 @@ class Result(Summary):
 
     `accuracy` and `loss` are on the test set, and None if the last round was not evaluated. `finished` is false if
     `stop` cut the run short; `reason` says in words why it ended. `weights_sha256` is the hash of model.safetensors.
+    `metrics` has the last round's other numbers: those of `metrics=`, of callbacks, and the spread over clients.
     """
 
     out: Path

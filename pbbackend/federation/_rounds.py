@@ -164,6 +164,7 @@ class Rounds:
             num_samples=result.num_samples,
             loss=result.loss,
             accuracy=result.accuracy,
+            metrics=dict(result.metrics),
             staleness=staleness,
             start=start,
             delta=delta,

@@ -14,7 +14,7 @@ from pbbackend._runfolder.checkpoints import Checkpoint
 from pbbackend._runfolder.folder import RunFolder
 from pbbackend._runfolder.labels import write_labels
 from pbbackend._runfolder.model_file import write_local, write_model
-from pbbackend._runfolder.tables import MEASURES, RoundRow
+from pbbackend._runfolder.tables import HISTORY, MEASURES, RoundRow
 from pbbackend._util import seeds
 from pbbackend._util.wording import shorten
 from pbbackend.config import Config
@@ -24,7 +24,7 @@ from pbbackend.federation._client_store import ClientStore
 from pbbackend.federation._clock import Links, Population
 from pbbackend.federation._data_info import DataInfo
 from pbbackend.federation._environment import record_start
-from pbbackend.federation._evaluation import evaluate
+from pbbackend.federation._evaluation import ScoreReader, evaluate
 from pbbackend.federation._global_model import GlobalModel
 from pbbackend.federation._history_writer import HistoryWriter
 from pbbackend.federation._label_mix import label_mix
@@ -43,6 +43,7 @@ from pbbackend.tracking import TBWriter
 from pbbackend.training import Context, Event, Samples
 from pbbackend.training.components import Components
 from pbbackend.training.exchange import Exchange
+from pbbackend.training.metrics import reported_numbers
 
 
 class Server:
@@ -83,6 +84,7 @@ class Server:
     def run(self, folder: RunFolder, hub: LogHub, observer: Observer, *, resume: bool) -> Result:
         config = self._config
         self._log = hub.get_logger("pbbackend.federation")
+        self._scores = ScoreReader(self._components.metrics, seed=config.seed, log=self._log)
         self._clients = ClientStore(config.clients.total, folder.path)
         self._checkpoints = Checkpoints(folder.path, config, self._clients, self._model, log=self._log)
         self._context = Context(self._model_copy, out=folder.path)
@@ -186,6 +188,7 @@ class Server:
         context.round = context.global_step = round
         context.metrics = {}
         self._fire(Event.ON_ROUND_START)
+        from_callbacks = context.metrics
         version = self._model.version
         try:
             totals = self._rounds.run(round)
@@ -199,8 +202,11 @@ class Server:
             metrics |= self._evaluate()
         if train.target_accuracy is not None and metrics.get("accuracy", -1) >= train.target_accuracy:
             self._end_reason = f"reached the target accuracy of {train.target_accuracy:g}"
-        context.metrics = dict(metrics)
+        metrics |= self._history.take_client_spreads()
+        context.metrics = {**from_callbacks, **metrics}
         self._fire(Event.ON_ROUND_END)
+        added = {name: value for name, value in context.metrics.items() if value is not metrics.get(name)}
+        metrics |= HISTORY.with_free_names(reported_numbers(added, source="context.metrics", log=self._log))
         self._end_reason = self._end_reason or context.stop_reason
         if self._end_reason is not None and not evaluated:
             metrics |= self._evaluate()
@@ -230,7 +236,7 @@ class Server:
 
     def _evaluate(self) -> dict[str, float]:
         version, retries = self._model.versions.shared(self._model.version), self._config.clients.retries
-        return evaluate(self._executor, version, rows=self._data.test_rows, retries=retries).as_metrics()
+        return self._scores.read(evaluate(self._executor, version, rows=self._data.test_rows, retries=retries))
 
     def _model_copy(self) -> nn.Module:
         if self._copy is None:

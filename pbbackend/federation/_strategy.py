@@ -31,6 +31,7 @@ class Update:
     delta: Tensor
     buffers: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.float64))
     values: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)  # Those of the client's report.
 
 
 class Strategy(ServerPart, pure=True):

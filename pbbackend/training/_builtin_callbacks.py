@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +10,10 @@ from pbbackend._runfolder import names, state_files
 from pbbackend.errors import BadValue
 from pbbackend.tracking import TBWriter
 from pbbackend.training.callbacks import Callback, Context, CounterCallback, Event
+
+_MORE_IS_BETTER = re.compile(
+    r"accuracy|f1|fbeta|auroc|precision|recall|jaccard|dice|(?<![a-z])(acc|auc|m?iou|r2)(?![a-z])", re.IGNORECASE
+)
 
 
 class LogScalars(CounterCallback):
@@ -72,7 +77,7 @@ class SaveModel(CounterCallback):
 class EarlyStopping(Callback):
     """Stops once a metric has gone `patience` evaluations, or in a client epochs, without improving by `min_delta`.
 
-    `mode` says whether less or more is better; by default more is, for a metric named like "accuracy".
+    `mode` says whether less or more is better; by default more is, for a name like "accuracy", "f1" or "auc".
     """
 
     def __init__(
@@ -90,7 +95,8 @@ class EarlyStopping(Callback):
         self._metric = metric
         self._patience = patience
         self._min_delta = min_delta
-        self._sign = -1 if mode == "max" or (mode is None and "accuracy" in metric) else 1
+        is_score = _MORE_IS_BETTER.search(metric) and not metric.endswith(("_std", "loss"))
+        self._sign = -1 if mode == "max" or (mode is None and is_score) else 1
         self._best = math.inf
         self._waited = 0
 

@@ -39,6 +39,7 @@ class Report:
     delay: float = 0.0
     accuracy: float | None = None
     values: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    metrics: dict[str, float] = field(default_factory=dict, kw_only=True)  # If empty, the client's own are sent.
 
 
 @dataclass(kw_only=True)
@@ -49,6 +50,7 @@ class EngineSetup:
     callbacks: Callbacks = field(default_factory=Callbacks)
     stepper: Stepper | None = None
     out: Path = Path()
+    selection_losses: dict[float, float | None] = field(default_factory=dict)  # By the loss that `train` set.
 
 
 class Client:
@@ -70,6 +72,8 @@ class Client:
         self.state: dict[str, Any] = {}
         self.loss = FIRST_LOSS  # The mean over the last epoch that it trained, in this task or an earlier one.
         self.accuracy: float | None = None
+        if not hasattr(type(self), "metrics"):
+            self.metrics: dict[str, float] = {}  # Numbers for the run's tables, its trackers and its strategy.
         self.global_step = 0
         self.delay = 0.0
         self.log = get_logger("pbbackend.client")
@@ -141,6 +145,8 @@ class Client:
             trainer.train(self.config.train.epochs, self.__batches)
         finally:
             self.loss = trainer.loss
+        self._engine_setup.selection_losses = {trainer.loss: trainer.loss_by_samples}
+        self.__add_metrics({name: value for name, value in context.metrics.items() if name != "loss"})
         self.log.info("trained on %d samples: loss %.4f", len(self.trainset), self.loss)
 
     def __batches(self) -> Iterable[Batch]:
@@ -160,8 +166,20 @@ class Client:
             self._engine_setup.stepper.correct_by_hand(model, lr)
 
     def test(self) -> float | None:
-        """The accuracy on `testset`, in 0..1. None if it is empty, or the targets are not classes."""
-        return evaluator.evaluate(self.model, self.loss_fn, self.testset.batches(evaluator.BATCH_SIZE)).accuracy
+        """The accuracy on `testset`, in 0..1, if it has one. Adds `test_loss` and the run's metrics to `metrics`."""
+        metrics = (self._engine_setup.components or Components(self.config, {})).metrics
+        score = evaluator.evaluate(self.model, self.loss_fn, self.testset.batches(evaluator.BATCH_SIZE), metrics)
+        values = score.as_metrics(metrics, lambda failure: self.log.warning("%s", str(failure)))
+        accuracy = values.pop("accuracy", math.nan)
+        self.__add_metrics({"test_loss" if name == "loss" else name: value for name, value in values.items()})
+        return accuracy if math.isfinite(accuracy) else None
+
+    def __add_metrics(self, values: Mapping[str, float]) -> None:
+        if isinstance(self.metrics, dict):  # A subclass may have its own use for the name.
+            self.metrics.update(values)
 
     def get_report(self) -> Report:
-        return Report(self.client_id, len(self.trainset), self.model.state_dict(), self.loss, self.delay, self.accuracy)
+        weights, metrics = self.model.state_dict(), self.metrics
+        return Report(
+            self.client_id, len(self.trainset), weights, self.loss, self.delay, self.accuracy, metrics=metrics
+        )

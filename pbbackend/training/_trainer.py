@@ -1,5 +1,6 @@
 """The plain training loop: epochs of batches, with callbacks around each."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pbbackend.log import Logger
+from pbbackend.training._batch_loss import BatchLoss, LossSums
 from pbbackend.training.batch import Batch, Loss
 from pbbackend.training.callbacks import Callbacks, Context, Event
 
@@ -31,6 +33,7 @@ class Trainer:
     context: Context
     log: Logger
     loss: float
+    loss_by_samples: float | None = None  # The same, but with each batch counted by its samples.
 
     def train(self, epochs: int, batches: Callable[[], Iterable[Batch]]) -> None:
         context = self.context
@@ -51,23 +54,24 @@ class Trainer:
     def _train_epoch(self, batches: Iterable[Batch], start: list[Tensor]) -> None:
         model, context = self.model, self.context
         model.train()
-        loss_sum, samples = 0.0, 0
+        sums = LossSums()
         for batch in batches:
             context.batch = batch
             self.callbacks.fire(Event.ON_BATCH_START, context)
             self.optimizer.zero_grad()
-            loss = batch.loss_of(batch.output_of(model), self.loss_fn)
-            loss.backward()  # type: ignore[no-untyped-call]
+            scored = BatchLoss(batch, model, self.loss_fn, is_training=True)
+            scored.loss.backward()  # type: ignore[no-untyped-call]
             for parameter, origin in zip(model.parameters(), start, strict=True) if start else ():
                 if parameter.grad is not None:
                     parameter.grad.add_(parameter.detach() - origin, alpha=self.reg)
             self.step(self.optimizer)
             context.global_step += 1
-            context.metrics = {"loss": (value := loss.item())}
-            loss_sum, samples = loss_sum + value * batch.size, samples + batch.size
+            context.metrics = {**context.metrics, "loss": (value := scored.loss.item())}
+            sums = sums.plus(scored.sums(value))
+            del scored  # Its output would stay in memory beside the next batch's.
             self.callbacks.fire(Event.ON_BATCH_END, context)
             if context.stop_reason is not None:
                 break
-        self.loss = loss_sum / samples
-        context.metrics = {"loss": self.loss}
+        self.loss, self.loss_by_samples = math.nan if sums.mean is None else sums.mean, sums.mean_by_samples
+        context.metrics = {**context.metrics, "loss": self.loss}
         self.log.debug("epoch %d: loss %.4f", context.epoch, self.loss)

@@ -24,9 +24,6 @@ class Batch(Protocol):
     def loss_of(self, output: Any, loss_fn: Loss) -> Tensor:
         """The mean over its samples."""
 
-    def count_correct(self, output: Any) -> float | None:
-        """How many samples the output gets right. None if the targets are not classes."""
-
 
 class Pair(NamedTuple):
     """Inputs and targets, with a row a sample."""
@@ -47,14 +44,3 @@ class Pair(NamedTuple):
 
     def loss_of(self, output: Any, loss_fn: Loss) -> Tensor:
         return loss_fn(output, self.y)
-
-    def count_correct(self, output: Any) -> float | None:
-        """A sample with several targets counts by the share of them that is right."""
-        y = self.y
-        if not isinstance(output, Tensor) or y.is_floating_point():
-            return None
-        if output.numel() == y.numel():  # One logit for two classes.
-            predicted = output.reshape(y.shape) > 0
-        else:
-            predicted = output.argmax(1 if output.shape[2:] == y.shape[1:] else -1)
-        return int((predicted == y).sum()) * len(y) / y.numel()

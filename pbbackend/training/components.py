@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from pbbackend.training import _models
 from pbbackend.training._sgd import PlainSgd
 from pbbackend.training.batch import Loss
 from pbbackend.training.callbacks import Callbacks
+from pbbackend.training.metrics import Metrics
 
 _MODELS: dict[str, Callable[..., nn.Module]] = {"2nn": _models.two_layer, "cnn": _models.convolutional}
 
@@ -63,6 +64,10 @@ class Components:
     def loss(self) -> Loss:
         loss = self._choose("loss", self._config.train.loss, {"cross_entropy": functional.cross_entropy, "mse": _mse})
         return loss() if isinstance(loss, type) else loss  # type: ignore[no-any-return]
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        return Metrics(self._given.get("metrics", ()))
 
     def optimizer(self, parameters: Iterable[nn.Parameter], *, is_private: bool) -> Any:
         """`is_private` says that no user code will see the optimizer, so it need not be one of torch's."""

@@ -22,6 +22,7 @@ from pbbackend.training._shared_data import SharedData
 from pbbackend.training.components import Components
 from pbbackend.training.engines import Engine, Job, Workspace, make_engine
 from pbbackend.training.exchange import Download, Weights
+from pbbackend.training.metrics import MetricFailed
 from pbbackend.training.task import Task, result_to_message
 
 _MAPPED_ARENAS = 32
@@ -65,6 +66,7 @@ class Runner:
         if not (isinstance(client_class, type) and issubclass(client_class, Client)):
             raise ConfigError(f"the client must be a subclass of pbbackend.training.Client, not {client_class!r}")
         self._components.loss()
+        self._metrics = self._components.metrics
         self._components.client_callbacks()
 
     @cached_property
@@ -101,10 +103,13 @@ class Runner:
         weights = model.publish(slot, self._try_forward)
         self._components.optimizer(model.reset_to(weights).parameters(), is_private=True)
         try:
-            self._score(model.reset_to(weights), 0, _TRIAL_ROWS)
+            trial = self._score(model.reset_to(weights), 0, _TRIAL_ROWS)
+        except MetricFailed as error:
+            raise ConfigError(str(error)) from error
         except Exception as error:
             shape = " x ".join(map(str, workspace.data.test_x.shape[1:]))
             raise ConfigError(f"the model and its loss fail on test samples of {shape}: {Raised.of(error)}") from error
+        evaluator.check_trial(trial, self._metrics, self._config, has_own_client=bool(self._components.client_class()))
         self._components.client_callbacks().warn_of_unused(workspace.log, in_clients=True)
         return model.exchange.to_message()
 
@@ -125,7 +130,7 @@ class Runner:
 
     def _score(self, model: torch.nn.Module, start: int, stop: int) -> evaluator.Score:
         samples = self._workspace.data.test_samples(start, stop, self._device)
-        return evaluator.evaluate(model, self._components.loss(), samples.batches(evaluator.BATCH_SIZE))
+        return evaluator.evaluate(model, self._components.loss(), samples.batches(evaluator.BATCH_SIZE), self._metrics)
 
     def train(self, version: Arena, slot: Arena, task: list[Any]) -> list[Any]:
         """Takes a Task, leaves its update in the slot, and returns its TaskResult."""

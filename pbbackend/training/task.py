@@ -1,7 +1,7 @@
 """What a stub is told for one client, and what it answers. Both cross between processes as lists of plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 FIRST_LOSS = 10.0  # High, so that selection by loss tries unseen clients first.
@@ -59,6 +59,8 @@ class Trained:
     num_samples: float
     loss: float
     accuracy: float | None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    selection_loss: float | None = None  # What selection ranks the client by, if that is not `loss`.
     values: Mapping[str, Any]  # From the report and the strategy's client half, for the strategy.
     delay_s: float | None = None  # If the client reported another than it was told.
     global_step: int

@@ -289,7 +289,7 @@ def test_data_loads(code):
     assert load(names["make"]).train_x.shape == (800, 20)
 
 
-@runs("dropped: Federation(", "strategies: class Median", "callbacks: class Best")
+@runs("dropped: Federation(", "strategies: class Median", "callbacks: class Best", "scores: metrics=")
 def test_a_federation_finishes(code, overrides):
     execute(*code)
     assert finished_runs() == sorted(re.findall(r'out="runs/(\w+)"', *code)) != []

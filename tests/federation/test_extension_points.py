@@ -68,8 +68,9 @@ class Keywords(NamedTuple):
     def loss_of(self, output, loss_fn):
         return output["loss"]
 
-    def count_correct(self, output):
-        return int((output["logits"].argmax(1) == self.inputs["labels"]).sum())
+    @property
+    def targets(self):
+        return self.inputs["labels"]
 
 
 class SelfScoring(nn.Linear):

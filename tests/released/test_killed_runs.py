@@ -1,5 +1,6 @@
 """A run that a release was killed in resumes to the bits that the release would have ended on."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -30,6 +31,17 @@ def checked(tmp_path_factory):
     return folder, is_same
 
 
+def without_test_scores(folder):
+    """The outcome of a run with clients.do_test, less the columns that the release did not have."""
+    found = outcome(folder)
+    added = {f"client_{name}{end}" for name in ("accuracy", "test_loss") for end in ("", "_std", "_min", "_max")}
+    assert found["summary"].pop("metrics").keys() == added
+    for name, columns in ("history", added), ("clients", ["test_loss"]):
+        for row, heading in itertools.product(found[name], columns):
+            del row[heading]
+    return found
+
+
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(("case", "run"), [each for each in RUNS if each != CORRECTED])
 def test_it_ends_as_the_release_would_have(checked, case, run):
@@ -38,7 +50,7 @@ def test_it_ends_as_the_release_would_have(checked, case, run):
     assert ("resuming after round 2" in said(found, "INFO")) == (run == "killed")
     assert not [message for message in said(found, "WARNING") if "checkpoints do not hold" in message]
     if has_same_arithmetic:
-        assert outcome(found) == outcome(expected)
+        assert (without_test_scores if case == "fedavg" else outcome)(found) == outcome(expected)
         assert (found / "model.safetensors").read_bytes() == (expected / "model.safetensors").read_bytes()
     else:
         weights = load_file(found / "model.safetensors")

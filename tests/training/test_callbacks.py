@@ -158,6 +158,8 @@ def test_built_in_callbacks_write_scalars_images_and_models(run):
         ({}, [3, 2, 2, 1, 1, 1.5, 0], 5),
         ({"min_delta": 0.5}, [3, 2.8, 2.6, 0], 2),
         ({"metric": "accuracy"}, [0.1, 0.3, 0.2, 0.3, 0.9], 3),
+        ({"metric": "macro_f1"}, [0.1, 0.3, 0.2, 0.3, 0.9], 3),
+        ({"metric": "client_accuracy_std"}, [0.1, 0.3, 0.2, 0.3, 0.9], 2),
     ],
 )
 def test_early_stopping_waits_for_its_patience(options, values, stops_at):

@@ -21,6 +21,7 @@ from pbbackend.training._stepper import Parameters, Stepper
 from pbbackend.training.correction import ClientHalf
 from pbbackend.training.engines._engine import Job, Workspace
 from pbbackend.training.exchange import Download
+from pbbackend.training.metrics import reported_numbers
 from pbbackend.training.task import Rejected, Task, TaskResult, Trained
 from pbbackend.training.transform import OutgoingUpdate
 
@@ -65,6 +66,9 @@ class ReferenceEngine:
         report = client.get_report()
 
         measures = _checked_measures(report)
+        own = report.metrics or client.metrics
+        measures["metrics"] = reported_numbers(own, source="the client's metrics", log=workspace.log)
+        measures["selection_loss"] = setup.selection_losses.get(measures["loss"])
         workspace.model.exchange.write_update(dict(report.weights), start, job.update)
         kept.local = workspace.model.local_values(report.weights, getattr(client, "model", None))
         stepper.check_reached(job.update.parameters)

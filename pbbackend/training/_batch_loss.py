@@ -1,0 +1,100 @@
+"""A batch's output and loss, and the mean of many batches' losses.
+
+A loss that ignores or weights targets is a mean over what is left, so its batches do not count by their samples.
+"""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pbbackend.training._loss_watch import LossWatch, Term
+from pbbackend.training.batch import Batch, Loss, Pair
+
+IGNORED = -100  # The target that torch's losses leave out by default.
+
+
+class LossSums(NamedTuple):
+    """Losses, added in two ways: each times its batch's samples, and each times what the loss itself divided by."""
+
+    samples: int = 0
+    by_samples: float = 0.0
+    divisor: float = 0.0
+    by_divisor: float = 0.0
+    unknown_divisors: int = 0  # Batches.
+
+    def plus(self, other: Self) -> Self:
+        return self._make([mine + theirs for mine, theirs in zip(self, other, strict=True)])
+
+    @property
+    def mean_by_samples(self) -> float | None:
+        return self.by_samples / self.samples if self.samples else None
+
+    @property
+    def mean(self) -> float | None:
+        """The loss that all the samples would have as one batch. None if no target counts."""
+        if self.unknown_divisors:
+            return self.mean_by_samples
+        return self.by_divisor / self.divisor if self.divisor else None
+
+
+class BatchLoss:
+    """Runs the model and its loss on a batch. In training, call `sums` only after `loss.backward()`."""
+
+    output: Any
+    loss: Tensor
+
+    def __init__(self, batch: Batch, model: nn.Module, loss_fn: Loss, *, is_training: bool) -> None:
+        self.batch = batch
+        self.terms: list[Term] = []
+        self.plain_count: int | None = None  # Of the targets, if this is the default loss on a class a sample.
+        is_pair = type(batch) is Pair  # Otherwise the model may compute the loss, and is watched too.
+        if is_pair:
+            self.output = batch.output_of(model)
+            if loss_fn is functional.cross_entropy and _is_plain(self.output, batch.targets):  # Too common to watch.
+                self.loss = loss_fn(self.output, batch.targets)
+                self.plain_count = batch.size - batch.targets.tolist().count(IGNORED)
+                return
+        watch = LossWatch(is_training=is_training)
+        with torch.set_grad_enabled(torch.is_grad_enabled()), watch:  # The watch may turn gradients on.
+            if not is_pair:
+                self.output = batch.output_of(model)
+            in_model = len(watch.terms)
+            watch.paired = [each for each in (self.output, batch.targets) if isinstance(each, Tensor)]
+            self.loss = batch.loss_of(self.output, loss_fn)
+        self.terms = watch.terms[in_model:] or watch.terms
+        self._is_one_call = self.loss is watch.last_result
+        if watch.leaves and self.loss.requires_grad:
+            torch.autograd.grad(self.loss, watch.leaves, allow_unused=True)
+
+    def sums(self, value: float) -> LossSums:
+        """`value` is that of `loss`."""
+        size, count = self.batch.size, self.plain_count
+        divisor, total = self._divide(value) if count is None else (count, value * count)
+        if divisor is None:
+            return LossSums(size, value * size, unknown_divisors=1)
+        if divisor:
+            return LossSums(size, value * size, divisor, total)
+        return LossSums() if math.isnan(value) else LossSums(size, value * size)  # A mean of no targets is NaN.
+
+    def _divide(self, value: float) -> tuple[float | None, float]:
+        """The divisor, if it is known, and the loss before the division."""
+        if len(self.terms) != 1 or (used := self.terms[0].unmasked) is None:
+            return None, 0.0
+        term = self.terms[0]
+        divisor = float((term.shares * used).sum(dtype=torch.float64))
+        if term.is_mean or not (divisor or self._is_one_call):
+            return divisor, value * divisor
+        total = float((term.result[used] if term.result.shape == used.shape else term.result).sum(dtype=torch.float64))
+        tolerance = max(1e-4, 4 * torch.finfo(term.result.dtype).eps)
+        if not self._is_one_call and math.isclose(value * divisor, total, rel_tol=tolerance):
+            return divisor, value * divisor
+        if term.options.get("reduction") != "batchmean" and math.isclose(value, total, rel_tol=tolerance):
+            return self.batch.size, value  # A sum, which is reported for a sample.
+        return None, 0.0
+
+
+def _is_plain(output: object, targets: Tensor) -> bool:
+    return isinstance(output, Tensor) and output.ndim == 2 and targets.ndim == 1 and targets.dtype == torch.int64
