@@ -40,7 +40,7 @@ class RoundsState(TypedDict):
 
 
 IN_FLIGHT_KEYS = ("finish_s", "client", "number", "round", "draw", "version", "start_s", "delay_s", "fate")
-IN_FLIGHT_EXTRAS = ("proximal", "instructions")
+IN_FLIGHT_EXTRAS = ("download_bytes", "proximal", "instructions")
 
 
 class ClientsState(TypedDict):

@@ -63,6 +63,7 @@ class TaskRow(NamedTuple):
 
 
 MEASURES = ("accuracy", "loss", "train_loss")
+TRAFFIC = ("bytes_up", "bytes_down")  # Among a round's `metrics`, since a run of format 1 has no such columns.
 
 _Row = TypeVar("_Row", RoundRow, TaskRow)
 
@@ -73,7 +74,7 @@ def fault_of_name(name: object, *tables: "Table[Any]") -> str | None:
         return "is not text"
     if not (name[:1].isalnum() and name.isprintable() and len(name) <= _LONGEST_NAME) or {",", '"'} & set(name):
         return f'must start with a letter or digit, and be at most {_LONGEST_NAME} printable characters with no , or "'
-    return next((f"is taken by a column of {table.name}" for table in tables if name in table.columns), None)
+    return next((f"is taken by a column of {table.name}" for table in tables if name in table.taken_names), None)
 
 
 def _count(cell: str) -> int:
@@ -101,14 +102,15 @@ _CELL_READERS: Mapping[object, Callable[[str], Any]] = {
 
 
 class Table(Generic[_Row]):
-    def __init__(self, name: str, row: type[_Row]) -> None:
+    def __init__(self, name: str, row: type[_Row], *, reserved: tuple[str, ...] = ()) -> None:
         self.name = name
         self.columns = row._fields[:-1]
+        self.taken_names = (*self.columns, *reserved)
         self._row: type[_Row] = row
 
     def with_free_names(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """A user's metric that is named like a fixed column gets `own_` before its name."""
-        return {f"own_{name}" if name in self.columns else name: value for name, value in metrics.items()}
+        """A user's metric that is named like one of our columns gets `own_` before its name."""
+        return {f"own_{name}" if name in self.taken_names else name: value for name, value in metrics.items()}
 
     def writer(self, folder: Path, *, keep_bytes: int | None) -> "TableWriter[_Row]":
         """Starts the table anew, or with `keep_bytes` carries on from that length."""
@@ -201,5 +203,5 @@ class TableWriter(Generic[_Row]):
             self._file.close()
 
 
-HISTORY = Table(names.HISTORY, RoundRow)
+HISTORY = Table(names.HISTORY, RoundRow, reserved=TRAFFIC)
 CLIENTS = Table(names.CLIENTS, TaskRow)

@@ -36,6 +36,7 @@ class Config(Section):
     link: _sections.LinkSection = _sections.LinkSection()
     train: _sections.TrainSection = _sections.TrainSection()
     strategy: StrategySection = StrategySection()
+    compression: _sections.CompressionSection = _sections.CompressionSection()
     runtime: _sections.RuntimeSection = _sections.RuntimeSection()
     checkpoint: _sections.CheckpointSection = _sections.CheckpointSection()
     tracking: _sections.TrackingSection = _sections.TrackingSection()

@@ -35,6 +35,7 @@ _TOTAL_CLIENTS = 100
 _CLIENTS_PER_ROUND = 10
 _MOST_CLIENTS = 10_000_000
 _MOST_WORKERS = 4096
+_COMPRESSION_OPTIONS = {"topk": ("share", 0.01), "quantize": ("bits", 8)}
 _SELECTIONS = ("random", "short_latency_first", "high_loss_first", "short_latency_high_loss_first")
 
 
@@ -147,6 +148,27 @@ class TrainSection(Section):
     patience: Count | None = None
     deadline_s: Positive | None = None
     callbacks: Callbacks = ()
+
+
+class CompressionSection(Section):
+    name: Literal["topk", "quantize"] | None = None
+    share: Annotated[float, Field(gt=0, le=1)] | None = None
+    bits: Annotated[Count, Field(le=16)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_default(cls, given: object) -> object:
+        for name, (option, default) in _COMPRESSION_OPTIONS.items():
+            if isinstance(given, dict) and given.get("name") == name and given.get(option) is None:
+                return given | {option: default}
+        return given
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        for name, (option, _) in _COMPRESSION_OPTIONS.items():
+            if self.name != name and getattr(self, option) is not None:
+                raise ValueError(f'compression.{option} is set, but only compression.name = "{name}" uses it')
+        return self
 
 
 class RuntimeSection(Section):

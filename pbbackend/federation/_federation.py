@@ -154,7 +154,7 @@ class Federation:
             with _as_config_error():
                 server = Server(self.config, self._given, executor=executor, data=data, built=built, began_at=began_at)
             if self._began_in_format_1:
-                server.exchange.singular_vectors.clear()
+                server.continue_format_1()
             else:
                 identity.add_model(server.exchange.describe())
             if folder.is_resumed:

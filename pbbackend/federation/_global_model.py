@@ -83,7 +83,7 @@ class GlobalModel:
             "buffers_sum": self._buffers_sum,
             "total_weight": self._total_weight,
             "readers": dict(self.versions.readers),
-            "held": self.versions.held(),
+            "held": self.versions.held(has_updates=self.pending > 0),
         }
 
     def load_state_dict(self, state: ModelState) -> None:

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from pbbackend._runfolder.checkpoints import TableSizes
-from pbbackend._runfolder.tables import CLIENTS, HISTORY, Outcome, RoundRow, TaskRow
+from pbbackend._runfolder.tables import CLIENTS, HISTORY, TRAFFIC, Outcome, RoundRow, TaskRow
 from pbbackend.federation._spread import spread
 from pbbackend.federation._tasks import Completion, ScheduledTask
 from pbbackend.log import LogHub
@@ -13,13 +13,17 @@ from pbbackend.training.task import Trained
 
 
 class HistoryWriter:
-    def __init__(self, folder: Path, hub: LogHub, *, is_asynchronous: bool, sizes: TableSizes | None) -> None:
+    def __init__(
+        self, folder: Path, hub: LogHub, *, is_asynchronous: bool, counts_bytes: bool, sizes: TableSizes | None
+    ) -> None:
         """`sizes` is what `sync` returned for the checkpoint that the run resumes from."""
         self.log = hub.get_logger("pbbackend.federation")
         self._route = hub.route
         self._is_asynchronous = is_asynchronous
         self._writer = TBWriter()
         self._reported: dict[str, dict[int, float]] = {}  # In this round, by name and client.
+        self._counts_bytes = counts_bytes
+        self._bytes_up = self._bytes_down = 0  # In this round.
         with contextlib.ExitStack() as opened:
             self._rounds = HISTORY.writer(folder, keep_bytes=sizes["history"] if sizes else None)
             opened.callback(self._rounds.close)
@@ -43,6 +47,8 @@ class HistoryWriter:
     ) -> None:
         """`completion` is None for a task that was never run. `round` is the one in which it ended."""
         row = TaskRow(task.number, round, task.client, task.start_s, task.finish_s, staleness, outcome)
+        self._bytes_up += 0 if completion is None else completion.upload_bytes
+        self._bytes_down += task.download_bytes
         if completion is None:
             self.log.info("client %d is %s", task.client, outcome.value, extra={"client": task.client, "round": round})
         elif isinstance(result := completion.result, Trained):
@@ -71,7 +77,9 @@ class HistoryWriter:
         return {name: value for each in spreads for name, value in each.items()}
 
     def add_round(self, row: RoundRow, *, of: int) -> None:
-        self._rounds.append(row)
+        traffic = dict(zip(TRAFFIC, (self._bytes_up, self._bytes_down), strict=True)) if self._counts_bytes else {}
+        self._bytes_up = self._bytes_down = 0
+        self._rounds.append(row._replace(metrics={**traffic, **row.metrics}))
         self._rounds.flush()
         self._tasks.flush()
         with self.scope(row.round):

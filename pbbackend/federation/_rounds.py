@@ -196,7 +196,7 @@ class Rounds:
         """Call it after the strategy's state is loaded."""
         self.clock_s, self._tasks.count = state["clock_s"], state["tasks"]
         self._chooser.selection.load_state_dict(state.get("selection", {}))
-        in_format_1 = {"proximal": self._model.strategy.proximal, "instructions": None}
+        in_format_1 = {"download_bytes": 0, "proximal": self._model.strategy.proximal, "instructions": None}
         tasks = (in_format_1 | task for task in state["in_flight"])
         self._in_flight = [ScheduledTask._make(task[key] for key in _TASK_KEYS) for task in tasks]
         self._busy = {task.client for task in self._in_flight}

@@ -76,10 +76,16 @@ class Server:
             strategy.start(self._model.weights.parameters, config)
         with seeds.seeded(config.seed, "selection.start"):
             self._selection.start(self._model.weights.parameters, config)
+        self._counts_bytes = True
         self._round = 0
         self._metrics: dict[str, float] = {}
         self._end_reason: str | None = None  # Set if the run is to end before its last round.
         self._copy: nn.Module | None = None
+
+    def continue_format_1(self) -> None:
+        """For a run that the first release began, which is to end with that release's weights and tables."""
+        self.exchange.singular_vectors.clear()
+        self._counts_bytes = False
 
     def run(self, folder: RunFolder, hub: LogHub, observer: Observer, *, resume: bool) -> Result:
         config = self._config
@@ -93,7 +99,9 @@ class Server:
             self._executor.share_initial()
         with contextlib.closing(self._model), contextlib.ExitStack() as stack:
             is_asynchronous, sizes = self._model.strategy.buffer is not None, saved["tables"] if saved else None
-            self._history = HistoryWriter(folder.path, hub, is_asynchronous=is_asynchronous, sizes=sizes)
+            self._history = HistoryWriter(
+                folder.path, hub, is_asynchronous=is_asynchronous, counts_bytes=self._counts_bytes, sizes=sizes
+            )
             stack.callback(self._history.close)
             self._rounds = self._make_rounds(stack)
             record_start(folder.path, self._model.strategy, after_round=saved["round"] if saved else 0, log=self._log)
@@ -117,7 +125,7 @@ class Server:
     def _make_rounds(self, stack: contextlib.ExitStack) -> Rounds:
         config, split, model_bytes = self._config, self._data.split, self.exchange.model_bytes
         transforms = transforms_for(config)
-        upload_bytes = reduce(lambda size_bytes, each: each.upload_bytes(size_bytes), transforms, model_bytes)
+        upload_bytes = reduce(lambda size, each: each.upload_bytes(size, self.exchange), transforms, model_bytes)
         links = Links(config, model_bytes=model_bytes, upload_bytes=upload_bytes)
         tasks = Tasks(
             config,
@@ -127,6 +135,7 @@ class Server:
             links=links,
             clients=self._clients,
             transforms=transforms,
+            upload_bytes=upload_bytes,
             log=self._log,
         )
         stack.callback(tasks.close)

@@ -14,6 +14,7 @@ from pbbackend.federation._clock import Links
 from pbbackend.federation._global_model import GlobalModel, checked_instructions
 from pbbackend.federation._server_part import overrides
 from pbbackend.federation._strategy import Strategy
+from pbbackend.federation._traffic import bytes_in
 from pbbackend.federation._versions import ArenaPool
 from pbbackend.federation.executors import Executor
 from pbbackend.ipc import Arena
@@ -37,6 +38,7 @@ class ScheduledTask(NamedTuple):
     start_s: float
     delay_s: float  # As it was drawn. The client may report another, which moves `finish_s`.
     plan: str  # "runs"; or "dropped" or "late", which are known beforehand and so cost no training.
+    download_bytes: int
     proximal: float  # The strategy's, when it was handed out.
     instructions: bytes | None  # The strategy's for this client alone, as a state file.
 
@@ -51,6 +53,7 @@ class Completion(NamedTuple):
     attempt: int
     result: TaskResult
     update: Weights  # Of a task that succeeded. It is in shared memory that the next task uses again.
+    upload_bytes: int
 
 
 class Tasks:
@@ -64,6 +67,7 @@ class Tasks:
         links: Links,
         clients: ClientStore,
         transforms: Sequence[UpdateTransform],
+        upload_bytes: int,
         log: Logger,
     ) -> None:
         self.count = 0
@@ -74,6 +78,7 @@ class Tasks:
         self._links = links
         self._clients = clients
         self._transforms = transforms
+        self._model_bytes, self._upload_bytes = model.exchange.model_bytes, upload_bytes
         self._log = log
         self._described_half = portable.describe(model.strategy.client_half())
         self._described_transforms = portable.describe(list(transforms))
@@ -99,17 +104,20 @@ class Tasks:
         elif config.train.deadline_s is not None and delay_s > config.train.deadline_s:
             plan = "late"
         version = self._model.versions.hold() if plan == "runs" else self._model.version
-        from_strategy = float(self._model.strategy.proximal), self._instructions(client, round)
+        self._model.versions.shared(version)  # A client that will not report downloads it too.
+        proximal, own = float(self._model.strategy.proximal), self._instructions(client, round)
+        download_bytes = self._model_bytes + self._model.versions.instruction_bytes + bytes_in(own)
+        from_strategy = download_bytes, proximal, state_files.dumps(own) if own else None
         return ScheduledTask(
             now_s + delay_s, client, self.count, round, draw, version, now_s, delay_s, plan, *from_strategy
         )
 
-    def _instructions(self, client: int, round: int) -> bytes | None:
+    def _instructions(self, client: int, round: int) -> dict[str, Any]:
         if not self._has_instructions:
-            return None
+            return {}
         with self._model.seeded("strategy.instructions_for", self.count):
             instructions = self._model.strategy.instructions_for(client, round)
-        return state_files.dumps(checked_instructions(instructions, "instructions_for")) if instructions else None
+        return checked_instructions(instructions, "instructions_for") if instructions else {}
 
     def start_ahead(self, upcoming: Iterable[ScheduledTask]) -> None:
         for task in upcoming:
@@ -167,7 +175,8 @@ class Tasks:
         update = Weights(*slot.view())
         for transform in reversed(self._transforms) if isinstance(result, Trained) else ():
             transform.on_server(update)
-        yield Completion(attempt, result, update)
+        upload_bytes = self._upload_bytes + bytes_in(result.values) if isinstance(result, Trained) else 0
+        yield Completion(attempt, result, update, upload_bytes)
         self._slots.give_back(slot)
         self._model.versions.release(task.version)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pbbackend.federation._traffic import bytes_in
 from pbbackend.federation.executors import Version
 from pbbackend.ipc import Arena
 from pbbackend.training.exchange import Download
@@ -45,6 +46,7 @@ class Versions:
         """`download` gives the current version. `spare` is an arena to use first, whose pages are there already."""
         self.current = 0
         self.readers: Counter[int] = Counter()  # Tasks in flight, by version.
+        self.instruction_bytes = 0  # Of the current version's, once it is shared.
         self._download = download
         self._started: Counter[int] = Counter()  # The tasks among them that were sent to an executor.
         self._shared: dict[int, Arena] = {}
@@ -58,7 +60,10 @@ class Versions:
         if number not in self._shared:
             assert number in self._private or number == self.current
             self._shared[number], _ = self._arenas.take()
-            self._shared[number].put(self._private.pop(number, None) or self._download().to_message())
+            message = self._private.pop(number, None) or self._download().to_message()
+            self._shared[number].put(message)
+            if number == self.current:
+                self.instruction_bytes = bytes_in(Download.from_message(message).instructions)
         return Version(number, self._shared[number])
 
     def hold(self) -> int:
@@ -95,8 +100,11 @@ class Versions:
         """A view of shared memory. A task of this version must have been started, and not released."""
         return Download.from_message(self._shared[number].view()).weights.parameters
 
-    def held(self) -> dict[int, Any]:
-        return {number: self._private.get(number) or self._shared[number].view() for number in self.readers}
+    def held(self, *, has_updates: bool) -> dict[int, Any]:
+        """For a checkpoint. Once the current version has updates, the strategy may no longer give its instructions."""
+        current = [self.current] if has_updates and self.instruction_bytes and self.current in self._shared else []
+        numbers = (*self.readers, *current)
+        return {number: self._private.get(number) or self._shared[number].view() for number in numbers}
 
     def restore(self, current: int, readers: Mapping[int, int], held: Mapping[int, Any]) -> None:
         self.current, self.readers, self._private = current, Counter(readers), dict(held)

@@ -173,14 +173,26 @@ class Exchange:
     @property
     def model_bytes(self) -> int:
         """Of what travels."""
-        return sum(math.prod(entry.shape) * getattr(torch, entry.dtype).itemsize for _, entry in self.untied())
+        return sum(map(self.bytes_of, Role))
+
+    def bytes_of(self, role: Role) -> int:
+        """In the model's own dtypes."""
+        entries = (entry for _, entry in self.untied() if entry.role is role)
+        return sum(math.prod(entry.shape) * getattr(torch, entry.dtype).itemsize for entry in entries)
+
+    def size(self, role: Role) -> int:
+        """The length of its vector."""
+        return max((entry.place.stop for entry in self.entries.values() if entry.role is role), default=0)
+
+    @property
+    def parameters_dtype(self) -> torch.dtype:
+        is_double = any(entry.role is Role.PARAMETER and entry.dtype == "float64" for entry in self.entries.values())
+        return torch.float64 if is_double else torch.float32
 
     def empty(self) -> Weights:
-        sizes = dict.fromkeys(Role, 0) | {entry.role: entry.place.stop for _, entry in self.untied()}
-        is_double = any(entry.role is Role.PARAMETER and entry.dtype == "float64" for _, entry in self.untied())
         return Weights(
-            torch.empty(sizes[Role.PARAMETER], dtype=torch.float64 if is_double else torch.float32),
-            torch.empty(sizes[Role.BUFFER], dtype=torch.float64),
+            torch.empty(self.size(Role.PARAMETER), dtype=self.parameters_dtype),
+            torch.empty(self.size(Role.BUFFER), dtype=torch.float64),
         )
 
     def gather(self, state: Mapping[str, Any], weights: Weights) -> None:

@@ -24,6 +24,6 @@ class UpdateTransform:
     def on_server(self, update: Weights) -> None:
         """Runs before the strategy sees the update."""
 
-    def upload_bytes(self, size_bytes: int) -> int:
+    def upload_bytes(self, size_bytes: int, exchange: Exchange) -> int:
         """What sending an update of that size takes after this transform."""
         return size_bytes

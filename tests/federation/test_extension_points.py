@@ -128,7 +128,7 @@ class Halving(UpdateTransform):
     def on_server(self, update):
         update.parameters.mul_(2)
 
-    def upload_bytes(self, size_bytes):
+    def upload_bytes(self, size_bytes, exchange):
         return size_bytes // 4
 
 

@@ -50,7 +50,10 @@ def test_it_ends_as_the_release_would_have(checked, case, run):
     assert ("resuming after round 2" in said(found, "INFO")) == (run == "killed")
     assert not [message for message in said(found, "WARNING") if "checkpoints do not hold" in message]
     if has_same_arithmetic:
-        assert (without_test_scores if case == "fedavg" else outcome)(found) == outcome(expected)
+        ended = (without_test_scores if case == "fedavg" else outcome)(found)
+        for row in ended["history"] if run == "anew" else ():
+            del row["bytes_up"], row["bytes_down"]
+        assert ended == outcome(expected)
         assert (found / "model.safetensors").read_bytes() == (expected / "model.safetensors").read_bytes()
     else:
         weights = load_file(found / "model.safetensors")

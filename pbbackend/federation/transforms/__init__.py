@@ -2,6 +2,8 @@
 
 from pbbackend.config import Config
 from pbbackend.federation.transforms._finite import RequireFinite
+from pbbackend.federation.transforms._quantize import Quantize
+from pbbackend.federation.transforms._top_k import TopK
 from pbbackend.training.transform import UpdateTransform
 
 __all__ = ["transforms_for"]
@@ -9,4 +11,9 @@ __all__ = ["transforms_for"]
 
 def transforms_for(config: Config) -> list[UpdateTransform]:
     """In the order in which they apply on the client."""
-    return [RequireFinite()]
+    return [RequireFinite(), *_compression(config)]
+
+
+def _compression(config: Config) -> list[UpdateTransform]:
+    share, bits = config.compression.share, config.compression.bits
+    return [TopK(share)] if share else [Quantize(bits)] if bits else []
