@@ -3,30 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from torch import nn
-from torch.utils.data import TensorDataset
 
 from pbbackend.errors import ConfigError
 from pbbackend.federation import Strategy, strategies
 from pbbackend.training import Client
-from support.federation import by_round, column, table
+from support.federation import column, table
+from support.least_squares import LR, SIZES, START, STEPS, chosen, descend, mean_delta
 
-SIZES = 3, 5, 8, 4, 6, 7
 ACCURACIES = 0.9, 0.7, 0.8, 0.95, 0.6, 0.85
-START = np.array([0.5, -1.0, 2.0])
-LR, STEPS = 0.1, 3
-_rng = np.random.default_rng(0)
-X = [_rng.normal(size=(size, 3)).astype(np.float32) for size in SIZES]
-Y = [_rng.normal(loc=client, size=size).astype(np.float32) for client, size in enumerate(SIZES)]
-
-
-class Line(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.head, self.tail = (nn.Parameter(torch.tensor(part)) for part in (START[:1], START[1:]))
-
-    def forward(self, x):
-        return x.double() @ torch.cat([self.head, self.tail])
 
 
 class Graded(Client):
@@ -51,36 +35,6 @@ class OwnLoop(Client):
             optimizer.zero_grad()
             self.loss_fn(self.model(x), y).backward()
             optimizer.step()
-
-
-@pytest.fixture
-def solve(run):
-    def solve(name, options=None, settings=None, **given):
-        parts = [TensorDataset(torch.from_numpy(x), torch.from_numpy(y)) for x, y in zip(X, Y, strict=True)]
-        problem = {"data.partition": "natural", "data.size": None, "train.loss": "mse", "train.lr": LR}
-        problem |= {"train.epochs": STEPS, "train.rounds": 6, "strategy.name": name}
-        problem |= {f"strategy.{option}": value for option, value in (options or {}).items()}
-        result = run(problem | (settings or {}), data=(parts, parts[0]), model=Line, **given)
-        weights = result.load_weights()
-        return result.out, pytest.approx(torch.cat([weights["head"], weights["tail"]]).numpy(), rel=1e-9)
-
-    return solve
-
-
-def descend(client, start, *, mu=0.0, shift=0.0):
-    x, y, w = X[client].astype(float), Y[client].astype(float), start
-    for _ in range(STEPS):
-        w = w - LR * (2 * x.T @ (x @ w - y) / len(y) + mu * (w - start) + shift)
-    return w
-
-
-def chosen(out):
-    return [[row["client"] for row in rows] for rows in by_round(out)]
-
-
-def mean_delta(clients, w, *, weigh=lambda client, delta: SIZES[client], mu=0.0):
-    deltas = {client: descend(client, w, mu=mu) - w for client in clients}
-    return np.average(list(deltas.values()), axis=0, weights=[weigh(*pair) for pair in deltas.items()])
 
 
 WEIGHTS = {
