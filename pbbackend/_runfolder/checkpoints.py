@@ -27,6 +27,7 @@ class ModelState(TypedDict):
     pending: int  # Updates added since that version. The next two are their sums.
     buffers_sum: Tensor
     total_weight: float
+    buffer_changes: NotRequired[list[Tensor] | None]  # Of those updates, where their median is taken.
     readers: dict[int, int]  # By version, how many tasks in flight have downloaded it.
     held: dict[int, Any]  # Those versions, each a Download as a message.
     frozen_crc32: NotRequired[int]  # Of the tensors in frozen.safetensors, if there are any.

@@ -22,6 +22,9 @@ OPTIONS: dict[str, Mapping[str, object]] = {
     "scaffold": {"server_lr": 1.0},
     "fedasync": {"alpha": 0.6, "rho": 0.005, "staleness": "polynomial"},
     "fedbuff": {"server_lr": 1.0, "buffer": 10},
+    "median": {},
+    "trimmed_mean": {"trim": 0.2},
+    "krum": {"byzantine": 1, "keep": 1},
 }
 ASYNCHRONOUS = ("fedasync", "fedbuff")
 
@@ -41,6 +44,9 @@ class StrategySection(Section):
     rho: NotNegative | None = None
     staleness: Literal["constant", "polynomial", "hinge"] | None = None
     buffer: Count | None = None
+    trim: Annotated[float, Field(ge=0, lt=0.5)] | None = None
+    byzantine: Annotated[int, Field(ge=0)] | None = None
+    keep: Count | None = None
     args: Table = Table()
 
     def options(self) -> dict[str, Any]:
@@ -68,6 +74,6 @@ class StrategySection(Section):
         if taken is not None and self.args:
             raise ValueError(
                 f"strategy.args is for a strategy of your own, but strategy.name is {show(self.name)}, "
-                f"which takes {', '.join(f'strategy.{option}' for option in taken)}"
+                f"which takes {', '.join(f'strategy.{option}' for option in taken) or 'no options'}"
             )
         return self

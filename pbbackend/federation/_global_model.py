@@ -4,12 +4,11 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
 from pbbackend._runfolder.checkpoints import ModelState
 from pbbackend._util import seeds
 from pbbackend.errors import BadType
-from pbbackend.federation._strategy import Strategy, Update
+from pbbackend.federation._buffers import BufferChanges
+from pbbackend.federation._strategy import Strategy, Update, call_in_place
 from pbbackend.federation._versions import Versions
 from pbbackend.ipc import Arena
 from pbbackend.training.exchange import Download, Exchange, Initial, Weights
@@ -33,8 +32,7 @@ class GlobalModel:
         self._seed = seed
         self.on_version: Callable[[], None] = lambda: None
         self.pending = 0  # Updates added since the last version.
-        self._buffers_sum = torch.zeros_like(weights.buffers)
-        self._total_weight = 0.0
+        self._buffer_changes = BufferChanges(weights.buffers)
         self.versions = Versions(self.download, spare=None if self.keeps_initial else arena)
 
     @property
@@ -57,19 +55,16 @@ class GlobalModel:
 
     def add(self, update: Update, weight: float) -> None:
         self.strategy.add(update, weight)
-        # Buffers' values are averaged, not their changes: a stale change could take a variance below zero.
-        buffers, current = update.buffers, self.weights.buffers
-        self._buffers_sum.add_(torch.where(buffers == current, 0.0, buffers - current), alpha=weight)
-        self._total_weight += weight
+        rule = self.strategy.buffers_rule or ("mean" if self.strategy._total_weight else "median")
+        self._buffer_changes.add(update.buffers, weight, for_median=rule == "median")
         self.pending += 1
 
     def step(self) -> None:
         with self.seeded("strategy.step", self.version):
-            self.strategy.step(self.weights.parameters)
-        self.weights.buffers.add_(self._buffers_sum.div_(self._total_weight), alpha=self.strategy.buffers_share)
+            call_in_place(self.strategy, "step", self.weights.parameters)
+            call_in_place(self.strategy, "apply_buffers", self.weights.buffers, self._buffer_changes.take(self.pending))
         self.exchange.estimate_singular_vectors(self.weights, self.fixed)
-        self._buffers_sum.zero_()
-        self._total_weight, self.pending = 0.0, 0
+        self.pending = 0
         self.versions.advance()
         self.on_version()
 
@@ -80,8 +75,9 @@ class GlobalModel:
             "strategy": self.strategy.state_dict(),
             "version": self.version,
             "pending": self.pending,
-            "buffers_sum": self._buffers_sum,
-            "total_weight": self._total_weight,
+            "buffers_sum": self._buffer_changes.sum,
+            "total_weight": self._buffer_changes.total_weight,
+            "buffer_changes": self._buffer_changes.kept,
             "readers": dict(self.versions.readers),
             "held": self.versions.held(has_updates=self.pending > 0),
         }
@@ -91,7 +87,9 @@ class GlobalModel:
         self.weights.buffers.copy_(state["buffers"])
         self.strategy.load_state_dict(state["strategy"])
         self.pending = state["pending"]
-        self._buffers_sum, self._total_weight = state["buffers_sum"], state["total_weight"]
+        changes = self._buffer_changes
+        changes.sum, changes.total_weight = state["buffers_sum"], state["total_weight"]
+        changes.kept = state.get("buffer_changes")
         self.versions.restore(state["version"], state["readers"], state["held"])
 
     def close(self) -> None:

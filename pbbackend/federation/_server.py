@@ -72,6 +72,7 @@ class Server:
         executor.start()
         self.exchange = Exchange.from_message(built())
         self._model = GlobalModel(executor.initial, self.exchange, strategy, seed=config.seed)
+        strategy._run_exchange = self.exchange
         with self._model.seeded("strategy.start", 0):
             strategy.start(self._model.weights.parameters, config)
         with seeds.seeded(config.seed, "selection.start"):

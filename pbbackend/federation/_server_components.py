@@ -17,7 +17,7 @@ from pbbackend.training.callbacks import Callbacks
 def make_strategy(config: Config, given: object) -> Strategy:
     built_in = {name.lower(): getattr(strategies, name) for name in strategies.__all__}
     name = config.strategy.name
-    chosen = given or built_in.get(name) or user_code.load(name)
+    chosen = given or built_in.get(name.replace("_", "")) or user_code.load(name)
     strategy = chosen if isinstance(chosen, Strategy) or not callable(chosen) else chosen(**config.strategy.options())
     if not isinstance(strategy, Strategy):
         raise ConfigError(f"the strategy must be a pbbackend.federation.Strategy, not {type(strategy).__name__}")
@@ -27,6 +27,8 @@ def make_strategy(config: Config, given: object) -> Strategy:
         raise ConfigError(
             f"train.deadline_s is set, but {type(strategy).__name__} is asynchronous and waits for nobody"
         )
+    if strategy.buffers_rule not in (None, "mean", "median"):
+        raise ConfigError(f'the strategy\'s buffers_rule is {strategy.buffers_rule!r}, but must be "mean" or "median"')
     strategy._sum, strategy._total_weight = None, 0.0  # An earlier run may have left updates in the sum.
     return strategy
 

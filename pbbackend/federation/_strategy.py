@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from pbbackend.config import Config
-from pbbackend.errors import BadValue
+from pbbackend.errors import BadType, BadValue
 from pbbackend.federation._selection import Candidates, Selection
 from pbbackend.federation._server_part import ServerPart
 from pbbackend.training.correction import ClientHalf
+from pbbackend.training.exchange import Exchange, Role
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,14 +38,18 @@ class Update:
 class Strategy(ServerPart, pure=True):
     """How updates become the next global model. As it stands it is FedAvg; most subclasses override only `apply`.
 
-    A strategy sees the model's parameters as one flat vector. Buffers, such as BatchNorm's statistics, are averaged
-    by the server with the same weights.
+    A strategy sees the model's parameters as one flat vector. Buffers, such as BatchNorm's statistics, are another,
+    which `apply_buffers` moves.
     """
+
+    __slots__ = ("_run_exchange",)  # Not in `vars`, which is the strategy's state.
+    _run_exchange: Exchange
 
     weighting = "samples"
     proximal = 0.0  # Clients add (proximal / 2) |w - w_start|^2 to what they minimise.
     buffer: int | None = None  # None waits for the whole round. A number makes a version of that many updates.
-    buffers_share = 1.0  # How far the model's buffers move towards the clients' mean in a step.
+    buffers_share = 1.0  # How far the model's buffers move towards the clients' in a step.
+    buffers_rule: str | None = None  # "mean" or "median". None is the mean if `add` keeps one, and else the median.
 
     _sum: Tensor | None = None
     _total_weight = 0.0
@@ -88,10 +93,25 @@ class Strategy(ServerPart, pure=True):
         mean_delta, self._total_weight = self._sum.div_(self._total_weight), 0.0
         if not self._is_pure:
             self._sum = None  # `apply` may keep it.
-        self.apply(weights, mean_delta)
+        call_in_place(self, "apply", weights, mean_delta)
 
     def apply(self, weights: Tensor, mean_delta: Tensor) -> None:
         weights.add_(mean_delta)
+
+    def apply_buffers(self, buffers: Tensor, delta: Tensor) -> None:
+        """Changes `buffers` in place, after `step`. `delta` leads to the clients' values, combined by `buffers_rule`."""
+        buffers.add_(delta, alpha=self.buffers_share)
+
+    def named_parameters(self, vector: Tensor) -> dict[str, Tensor]:
+        """Views of a flat vector, such as `weights` or an update's `delta`, by their names in the model."""
+        return self._views(vector, Role.PARAMETER)
+
+    def named_buffers(self, vector: Tensor) -> dict[str, Tensor]:
+        return self._views(vector, Role.BUFFER)
+
+    def _views(self, vector: Tensor, role: Role) -> dict[str, Tensor]:
+        entries = self._run_exchange.untied()
+        return {name: vector[entry.place].view(entry.shape) for name, entry in entries if entry.role is role}
 
     def client_half(self) -> ClientHalf:
         """What runs with each client. It is asked for once, after `start`, and copied into the stubs."""
@@ -108,3 +128,13 @@ class Strategy(ServerPart, pure=True):
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
         return state if self._total_weight else state | {"_sum": None}
+
+
+def call_in_place(strategy: Strategy, method: str, vector: Tensor, *others: Tensor) -> None:
+    """Raises BadType if the method returns its result, which would be lost."""
+    returned = getattr(strategy, method)(vector, *others)
+    if isinstance(returned, Tensor) and returned.shape == vector.shape and not returned.is_set_to(vector):
+        raise BadType(
+            f"{type(strategy).__name__}.{method} returned new weights, but must change its first argument in place, "
+            "as with add_ or copy_"
+        )

@@ -1,6 +1,7 @@
 """The config's copy of the built-in strategies' defaults."""
 
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from pbbackend.config import Config
 from pbbackend.config._strategy import OPTIONS
 from pbbackend.federation import strategies
 
-CLASSES = {name.lower(): getattr(strategies, name) for name in strategies.__all__}
+CLASSES = {re.sub("(?<=Trimmed)", "_", name).lower(): getattr(strategies, name) for name in strategies.__all__}
 
 
 @pytest.mark.parametrize("name", sorted({*CLASSES, *OPTIONS}))

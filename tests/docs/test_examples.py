@@ -299,6 +299,7 @@ def test_a_federation_finishes(code, overrides):
     "experiments: label_shards.toml",
     "experiments: client_drift.toml",
     "experiments: slow_links.toml",
+    "experiments: poisoning.toml",
     "federation: --resume",
 )
 def test_commands_finish_their_runs(code, shell, overrides):

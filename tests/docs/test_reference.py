@@ -102,10 +102,11 @@ def test_each_strategy_has_its_options_and_their_defaults():
         key: "0.5" for key, value in manual.config_defaults().items() if key.startswith("strategy.") and value is None
     }
     samples |= {"strategy.weighting": "uniform", "strategy.staleness": "hinge", "strategy.buffer": "2"}
+    samples |= {"strategy.trim": "0.1", "strategy.byzantine": "2", "strategy.keep": "2"}
     for name, options in shown.items():
         taken = [key for key, value in samples.items() if not refusal(f"strategy.name={name}", f"{key}={value}")]
         names = [key.removeprefix("strategy.") for key in taken]
-        spelt = {f"{option}={json.dumps(default(classes[name], option))}" for option in names}
+        spelt = {f"{option}={json.dumps(default(classes[name.replace('_', '')], option))}" for option in names}
         assert {shown["fedavg"][0] if option == "weighting" else option for option in options} == spelt, name
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from pbbackend.config._strategy import OPTIONS
 from pbbackend.errors import ConfigError
 from pbbackend.federation import Strategy, strategies
 from pbbackend.training import Client
@@ -210,7 +211,7 @@ def test_a_strategy_that_cannot_work_is_refused(run, strategy, settings, message
         run(settings, strategy=strategy)
 
 
-@pytest.mark.parametrize("name", [name.lower() for name in strategies.__all__])
+@pytest.mark.parametrize("name", OPTIONS)
 def test_each_strategy_learns_from_its_name_alone(run, name):
     sizes = {"data.size": None, "clients.total": 10, "clients.per_round": 5, "train.batch_size": 16}
     result = run(sizes | {"strategy.name": name, "train.rounds": 60, "train.target_accuracy": 0.85})

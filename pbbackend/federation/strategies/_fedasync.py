@@ -22,6 +22,7 @@ class FedAsync(Strategy, pure=True):
 
     buffer = 1
     weighting = "uniform"
+    buffers_rule = "mean"
 
     def __init__(self, *, alpha: float = 0.6, staleness: str = "polynomial", rho: float = 0.005) -> None:
         if staleness not in _DISCOUNTS:
