@@ -28,6 +28,7 @@ class Outcome(enum.StrEnum):
     LATE = "late"
     FAILED = "failed"
     UNWEIGHTED = "unweighted"
+    PROFILED = "profiled"
 
 
 class RoundRow(NamedTuple):

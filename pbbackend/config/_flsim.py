@@ -17,6 +17,7 @@ _SERVERS: dict[str, dict[str, object]] = {
     "sync": {"name": "fedavg"},
     "accavg": {"name": "fedavg", "weighting": "accuracy"},
     "magavg": {"name": "fedavg", "weighting": "magnitude"},
+    **{server: {"name": "fedavg"} for server in _PROFILING_SERVERS},
     "async": {"name": "fedasync", "alpha": 0.9, "staleness": "constant"},
 }
 _RENAMED = {
@@ -55,7 +56,7 @@ _IGNORED = {
 _KEYS = (*_RENAMED, *_INTERPRETED, *_IGNORED)
 _TABLES = {key.rpartition(".")[0] for key in _KEYS} - {""}
 _KNOWN_NAMES = (*_KEYS, *sorted(_TABLES))
-_CHOICES = {"server": (*_SERVERS, *_PROFILING_SERVERS), "model.name": _MODELS, "federated_learning.task": ("train",)}
+_CHOICES = {"server": tuple(_SERVERS), "model.name": _MODELS, "federated_learning.task": ("train",)}
 _OFF_WHEN_ZERO = ("data.partition.size", "federated_learning.target_accuracy")
 
 _FLSIM_SECTIONS = {"federated_learning", "server", "paths", "async", "link_speed", "network", "plot_interval"}
@@ -105,6 +106,7 @@ class Translation:
         if (task := self._flsim_values.get("federated_learning.task", "train")) != "train":
             raise self._error(f'federated_learning.task is {show(task)}, but must be "train"')
         self._drop_unused_options()
+        self._choose_selection()
         self._choose_partition()
         self._choose_source()
 
@@ -135,11 +137,6 @@ class Translation:
             return dict(_SERVERS[server])
         if self._override("strategy.name"):
             return {}
-        if server in _PROFILING_SERVERS:
-            raise self._error(
-                f"server is {show(server)}, which selects clients by profiling their weights and is not supported; "
-                "to run without that, override strategy.name=fedavg"
-            )
         allowed = ", ".join(map(show, _SERVERS))
         raise self._error(f"server is {show(server)}, but must be one of {allowed}{suggestion(str(server), _SERVERS)}")
 
@@ -148,6 +145,13 @@ class Translation:
         strategy = self.values["strategy"]
         kept = ("name", *OPTIONS.get(self._override("strategy.name", strategy.get("name")), ()))
         self.values["strategy"] = {option: value for option, value in strategy.items() if option in kept}
+
+    def _choose_selection(self) -> None:
+        """As in FLSim, a server that profiles clients takes precedence over clients.selection."""
+        if (server := self._flsim_values.get("server")) in _PROFILING_SERVERS:
+            if self._flsim_values.get("clients.selection", "random") not in ("random", server):
+                self.ignored.append(f"clients.selection (the server {server} chooses the clients)")
+            store(self.values, "clients.selection", server)
 
     def _choose_partition(self) -> None:
         data = self.values["data"]

@@ -36,7 +36,10 @@ _CLIENTS_PER_ROUND = 10
 _MOST_CLIENTS = 10_000_000
 _MOST_WORKERS = 4096
 _COMPRESSION_OPTIONS = {"topk": ("share", 0.01), "quantize": ("bits", 8)}
-_SELECTIONS = ("random", "short_latency_first", "high_loss_first", "short_latency_high_loss_first")
+_SELECTIONS = (
+    *("random", "short_latency_first", "high_loss_first", "short_latency_high_loss_first"),
+    *("kmeans", "kcenter", "directed"),
+)
 
 
 def _half_rounded_up(count: int) -> int:

@@ -19,6 +19,7 @@ from pbbackend.training.exchange import Weights
 from pbbackend.training.task import Failed, Trained
 
 _TASK_KEYS = IN_FLIGHT_KEYS + IN_FLIGHT_EXTRAS
+_PROFILING_ROUND = 0
 
 
 @dataclass
@@ -58,6 +59,8 @@ class Rounds:
         self._busy: set[int] = set()  # The clients of those tasks.
 
     def run(self, round: int) -> RoundTotals:
+        if round == 1 and self._chooser.selection.profiling:
+            self._profile()
         totals = RoundTotals(round, self._config.clients.per_round)
         if self._model.strategy.buffer is None:
             self._run_synchronously(totals)
@@ -81,15 +84,26 @@ class Rounds:
         chosen = self._chooser.choose(self._config.clients.per_round, round=totals.round, draw=totals.round)
         totals.clients = len(chosen)
         tasks = [self._tasks.schedule(client, round=totals.round, now_s=self.clock_s) for client in chosen]
+        self._finish_all(tasks, totals)
+        # The round lasts until its slowest client has finished, or until the deadline if a client does not report.
+        deadline_s = self._config.train.deadline_s
+        everyone_reports = deadline_s is None or all(task.runs for task in tasks)
+        self.clock_s += max((task.delay_s for task in tasks), default=0.0) if everyone_reports else deadline_s or 0.0
+
+    def _profile(self) -> None:
+        """Every client trains once, in what the tables call round 0. The clients themselves are told round 1."""
+        everyone = range(self._config.clients.total)
+        tasks = [self._tasks.schedule(client, round=1, now_s=self.clock_s, is_profiling=True) for client in everyone]
+        self._finish_all(tasks, RoundTotals(_PROFILING_ROUND, len(tasks)))
+        self.clock_s += max(task.delay_s for task in tasks)
+
+    def _finish_all(self, tasks: list[ScheduledTask], totals: RoundTotals) -> None:
+        """Replaces each task by what `_finish` returns, and makes a version of their updates."""
         for position, task in enumerate(tasks):
             self._tasks.start_ahead(tasks[position : position + 2 * self._tasks.window])
             tasks[position] = self._finish(task, totals)
         if self._model.pending:
             self._model.step()
-        # The round lasts until its slowest client has finished, or until the deadline if a client does not report.
-        deadline_s = self._config.train.deadline_s
-        everyone_reports = deadline_s is None or all(task.runs for task in tasks)
-        self.clock_s += max((task.delay_s for task in tasks), default=0.0) if everyone_reports else deadline_s or 0.0
 
     def _run_asynchronously(self, totals: RoundTotals, buffer: int) -> None:
         per_round, done = self._config.clients.per_round, 0
@@ -122,7 +136,7 @@ class Rounds:
         with self._tasks.complete(task) as completion, self._model.seeded("strategy.add", task.number):
             result, outcome = completion.result, Outcome.FAILED
             if isinstance(result, Trained):
-                task = task if result.delay_s is None else self._timed(task, result.delay_s)
+                task = task if result.delay_s is None else self._timed(task, result.delay_s, totals.round)
                 if task.finish_s > scheduled.finish_s and self._model.strategy.buffer is not None:
                     self._tasks.postpone(task, completion)
                     return task
@@ -132,7 +146,7 @@ class Rounds:
             self._count_failure(task, result, totals)
         return task
 
-    def _timed(self, task: ScheduledTask, delay_s: float) -> ScheduledTask:
+    def _timed(self, task: ScheduledTask, delay_s: float, round: int) -> ScheduledTask:
         """The task, with the delay that its client reported."""
         if self._model.strategy.buffer is not None:
             if delay_s < task.delay_s:
@@ -141,8 +155,8 @@ class Rounds:
                     "in an asynchronous run it can only add to its delay: raise link.min_speed and link.max_speed"
                 )
             return task._replace(finish_s=max(task.finish_s, task.start_s + delay_s))
-        plan = "late" if delay_s > (self._config.train.deadline_s or math.inf) else "runs"
-        return task._replace(finish_s=task.start_s + delay_s, delay_s=delay_s, plan=plan)
+        is_late = round != _PROFILING_ROUND and delay_s > (self._config.train.deadline_s or math.inf)
+        return task._replace(finish_s=task.start_s + delay_s, delay_s=delay_s, plan="late" if is_late else "runs")
 
     def _count_failure(self, task: ScheduledTask, result: Failed, totals: RoundTotals) -> None:
         if result.ends_run:
@@ -172,6 +186,8 @@ class Rounds:
             values=result.values,
         )
         self._chooser.observe(update, task=task.number)
+        if totals.round == _PROFILING_ROUND and self._chooser.selection.profiling == "discard":
+            return Outcome.PROFILED  # As if it had not trained: SCAFFOLD's c_i, for one, must not run ahead of c.
         weight = float(strategy.weight(update))
         self._clients.commit(task.client, task.number, result)
         if not 0 < weight < math.inf:

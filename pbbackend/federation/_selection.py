@@ -52,6 +52,10 @@ class Candidates:
 class Selection(ServerPart, pure=True):
     """Which clients work next. As it stands it draws them at random."""
 
+    # If set, every client trains once before the first choice, for `observe`. "apply" gives those updates to the
+    # strategy too, and "discard" does not.
+    profiling: str | None = None
+
     def start(self, weights: Tensor, config: Config) -> None:
         """Gets the initial parameters. On a resume, the checkpoint's attributes are loaded after this."""
 

@@ -44,6 +44,11 @@ def make_selection(config: Config, given: object, strategy: Strategy) -> Selecti
     chosen = given if given is not None else built_in.get(name.replace("_", "")) or user_code.load(name)
     selection = chosen() if isinstance(chosen, type) else chosen
     if isinstance(selection, Selection):
+        kind = type(selection).__name__
+        if selection.profiling not in (None, "apply", "discard"):
+            raise ConfigError(f'{kind}.profiling is {selection.profiling!r}, but must be None, "apply" or "discard"')
+        if selection.profiling and strategy.buffer is not None:
+            raise ConfigError(f"the selection {kind} profiles clients, which needs synchronous rounds")
         return selection
     if not callable(selection):
         raise ConfigError(

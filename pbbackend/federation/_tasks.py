@@ -93,13 +93,16 @@ class Tasks:
         workers, affordable = self._executor.workers, _WINDOW_BYTES // self._model.weights.parameters.nbytes
         return max(workers + 1, min(self._executor.tasks_per_worker * workers, affordable))
 
-    def schedule(self, client: int, *, round: int, now_s: float) -> ScheduledTask:
+    def schedule(self, client: int, *, round: int, now_s: float, is_profiling: bool = False) -> ScheduledTask:
+        """A task that profiles a client is never dropped or late."""
         self.count += 1
         config, dropout = self._config, self._config.clients.dropout
-        draw = round if self._model.strategy.buffer is None else self.count
+        draw = 0 if is_profiling else round if self._model.strategy.buffer is None else self.count
         delay_s = self._links.draw_delay(client, self._split.size(client), draw)
         plan = "runs"
-        if dropout and seeds.generator(config.seed, "dropout", draw, client).random() < dropout:
+        if is_profiling:
+            pass
+        elif dropout and seeds.generator(config.seed, "dropout", draw, client).random() < dropout:
             plan = "dropped"
         elif config.train.deadline_s is not None and delay_s > config.train.deadline_s:
             plan = "late"

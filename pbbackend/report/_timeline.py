@@ -17,7 +17,7 @@ _USED = "#7fade3"
 _STRAGGLER = "#17335f"
 _FRESH = "#a8d684"
 _STALE = ("#54bdab", "#3391c4", "#4458b3", "#471c72")
-_UNUSED = {"dropped": "#c5cad3", "late": "#f0a63a", "failed": "#d92d3a", "unweighted": "#9c755f"}
+_UNUSED = {"dropped": "#c5cad3", "late": "#f0a63a", "failed": "#d92d3a", "unweighted": "#9c755f", "profiled": "#76b7b2"}
 
 
 class Timeline(NamedTuple):

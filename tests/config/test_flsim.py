@@ -132,7 +132,6 @@ def test_keys_without_effect_are_named_in_one_warning():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"server": "kcenter"}, 'server is "kcenter", .* not supported'),
         ({"server": "asink"}, 'server is "asink", but must be one of'),
         ({"server": "asinc"}, 'did you mean "async"'),
         ({"SERVER": "sync"}, "server is set twice"),
@@ -154,8 +153,13 @@ def test_what_would_change_the_result_is_refused_under_flsims_key_names(change, 
         load({**IQUA, **change})
 
 
+@pytest.mark.parametrize("server", ["kmeans", "kcenter", "directed"])
+def test_a_server_that_profiles_clients_becomes_the_selection(server):
+    assert load({**IQUA, "server": server}) == load(IQUA, f"clients.selection={server}") != load(IQUA)
+
+
 def test_overrides_can_replace_what_is_not_supported():
-    values = {**IQUA, "model": "CIFAR-10", "server": "kmeans", "paths": {"data": "nowhere"}}
+    values = {**IQUA, "model": "CIFAR-10", "server": "mine", "paths": {"data": "nowhere"}}
     config = load(values, "model.name=2nn", "data.source=digits", "strategy.name=fedavg", "train.rounds=2")
     assert (config.model.name, config.data.source, config.train.rounds) == ("2nn", "digits", 2)
 
