@@ -36,6 +36,7 @@ _CLIENTS_PER_ROUND = 10
 _MOST_CLIENTS = 10_000_000
 _MOST_WORKERS = 4096
 _COMPRESSION_OPTIONS = {"topk": ("share", 0.01), "quantize": ("bits", 8)}
+_SCHEDULES = ("constant", "exponential", "cosine")
 _SELECTIONS = (
     *("random", "short_latency_first", "high_loss_first", "short_latency_high_loss_first"),
     *("kmeans", "kcenter", "directed"),
@@ -144,6 +145,10 @@ class TrainSection(Section):
     loss: Annotated[str, Code(example="my_loss", builtins=("cross_entropy", "mse"))] = "cross_entropy"
     optimizer: Annotated[str, Code(example="my_optimizer", builtins=("sgd", "adam", "adamw"))] = "sgd"
     lr: Positive = 0.1
+    lr_schedule: Annotated[str, Code(example="my_schedule", builtins=_SCHEDULES)] = "constant"
+    lr_decay: Annotated[float, Field(gt=0, le=1)] | None = None
+    lr_decay_every: Count = 1
+    warmup_rounds: Annotated[int, Field(ge=0)] = 0
     momentum: BelowOne = 0.0
     weight_decay: NotNegative = 0.0
     eval_every: Count = 1
@@ -151,6 +156,20 @@ class TrainSection(Section):
     patience: Count | None = None
     deadline_s: Positive | None = None
     callbacks: Callbacks = ()
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        schedule = show(self.lr_schedule)
+        if self.lr_schedule == "exponential" and self.lr_decay is None:
+            raise ValueError(f"train.lr_schedule is {schedule}, which needs train.lr_decay")
+        if self.lr_schedule != "exponential" and (self.lr_decay is not None or self.lr_decay_every != 1):
+            key = "lr_decay_every" if self.lr_decay is None else "lr_decay"
+            raise ValueError(f'train.{key} is set, but train.lr_schedule is {schedule} and not "exponential"')
+        if self.lr_schedule == "cosine" and self.warmup_rounds >= self.rounds:
+            raise ValueError(
+                f"train.warmup_rounds is {self.warmup_rounds}, which leaves no round for train.lr_schedule {schedule}"
+            )
+        return self
 
 
 class CompressionSection(Section):

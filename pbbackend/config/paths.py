@@ -18,6 +18,15 @@ from pbbackend.config._schema import Key
 ALREADY_CHECKED = {"paths": "checked"}  # A validation context.
 
 
+def passed_marker(description: str) -> str:
+    """Stands in a run's config.json for a part that was passed in Python. With no colon, it cannot look like code."""
+    return f"<passed {description.replace(':', ';')}>"
+
+
+def is_passed_marker(value: object) -> bool:
+    return isinstance(value, str) and value.startswith("<passed ") and value.endswith(">")
+
+
 @dataclass(frozen=True, kw_only=True)
 class PathRule(ABC):
     """Marks a text setting that is either one of `builtins` or holds a path."""
@@ -36,7 +45,7 @@ class PathRule(ABC):
         return core_schema.with_info_before_validator_function(self._validate, handler(source))
 
     def _validate(self, value: object, info: core_schema.ValidationInfo) -> object:
-        if info.context == ALREADY_CHECKED:
+        if info.context == ALREADY_CHECKED or is_passed_marker(value):
             return value
         if isinstance(value, os.PathLike):
             value = os.path.join(os.curdir, os.path.expanduser(value))  # Path("digits") means the folder.
@@ -115,7 +124,7 @@ def anchor_paths(values: dict[str, Any], keys: dict[str, Key], base: Path, *, pr
             continue
         if isinstance(value, dict):
             anchor_paths(value, keys, base, prefix=f"{key.name}.")
-        elif isinstance(value, str):
+        elif isinstance(value, str) and not is_passed_marker(value):
             for rule in key.parts():
                 if isinstance(rule, PathRule):
                     values[name] = rule.anchor(value, base)

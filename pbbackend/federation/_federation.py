@@ -16,6 +16,7 @@ from pbbackend._util.text import format_exception, one_line, safely
 from pbbackend.config import Config
 from pbbackend.errors import BadType, ConfigError, Error, HubError, RunError, StubError
 from pbbackend.federation._identity import Identity, began_in_format_1
+from pbbackend.federation._passed import check_passed_again
 from pbbackend.federation._result import Result
 from pbbackend.federation.executors import EXECUTORS, Executor, Stopped
 from pbbackend.federation.observer import Observer
@@ -91,6 +92,7 @@ class Federation:
         A run that fails before its first round leaves no folder behind.
         """
         began_at, observer = time.monotonic(), observer or Observer()
+        check_passed_again(self.config, [*self._given, *([] if self._data is None else ["data"])])
         folder = RunFolder(self.out)
         hub = self._make_hub(observer)
         self._began_in_format_1 = self._resume and began_in_format_1(self.out)
@@ -137,6 +139,7 @@ class Federation:
 
     def _launch(self, hub: LogHub) -> Executor:
         given = {name: value for name, value in self._given.items() if name in _FOR_CLIENTS}
+        given["began_in_format_1"] = self._began_in_format_1
         kind = EXECUTORS[self.config.runtime.executor]
         return kind(self.config, given, hub=hub, out=self.out, should_stop=lambda: self._stop_asked)
 
@@ -152,14 +155,15 @@ class Federation:
         identity = Identity(self.config, self._given, data_checksum=data.checksum)
         with torch_threads(self.config.runtime.threads):
             with _as_config_error():
-                server = Server(self.config, self._given, executor=executor, data=data, built=built, began_at=began_at)
+                given = self._given | {"began_in_format_1": self._began_in_format_1}
+                server = Server(self.config, given, executor=executor, data=data, built=built, began_at=began_at)
             if self._began_in_format_1:
                 server.continue_format_1()
             else:
                 identity.add_model(server.exchange.describe())
             if folder.is_resumed:
                 identity.check_resume(self.out)
-            folder.write_settings(identity.config.to_dict(), identity.settings)
+            folder.write_settings(identity.saved_config(self._data), identity.settings)
             observer.on_begin()
             return server.run(folder, hub, observer, resume=folder.is_resumed)
 

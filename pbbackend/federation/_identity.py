@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from pbbackend._runfolder import names
@@ -11,6 +11,7 @@ from pbbackend._runfolder.settings import DATA_KEY, MODEL_KEY, argument_key, by_
 from pbbackend._util.addresses import hide_in_text
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError, RunError
+from pbbackend.federation._passed import REPLACED_KEYS, naming_passed
 
 # Changing these changes no weights. The data is compared by its content, so that it may move.
 _MAY_CHANGE = (
@@ -35,7 +36,8 @@ class Identity:
     def __init__(self, config: Config, given: Mapping[str, Any], *, data_checksum: str) -> None:
         """`given` is what was passed in Python. A strategy among it has defaults of its own."""
         given = _deciding_weights(given)
-        passed = {argument_key(name): _name_of(value) for name, value in given.items()}
+        self._passed = {name: _name_of(value) for name, value in given.items()}
+        passed = {argument_key(name): value for name, value in self._passed.items()}
         others = {DATA_KEY: data_checksum} | passed
         self.config = (config if "strategy" in given else config.with_strategy_defaults()).without_secrets()
         self.settings = by_dotted_key(self.config.to_dict()) | _hidden(others)
@@ -43,6 +45,15 @@ class Identity:
 
     def add_model(self, tensors: Mapping[str, str]) -> None:
         self.settings[MODEL_KEY] = dict(tensors)
+
+    def saved_config(self, data: object) -> dict[str, Any]:
+        """For config.json. `data` is what was passed as that."""
+        passed = dict(self._passed)
+        if isinstance(data, str | PurePath):
+            passed["data"] = str(data)
+        elif data is not None:
+            passed["data"] = getattr(data, "__qualname__", type(data).__qualname__)
+        return naming_passed(self.config.to_dict(), passed)
 
     def check_resume(self, folder: Path) -> None:
         """Raises ConfigError, naming the first key in which the folder's run differs."""
@@ -57,14 +68,17 @@ class Identity:
         if MODEL_KEY not in stored:
             stored["model.unfrozen"] = self.settings["model.unfrozen"]
         stored = by_dotted_key(Config().to_dict()) | stored  # A key that is newer than the run had its default.
+        replaced = {REPLACED_KEYS.get(name) for name in self._passed}
+        may_grow = self.config.train.lr_schedule != "cosine"  # Its rates depend on the number of rounds.
         # A passed strategy comes first, since it also decides which defaults are filled in.
         for key in sorted(stored | self.settings, key=lambda key: key != argument_key("strategy")):
             if key == MODEL_KEY:
                 continue
             old: Any = stored.get(key)
             new: Any = self.settings.get(key)
-            is_same = old in (new, self._as_in_format_1.get(key))
-            if not is_same and not key.startswith(_MAY_CHANGE) and not (key == "train.rounds" and new > old):
+            is_same = key in replaced or old in (new, self._as_in_format_1.get(key))
+            has_grown = key == "train.rounds" and may_grow and new > old
+            if not is_same and not key.startswith(_MAY_CHANGE) and not has_grown:
                 raise ConfigError(
                     f"cannot resume {folder}: {key} was {hide_in_text(json.dumps(old))}, and is now {json.dumps(new)}. "
                     f"The run's settings are in {names.IDENTITY}, and in {names.CONFIG} unless that has changed"

@@ -30,6 +30,7 @@ from pbbackend.federation._history_writer import HistoryWriter
 from pbbackend.federation._label_mix import label_mix
 from pbbackend.federation._result import Result
 from pbbackend.federation._rounds import Rounds
+from pbbackend.federation._schedule import Schedule
 from pbbackend.federation._selection import Selection
 from pbbackend.federation._server_components import make_callbacks, make_selection, make_strategy
 from pbbackend.federation._server_part import unsaved_attributes
@@ -67,8 +68,11 @@ class Server:
         self._components = Components(config, given)
         with seeds.seeded(config.seed, "server"):
             self._callbacks = make_callbacks(config, list(given.get("callbacks", ())))
-            strategy = make_strategy(config, given.get("strategy"))
+            strategy = make_strategy(
+                config, given.get("strategy"), began_in_format_1=self._components.began_in_format_1
+            )
             self._selection = make_selection(config, given.get("selection"), strategy)
+        self._schedule = Schedule(config)
         executor.start()
         self.exchange = Exchange.from_message(built())
         self._model = GlobalModel(executor.initial, self.exchange, strategy, seed=config.seed)
@@ -134,6 +138,7 @@ class Server:
             model=self._model,
             split=split,
             links=links,
+            schedule=self._schedule,
             clients=self._clients,
             transforms=transforms,
             upload_bytes=upload_bytes,

@@ -1,8 +1,11 @@
 """The strategy, the selection and the server's callbacks, from what the config names and what Python passed."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from pbbackend._util import user_code
+from pbbackend._util.addresses import hide_in_text
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError
 from pbbackend.federation import selections, strategies
@@ -14,11 +17,14 @@ from pbbackend.training import EarlyStopping
 from pbbackend.training.callbacks import Callbacks
 
 
-def make_strategy(config: Config, given: object) -> Strategy:
+def make_strategy(config: Config, given: object, *, began_in_format_1: bool) -> Strategy:
     built_in = {name.lower(): getattr(strategies, name) for name in strategies.__all__}
     name = config.strategy.name
     chosen = given or built_in.get(name.replace("_", "")) or user_code.load(name)
-    strategy = chosen if isinstance(chosen, Strategy) or not callable(chosen) else chosen(**config.strategy.options())
+    options = config.strategy.options()
+    if isinstance(chosen, Strategy) and not began_in_format_1:
+        _check_options_of(chosen, config)
+    strategy = chosen if isinstance(chosen, Strategy) or not callable(chosen) else _with_options(chosen, options)
     if not isinstance(strategy, Strategy):
         raise ConfigError(f"the strategy must be a pbbackend.federation.Strategy, not {type(strategy).__name__}")
     if strategy.buffer is not None and not (isinstance(strategy.buffer, int) and strategy.buffer >= 1):
@@ -31,6 +37,29 @@ def make_strategy(config: Config, given: object) -> Strategy:
         raise ConfigError(f'the strategy\'s buffers_rule is {strategy.buffers_rule!r}, but must be "mean" or "median"')
     strategy._sum, strategy._total_weight = None, 0.0  # An earlier run may have left updates in the sum.
     return strategy
+
+
+def _with_options(make: Callable[..., Any], options: dict[str, Any]) -> Any:
+    """A class that leaves `weighting` to Strategy need not take it as a keyword."""
+    if isinstance(make, type) and "weighting" in options and getattr(make, "weighting", None) == Strategy.weighting:
+        keywords = inspect.signature(make).parameters.values()
+        if not any(each.name == "weighting" or each.kind is each.VAR_KEYWORD for each in keywords):
+            strategy = make(**{option: value for option, value in options.items() if option != "weighting"})
+            strategy.weighting = options["weighting"]
+            return strategy
+    return make(**options)
+
+
+def _check_options_of(strategy: Strategy, config: Config) -> None:
+    """An object is already made, so an option can only agree with it."""
+    for option, value in config.strategy.options().items():
+        fallback = strategy.proximal if option in ("mu", "rho") else None
+        if getattr(strategy, option, fallback) != value:
+            key = f"strategy.{option}" if option not in config.strategy.args else f"strategy.args.{option}"
+            raise ConfigError(
+                f"{key} is {hide_in_text(repr(value))}, but strategy= is an object that was made otherwise: "
+                "unset the key, or pass the class"
+            )
 
 
 def make_selection(config: Config, given: object, strategy: Strategy) -> Selection:

@@ -99,7 +99,7 @@ class Strategy(ServerPart, pure=True):
         weights.add_(mean_delta)
 
     def apply_buffers(self, buffers: Tensor, delta: Tensor) -> None:
-        """Changes `buffers` in place, after `step`. `delta` leads to the clients' values, combined by `buffers_rule`."""
+        """Changes `buffers` in place, after `step`. `delta` leads to the clients' mean, or median."""
         buffers.add_(delta, alpha=self.buffers_share)
 
     def named_parameters(self, vector: Tensor) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from pbbackend.errors import RunError, StubDied, StubError, StubTimeout
 from pbbackend.federation._client_store import ClientStore
 from pbbackend.federation._clock import Links
 from pbbackend.federation._global_model import GlobalModel, checked_instructions
+from pbbackend.federation._schedule import Schedule
 from pbbackend.federation._server_part import overrides
 from pbbackend.federation._strategy import Strategy
 from pbbackend.federation._traffic import bytes_in
@@ -65,6 +66,7 @@ class Tasks:
         model: GlobalModel,
         split: Split,
         links: Links,
+        schedule: Schedule,
         clients: ClientStore,
         transforms: Sequence[UpdateTransform],
         upload_bytes: int,
@@ -76,6 +78,7 @@ class Tasks:
         self._model = model
         self._split = split
         self._links = links
+        self._schedule = schedule
         self._clients = clients
         self._transforms = transforms
         self._model_bytes, self._upload_bytes = model.exchange.model_bytes, upload_bytes
@@ -138,6 +141,7 @@ class Tasks:
 
     def _submit(self, scheduled: ScheduledTask, slot: Arena, *, attempt: int) -> Callable[[], Any]:
         client, split = scheduled.client, self._split
+        lr = self._schedule.rate(scheduled.round)
         task = Task(
             number=scheduled.number,
             attempt=attempt,
@@ -147,6 +151,7 @@ class Tasks:
             version=scheduled.version,
             is_asynchronous=self._model.strategy.buffer is not None,
             client_half=self._described_half,
+            lr=None if lr == self._config.train.lr else lr,
             proximal=scheduled.proximal,
             instructions=scheduled.instructions,
             transforms=self._described_transforms,

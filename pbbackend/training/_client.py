@@ -111,7 +111,8 @@ class Client:
         components = given or Components(self.config, {})
         self.model = model
         self.loss_fn = components.loss()
-        self.optimizer = components.optimizer(model.parameters(), is_private=type(self) is Client and given is not None)
+        is_private = type(self) is Client and given is not None
+        self.optimizer = components.optimizer(model.parameters(), lr=self.config.train.lr, is_private=is_private)
 
     def async_configure(self, model: nn.Module, version: int) -> None:
         """The model holds the version that this client downloaded, which may be old by the time that it reports."""

@@ -13,6 +13,7 @@ from pbbackend._util import seeds, user_code
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError
 from pbbackend.training import _models
+from pbbackend.training._own_optimizer import check_settings, with_settings
 from pbbackend.training._sgd import PlainSgd
 from pbbackend.training.batch import Loss
 from pbbackend.training.callbacks import Callbacks
@@ -33,6 +34,8 @@ class Components:
     def __init__(self, config: Config, given: Mapping[str, Any]) -> None:
         self._config = config
         self._given = given
+        # Such a run goes on dropping the settings and delays that it dropped then, and so keeps its bits.
+        self.began_in_format_1: bool = given.get("began_in_format_1", False)
 
     def _choose(self, component: str, named: str | None, builtins: Mapping[str, Any]) -> Any:
         if component in self._given or named is None:
@@ -69,16 +72,37 @@ class Components:
     def metrics(self) -> Metrics:
         return Metrics(self._given.get("metrics", ()))
 
-    def optimizer(self, parameters: Iterable[nn.Parameter], *, is_private: bool) -> Any:
+    @cached_property
+    def _optimizer_settings(self) -> dict[str, float]:
+        names = () if self.began_in_format_1 else ("momentum", "weight_decay")
+        return {name: value for name in names if (value := getattr(self._config.train, name))}
+
+    @cached_property
+    def _own_optimizer(self) -> Callable[..., Any]:
+        return with_settings(self._choose("optimizer", self._config.train.optimizer, {}), self._optimizer_settings)
+
+    def optimizer(self, parameters: Iterable[nn.Parameter], *, lr: float, is_private: bool) -> Any:
         """`is_private` says that no user code will see the optimizer, so it need not be one of torch's."""
         train = self._config.train
-        sgd = PlainSgd if is_private else torch.optim.SGD
-        builtins = {
-            "sgd": partial(sgd, momentum=train.momentum, weight_decay=train.weight_decay),
-            "adam": partial(torch.optim.Adam, weight_decay=train.weight_decay),
-            "adamw": partial(torch.optim.AdamW, weight_decay=train.weight_decay),
-        }
-        return self._choose("optimizer", train.optimizer, builtins)(parameters, lr=train.lr)
+        if self.has_own_optimizer():
+            return self._own_optimizer(parameters, lr=lr)
+        if train.optimizer == "sgd":
+            sgd = PlainSgd if is_private else torch.optim.SGD
+            return sgd(parameters, lr=lr, momentum=train.momentum, weight_decay=train.weight_decay)
+        adam = torch.optim.Adam if train.optimizer == "adam" else torch.optim.AdamW
+        return adam(parameters, lr=lr, weight_decay=train.weight_decay)
+
+    def check_optimizer(self, model: nn.Module) -> None:
+        """Makes one, and raises ConfigError for a setting that it would drop."""
+        train, settings = self._config.train, self._optimizer_settings
+        self.optimizer(model.parameters(), lr=train.lr, is_private=True)
+        if self.has_own_optimizer():
+            lr_varies = train.lr_schedule != "constant" or train.warmup_rounds > 0
+            check_settings(self._own_optimizer, model, settings, lr=train.lr, lr_varies=lr_varies)
+        elif "momentum" in settings and train.optimizer != "sgd":
+            raise ConfigError(
+                f'train.momentum is {train.momentum:g}, but train.optimizer is "{train.optimizer}", which has none'
+            )
 
     def client_callbacks(self) -> Callbacks:
         """New ones each time, so that nothing passes from one client to the next."""

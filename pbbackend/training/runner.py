@@ -101,7 +101,7 @@ class Runner:
         workspace = self._workspace
         model = workspace.model
         weights = model.publish(slot, self._try_forward)
-        self._components.optimizer(model.reset_to(weights).parameters(), is_private=True)
+        self._components.check_optimizer(model.reset_to(weights))
         try:
             trial = self._score(model.reset_to(weights), 0, _TRIAL_ROWS)
         except MetricFailed as error:

@@ -27,6 +27,7 @@ class Task:
     version: int
     is_asynchronous: bool
     client_half: Any  # The strategy's ClientHalf, from `portable.describe`.
+    lr: float | None = None  # This round's, where a schedule makes it differ from train.lr.
     proximal: float = 0.0  # The strategy's.
     instructions: bytes | None = None  # The strategy's for this client alone, as a state file.
     transforms: Any  # The run's UpdateTransforms, likewise.

@@ -93,7 +93,7 @@ def test_misspelling_gets_the_nearest_name(toml, meant):
 
 
 def test_key_like_no_other_gets_the_keys_of_its_section():
-    assert "train has rounds, epochs, batch_size, loss" in message_for("train.warmup = 5")
+    assert "train has rounds, epochs, batch_size, loss" in message_for("train.zigzag = 5")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""FLSim's kcenter server: each round takes clients whose profiles lie far apart, from those that have not had a turn."""
+"""FLSim's kcenter server: each round takes clients whose profiles lie far apart, and takes turns."""
 
 import numpy as np
 

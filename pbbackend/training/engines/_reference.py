@@ -71,10 +71,11 @@ class ReferenceEngine:
         measures["selection_loss"] = setup.selection_losses.get(measures["loss"])
         workspace.model.exchange.write_update(dict(report.weights), start, job.update)
         kept.local = workspace.model.local_values(report.weights, getattr(client, "model", None))
-        stepper.check_reached(job.update.parameters)
+        if not workspace.components.began_in_format_1:
+            stepper.check_reached(job.update.parameters)
+            measures["delay_s"] = _checked_delay(report, task)
         lr = stepper.mean_rate() if stepper.steps else client.config.train.lr
         values = _checked_values(report) | half.end(job.update.parameters, steps=stepper.steps, lr=lr)
-        measures["delay_s"] = _checked_delay(report, task)
         for transform in transforms:
             transform.on_client(OutgoingUpdate(job.update, start, workspace.model.exchange, kept.transforms))
         kept.state, kept.callbacks = client.state, setup.callbacks.state_dict()
@@ -84,6 +85,9 @@ class ReferenceEngine:
         workspace = self._workspace
         client: Client = self._client_class(task.client)
         client.config, client.round, client.log = workspace.config, task.round, workspace.log
+        if task.lr is not None:  # In the config, which is where a user's own loop looks for it.
+            train = workspace.config.train.model_copy(update={"lr": task.lr})
+            client.config = workspace.config.model_copy(update={"train": train})
         vars(client).setdefault("device", workspace.device)
         if type(client) is not Client:  # A copy, since other clients read the same memory.
             vars(client).setdefault("instructions", copy.deepcopy(instructions))

@@ -1,0 +1,39 @@
+"""Gives a user's optimizer the config's settings, and checks that it has taken them."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from pbbackend.errors import ConfigError
+
+
+def with_settings(make: Callable[..., Any], settings: Mapping[str, float]) -> Callable[..., Any]:
+    """Binds those that it has a keyword for, unless it has bound them itself."""
+    if not settings:
+        return make
+    keywords, bound = inspect.signature(make).parameters, make.keywords if isinstance(make, partial) else {}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in keywords.values())
+    taken = {name: value for name, value in settings.items() if name not in bound and (takes_any or name in keywords)}
+    return partial(make, **taken)
+
+
+def check_settings(
+    make: Callable[..., Any], model: nn.Module, settings: Mapping[str, float], *, lr: float, lr_varies: bool
+) -> None:
+    """Raises ConfigError for a setting that would have no effect. An optimizer without `param_groups` is trusted."""
+
+    def values_of(name: str, lr: float) -> list[Any] | None:
+        groups = getattr(make(model.parameters(), lr=lr), "param_groups", None)
+        return None if groups is None else [group.get(name) for group in groups]
+
+    for name, value in settings.items():
+        found = values_of(name, lr)
+        if value not in ([getattr(make, "keywords", {}).get(name)] if found is None else found):
+            raise ConfigError(
+                f"train.{name} is {value:g}, but the optimizer does not use it: unset it, or take the keyword {name}"
+            )
+    if lr_varies and (rates := values_of("lr", lr)) is not None and rates == values_of("lr", lr / 2):
+        raise ConfigError("train.lr_schedule or train.warmup_rounds is set, but the optimizer ignores its keyword lr")
