@@ -28,7 +28,7 @@ class ModelInfo:
     """A scaling is [mean, deviation]. What is None is left out of the file."""
 
     input_shape: Sequence[int]  # Of one sample, as the data set holds it.
-    input_dtype: str
+    input_dtype: str  # Empty if the input is not one array.
     scale: float  # What a uint8 sample is divided by.
     outputs: int
     x_scaling: Sequence[Sequence[float]] | None = None

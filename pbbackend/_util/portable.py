@@ -2,6 +2,7 @@
 
 Code that a stub can import goes by name, so that its module's set-up and globals are made anew in the stub. Other code
 goes by value, with copies of the globals that it uses: lambdas, nested definitions, notebooks and unguarded scripts.
+So does code whose file may have been edited since this process imported it.
 """
 
 import ast
@@ -20,12 +21,13 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from pbbackend._util import user_code
+from pbbackend._util import edited_modules, mapped_arrays, user_code
 from pbbackend.errors import BadType
 
 _CachedFunction: Any = type(functools.cache(len))
 _STANDARD_LIBRARY = f"{Path(ast.__file__).parent}/"
 _GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
+_registry_lock = threading.RLock()  # For cloudpickle's set of modules that go by value.
 
 
 class Source(NamedTuple):
@@ -47,13 +49,28 @@ def describe(value: object) -> Description:
 
     Raises BadType, naming the variable or attribute that cannot be copied.
     """
-    pickler = _Pickler(stream := io.BytesIO())
+    return _describe(value, distrusts_new_files=True)
+
+
+def _describe(value: object, *, distrusts_new_files: bool) -> Description:
+    pickler = _Pickler(stream := io.BytesIO(), distrusts_new_files=distrusts_new_files)
     try:
         pickler.dump(value)
     except Exception as error:  # An object's own `__reduce__` may raise anything.
+        if pickler.has_distrusted and pickler.edited_file is None:
+            return _describe(value, distrusts_new_files=False)  # Their functions are still those that were imported.
         causes = (f"{name}: {cause}" for name, each in _variables(pickler.copied) if (cause := _failure_of(each)))
-        raise BadType(next(causes, str(error))) from error
+        why = f"{pickler.edited_file} has changed since it was imported, so its code is copied, with "
+        raise BadType((why if pickler.edited_file else "") + next(causes, str(error))) from error
     return Description(stream.getvalue(), pickler.arrays, list(pickler.sources), list(pickler.imports))
+
+
+def sources_of(value: object) -> list[Source]:
+    """As in its description, or as far as it can be described."""
+    pickler = _Pickler(io.BytesIO())
+    with contextlib.suppress(Exception):
+        pickler.dump(value)
+    return list(pickler.sources)
 
 
 def restore(description: Sequence[Any]) -> Any:
@@ -74,8 +91,12 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, stream: io.BytesIO) -> None:
+    def __init__(self, stream: io.BytesIO, *, distrusts_new_files: bool = False) -> None:
         super().__init__(stream)
+        self.has_distrusted = False
+        self.edited_file: str | None = None  # One whose code is certainly not what was imported.
+        self._new_files = functools.cache(edited_modules.written_since_start if distrusts_new_files else lambda _: [])
+        self._has_other_code = functools.cache(edited_modules.has_other_code)
         self.arrays: list[Any] = []
         self.sources: dict[Source, None] = {}  # Dicts, as ordered sets.
         self.imports: dict[Source, None] = {}
@@ -84,7 +105,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._names_under_guard = functools.cache(_names_under_guard)
 
     def persistent_id(self, value: object) -> int | None:
-        if not _is_plain_array(value):
+        if not _is_plain_array(value) or mapped_arrays.is_large_map(value):
             return None
         if id(value) not in self._indexes:
             self._indexes[id(value)] = len(self.arrays)
@@ -96,11 +117,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         is_code = issubclass(kind, type | FunctionType | ModuleType | _CachedFunction)
         if is_code and (by_name := self._by_name(value)):
             return by_name
+        if mapped_arrays.is_large_map(value):
+            return mapped_arrays.reduce(value)
         if kind is CodeType:  # cloudpickle would drop the file's name, which tracebacks and log records show.
             return marshal.loads, (marshal.dumps(value),)
         if kind is _CachedFunction:  # pickle can only send these by name.
             return _cached, (value.__wrapped__, value.cache_parameters())
-        reduced = super().reducer_override(value)
+        if is_code and (module := _module_of(value)) is not None and self._new_files(module):
+            with _sent_by_value(module):  # cloudpickle has modules in its table, which pickle would consult too late.
+                reduced = self.dispatch_table[ModuleType](value) if value is module else super().reducer_override(value)
+        else:
+            reduced = super().reducer_override(value)
         if not is_code or reduced is not NotImplemented:
             self.copied.append(value)
         # pickle would ask an empty instance for `__setstate__`, and a wrapper's `__getattr__` then calls itself.
@@ -112,19 +139,37 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _by_name(self, code: Any) -> tuple[Callable[..., Any], tuple[str, ...]] | None:
         """How a stub imports it. None leaves it to cloudpickle, which sends by value what it cannot find by name."""
-        module = code if isinstance(code, ModuleType) else sys.modules.get(code.__module__)
+        module = _module_of(code)
         if module is None or (source := _source_of(module)) is None:
+            return None
+        new_files = self._new_files(module)
+        self.has_distrusted |= bool(new_files)
+        if edited := next(filter(self._has_other_code, new_files), None):
+            self.edited_file = edited.__file__
             return None
         self.sources[source] = None
         if (hidden := self._names_under_guard(module)) is None:
             return None
         path = [] if code is module else code.__qualname__.split(".")
-        if not path or (path[0] not in hidden and _find(module, path) is code):
+        if not new_files and (not path or (path[0] not in hidden and _find(module, path) is code)):
             return _import, (*source, *path)
         starts_the_run = module.__name__ != "__main__" and _running_line(module) is not None
         if isinstance(code, FunctionType) and code.__globals__ is vars(module) and not starts_the_run:
             self.imports[source] = None
         return None
+
+
+@contextlib.contextmanager
+def _sent_by_value(module: ModuleType) -> Iterator[None]:
+    with _registry_lock, contextlib.ExitStack() as undo:
+        if module.__name__ in sys.modules and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(module)
+            undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _module_of(code: Any) -> ModuleType | None:
+    return code if isinstance(code, ModuleType) else sys.modules.get(code.__module__)
 
 
 def _import(module: str, file: str, *path: str) -> Any:
@@ -203,7 +248,7 @@ def _variables(owners: Sequence[Any]) -> Iterator[tuple[str, object]]:
                     used[name] = cell.cell_contents
             user = f"{owner.__qualname__} ({code.co_filename}:{code.co_firstlineno})"
             yield from ((f"the variable `{name}`, which {user} uses", value) for name, value in used.items())
-        elif not isinstance(owner, ModuleType):
+        elif not isinstance(owner, ModuleType) and not type(owner).__module__.startswith("pbbackend.data."):
             kind = owner if isinstance(owner, type) else type(owner)
             for name, value in getattr(owner, "__dict__", {}).items():
                 if not name.startswith(("__", "_abc_")):  # cloudpickle handles these specially for a class.

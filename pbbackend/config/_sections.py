@@ -53,7 +53,9 @@ class DataSection(Section):
     client: Column | None = None
     ignore: Columns = ()
     test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    partition: Literal["iid", "bias", "shard", "dirichlet", "natural"] = "iid"
+    collate: Annotated[str, Code(example="my_collate")] | None = None
+    scale: Positive | None = None
+    partition: Literal["auto", "iid", "bias", "shard", "dirichlet", "natural"] = "auto"
     size: Annotated[Count, Field(le=MOST_SAMPLES)] | None = None
     size_range: CountRange | None = None
     loading: Literal["static", "dynamic"] = "static"

@@ -26,7 +26,8 @@ class RawData:
     train: Part
     test: Part | None = None
     owners: Array | None = None
-    scale: float = 255.0
+    test_owners: Array | None = None
+    scale: float | None = None
     classes: int = 0
     class_names: tuple[str, ...] | None = None
     feature_names: tuple[str, ...] | None = None
@@ -36,15 +37,12 @@ class RawData:
     y_scaling: Scaling | None = None
 
 
-def build(raw: RawData, where: object, *, seed: int, test_share: float) -> Dataset:
+def build(raw: RawData, where: object, *, seed: int, test_share: float, default_scale: float = 1.0) -> Dataset:
     """Check `raw` and bring it to the types of a Dataset. An array that needs no change is not copied."""
     train_x, train_y = _check_part(raw.train, where, "training")
     owners = None if raw.owners is None else _number_owners(raw.owners, len(train_y), where)
     if raw.test is None:
-        held = _hold_out(train_y, owners, test_share, generator(seed, "data.test"))
-        if not held.any():
-            whose = "it has" if owners is None else "each client has"
-            raise data_error(where, f"{whose} only one sample, so none can be held out for testing; give a test part")
+        held = hold_out(train_y, owners, test_share, generator(seed, "data.test"), where)
         test_x, test_y, train_x, train_y = train_x[held], train_y[held], train_x[~held], train_y[~held]
         owners = None if owners is None else owners[~held]
     else:
@@ -58,9 +56,13 @@ def build(raw: RawData, where: object, *, seed: int, test_share: float) -> Datas
         raise data_error(where, f"the highest label is {classes - 1:,}, but {limit}; give other targets as floats")
     if raw.class_names is not None and len(raw.class_names) != classes:
         raise data_error(where, f"there are {classes:,} classes, but class_names has {len(raw.class_names):,}")
-    scale = float(raw.scale) if train_x.dtype == np.uint8 else 1.0
+    scale = float(default_scale if raw.scale is None else raw.scale) if train_x.dtype == np.uint8 else 1.0
     if not 0 < scale < np.inf:
         raise data_error(where, f"scale is {scale:g}, but must be greater than 0")
+    if raw.test_owners is not None and raw.test_owners.shape != (len(test_y),):
+        raise data_error(
+            where, f"there are {len(test_y):,} test rows, but test_owners has shape {raw.test_owners.shape}"
+        )
     return Dataset(
         train_x,
         train_y,
@@ -69,6 +71,7 @@ def build(raw: RawData, where: object, *, seed: int, test_share: float) -> Datas
         scale=scale,
         classes=classes,
         owners=owners,
+        test_owners=raw.test_owners,
         class_names=raw.class_names,
         feature_names=raw.feature_names,
         owner_names=raw.owner_names,
@@ -130,7 +133,9 @@ def _number_owners(names: Array, rows: int, where: object) -> NDArray[np.int64]:
     return np.unique(names.ravel(), return_inverse=True)[1].astype(np.int64, copy=False)
 
 
-def _hold_out(y: Array, owners: Array | None, share: float, rng: np.random.Generator) -> NDArray[np.bool_]:
+def hold_out(
+    y: Array, owners: Array | None, share: float, rng: np.random.Generator, where: object
+) -> NDArray[np.bool_]:
     """Mark the test rows: a share of every label, but never the last row of an owner."""
     everyone = np.zeros(len(y), dtype=np.int64)
     by_owner = RowGroups(everyone if owners is None else owners, rng)
@@ -138,8 +143,10 @@ def _hold_out(y: Array, owners: Array | None, share: float, rng: np.random.Gener
     by_label = RowGroups(y if y.dtype == np.int64 and y.ndim == 1 else everyone, rng).rows
     spare = by_label[~np.isin(by_label, kept)]
     held = np.zeros(len(y), dtype=np.bool_)
-    if count := min(max(round(share * len(y)), 1), len(spare)):
-        held[spare[evenly_spaced(count, len(spare), rng)]] = True
+    if not len(spare):
+        whose = "it has" if owners is None else "each client has"
+        raise data_error(where, f"{whose} only one sample, so none can be held out for testing; give a test part")
+    held[spare[evenly_spaced(min(max(round(share * len(y)), 1), len(spare)), len(spare), rng)]] = True
     return held
 
 

@@ -16,6 +16,7 @@ class Dataset:
     `x` is float32, int64 or uint8. Bytes are a quarter of their size as floats; training divides them by `scale`.
     `y` is int64 labels in `range(classes)`, or float32 targets with `classes` 0.
     `owners`, if the data comes divided, has the number of each training row's client, from 0 with none left out.
+    `test_owners` has that of each test row, if each client was given a test set. It is -1 if those name other clients.
     `class_names`, if the labels were names, has the name of each class, by its number. `owner_names` has the
     name of each owner, and `feature_names` of each column of `x`.
     `x_scaling` and `y_scaling`, if those were standardized, are (mean, deviation): the file had x * deviation + mean.
@@ -33,3 +34,4 @@ class Dataset:
     y_scaling: Scaling | None = field(default=None, repr=False)
     feature_names: tuple[str, ...] | None = field(default=None, repr=False)
     owner_names: tuple[str, ...] | None = field(default=None, repr=False)
+    test_owners: NDArray[np.int64] | None = field(default=None, repr=False)

@@ -9,6 +9,7 @@ from pbbackend.config import Config
 from pbbackend.data._dataset import Dataset
 from pbbackend.data._partitions import Bias, Dirichlet, Iid, Natural, Partition, Shard
 from pbbackend.data._row_groups import Ints, RowGroups, segment_indices
+from pbbackend.data.lazy import LazyData
 from pbbackend.errors import DataError
 
 __all__ = ["Ints", "Split"]
@@ -30,11 +31,12 @@ class Split:
     a few numbers a row and a few a client, however much the clients hold between them.
     """
 
-    def __init__(self, dataset: Dataset, config: Config) -> None:
+    def __init__(self, dataset: Dataset | LazyData, config: Config) -> None:
         self._seed = config.seed
         self._is_static = config.data.loading == "static"
-        self._groups = RowGroups(_group_keys(dataset, config), generator(self._seed, "data.pools"))
-        self._partition = _PARTITIONS[config.data.partition](self._groups, config)
+        self.partition = _choose_partition(dataset, config)
+        self._groups = RowGroups(_group_keys(dataset, config, self.partition), generator(self._seed, "data.pools"))
+        self._partition = _PARTITIONS[self.partition](self._groups, config)
         ends = np.cumsum(self._partition.sizes)
         self._assigned_ends = ends[ends <= (len(self._groups.rows) if self._is_static else 0)]
         self._assigned_rows = self._assign(np.arange(len(self._assigned_ends)))
@@ -90,9 +92,15 @@ class Split:
             raise IndexError(f"client {client} is not in 0..{len(self._partition.sizes) - 1}")
 
 
-def _group_keys(dataset: Dataset, config: Config) -> Ints:
+def _choose_partition(dataset: Dataset | LazyData, config: Config) -> str:
+    if config.data.partition != "auto":
+        return config.data.partition
+    return "iid" if dataset.owners is None else "natural"
+
+
+def _group_keys(dataset: Dataset | LazyData, config: Config, partition: str) -> Ints:
     """For each training row, the value that the partition groups it by: its label or its owner."""
-    partition, total = config.data.partition, config.clients.total
+    total = config.clients.total
     if partition == "natural":
         if dataset.owners is None:
             raise DataError(
@@ -100,12 +108,16 @@ def _group_keys(dataset: Dataset, config: Config) -> Ints:
                 'give an .npz a "clients" array, or return a list or dict of data sets, one a client'
             )
         if (count := int(dataset.owners.max()) + 1) != total:
-            raise DataError(f"clients.total is {total}, but the data has {count} owners; set clients.total = {count}")
+            raise DataError(
+                f"clients.total is {total}, but the data has {count} owners; set clients.total = {count}, "
+                'or data.partition = "iid" to pool their samples'
+            )
         return dataset.owners
     if dataset.classes and dataset.train_y.ndim == 1:
         return dataset.train_y
     if partition != "iid":
         found = "has several labels a sample" if dataset.classes else "has real-valued targets"
+        found = "has none" if isinstance(dataset, LazyData) else found
         raise DataError(
             f'data.partition is "{partition}", which needs one class label a sample, but the data {found}; '
             'use "iid" or "natural", or give the labels as integers'

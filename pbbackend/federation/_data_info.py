@@ -1,60 +1,166 @@
-"""Puts the data set into shared memory. The server keeps only a description of it."""
+"""Puts the data set where the stubs find it. The server keeps only a description of it."""
 
 import math
+import os
 import zlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pbbackend._runfolder.model_file import ModelInfo
 from pbbackend.config import Config
-from pbbackend.data.sources import load_for
+from pbbackend.config.paths import names_code
+from pbbackend.data import Dataset
+from pbbackend.data.lazy import LazyData, LazySets
+from pbbackend.data.sources import load_as_first_release, load_for
 from pbbackend.data.split import Split
-from pbbackend.errors import ConfigError
-from pbbackend.ipc import Arena
+from pbbackend.errors import ConfigError, DataError
+from pbbackend.federation.executors import Executor
+from pbbackend.log import Logger
+
+if TYPE_CHECKING:
+    from pbbackend.training.components import Components
 
 _FIRST_BATCH_ROWS = 32
+_ARRAYS = ("train_x", "train_y", "test_x", "test_y")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataInfo:
+    config: Config  # With the partition that "auto" stands for.
     split: Split
     model_info: ModelInfo
     test_rows: int
-    first_batch: tuple[NDArray[Any], NDArray[Any]]
+    first_batch: Callable[["Components"], Any]  # The start of the test set.
     checksum: str
     client_names: tuple[str, ...] | None
 
 
-def share(config: Config, source: Any, arena: Arena) -> DataInfo:
-    """Fills the arena with the fields of the Runner's SharedData."""
-    dataset = load_for(config, source)
-    if not dataset.classes and config.train.target_accuracy is not None:
+def share(
+    config: Config, source: Any, given: Mapping[str, Any], executor: Executor, log: Logger, *, is_old: bool
+) -> DataInfo:
+    """Fills the executor's arena for the Runner's SharedData. `is_old` is for a run that the first release began."""
+    has_collate = "collate" in given or config.data.collate is not None
+    has_own_model = "model" in given or ":" in config.model.name
+    dataset: Dataset | LazyData
+    if is_old:
+        dataset = load_as_first_release(config, source)
+        config = _with_partition(config, "iid") if config.data.partition == "auto" else config
+    else:
+        dataset = load_for(config, source, has_collate=has_collate, needs_classes=not has_own_model)
+    if isinstance(dataset, Dataset) and not dataset.classes and config.train.target_accuracy is not None:
         raise ConfigError("train.target_accuracy is set, but the data's targets are numbers and not classes")
+    if _has_owners_by_chance(dataset, config, source):
+        log.warning('the file names clients, but not clients.total of them, so its samples are pooled as for "iid"')
+        config = _with_partition(config, "iid")
     split = Split(dataset, config)
-    arrays = {name: getattr(dataset, name) for name in ("train_x", "train_y", "test_x", "test_y")}
-    outputs = dataset.classes or math.prod(dataset.train_y.shape[1:])
-    arena.put(arrays | {"scale": dataset.scale, "outputs": outputs})
-    checksum = 0
-    for array in [*arrays.values(), *([] if dataset.owners is None else [dataset.owners])]:
-        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    model_info = ModelInfo(
-        input_shape=dataset.test_x.shape[1:],
-        input_dtype=dataset.test_x.dtype.name,
-        scale=dataset.scale,
-        outputs=outputs,
-        x_scaling=dataset.x_scaling and [array.tolist() for array in dataset.x_scaling],
-        y_scaling=dataset.y_scaling and [array.tolist() for array in dataset.y_scaling],
-        class_names=dataset.class_names or None,
-        feature_names=dataset.feature_names or None,
-    )
+    config = _with_partition(config, split.partition)
+    test_owners = _test_owners(dataset, config)
+
+    if isinstance(dataset, Dataset):
+        inputs, scale, test_rows = dataset.test_x, dataset.scale, len(dataset.test_y)
+        arrays, checksum, lazy = {name: getattr(dataset, name) for name in _ARRAYS}, 0, None
+        details = _details(dataset)
+    else:
+        if not has_own_model and (dataset.first_input is None or not dataset.outputs):
+            raise ConfigError(
+                f'model "{config.model.name}" needs samples of one array and a target: give your own model'
+            )
+        inputs = np.empty(0) if dataset.first_input is None else dataset.first_input[None]
+        scale, test_rows = 1.0, len(dataset.sets.part("test"))
+        arrays, checksum = {"train_y": dataset.train_y}, dataset.checksum
+        details, lazy = {"outputs": dataset.outputs}, executor.send_lazy(dataset.sets, dataset.for_stubs)
+    is_one_array = isinstance(dataset, Dataset) or (dataset.is_pairs and not has_collate)
+    dtype = inputs.dtype.name if is_one_array else ""
+    scale = _choose_scale(config, inputs if dtype == "uint8" else None, scale, log, has_own_model=has_own_model)
+    info = ModelInfo(input_shape=inputs.shape[1:], input_dtype=dtype, scale=scale, **details)
+
+    form = {name: getattr(info, name) for name in ("input_shape", "input_dtype", "scale", "outputs")}
+    executor.data.put(arrays | form | {"test_rows": test_rows, "test_owners": test_owners, "lazy": lazy})
+    for array in *arrays.values(), dataset.owners, test_owners:
+        checksum = checksum if array is None else zlib.crc32(np.ascontiguousarray(array), checksum)
+    if isinstance(dataset, Dataset):
+        first = dataset.test_x[:_FIRST_BATCH_ROWS].copy(), dataset.test_y[:_FIRST_BATCH_ROWS].copy()
     return DataInfo(
+        config=config,
         split=split,
-        model_info=model_info,
-        test_rows=len(dataset.test_y),
-        first_batch=(dataset.test_x[:_FIRST_BATCH_ROWS].copy(), dataset.test_y[:_FIRST_BATCH_ROWS].copy()),
-        checksum=f"{len(dataset.train_y)} + {len(dataset.test_y)} samples with checksum {checksum:08x}",
-        client_names=dataset.owner_names if config.data.partition == "natural" else None,
+        model_info=info,
+        test_rows=test_rows,
+        first_batch=partial(_first_batch, first if isinstance(dataset, Dataset) else dataset.sets, scale),
+        checksum=f"{len(dataset.train_y)} + {test_rows} samples with checksum {checksum:08x}",
+        client_names=dataset.owner_names if isinstance(dataset, Dataset) and split.partition == "natural" else None,
     )
+
+
+def _has_owners_by_chance(dataset: Dataset | LazyData, config: Config, source: object) -> bool:
+    """A file may have a column or an array of clients that the config neither asks for nor fits."""
+    data, source = config.data, config.data.source if source is None else source
+    is_file = isinstance(source, os.PathLike) or (isinstance(source, str) and not names_code(source))
+    if not is_file or dataset.owners is None or data.partition != "auto" or data.client is not None:
+        return False
+    return int(dataset.owners.max()) + 1 != config.clients.total
+
+
+def _with_partition(config: Config, partition: str) -> Config:
+    return config.model_copy(update={"data": config.data.model_copy(update={"partition": partition})})
+
+
+def _details(dataset: Dataset) -> dict[str, Any]:
+    """Fields of its ModelInfo."""
+    return {
+        "outputs": dataset.classes or math.prod(dataset.train_y.shape[1:]),
+        "x_scaling": dataset.x_scaling and [array.tolist() for array in dataset.x_scaling],
+        "y_scaling": dataset.y_scaling and [array.tolist() for array in dataset.y_scaling],
+        "class_names": dataset.class_names or None,
+        "feature_names": dataset.feature_names or None,
+    }
+
+
+def _test_owners(dataset: Dataset | LazyData, config: Config) -> NDArray[np.int64] | None:
+    """None unless each client has a test set of its own."""
+    if dataset.test_owners is None or config.data.partition != "natural":
+        return None
+    if dataset.test_owners.min() >= 0:
+        return dataset.test_owners
+    if config.clients.do_test:
+        raise DataError(
+            "clients.do_test is true, but the test sets are not for the same clients as the training sets; "
+            "give one for each client, or a single test set to have each client hold samples back"
+        )
+    return None
+
+
+def _choose_scale(
+    config: Config, inputs: NDArray[Any] | None, scale: float, log: Logger, *, has_own_model: bool
+) -> float:
+    """`inputs` are some samples, if they are bytes. `scale` is the source's own."""
+    if inputs is None and config.data.scale is not None:
+        raise ConfigError("data.scale is set, but it divides only inputs that are one uint8 array, with no collate")
+    if inputs is None or config.data.scale is not None or scale != 1:
+        return config.data.scale or scale
+    if not has_own_model and (inputs.ndim > 2 or inputs.max() > 127):
+        log.info(
+            "the built-in model takes the uint8 inputs as pixels, and divides them by 255: data.scale changes that"
+        )
+        return 255.0
+    if inputs.ndim > 2 and inputs.max() > 127:
+        log.warning(
+            "the uint8 inputs reach the model as they are: set data.scale to 255 for pixels in 0..1, or else to 1"
+        )
+    return 1.0
+
+
+def _first_batch(source: LazySets | tuple[NDArray[Any], NDArray[Any]], scale: float, components: "Components") -> Any:
+    import torch
+
+    from pbbackend.training import LazySamples, Samples
+
+    if isinstance(source, LazySets):
+        source.reseed()
+        return LazySamples(source.part("test"), collate=components.collate(), scale=scale)[:_FIRST_BATCH_ROWS]
+    samples, collate = Samples(*map(torch.from_numpy, source), scale=scale), components.collate()
+    return (samples if collate is None else LazySamples(samples, collate=collate))[:]

@@ -16,6 +16,7 @@ from pbbackend._util.text import format_exception, one_line, safely
 from pbbackend.config import Config
 from pbbackend.errors import BadType, ConfigError, Error, HubError, RunError, StubError
 from pbbackend.federation._identity import Identity, began_in_format_1
+from pbbackend.federation._notebook import NotebookBar, is_in_notebook
 from pbbackend.federation._passed import check_passed_again
 from pbbackend.federation._result import Result
 from pbbackend.federation.executors import EXECUTORS, Executor, Stopped
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from pbbackend.federation._strategy import Strategy
     from pbbackend.training import Callback, Client
 
-_FOR_CLIENTS = ("model", "client", "loss", "optimizer", "client_callbacks", "metrics")
+_FOR_CLIENTS = ("model", "client", "loss", "optimizer", "collate", "client_callbacks", "metrics")
 
 
 class Federation:
@@ -39,8 +40,8 @@ class Federation:
 
     With `resume`, carries on from that folder's newest checkpoint, if it holds a run. The run's records also go to
     `hub`, if one is given. The other arguments take the place of what the config names, or for callbacks add to it.
-    `model`, `client`, `loss`, `optimizer`, `metrics` and `client_callbacks` are copied into the stubs, with what they
-    refer to. `metrics` has functions of `(output, target)` and torchmetrics objects, by name.
+    `model`, `client`, `loss`, `optimizer`, `collate`, `metrics`, `client_callbacks` and lazy data sets are copied into
+    the stubs, with what they refer to. `metrics` has functions of `(output, target)` and torchmetrics objects, by name.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Federation:
         hub: LogHub | None = None,
         resume: bool = False,
         data: object = None,
+        collate: Callable[[list[Any]], Any] | None = None,
         model: Callable[..., nn.Module] | None = None,
         client: type[Client] | None = None,
         loss: Callable[[Tensor, Tensor], Tensor] | type | None = None,
@@ -73,7 +75,7 @@ class Federation:
         self._resume = resume
         self._data = data
         given = {"model": model, "client": client, "loss": loss, "optimizer": optimizer, "strategy": strategy}
-        given["selection"] = selection
+        given |= {"selection": selection, "collate": collate}
         self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         for name, chosen in ("callbacks", list(callbacks)), ("client_callbacks", list(client_callbacks)):
             if chosen:
@@ -91,7 +93,8 @@ class Federation:
 
         A run that fails before its first round leaves no folder behind.
         """
-        began_at, observer = time.monotonic(), observer or Observer()
+        began_at = time.monotonic()
+        observer = observer or (NotebookBar(self.config.train.rounds) if is_in_notebook() else Observer())
         check_passed_again(self.config, [*self._given, *([] if self._data is None else ["data"])])
         folder = RunFolder(self.out)
         hub = self._make_hub(observer)
@@ -120,6 +123,7 @@ class Federation:
             raise RunError(f"the run in {self.out} cannot go on: {error}") from error
         finally:
             folder.remove_if_unused()
+            observer.on_end()
 
     def _make_hub(self, observer: Observer) -> LogHub:
         if self._hub is not None and not self._hub.is_open:
@@ -140,23 +144,29 @@ class Federation:
     def _launch(self, hub: LogHub) -> Executor:
         given = {name: value for name, value in self._given.items() if name in _FOR_CLIENTS}
         given["began_in_format_1"] = self._began_in_format_1
+        if self.config.runtime.executor == "ray":
+            from pbbackend.data.sources import code_of
+
+            given["data_code"] = code_of(self.config.data.source if self._data is None else self._data)
         kind = EXECUTORS[self.config.runtime.executor]
         return kind(self.config, given, hub=hub, out=self.out, should_stop=lambda: self._stop_asked)
 
     def _serve(self, executor: Executor, folder: RunFolder, hub: LogHub, observer: Observer, began_at: float) -> Result:
         from pbbackend.federation._data_info import share
 
-        data = share(self.config, self._data, executor.data)
+        log = hub.get_logger("pbbackend.data")
+        data = share(self.config, self._data, self._given, executor, log, is_old=self._began_in_format_1)
+        config = data.config
         built = executor.build()  # The stubs build the model while this process imports torch.
 
         from pbbackend.federation._server import Server
         from pbbackend.federation._threads import torch_threads
 
-        identity = Identity(self.config, self._given, data_checksum=data.checksum)
+        identity = Identity(config, self._given, data_checksum=data.checksum)
         with torch_threads(self.config.runtime.threads):
             with _as_config_error():
                 given = self._given | {"began_in_format_1": self._began_in_format_1}
-                server = Server(self.config, given, executor=executor, data=data, built=built, began_at=began_at)
+                server = Server(config, given, executor=executor, data=data, built=built, began_at=began_at)
             if self._began_in_format_1:
                 server.continue_format_1()
             else:

@@ -88,7 +88,7 @@ class Identity:
 
 
 def began_in_format_1(folder: Path) -> bool:
-    """Such a run keeps that release's ways, on which its bits depend: frozen tensors travel, and buffers are means."""
+    """Such a run keeps that release's ways, on which its bits depend: in reading data, and in what travels."""
     try:
         return MODEL_KEY not in read_identity(folder)
     except (OSError, RunError):  # `check_resume` reports these.

@@ -16,6 +16,7 @@ from pbbackend._runfolder.labels import write_labels
 from pbbackend._runfolder.model_file import write_local, write_model
 from pbbackend._runfolder.tables import HISTORY, MEASURES, RoundRow
 from pbbackend._util import seeds
+from pbbackend._util.samples import input_and_target
 from pbbackend._util.wording import shorten
 from pbbackend.config import Config
 from pbbackend.federation._checkpoints import Checkpoints
@@ -41,7 +42,7 @@ from pbbackend.federation.observer import Observer
 from pbbackend.federation.transforms import transforms_for
 from pbbackend.log import LogHub
 from pbbackend.tracking import TBWriter
-from pbbackend.training import Context, Event, Samples
+from pbbackend.training import Context, Event
 from pbbackend.training.components import Components
 from pbbackend.training.exchange import Exchange
 from pbbackend.training.metrics import reported_numbers
@@ -170,11 +171,14 @@ class Server:
 
     def _train(self, saved: Checkpoint | None, observer: Observer) -> bool:
         """False if it was stopped."""
-        x, y = map(torch.from_numpy, self._data.first_batch)
-        self._context.batch = Samples(x, y, scale=self._data.model_info.scale)[:]
+        if self._callbacks or self._config.tracking.images:
+            with seeds.seeded(self._config.seed, "first batch"):
+                self._context.batch = self._data.first_batch(self._components)
         self._context.round = self._context.global_step = self._round
-        if self._config.tracking.images and saved is None and x.ndim in (3, 4):
-            self._track_inputs(self._context.batch[0].float())
+        if self._config.tracking.images and saved is None:
+            x = input_and_target(self._context.batch)[0]
+            if isinstance(x, torch.Tensor) and x.ndim in (3, 4):
+                self._track_inputs(x.float())
         self._fire(Event.ON_TRAIN_START)
         if saved is not None:  # After the start, so that nothing that it resets or counts differs from an unbroken run.
             self._callbacks.load_state_dict(saved["callbacks"])

@@ -17,3 +17,6 @@ class Observer:
 
     def on_round(self, row: RoundRow) -> None:
         """The round's row is in history.csv."""
+
+    def on_end(self) -> None:
+        """The run is over, in whichever way."""

@@ -30,6 +30,8 @@ def run_source(folder: Path) -> Source:
             f'name it in the config, as "file.py:Net", or write a model.py that loads {names.MODEL}'
         )
     info, config = read_model_info(folder), parse_config("", name=folder.name)
+    if not info.input_dtype:
+        raise ConfigError(f"its model's input is not one array: write a model.py that loads {names.MODEL}")
     with parsing(folder / names.MODEL):
         data_type, dims = _DATA_TYPES[info.input_dtype], [-1, *info.input_shape]
     config["input"] = [{"name": "input", "data_type": data_type, "dims": dims}]

@@ -2,7 +2,7 @@
 
 from pbbackend.training._builtin_callbacks import EarlyStopping, LogImages, LogScalars, SaveModel
 from pbbackend.training._client import Client, Report
-from pbbackend.training._samples import Samples
+from pbbackend.training._samples import LazySamples, Samples
 from pbbackend.training.callbacks import Callback, Context, CounterCallback, Event
 from pbbackend.training.correction import ClientHalf, Correction
 from pbbackend.training.task import Link
@@ -16,6 +16,7 @@ __all__ = [
     "CounterCallback",
     "EarlyStopping",
     "Event",
+    "LazySamples",
     "Link",
     "LogImages",
     "LogScalars",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pbbackend.training._forward import needs_targets
 from pbbackend.training._loss_watch import LossWatch, Term
 from pbbackend.training.batch import Batch, Loss, Pair
 
@@ -50,7 +51,8 @@ class BatchLoss:
         self.batch = batch
         self.terms: list[Term] = []
         self.plain_count: int | None = None  # Of the targets, if this is the default loss on a class a sample.
-        is_pair = type(batch) is Pair  # Otherwise the model may compute the loss, and is watched too.
+        # Otherwise the model may compute the loss, and is watched too.
+        is_pair = type(batch) is Pair and not needs_targets(model)
         if is_pair:
             self.output = batch.output_of(model)
             if loss_fn is functional.cross_entropy and _is_plain(self.output, batch.targets):  # Too common to watch.

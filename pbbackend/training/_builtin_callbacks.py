@@ -6,7 +6,10 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
+from torch import Tensor
+
 from pbbackend._runfolder import names, state_files
+from pbbackend._util.samples import input_and_target
 from pbbackend.errors import BadValue
 from pbbackend.tracking import TBWriter
 from pbbackend.training.callbacks import Callback, Context, CounterCallback, Event
@@ -49,7 +52,10 @@ class LogImages(CounterCallback):
 
     def _act(self, context: Context) -> None:
         if context.batch is not None:
-            images = context.batch[0][: self._max_images]
+            inputs = input_and_target(context.batch)[0]
+            if not isinstance(inputs, Tensor):
+                raise BadValue(f"{self.name} needs a batch whose input is one tensor of images")
+            images = inputs[: self._max_images]
             TBWriter().add_images(self._tag, images.unsqueeze(1) if images.ndim == 3 else images, context.global_step)
 
 

@@ -14,7 +14,7 @@ from pbbackend._util import seeds
 from pbbackend.config import Config
 from pbbackend.log import get_logger
 from pbbackend.training import evaluator
-from pbbackend.training._samples import Samples
+from pbbackend.training._samples import Samples, as_samples
 from pbbackend.training._stepper import Stepper
 from pbbackend.training._trainer import Trainer, needs_two_samples
 from pbbackend.training.batch import Batch
@@ -51,6 +51,8 @@ class EngineSetup:
     stepper: Stepper | None = None
     out: Path = Path()
     selection_losses: dict[float, float | None] = field(default_factory=dict)  # By the loss that `train` set.
+    data: Samples | None = None  # What `set_data` is called with.
+    testset: Samples | None = None  # If the user gave one for this client.
 
 
 class Client:
@@ -95,10 +97,15 @@ class Client:
         self.shard = shard
 
     def set_data(self, data: Samples) -> None:
-        """Sets `trainset` and `testset`. With clients.do_test, the same tail of a fixed shuffle is always held back."""
-        self.data = self.trainset = data
+        """Sets `trainset` and `testset`.
+
+        With clients.do_test, `testset` is the one given for this client, or else the same tail of a fixed shuffle.
+        """
+        self.data = self.trainset = data = as_samples(data, self._engine_setup.data)
         self.testset = data._subset(slice(0))
-        if self.config.clients.do_test and len(data) > 1:
+        if self._engine_setup.testset is not None:
+            self.testset = self._engine_setup.testset
+        elif self.config.clients.do_test and len(data) > 1:
             order = torch.from_numpy(
                 seeds.generator(self.config.seed, "holdout", self.client_id).permutation(len(data))
             )
@@ -152,7 +159,8 @@ class Client:
 
     def __batches(self) -> Iterable[Batch]:
         size = self.config.train.batch_size
-        return self.trainset.batches(size, shuffle=True, avoid_single=needs_two_samples(self.model))
+        samples = as_samples(self.trainset, self._engine_setup.data)
+        return samples.batches(size, shuffle=True, avoid_single=needs_two_samples(self.model))
 
     def __step(self, optimizer: Any) -> None:
         optimizer.step() if self._engine_setup.stepper is None else self._engine_setup.stepper.step(optimizer)
@@ -169,7 +177,8 @@ class Client:
     def test(self) -> float | None:
         """The accuracy on `testset`, in 0..1, if it has one. Adds `test_loss` and the run's metrics to `metrics`."""
         metrics = (self._engine_setup.components or Components(self.config, {})).metrics
-        score = evaluator.evaluate(self.model, self.loss_fn, self.testset.batches(evaluator.BATCH_SIZE), metrics)
+        batches = as_samples(self.testset, self._engine_setup.data)._batches_to_score(self.config.train.batch_size)
+        score = evaluator.evaluate(self.model, self.loss_fn, batches, metrics)
         values = score.as_metrics(metrics, lambda failure: self.log.warning("%s", str(failure)))
         accuracy = values.pop("accuracy", math.nan)
         self.__add_metrics({"test_loss" if name == "loss" else name: value for name, value in values.items()})

@@ -1,22 +1,27 @@
 """A client's view of the data set."""
 
+import copy
 import math
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from pbbackend.training.batch import Pair
+from pbbackend._util.samples import is_pair_of_arrays
+from pbbackend.errors import BadType
+from pbbackend.training import _collate
+from pbbackend.training.batch import Batch, Collate, Pair, as_batch, to_device
 
 _GATHERED_VALUES = 1 << 18
+_SCORED_TOGETHER = 500
 
 
-class Samples(Dataset[tuple[Tensor, Tensor]]):
+class Samples(Dataset[Any]):
     """Some rows of inputs and targets, and a torch Dataset of them. All that it hands out is a copy.
 
-    Inputs that are bytes come out as floats, divided by `scale`.
+    Inputs that are bytes come out as `bytes_as`, divided by `scale`.
     """
 
     def __init__(
@@ -26,24 +31,26 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
         *,
         rows: Tensor | None = None,
         scale: float = 1.0,
+        bytes_as: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
     ) -> None:
         self._x = x
         self._y = y
         self._rows = torch.arange(len(y)) if rows is None else rows
         self._scale = scale
+        self._bytes_as = bytes_as
         self._device = device
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, index: int | slice) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, index: int | slice) -> Any:
         rows = self._rows[index]
         x, y = self._read(rows.reshape(-1))
         return (x, y) if rows.ndim else (x[0], y[0])
 
-    def batches(self, batch_size: int, *, shuffle: bool = False, avoid_single: bool = False) -> Iterator[Pair]:
-        """Inputs and targets on the training device. Much faster than a DataLoader.
+    def batches(self, batch_size: int, *, shuffle: bool = False, avoid_single: bool = False) -> Iterator[Batch]:
+        """Batches on the training device, each a tuple or a dict. For arrays, much faster than a DataLoader.
 
         With `avoid_single`, a last batch of one sample joins the batch before it.
         """
@@ -51,6 +58,12 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
         sizes = [min(batch_size, len(rows) - start) for start in range(0, len(rows), batch_size)]
         if avoid_single and len(sizes) > 1 and sizes[-1] == 1 < batch_size:
             sizes[-2:] = [batch_size + 1]
+        yield from self._batches(rows, sizes, batch_size)
+
+    def _batches_to_score(self, training_batch_size: int) -> Iterator[Batch]:
+        return self.batches(_SCORED_TOGETHER)
+
+    def _batches(self, rows: Tensor, sizes: list[int], batch_size: int) -> Iterator[Batch]:
         # Small batches are gathered several at a time, which costs far less than one by one. The split's parts
         # do not count as views, so a model may change its input in place.
         together = max(_GATHERED_VALUES // (batch_size * max(math.prod(self._x.shape[1:]), 1)), 1)
@@ -60,8 +73,74 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
             yield from map(Pair, *(torch.unsafe_split_with_sizes(each.to(self._device), group) for each in (x, y)))
 
     def _read(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        x = self._x.index_select(0, rows)
-        return x.float().div_(self._scale) if x.dtype == torch.uint8 else x, self._y.index_select(0, rows)
+        return self._from_bytes(self._x.index_select(0, rows)), self._y.index_select(0, rows)
+
+    def _from_bytes(self, x: Tensor) -> Tensor:
+        if x.dtype != torch.uint8:
+            return x
+        return x.to(self._bytes_as) if self._scale == 1 else x.float().div_(self._scale)
 
     def _subset(self, rows: Tensor | slice) -> Self:
-        return type(self)(self._x, self._y, rows=self._rows[rows], scale=self._scale, device=self._device)
+        subset = copy.copy(self)
+        subset._rows = self._rows[rows]
+        return subset
+
+
+class LazySamples(Samples):
+    """Some rows of a user's data set, which is asked for a sample each time that one is needed.
+
+    With `collate`, samples are as the data set gave them. Without it they are copies, as tensors.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        collate: Collate | None,
+        rows: Tensor | None = None,
+        scale: float = 1.0,
+        bytes_as: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self._source = source
+        self._collate = collate
+        self._rows = torch.arange(len(source)) if rows is None else rows
+        self._scale = scale
+        self._bytes_as = bytes_as
+        self._device = device
+
+    def __getitem__(self, index: int | slice) -> Any:
+        rows = self._rows[index]
+        return self._collated(rows) if rows.ndim else self._sample(int(rows))
+
+    def _batches_to_score(self, training_batch_size: int) -> Iterator[Batch]:
+        """A sample may be so large that no more fit in memory."""
+        return self.batches(training_batch_size)
+
+    def _batches(self, rows: Tensor, sizes: list[int], batch_size: int) -> Iterator[Batch]:
+        for part in rows.split_with_sizes(sizes):
+            value = self._collated(part)
+            yield as_batch(value if str(self._device) == "cpu" else to_device(value, self._device), len(part))
+
+    def _collated(self, rows: Tensor) -> Any:
+        return (self._collate or _collate.stack)([self._sample(row) for row in rows.tolist()])
+
+    def _sample(self, row: int) -> Any:
+        sample = self._source[row]
+        if self._collate is not None:
+            return sample
+        tensors = _collate.to_tensors(sample)
+        return (self._from_bytes(tensors[0]), tensors[1]) if is_pair_of_arrays(sample) else tensors
+
+
+def as_samples(dataset: Any, like: Samples | None) -> Samples:
+    """For a data set that a client has made itself. It is batched as `like`, which the client was given."""
+    if isinstance(dataset, Samples):
+        return dataset
+    if isinstance(dataset, DataLoader):
+        raise BadType("a client's trainset and testset must be data sets, not a DataLoader: give the loader's .dataset")
+    return LazySamples(
+        list(dataset) if isinstance(dataset, IterableDataset) else dataset,
+        collate=like._collate if isinstance(like, LazySamples) else None,
+        device="cpu" if like is None else like._device,
+    )

@@ -1,27 +1,55 @@
-"""The data set as it lies in shared memory, once a machine."""
+"""The data set as a stub has it: arrays that lie in shared memory once a machine, or a user's own data sets."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor, nn
 
-from pbbackend.training._samples import Samples
+from pbbackend._util import portable
+from pbbackend.training._samples import LazySamples, Samples
+from pbbackend.training.batch import Collate, type_for_bytes
 
 
-class SharedData(NamedTuple):
-    train_x: NDArray[Any]
-    train_y: NDArray[Any]
-    test_x: NDArray[Any]
-    test_y: NDArray[Any]
-    scale: float
-    outputs: int
+class SharedData:
+    def __init__(self, message: Mapping[str, Any], *, collate: Collate | None, lazy: Any = None) -> None:
+        """`message` is the data arena's value. It describes any `LazySets`, unless those are at hand as `lazy`."""
+        self.input_shape: tuple[int, ...] = tuple(message["input_shape"])
+        self.outputs: int = message["outputs"]
+        self._message = message
+        self._collate = collate
+        self._lazy = lazy if message["lazy"] is None else portable.restore(message["lazy"])
+        self._bytes_as = torch.float32
+
+    def fit_bytes_to(self, model: nn.Module, device: torch.device) -> None:
+        """Finds the type in which the model takes inputs that are bytes. It may be left in evaluation mode."""
+
+        def output_for(dtype: torch.dtype) -> object:
+            self._bytes_as = dtype
+            return next(self.test_samples(0, 2, device).batches(2)).output_of(model.eval())
+
+        if self._message["input_dtype"] == "uint8" and self._message["scale"] == 1:
+            self._bytes_as = type_for_bytes(output_for)
 
     def train_samples(self, rows: bytes, device: torch.device) -> Samples:
         """`rows` is int64."""
-        return self._samples(self.train_x, self.train_y, torch.frombuffer(bytearray(rows), dtype=torch.int64), device)
+        return self._samples("train", torch.frombuffer(bytearray(rows), dtype=torch.int64), device)
 
     def test_samples(self, start: int, stop: int, device: torch.device) -> Samples:
-        return self._samples(self.test_x, self.test_y, torch.arange(start, min(stop, len(self.test_y))), device)
+        return self._samples("test", torch.arange(start, min(stop, self._message["test_rows"])), device)
 
-    def _samples(self, x: NDArray[Any], y: NDArray[Any], rows: torch.Tensor, device: torch.device) -> Samples:
-        return Samples(torch.from_numpy(x), torch.from_numpy(y), rows=rows, scale=self.scale, device=device)
+    def test_samples_of(self, client: int, device: torch.device) -> Samples | None:
+        """The test set that was given for this client, if there is one."""
+        if (owners := self._message["test_owners"]) is None:
+            return None
+        return self._samples("test", torch.from_numpy(np.flatnonzero(owners == client)), device)
+
+    def _samples(self, part: str, rows: Tensor, device: torch.device) -> Samples:
+        """The global generators must be seeded by now, since a data set's own are seeded from them."""
+        options = {"rows": rows, "scale": self._message["scale"], "bytes_as": self._bytes_as, "device": device}
+        if self._lazy is not None:
+            self._lazy.reseed()
+            return LazySamples(self._lazy.part(part), collate=self._collate, **options)
+        samples = Samples(*(torch.from_numpy(self._message[f"{part}_{axis}"]) for axis in "xy"), **options)
+        return samples if self._collate is None else LazySamples(samples, collate=self._collate, device=device)

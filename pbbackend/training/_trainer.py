@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pbbackend.errors import BadValue
 from pbbackend.log import Logger
 from pbbackend.training._batch_loss import BatchLoss, LossSums
-from pbbackend.training.batch import Batch, Loss
+from pbbackend.training.batch import Batch, Loss, as_batch
 from pbbackend.training.callbacks import Callbacks, Context, Event
 
 _BATCH_NORMS = nn.BatchNorm1d.__bases__  # Every kind of batch normalisation derives from these.
@@ -18,6 +19,12 @@ _BATCH_NORMS = nn.BatchNorm1d.__bases__  # Every kind of batch normalisation der
 def needs_two_samples(model: nn.Module) -> bool:
     """Batch normalisation cannot train on a batch of one."""
     return any(isinstance(module, _BATCH_NORMS) for module in model.modules())
+
+
+def _replacement(value: object, size: int) -> Batch:
+    if value is None:
+        raise BadValue("a callback set context.batch to None, but it must be a batch to train on")
+    return as_batch(value, size)
 
 
 @dataclass(kw_only=True)
@@ -58,6 +65,9 @@ class Trainer:
         for batch in batches:
             context.batch = batch
             self.callbacks.fire(Event.ON_BATCH_START, context)
+            if context.batch is not batch:
+                batch = _replacement(context.batch, batch.size)
+                context.batch = batch
             self.optimizer.zero_grad()
             scored = BatchLoss(batch, model, self.loss_fn, is_training=True)
             scored.loss.backward()  # type: ignore[no-untyped-call]

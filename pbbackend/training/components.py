@@ -15,7 +15,7 @@ from pbbackend.errors import ConfigError
 from pbbackend.training import _models
 from pbbackend.training._own_optimizer import check_settings, with_settings
 from pbbackend.training._sgd import PlainSgd
-from pbbackend.training.batch import Loss
+from pbbackend.training.batch import Collate, Loss
 from pbbackend.training.callbacks import Callbacks
 from pbbackend.training.metrics import Metrics
 
@@ -60,6 +60,12 @@ class Components:
 
     def client_class(self) -> Any:
         return self._choose("client", self._config.clients.class_, {})
+
+    def collate(self) -> Collate | None:
+        collate: Collate | None = self._choose("collate", self._config.data.collate, {})
+        if collate is not None and not callable(collate):
+            raise ConfigError(f"collate must be a function of a list of samples, not {type(collate).__name__}")
+        return collate
 
     def has_own_optimizer(self) -> bool:
         return "optimizer" in self._given or ":" in self._config.train.optimizer

@@ -14,9 +14,7 @@ from pbbackend.training._batch_loss import BatchLoss, LossSums
 from pbbackend.training.batch import Batch, Loss
 from pbbackend.training.metrics import MetricFailed, Metrics, OnFailure
 
-__all__ = ["BATCH_SIZE", "NOT_CLASSES", "Score", "check_trial", "evaluate"]
-
-BATCH_SIZE = 500
+__all__ = ["NOT_CLASSES", "Score", "check_trial", "evaluate"]
 
 _NO_METRICS = Metrics()
 

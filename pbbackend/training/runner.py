@@ -40,6 +40,7 @@ def _device(choice: str) -> torch.device:
 
 class Runner:
     _failure: BaseException | None = None
+    lazy_sets: Any = None  # Set by an executor in the parent's process, which need not copy them.
 
     def initialize(self, args: Mapping[str, Any]) -> None:
         """A failure is kept for the first call, so that it is reported once and not by every stub."""
@@ -73,13 +74,15 @@ class Runner:
     def _workspace(self) -> Workspace:
         if self._failure is not None:
             raise self._failure
-        data = SharedData(**self._data_arena.view())
-        model = self._components.model(data.train_x.shape[1:], data.outputs).to(self._device)
+        data = SharedData(self._data_arena.view(), collate=self._components.collate(), lazy=self.lazy_sets)
+        model = self._components.model(data.input_shape, data.outputs).to(self._device)
         section, loss = self._config.model, self._components.loss()
+        reusable = ReusableModel(model, local=section.local, unfrozen=section.unfrozen, beside=[loss])
+        data.fit_bytes_to(model, self._device)
         return Workspace(
             config=self._config,
             components=self._components,
-            model=ReusableModel(model, local=section.local, unfrozen=section.unfrozen, beside=[loss]),
+            model=reusable,
             data=data,
             device=self._device,
             route=self._route,
@@ -107,15 +110,15 @@ class Runner:
         except MetricFailed as error:
             raise ConfigError(str(error)) from error
         except Exception as error:
-            shape = " x ".join(map(str, workspace.data.test_x.shape[1:]))
-            raise ConfigError(f"the model and its loss fail on test samples of {shape}: {Raised.of(error)}") from error
+            shape = f" of {' x '.join(map(str, sides))}" if (sides := workspace.data.input_shape) else ""
+            raise ConfigError(f"the model and its loss fail on test samples{shape}: {Raised.of(error)}") from error
         evaluator.check_trial(trial, self._metrics, self._config, has_own_client=bool(self._components.client_class()))
         self._components.client_callbacks().warn_of_unused(workspace.log, in_clients=True)
         return model.exchange.to_message()
 
     def _try_forward(self, model: torch.nn.Module) -> None:
         samples = self._workspace.data.test_samples(0, _TRIAL_ROWS, self._device)
-        next(iter(samples.batches(_TRIAL_ROWS))).output_of(model)
+        next(samples._batches_to_score(max(self._config.train.batch_size, 2))).output_of(model)
 
     def warm_up(self) -> None:
         """Builds the model, so that the first task need not."""
@@ -130,7 +133,8 @@ class Runner:
 
     def _score(self, model: torch.nn.Module, start: int, stop: int) -> evaluator.Score:
         samples = self._workspace.data.test_samples(start, stop, self._device)
-        return evaluator.evaluate(model, self._components.loss(), samples.batches(evaluator.BATCH_SIZE), self._metrics)
+        batches = samples._batches_to_score(self._config.train.batch_size)
+        return evaluator.evaluate(model, self._components.loss(), batches, self._metrics)
 
     def train(self, version: Arena, slot: Arena, task: list[Any]) -> list[Any]:
         """Takes a Task, leaves its update in the slot, and returns its TaskResult."""

@@ -38,7 +38,7 @@ def test_both_parts_are_read_under_their_usual_names(save, names):
 
 @pytest.mark.parametrize(
     ("given", "stored", "scale"),
-    [("uint8", "uint8", 255), (">f8", "float32", 1), ("int16", "int64", 1), ("bool", "float32", 1)],
+    [("uint8", "uint8", 1), (">f8", "float32", 1), ("int16", "int64", 1), ("bool", "float32", 1)],
 )
 def test_inputs_are_bytes_floats_or_token_ids(save, given, stored, scale):
     data = load(save(x=Y.astype(given), y=Y))

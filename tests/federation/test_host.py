@@ -39,7 +39,9 @@ def test_a_run_leaves_its_documented_files(run):
     with safe_open(out / "checkpoints" / kept[-1], "np") as file:
         tree = dict(json.loads(file.get_tensor("tree").tobytes())["dict"])
     assert (tree["format"], tree["round"]) == (2, 3)
-    assert Config.load(out / "config.json") == small_config({"checkpoint.every": 1, "strategy.weighting": "samples"})
+    assert Config.load(out / "config.json") == small_config(
+        {"checkpoint.every": 1, "strategy.weighting": "samples", "data.partition": "iid"}
+    )
     assert json.loads((out / "summary.json").read_text()) | {"out": out} == vars(result) | {"format": 2}
     assert result.weights_sha256 == hashlib.sha256((out / "model.safetensors").read_bytes()).hexdigest()
 

@@ -135,3 +135,45 @@ def test_a_file_that_was_loaded_under_a_made_up_name_is_imported_by_its_path(ans
         in_stub(user_code.load(user_code.resolve("far away/json.py:pid_at_import")))
     """
     assert answers(write("script.py", script)) == [True]
+
+
+EDITS = """
+import pathlib, sys
+sys.dont_write_bytecode = True
+import layers, nets
+
+def edit(name, old, new):
+    pathlib.Path(name).write_text(pathlib.Path(name).read_text().replace(old, new))
+"""
+
+
+def test_code_whose_file_was_edited_after_its_import_runs_as_it_was_imported(answers, box):
+    (box / "layers.py").write_text("WIDTH = 1\ndef act():\n    return 'relu'")
+    (box / "nets.py").write_text("import layers\ndef net():\n    return [layers.WIDTH, layers.act()]")
+    script = """
+edit("layers.py", "1", "2")
+constant = portable.describe(nets.net)
+edit("layers.py", "'relu'", "'cos' (")
+function = portable.describe(nets.net)
+edit("layers.py", " (", "")
+in_stub(lambda: portable.restore(constant)(), lambda: portable.restore(function)())
+"""
+    assert answers("-c", SEND + EDITS + script) == [[1, "relu"]] * 2
+
+
+def test_a_new_file_that_cannot_be_copied_is_imported_unless_its_code_has_changed(answers):
+    script = """
+import pathlib, sys
+sys.dont_write_bytecode = True
+source = "import threading\\nlock = threading.Lock()\\ndef net():\\n    return lock.locked()"
+pathlib.Path("nets.py").write_text(source)
+import nets
+unchanged = portable.describe(nets.net).sources
+pathlib.Path("nets.py").write_text(source.replace("return", "return not"))
+try:
+    portable.describe(nets.net)
+except pb.Error as error:
+    print(json.dumps([unchanged[0].name, str(error)]))
+"""
+    name, error = answers("-c", SEND + script)
+    assert (name, "nets.py has changed since it was imported" in error, "`lock`" in error) == ("nets", True, True)

@@ -44,6 +44,10 @@ class Executor:
         """Blocks until calls can be run. Raises Stopped if the run is asked to stop meanwhile."""
         raise NotImplementedError
 
+    def send_lazy(self, sets: object, describe: Callable[[], object]) -> object:
+        """What to put into `data`, so that the Runners get a user's lazy data sets."""
+        return describe()
+
     def build(self) -> Wait:
         """Once `data` is filled: has the model built into `initial`. The result is its layout."""
         return self._submit("build", [], None, self.initial, None)

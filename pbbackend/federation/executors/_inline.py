@@ -34,6 +34,10 @@ class InlineExecutor(Executor):
     def start(self) -> None:
         self._run(self._set_up)
 
+    def send_lazy(self, sets: object, describe: Callable[[], object]) -> object:
+        self._runner.lazy_sets = sets
+        return None
+
     def _submit(
         self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
     ) -> Wait:

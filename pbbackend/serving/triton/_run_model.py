@@ -14,6 +14,7 @@ from pbbackend.errors import ConfigError
 from pbbackend.serving._source import StoredRun
 from pbbackend.serving.triton._requests import InferenceRequest, InferenceResponse
 from pbbackend.serving.triton._tensor import Tensor
+from pbbackend.training.batch import type_for_bytes
 from pbbackend.training.components import Components
 
 
@@ -30,6 +31,9 @@ class RunModel:
             cause = " ".join(str(error).split())
             raise ConfigError(f"{names.MODEL} does not load into {run.model_section['name']}: {cause}") from None
         self._model.eval()
+        self._bytes_as = torch.float32
+        if info.input_dtype == "uint8" and info.scale == 1:
+            self._bytes_as = type_for_bytes(lambda dtype: self._model(torch.zeros(1, *info.input_shape, dtype=dtype)))
 
     def describe_output(self) -> dict[str, Any]:
         sample = torch.zeros(1, *self._info.input_shape, dtype=getattr(torch, self._info.input_dtype))
@@ -37,7 +41,7 @@ class RunModel:
 
     def _predict(self, x: torch.Tensor) -> torch.Tensor:
         if x.dtype == torch.uint8:
-            x = x.float().div_(self._info.scale)
+            x = x.to(self._bytes_as) if self._info.scale == 1 else x.float().div_(self._info.scale)
         if self._info.x_scaling is not None:
             x_mean, x_deviation = map(torch.tensor, self._info.x_scaling)
             x = (x - x_mean) / x_deviation

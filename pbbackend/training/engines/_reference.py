@@ -101,7 +101,10 @@ class ReferenceEngine:
             client.set_bias(task.preferred_label, workspace.config.data.primary)
         if task.shards is not None:
             client.set_shard(task.shards)
-        client.set_data(workspace.data.train_samples(task.rows, workspace.device))
+        setup.data = workspace.data.train_samples(task.rows, workspace.device)
+        if workspace.config.clients.do_test:
+            setup.testset = workspace.data.test_samples_of(task.client, workspace.device)
+        client.set_data(setup.data)
         return client
 
 

@@ -1,0 +1,186 @@
+"""A user's data sets: when they are read, whose they stay, and the values that reach the model."""
+
+import json
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import Dataset, Subset, TensorDataset
+
+from pbbackend._runfolder import settings
+from pbbackend._util import portable, seeds
+from pbbackend.data import load
+from pbbackend.data.sources import load_for
+from pbbackend.errors import ConfigError, DataError
+from pbbackend.training import Client
+from support.federation import said, small_config
+
+THREE = {"clients.total": 3, "data.size": None, "train.rounds": 1}
+
+
+class Noisy(Dataset):
+    """A sample has its row, and a draw from each kind of generator."""
+
+    def __init__(self, rows):
+        self.rows, self.reads, self.transforms = rows, 0, [{"own": np.random.default_rng()}]
+
+    def __len__(self):
+        return self.rows
+
+    def __getitem__(self, row):
+        self.reads += 1
+        draws = random.random(), np.random.rand(), float(torch.rand(())), self.transforms[0]["own"].random()
+        return torch.tensor([row, *draws]), row % 2
+
+
+def watching(seen):
+    """A Client that notes its inputs, by round and client."""
+
+    class Watching(Client):
+        def run(self):
+            seen[self.round, self.client_id] = self.trainset[:][0], self.testset[:][0] if self.testset else None
+            super().run()
+
+    return Watching
+
+
+def marked(mark, rows=6):
+    return TensorDataset(torch.full((rows, 2), float(mark)), torch.arange(rows) % 2)
+
+
+def test_only_the_samples_in_use_are_read(run):
+    huge = Noisy(10**5)
+    assert run(data=(huge, Noisy(4)), model=lambda: nn.Linear(5, 2)).finished
+    assert 3 * 3 * 20 <= huge.reads < 3 * 3 * 20 + 20
+
+
+def test_transforms_draw_anew_at_each_read_and_the_same_in_a_resumed_run(run):
+    whole, resumed = {}, {}
+    given = {"model": lambda: nn.Linear(5, 2)}
+    run(THREE | {"train.rounds": 2}, data=Noisy(30), client=watching(whole), **given)
+    out = run(THREE, data=Noisy(30), client=watching({}), **given).out
+    run(THREE | {"train.rounds": 2}, data=Noisy(30), client=watching(resumed), out=out, resume=True, **given)
+    first, second = whole[1, 0][0], whole[2, 0][0]
+    assert (first == second).all(0).tolist() == [True, False, False, False, False]
+    assert torch.equal(resumed[2, 0][0], second)
+    with pytest.raises(ConfigError, match="the data was"):
+        run(
+            THREE | {"train.rounds": 3},
+            data=Subset(Noisy(31), range(1, 31)),
+            out=out,
+            resume=True,
+            client=watching({}),
+            **given,
+        )
+
+
+@pytest.mark.parametrize("listed", ["no", "rightly", "wrongly"])
+def test_a_partition_by_label_finds_the_labels_of_a_lazy_set(run, listed):
+    seen, data = {}, Noisy(200)
+    data.targets = {"no": None, "rightly": np.arange(200) % 2, "wrongly": np.arange(200) // 100}[listed]
+    shards = THREE | {
+        "clients.total": 2,
+        "clients.per_round": 2,
+        "data.partition": "shard",
+        "data.shards_per_client": 1,
+    }
+    run(shards | {"data.size": 10}, data=Subset(data, range(199, -1, -1)), client=watching(seen))
+    assert sorted((train[:, 0] % 2).unique().tolist() for train, _ in seen.values()) == [[0], [1]]
+    assert (data.reads < 200) == (listed == "rightly")
+
+
+@pytest.mark.parametrize("collate", [None, torch.utils.data.default_collate])
+def test_each_client_keeps_its_own_training_and_test_sets(run, collate):
+    seen = {}
+    data = {name: marked(ord(name)) for name in "abc"}, {name: marked(-ord(name), 2) for name in "cab"}
+    out = run(THREE | {"clients.do_test": True}, data=data, client=watching(seen), collate=collate).out
+    found = {client: [part[:, 0].tolist() for part in parts] for (_, client), parts in seen.items()}
+    assert found == {client: [[97 + client] * 6, [-97 - client] * 2] for client in range(3)}
+    assert json.loads((out / "config.json").read_text())["data"]["partition"] == "natural"
+
+
+def test_sets_that_do_not_fit_the_clients_are_refused(run):
+    sites = [marked(site) for site in range(3)]
+    with pytest.raises(DataError, match=r'set clients.total = 3, or data.partition = "iid"'):
+        run(data=sites)
+    with pytest.raises(DataError, match="not for the same clients"):
+        run(THREE | {"clients.do_test": True}, data=(sites, sites[:2]))
+
+
+def test_a_file_whose_clients_the_config_does_not_fit_is_pooled_with_a_warning(run, tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros((30, 2)), y=np.arange(30) % 2, clients=np.arange(30) % 3)
+    assert ["pooled" in text for text in said(run(data=tmp_path / "a.npz").out, "WARNING")] == [True]
+
+
+BYTES = TensorDataset(torch.full((30, 2), 200, dtype=torch.uint8), torch.arange(30) % 2)
+
+
+@pytest.mark.parametrize("data", [BYTES, type("Lazy", (Subset,), {})(BYTES, range(30))])
+@pytest.mark.parametrize(
+    ("model", "scale", "expected"),
+    [
+        (lambda: nn.Linear(2, 2), None, torch.tensor(200.0)),
+        (lambda: nn.EmbeddingBag(256, 2), None, torch.tensor(200)),
+        (lambda: nn.Linear(2, 2), 100.0, torch.tensor(2.0)),
+        (None, None, torch.tensor(200.0) / 255),
+    ],
+)
+def test_bytes_are_divided_only_on_request_or_for_a_built_in_model(run, data, model, scale, expected):
+    seen = {}
+    run(THREE | {"data.scale": scale}, data=data, model=model, client=watching(seen))
+    torch.testing.assert_close(seen[1, 0][0][0, 0], expected, rtol=0, atol=0)
+
+
+def test_a_scale_that_would_have_no_effect_is_refused(run):
+    with pytest.raises(ConfigError, match=r"data\.scale is set"):
+        run({"data.scale": 2.0}, data=marked(1))
+
+
+def test_a_run_of_the_first_release_goes_on_pooling_and_dividing(run):
+    sites, model = [Subset(BYTES, range(start, start + 10)) for start in (0, 10, 20)], lambda: nn.Linear(2, 2)
+    as_released = THREE | {"data.partition": "iid", "data.scale": 255.0}
+    out = run(as_released, data=sites, model=model).out
+    stored = settings.read_identity(out)
+    newer = {settings.MODEL_KEY, "data.scale", "model.unfrozen"}
+    settings.write_identity(out, {key: stored[key] for key in stored.keys() - newer})
+    for rounds in 2, 3:
+        resumed = run(THREE | {"train.rounds": rounds}, data=sites, model=model, out=out, resume=True)
+    assert resumed.weights_sha256 == run(as_released | {"train.rounds": 3}, data=sites, model=model).weights_sha256
+
+
+class Locked(Noisy):
+    def __init__(self, is_random):
+        super().__init__(10)
+        self.lock, self.is_random = threading.Lock(), is_random
+
+    def __getitem__(self, row):
+        return super().__getitem__(row) if self.is_random else (torch.tensor([row]), 0)
+
+
+def test_a_set_that_cannot_be_pickled_is_made_anew_or_read_once_if_that_changes_nothing():
+    def in_stub(source):
+        return portable.restore(load_for(small_config(), source).for_stubs()).part("train")
+
+    remade = in_stub(lambda: Locked(is_random=True))
+    with seeds.preserved():
+        assert not torch.equal(remade[0][0], remade[0][0])
+    copied = in_stub(Locked(is_random=False))
+    assert len({int(copied[row][0]) for row in range(8)}) == len(copied) == 8
+    with pytest.raises(DataError, match=r"`lock` of Locked.*Give a function"):
+        in_stub(Locked(is_random=True))
+
+
+def test_a_mapped_file_goes_to_stubs_by_its_name(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(400_000.0).reshape(-1, 4))
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    views = [mapped, np.asarray(mapped)[90_000:10:-3, 1]]
+    described = portable.describe(views)
+    assert (len(described.pickled) < 2000, described.arrays) == (True, [])
+    assert all(map(np.array_equal, portable.restore(described), views))
+
+
+def test_load_reads_a_lazy_set_into_arrays():
+    assert load(Noisy(10)).train_x.shape == (8, 5)
