@@ -35,6 +35,7 @@ class DataInfo:
     split: Split
     model_info: ModelInfo
     test_rows: int
+    own_test_rows: list[int] | None  # By client, if each has a test set of its own.
     first_batch: Callable[["Components"], Any]  # The start of the test set.
     checksum: str
     client_names: tuple[str, ...] | None
@@ -90,6 +91,7 @@ def share(
         split=split,
         model_info=info,
         test_rows=test_rows,
+        own_test_rows=None if test_owners is None else np.bincount(test_owners).tolist(),
         first_batch=partial(_first_batch, first if isinstance(dataset, Dataset) else dataset.sets, scale),
         checksum=f"{len(dataset.train_y)} + {test_rows} samples with checksum {checksum:08x}",
         client_names=dataset.owner_names if isinstance(dataset, Dataset) and split.partition == "natural" else None,

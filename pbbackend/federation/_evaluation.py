@@ -13,7 +13,17 @@ from pbbackend.training.metrics import Metrics
 _PIECE_ROWS = 2500  # Fixed, so that the sums do not depend on the number of stubs.
 
 
-def evaluate(executor: Executor, version: Version, *, rows: int, retries: int) -> Score:
+def start_scoring(
+    executor: Executor,
+    version: Version,
+    rows: int,
+    retries: int,
+    *,
+    state: bytes | None = None,
+    owner: int | None = None,
+) -> Callable[[], Score]:
+    """Returns what waits for the score. `state` and `owner` are as for `Runner.evaluate`."""
+
     def result(wait: Callable[[], Any], start: int, stop: int, retries_left: int) -> Score:
         while True:
             try:
@@ -21,11 +31,11 @@ def evaluate(executor: Executor, version: Version, *, rows: int, retries: int) -
             except StubError as error:
                 if not retries_left or not isinstance(error, StubDied):
                     raise RunError(f"the model cannot be evaluated: {error}") from error
-            wait, retries_left = executor.evaluate(version, start, stop), retries_left - 1
+            wait, retries_left = executor.evaluate(version, start, stop, state, owner), retries_left - 1
 
     pieces = [(start, min(start + _PIECE_ROWS, rows)) for start in range(0, rows, _PIECE_ROWS)]
-    waits = [executor.evaluate(version, *piece) for piece in pieces]
-    return Score.total(result(wait, *piece, retries) for wait, piece in zip(waits, pieces, strict=True))
+    waits = [executor.evaluate(version, *piece, state, owner) for piece in pieces]
+    return lambda: Score.total(result(wait, *piece, retries) for wait, piece in zip(waits, pieces, strict=True))
 
 
 class ScoreReader:
@@ -36,6 +46,13 @@ class ScoreReader:
         self._seed = seed
         self._log = log
         self._told: set[str | None] = {None}
+
+    def read_where_possible(self, score: Score) -> dict[str, float]:
+        """For one client's samples, on which a metric may fail, as AUC does with one class."""
+        if not self._metrics:
+            return score.as_metrics()
+        with seeds.seeded(self._seed, "metrics"):
+            return score.as_metrics(self._metrics, lambda failure: None)
 
     def read(self, score: Score) -> dict[str, float]:
         """Raises RunError if a user's metric does."""

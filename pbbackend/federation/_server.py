@@ -25,10 +25,11 @@ from pbbackend.federation._client_store import ClientStore
 from pbbackend.federation._clock import Links, Population
 from pbbackend.federation._data_info import DataInfo
 from pbbackend.federation._environment import record_start
-from pbbackend.federation._evaluation import ScoreReader, evaluate
+from pbbackend.federation._evaluation import ScoreReader, start_scoring
 from pbbackend.federation._global_model import GlobalModel
 from pbbackend.federation._history_writer import HistoryWriter
 from pbbackend.federation._label_mix import label_mix
+from pbbackend.federation._own_models import OwnModels
 from pbbackend.federation._result import Result
 from pbbackend.federation._rounds import Rounds
 from pbbackend.federation._schedule import Schedule
@@ -255,7 +256,12 @@ class Server:
 
     def _evaluate(self) -> dict[str, float]:
         version, retries = self._model.versions.shared(self._model.version), self._config.clients.retries
-        return self._scores.read(evaluate(self._executor, version, rows=self._data.test_rows, retries=retries))
+        if not self.exchange.local_names:
+            return self._scores.read(start_scoring(self._executor, version, self._data.test_rows, retries)())
+        models = OwnModels(self._executor, self._clients, self._scores, retries=retries)
+        if self._data.own_test_rows is None:
+            return models.on_shared_set(version, self._data.test_rows)
+        return models.on_own_sets(version, self._data.own_test_rows)
 
     def _model_copy(self) -> nn.Module:
         if self._copy is None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pbbackend._runfolder.client_states import ClientState
 from pbbackend._util import portable, seeds
 from pbbackend._util.raised import Raised
 from pbbackend.config import Config
@@ -124,15 +125,21 @@ class Runner:
         """Builds the model, so that the first task need not."""
         self._workspace.model.drop_gradients()
 
-    def evaluate(self, version: Arena, start: int, stop: int) -> list[Any]:
-        """Returns the Score on those rows of the test set."""
-        self._workspace.model.attach(self._initial)
-        model = self._workspace.model.reset_to(Download.from_message(self._view(version)).weights)
-        seeds.reseed(self._config.seed, "evaluate", start)
-        return list(self._score(model, start, stop))
+    def evaluate(self, version: Arena, start: int, stop: int, state: bytes | None, owner: int | None) -> list[Any]:
+        """Returns the Score on those rows of the test set, or of the client `owner`'s own.
 
-    def _score(self, model: torch.nn.Module, start: int, stop: int) -> evaluator.Score:
-        samples = self._workspace.data.test_samples(start, stop, self._device)
+        `state` is the ClientState whose local tensors the model gets.
+        """
+        self._workspace.model.attach(self._initial)
+        weights = Download.from_message(self._view(version)).weights
+        model = self._workspace.model.reset_to(weights, ClientState.from_bytes(state).local)
+        seeds.reseed(self._config.seed, "evaluate", start, *([] if owner is None else [owner]))
+        return list(self._score(model, start, stop, owner))
+
+    def _score(self, model: torch.nn.Module, start: int, stop: int, owner: int | None = None) -> evaluator.Score:
+        data = self._workspace.data
+        own = None if owner is None else data.test_samples_of(owner, self._device)
+        samples = data.test_samples(start, stop, self._device) if own is None else own._subset(slice(start, stop))
         batches = samples._batches_to_score(self._config.train.batch_size)
         return evaluator.evaluate(model, self._components.loss(), batches, self._metrics)
 

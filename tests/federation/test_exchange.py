@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from pbbackend.errors import BadValue, ConfigError, RunError
 from pbbackend.federation import Strategy
@@ -171,6 +172,42 @@ def test_local_tensors_stay_with_each_client_across_a_resume(run, model, local):
     assert shared == ({"w": 16, "own.0": 100} if local else {"w": 16})
     with pytest.raises(BadValue, match="client is 3, but the run's clients are numbered from 0 to 2"):
         result.load_weights(client=3)
+
+
+def scored_by_hand(result, client, x, y):
+    (model := Adapted()).load_state_dict(result.load_weights(client=client))
+    output = model(x).detach()
+    return (output.argmax(1) == y).double().mean().item(), nn.functional.cross_entropy(output, y).item()
+
+
+def relabelled(client, rows):
+    """Two kinds of sample, for which each client has two labels of its own."""
+    kinds = torch.arange(rows) % 2
+    x = torch.randn(rows, 64, generator=torch.Generator().manual_seed(rows + client)) / 4 + (kinds[:, None] - 0.5)
+    return TensorDataset(x, kinds + 2 * client)
+
+
+def test_each_test_sample_is_scored_by_its_owners_model(run):
+    sizes = 10, 20, 30
+    train, test = [relabelled(client, 40) for client in range(3)], list(map(relabelled, range(3), sizes))
+    settings = THREE | {"model.local": ["head.weight"], "data.size": None, "clients.per_round": 2, "train.rounds": 1}
+    result = run(settings, model=Adapted, data=(train, test), metrics={"rows": lambda output, target: len(target)})
+    accuracies, losses = np.array([scored_by_hand(result, client, *test[client].tensors) for client in range(3)]).T
+    assert sorted(accuracies)[0] < 0.9 < sorted(accuracies)[1]  # One client has not trained.
+    assert (result.accuracy, result.loss) == pytest.approx([np.average(x, weights=sizes) for x in (accuracies, losses)])
+    spread = [result.metrics[f"accuracy_{end}"] for end in ("std", "min", "max")]
+    assert spread == pytest.approx([accuracies.std(), accuracies.min(), accuracies.max()])
+    assert [result.metrics[name] for name in ("rows", "rows_min", "rows_max")] == [60, 10, 30]
+
+
+def test_with_one_test_set_the_scores_are_means_over_every_clients_model(run):
+    test = relabelled(0, 30)
+    settings = {"model.local": ["head.weight"], "train.rounds": 1}
+    result = run(settings, model=Adapted, data=(relabelled(0, 120), test))
+    accuracies, losses = np.array([scored_by_hand(result, client, *test.tensors) for client in range(6)]).T
+    assert len(set(losses)) == 3 + 1
+    assert (result.accuracy, result.loss) == pytest.approx((accuracies.mean(), losses.mean()))
+    assert result.metrics["loss_std"] == pytest.approx(losses.std())
 
 
 def test_a_local_tensor_that_is_not_finite_fails_its_client_and_is_not_kept(run):

@@ -58,8 +58,8 @@ class Executor:
     def train(self, task: object, version: Version, slot: Arena, *, timeout_s: float | None) -> Wait:
         return self._submit("train", [task], version, slot, timeout_s)
 
-    def evaluate(self, version: Version, start: int, stop: int) -> Wait:
-        return self._submit("evaluate", [start, stop], version, None, None)
+    def evaluate(self, version: Version, start: int, stop: int, state: bytes | None, owner: int | None) -> Wait:
+        return self._submit("evaluate", [start, stop, state, owner], version, None, None)
 
     def _submit(
         self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
