@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pbbackend.training._batch_loss import BatchLoss
+from pbbackend.training._forward import loss_of
 from pbbackend.training._loss_watch import OVER_CLASSES, THRESHOLDS, Term
 from pbbackend.training.batch import Loss
 
@@ -83,7 +84,7 @@ def _count_by_trial(output: Any, targets: Tensor, loss_fn: Loss) -> Count:
     for scores, in_output in _tensors_of(output):
 
         def loss_at(made_up: Tensor, targets: Tensor, in_output: Callable[[Tensor], Any] = in_output) -> Tensor:
-            return loss_fn(in_output(made_up), targets)
+            return loss_of(in_output(made_up), targets, loss_fn)
 
         try:
             counts += (_as_yes_or_no if scores.numel() == targets.numel() else _as_classes)(scores, targets, loss_at)

@@ -4,6 +4,9 @@ A loss that ignores or weights targets is a mean over what is left, so its batch
 """
 
 import math
+import operator
+from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -26,8 +29,10 @@ class LossSums(NamedTuple):
     by_divisor: float = 0.0
     unknown_divisors: int = 0  # Batches.
 
-    def plus(self, other: Self) -> Self:
-        return self._make([mine + theirs for mine, theirs in zip(self, other, strict=True)])
+    @classmethod
+    def total(cls, parts: Iterable[Sequence[Any]]) -> Self:
+        """Adds in order. `sum` would not give the same bits on every Python."""
+        return cls(*(reduce(operator.add, column) for column in zip(*parts, strict=True)))
 
     @property
     def mean_by_samples(self) -> float | None:
@@ -50,14 +55,14 @@ class BatchLoss:
     def __init__(self, batch: Batch, model: nn.Module, loss_fn: Loss, *, is_training: bool) -> None:
         self.batch = batch
         self.terms: list[Term] = []
-        self.plain_count: int | None = None  # Of the targets, if this is the default loss on a class a sample.
+        self.plain_count: int | None = None  # Of the targets, if this is plain cross entropy on a class a sample.
         # Otherwise the model may compute the loss, and is watched too.
         is_pair = type(batch) is Pair and not needs_targets(model)
         if is_pair:
             self.output = batch.output_of(model)
-            if loss_fn is functional.cross_entropy and _is_plain(self.output, batch.targets):  # Too common to watch.
-                self.loss = loss_fn(self.output, batch.targets)
-                self.plain_count = batch.size - batch.targets.tolist().count(IGNORED)
+            if _is_plain(self.output, targets := batch.targets, loss_fn):  # Too common to pay for a watch.
+                self.loss, classes = loss_fn(self.output, targets), targets.tolist()
+                self.plain_count = len(classes) - classes.count(IGNORED)
                 return
         watch = LossWatch(is_training=is_training)
         with torch.set_grad_enabled(torch.is_grad_enabled()), watch:  # The watch may turn gradients on.
@@ -98,5 +103,10 @@ class BatchLoss:
         return None, 0.0
 
 
-def _is_plain(output: object, targets: Tensor) -> bool:
+def _is_plain(output: object, targets: Tensor, loss_fn: Loss) -> bool:
+    if type(loss_fn) is nn.CrossEntropyLoss:
+        if loss_fn.weight is not None or (loss_fn.reduction, loss_fn.ignore_index) != ("mean", IGNORED):
+            return False
+    elif loss_fn is not functional.cross_entropy:
+        return False
     return isinstance(output, Tensor) and output.ndim == 2 and targets.ndim == 1 and targets.dtype == torch.int64

@@ -29,6 +29,9 @@ def as_data(value: Any) -> Any:
         return {key: as_data(item) for key, item in value.items()}
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return {_FIELDS: None} | as_data(value._asdict())
+    if isinstance(value, tuple) and hasattr(value, "logits"):  # A model's tuple, in which its loss was found.
+        names = {id(item): name for name, item in vars(value).items()}
+        return {_FIELDS: None} | {names.pop(id(item), f"item{at}"): as_data(item) for at, item in enumerate(value)}
     if isinstance(value, tuple | list):
         return (tuple if isinstance(value, tuple) else list)(map(as_data, value))
     if dataclasses.is_dataclass(value):

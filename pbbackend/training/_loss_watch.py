@@ -40,7 +40,7 @@ class Term:
     function: Callable[..., Tensor]
     scores: Tensor
     targets: Tensor
-    options: Mapping[str, Any]
+    options: Mapping[str, Any]  # In a compiled model, without those left at their defaults.
     result: Tensor
     gradient: Tensor | None = None  # Of the whole loss by `result`, if that has a value for each target.
 
@@ -50,7 +50,7 @@ class Term:
 
     @property
     def is_mean(self) -> bool:
-        reduction = "sum" if self.options.get("size_average") is False else self.options.get("reduction")
+        reduction = "sum" if self.options.get("size_average") is False else self.options.get("reduction", "mean")
         return not self.result.ndim and reduction == "mean"
 
     @cached_property

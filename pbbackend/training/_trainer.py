@@ -61,7 +61,7 @@ class Trainer:
     def _train_epoch(self, batches: Iterable[Batch], start: list[Tensor]) -> None:
         model, context = self.model, self.context
         model.train()
-        sums = LossSums()
+        parts: list[LossSums] = []
         for batch in batches:
             context.batch = batch
             self.callbacks.fire(Event.ON_BATCH_START, context)
@@ -77,11 +77,12 @@ class Trainer:
             self.step(self.optimizer)
             context.global_step += 1
             context.metrics = {**context.metrics, "loss": (value := scored.loss.item())}
-            sums = sums.plus(scored.sums(value))
+            parts.append(scored.sums(value))
             del scored  # Its output would stay in memory beside the next batch's.
             self.callbacks.fire(Event.ON_BATCH_END, context)
             if context.stop_reason is not None:
                 break
+        sums = LossSums.total(parts)
         self.loss, self.loss_by_samples = math.nan if sums.mean is None else sums.mean, sums.mean_by_samples
         context.metrics = {**context.metrics, "loss": self.loss}
         self.log.debug("epoch %d: loss %.4f", context.epoch, self.loss)

@@ -32,12 +32,15 @@ class Score(NamedTuple):
     @classmethod
     def total(cls, scores: Iterable[Self]) -> Self:
         """Adds in the order given, which decides the last bits."""
-        samples, sums, correct, targets, why, pieces = 0, LossSums(), 0, 0, None, list[Any]()
-        for score in scores:
-            samples, sums = samples + score.samples, sums.plus(LossSums(*score.loss_sums))
-            correct, targets, why = correct + score.correct, targets + score.targets, why or score.why_no_accuracy
-            pieces += score.pieces
-        return cls(samples, sums, correct, targets, why, pieces)
+        parts = list(scores)
+        return cls(
+            samples=sum(part.samples for part in parts),
+            loss_sums=LossSums.total(part.loss_sums for part in parts),
+            correct=sum(part.correct for part in parts),
+            targets=sum(part.targets for part in parts),
+            why_no_accuracy=next(filter(None, (part.why_no_accuracy for part in parts)), None),
+            pieces=[piece for part in parts for piece in part.pieces],
+        )
 
     @property
     def accuracy(self) -> float | None:

@@ -19,7 +19,7 @@ from pbbackend._util.raised import Raised
 from pbbackend.errors import ConfigError, RunError
 from pbbackend.log import Logger
 from pbbackend.training import _gathering
-from pbbackend.training._batch_loss import BatchLoss
+from pbbackend.training._batch_loss import IGNORED, BatchLoss
 
 _MOST_VALUES = 1000  # From one metric. Each is a column.
 
@@ -113,7 +113,7 @@ class Piece:
             except Exception as error:
                 raise _failure(name, error) from error
         if self._gathers:
-            ignored = (term.options.get("ignore_index") for term in scored.terms if term.has_class_numbers)
+            ignored = (term.options.get("ignore_index", IGNORED) for term in scored.terms if term.has_class_numbers)
             self._batches.append([*map(_gathering.as_data, (output, targets)), scored.batch.size, next(ignored, None)])
 
     def to_message(self) -> dict[str, Any]:
@@ -181,6 +181,8 @@ def _merges_states(metric: Any) -> bool:
 def _update(metric: Any, output: Any, target: Any) -> None:
     """torchmetrics takes the logits alone, and no column where the targets are a row."""
     output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if isinstance(output, tuple | list) and isinstance(target, Tensor):
+        output = output[0]
     if isinstance(output, Tensor) and isinstance(target, Tensor):
         output = (output.squeeze(-1) if output.shape == (*target.shape, 1) else output).detach()
         if isinstance(metric, torch.nn.Module):

@@ -95,6 +95,26 @@ def test_outputs_travel_only_for_an_object_whose_states_do_not_merge(make, gathe
     assert bool(score.pieces[0]["batches"]) == gathers
 
 
+class LossFirst(nn.Module):
+    def forward(self, x, labels):
+        return F.cross_entropy(x, labels), x
+
+
+class WithState(nn.Module):
+    def forward(self, x):
+        return x, -x
+
+
+@pytest.mark.parametrize("model", [LossFirst, WithState])
+@pytest.mark.parametrize("times", [None, 1])  # A product of metrics cannot merge its states.
+def test_an_object_gets_the_logits_of_a_tuple(model, times):
+    metric = torchmetrics.Accuracy("multiclass", num_classes=3)
+    batches = map(Pair, X[::50].split(17), Y[::50].split(17))
+    values, _ = computed({"m": metric * times if times else metric}, batches, F.cross_entropy, model())
+    assert values["m"] == pytest.approx(values["accuracy"])
+    assert values["accuracy"] == (X.argmax(1) == Y)[::50].double().mean().item()
+
+
 def test_metrics_name_themselves_and_their_parts():
     def parts(output, target):
         return {"rows": len(target), "first": output[0, :2]}

@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 from pbbackend.errors import BadValue, ConfigError
 from pbbackend.training import Client, Samples
 from pbbackend.training.batch import Pair
+from pbbackend.training.components import Components
 from pbbackend.training.evaluator import Score, evaluate
 from support.federation import column, said, small_config
 
@@ -54,6 +55,8 @@ LAST_AXIS = SQUARE.argmax(-1) == TOKENS
 KINDS = {
     "classes": (ROWS, CLASSES, F.cross_entropy, ROWS.argmax(1) == CLASSES),
     "unlabelled rows": (ROWS, PADDED[:, 0], F.cross_entropy, (ROWS.argmax(1) == PADDED[:, 0])[6:]),
+    "the loss as an object": (ROWS, PADDED[:, 0], nn.CrossEntropyLoss(), (ROWS.argmax(1) == PADDED[:, 0])[6:]),
+    "an ignored class": (ROWS, CLASSES, nn.CrossEntropyLoss(ignore_index=0), (ROWS.argmax(1) == CLASSES)[CLASSES > 0]),
     "class weights": (ROWS, CLASSES, nn.CrossEntropyLoss(WEIGHTS), ROWS.argmax(1) == CLASSES),
     "priors": (ROWS, CLASSES, lambda out, y: F.cross_entropy(out + WEIGHTS, y), ROWS.argmax(1) == CLASSES),
     "distances": (ROWS, CLASSES, lambda out, y: F.cross_entropy(-out, y), ROWS.argmin(1) == CLASSES),
@@ -108,6 +111,12 @@ def test_the_part_of_an_output_that_the_loss_reads_is_scored(wrap, key, loss):
     assert score.accuracy == (ROWS.argmax(1) == CLASSES).sum().item() / N
 
 
+def test_the_built_in_mse_is_tried_on_the_logits_of_a_dict():
+    loss = Components(small_config({"train.loss": "mse"}), {}).loss()
+    score = scored(ROWS, CLASSES, loss, Wrapped(lambda x: {"logits": x}))
+    assert score.accuracy == (ROWS.argmax(1) == CLASSES).sum().item() / N
+
+
 def test_a_model_that_shifts_its_own_targets_is_scored_on_the_next_token():
     class Text(NamedTuple):
         x: torch.Tensor
@@ -122,6 +131,19 @@ def test_a_model_that_shifts_its_own_targets_is_scored_on_the_next_token():
 
     is_right = (SQUARE[:, :-1].argmax(-1) == PADDED[:, 1:])[PADDED[:, 1:] != -100]
     assert evaluate(nn.Identity(), None, [Text(SQUARE, PADDED)]).accuracy == is_right.double().mean().item()
+
+
+class OwnLoss(nn.Module):
+    def forward(self, x, labels):
+        return {"loss": F.cross_entropy(x, labels), "logits": x}
+
+
+def test_a_compiled_model_with_its_own_loss_is_scored_as_the_plain_one():
+    model = OwnLoss()
+    model.compile(backend="eager")
+    batches = [Pair(ROWS, PADDED[:, 0])]
+    found, expected = (evaluate(each, F.cross_entropy, batches).as_metrics() for each in (model, nn.Identity()))
+    assert found == pytest.approx(expected)
 
 
 def hardest(output, y):
