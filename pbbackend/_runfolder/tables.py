@@ -105,8 +105,8 @@ _CELL_READERS: Mapping[object, Callable[[str], Any]] = {
 class Table(Generic[_Row]):
     def __init__(self, name: str, row: type[_Row], *, reserved: tuple[str, ...] = ()) -> None:
         self.name = name
-        self.columns = row._fields[:-1]
-        self.taken_names = (*self.columns, *reserved)
+        self.columns: tuple[str, ...] = row._fields[:-1]
+        self.taken_names: tuple[str, ...] = (*self.columns, *reserved)
         self._row: type[_Row] = row
 
     def with_free_names(self, metrics: Mapping[str, float]) -> dict[str, float]:

@@ -119,7 +119,7 @@ def _as_classes(scores: Tensor, targets: Tensor, loss_at: Loss) -> Iterator[Coun
     if not axes:
         return
     even = torch.full_like(scores, 0.5).requires_grad_()
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         (gradient,) = torch.autograd.grad(loss_at(even.clone(), targets), even)
     for axis in axes:
         lowest, used = gradient.min(axis), (gradient != 0).any(axis)

@@ -101,7 +101,7 @@ class LossWatch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _LOSSES and len(args) == 2:
-            return self._call_loss(func, *args, kwargs or {})
+            return self._call_loss(func, args[0], args[1], kwargs or {})
         if self.paired and func in _ARITHMETIC and len(args) == 2:
             self._check_operands(*args)
         return func(*args, **(kwargs or {}))

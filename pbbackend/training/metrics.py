@@ -140,7 +140,7 @@ def reported_numbers(values: object, *, source: str, log: Logger) -> dict[str, f
 def _named(given: Any) -> list[tuple[Any, Any]]:
     if hasattr(given, "items"):  # A dict or a MetricCollection.
         return list(given.items())
-    named = []
+    named: list[tuple[Any, Any]] = []
     for metric in given if isinstance(given, list | tuple) else [given]:
         function = metric.func if isinstance(metric, partial) else metric
         named += metric.items() if hasattr(metric, "items") else [(_own_name(function), metric)]
