@@ -39,7 +39,7 @@ _COMPRESSION_OPTIONS = {"topk": ("share", 0.01), "quantize": ("bits", 8)}
 _SCHEDULES = ("constant", "exponential", "cosine")
 _SELECTIONS = (
     *("random", "short_latency_first", "high_loss_first", "short_latency_high_loss_first"),
-    *("kmeans", "kcenter", "directed"),
+    *("kmeans", "kcenter", "directed", "strategy"),
 )
 
 

@@ -74,8 +74,8 @@ class Federation:
         self._hub = hub
         self._resume = resume
         self._data = data
-        given = {"model": model, "client": client, "loss": loss, "optimizer": optimizer, "strategy": strategy}
-        given |= {"selection": selection, "collate": collate}
+        given: dict[str, Any] = {"model": model, "client": client, "loss": loss, "optimizer": optimizer}
+        given |= {"strategy": strategy, "selection": selection, "collate": collate}
         self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         for name, chosen in ("callbacks", list(callbacks)), ("client_callbacks", list(client_callbacks)):
             if chosen:
@@ -171,6 +171,8 @@ class Federation:
                 server.continue_format_1()
             else:
                 identity.add_model(server.exchange.describe())
+            if server.strategy_chooses:
+                identity.name_strategy_as_selection()
             if folder.is_resumed:
                 identity.check_resume(self.out)
             folder.write_settings(identity.saved_config(self._data), identity.settings)

@@ -46,6 +46,11 @@ class Identity:
     def add_model(self, tensors: Mapping[str, str]) -> None:
         self.settings[MODEL_KEY] = dict(tensors)
 
+    def name_strategy_as_selection(self) -> None:
+        clients = self.config.clients.model_copy(update={"selection": "strategy"})
+        self.config = self.config.model_copy(update={"clients": clients})
+        self.settings["clients.selection"] = "strategy"
+
     def saved_config(self, data: object) -> dict[str, Any]:
         """For config.json. `data` is what was passed as that."""
         passed = dict(self._passed)

@@ -11,6 +11,7 @@ from pbbackend.errors import ConfigError
 
 REPLACED_KEYS = {
     "data": "data.source",
+    "collate": "data.collate",
     "model": "model.name",
     "client": "clients.class",
     "selection": "clients.selection",

@@ -35,7 +35,7 @@ from pbbackend.federation._rounds import Rounds
 from pbbackend.federation._schedule import Schedule
 from pbbackend.federation._selection import Selection
 from pbbackend.federation._server_components import make_callbacks, make_selection, make_strategy
-from pbbackend.federation._server_part import unsaved_attributes
+from pbbackend.federation._server_part import overrides, unsaved_attributes
 from pbbackend.federation._strategy import Strategy
 from pbbackend.federation._tasks import Tasks
 from pbbackend.federation.executors import Executor, Stopped
@@ -74,6 +74,7 @@ class Server:
                 config, given.get("strategy"), began_in_format_1=self._components.began_in_format_1
             )
             self._selection = make_selection(config, given.get("selection"), strategy)
+        self.strategy_chooses = overrides(strategy, Strategy, "choose_clients")
         self._schedule = Schedule(config)
         executor.start()
         self.exchange = Exchange.from_message(built())

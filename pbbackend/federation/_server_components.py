@@ -65,10 +65,12 @@ def _check_options_of(strategy: Strategy, config: Config) -> None:
 def make_selection(config: Config, given: object, strategy: Strategy) -> Selection:
     name = config.clients.selection
     if overrides(strategy, Strategy, "choose_clients"):
-        if given is not None or name != "random":
+        if given is not None or name not in ("random", "strategy"):
             other = f'clients.selection is "{name}"' if given is None else "selection= was passed"
             raise ConfigError(f"{other}, but the strategy {type(strategy).__name__} chooses the clients itself")
         return ByFunction(strategy.choose_clients)
+    if given is None and name == "strategy":
+        raise ConfigError(f'clients.selection is "strategy", but {type(strategy).__name__} has no choose_clients')
     built_in = {each.lower(): getattr(selections, each) for each in selections.__all__} | {"random": Selection}
     chosen = given if given is not None else built_in.get(name.replace("_", "")) or user_code.load(name)
     selection = chosen() if isinstance(chosen, type) else chosen

@@ -53,6 +53,7 @@ def fixed_rate(parameters, **_):
         ({"train.weight_decay": 0.1}, {"optimizer": fixed_rate}, "train.weight_decay is 0.1"),
         ({"train.lr_schedule": "cosine"}, {"optimizer": fixed_rate}, "the optimizer ignores its keyword lr"),
         ({"strategy.weighting": "uniform"}, {"strategy": FedAvg()}, "strategy.weighting is 'uniform', but strategy="),
+        ({"clients.selection": "strategy"}, {}, "FedAvg has no choose_clients"),
         ({"train.lr_decay": 0.5}, {}, 'train.lr_decay is set, but train.lr_schedule is "constant"'),
         ({"train.lr_schedule": "exponential"}, {}, "needs train.lr_decay"),
         ({"train.lr_schedule": "cosine", "train.warmup_rounds": 3}, {}, "leaves no round for train.lr_schedule"),
@@ -78,6 +79,18 @@ def test_the_saved_config_names_passed_parts_and_runs_only_with_them(run, tmp_pa
         Federation(longer, out=tmp_path / "other", **parts() | {"optimizer": None}).run()
     resumed = Federation(longer, out=out, resume=True, **parts()).run()
     assert resumed.weights_sha256 == run({"train.rounds": 4}, **parts()).weights_sha256
+
+
+def test_the_saved_config_says_that_the_strategy_chose_the_clients(run):
+    class Choosing(Strategy):
+        def choose_clients(self, count, candidates):
+            return [candidates.round]
+
+    out = run(strategy=Choosing).out
+    longer = Config.load(out / "config.json", ["train.rounds=4"])
+    assert longer.clients.selection == "strategy"
+    Federation(longer, out=out, resume=True, strategy=Choosing).run()
+    assert chosen(run({"train.rounds": 5}, out=out, resume=True, strategy=Choosing).out) == [[1], [2], [3], [4], [5]]
 
 
 def test_a_run_of_the_first_release_goes_on_dropping_what_it_dropped(tmp_path):

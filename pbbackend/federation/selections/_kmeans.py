@@ -30,7 +30,7 @@ def _cluster(squares: NDArray[np.float64], k: int, rng: np.random.Generator) -> 
 
     It needs only the squared distances between clients, which are far fewer numbers than their profiles.
     """
-    centres = [rng.integers(len(squares))]
+    centres = [int(rng.integers(len(squares)))]
     while len(centres) < k and (nearest := squares[centres].min(axis=0)).any():
         centres.append(rng.choice(len(squares), p=nearest / nearest.sum()))
     clusters = squares[centres].argmin(axis=0)

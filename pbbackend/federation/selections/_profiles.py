@@ -30,6 +30,6 @@ class ByProfile(Selection):
 def squared_distances(profiles: Tensor) -> Tensor:
     """Between all pairs of rows. In float64, since the products cancel, and in pieces, to save the memory."""
     products = torch.zeros(len(profiles), len(profiles), dtype=torch.float64)
-    for piece in map(Tensor.double, profiles.split(_COLUMNS_AT_ONCE, dim=1)):
+    for piece in map(Tensor.double, torch.split(profiles, _COLUMNS_AT_ONCE, dim=1)):
         products.addmm_(piece, piece.T)
     return (products.diag()[:, None] + products.diag() - 2 * products).clamp_(min=0)

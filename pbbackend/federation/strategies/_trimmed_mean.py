@@ -48,7 +48,7 @@ class TrimmedMean(Strategy):
 
     def _take_middle(self, vectors: list[Tensor]) -> Tensor:
         kept = slice(self.cut(len(vectors)), len(vectors) - self.cut(len(vectors)))
-        pieces = zip(*(vector.split(_COLUMNS_AT_ONCE) for vector in vectors), strict=True)
+        pieces = zip(*(torch.split(vector, _COLUMNS_AT_ONCE) for vector in vectors), strict=True)
         vectors.clear()
         return torch.cat([torch.stack(piece, dim=1).sort().values[:, kept].mean(dim=1) for piece in pieces])
 
