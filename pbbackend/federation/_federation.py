@@ -148,6 +148,7 @@ class Federation:
             from pbbackend.data.sources import code_of
 
             given["data_code"] = code_of(self.config.data.source if self._data is None else self._data)
+            given["strategy_code"] = code_of(self._given.get("strategy"))  # For its client half.
         kind = EXECUTORS[self.config.runtime.executor]
         return kind(self.config, given, hub=hub, out=self.out, should_stop=lambda: self._stop_asked)
 

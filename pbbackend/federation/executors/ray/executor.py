@@ -45,7 +45,8 @@ class RayExecutor(Executor):
     ) -> None:
         require_installed("ray", extra="ray")
         runtime, for_runner = config.runtime, runner_args(config, given)
-        bundle = _files.collect([*_code_of(config, for_runner["given"]), *given.get("data_code", ())], runtime.files)
+        code = *_code_of(config, for_runner["given"]), *given.get("data_code", ()), *given.get("strategy_code", ())
+        bundle = _files.collect(code, runtime.files)
         super().__init__(should_stop)
         self._address = runtime.address
         self._retries = config.clients.retries
@@ -150,7 +151,7 @@ def _make_folder() -> str:
 def _code_of(config: Config, given: portable.Description) -> Iterator[str]:
     """The files and modules that clients run."""
     named = config.model.name, config.clients.class_, config.train.loss, config.train.optimizer
-    for target in *named, config.data.collate, *config.clients.callbacks:
+    for target in *named, config.data.collate, config.strategy.name, *config.clients.callbacks:
         if target and ":" in target:
             yield target.rpartition(":")[0]
     for source in given.sources:
