@@ -15,6 +15,8 @@ from pbbackend.data._row_groups import RowGroups, evenly_spaced
 Array = NDArray[Any]
 Part = tuple[Array, Array]
 
+_IGNORED = -100  # torch's losses leave this label out. Among several labels a sample, any negative one may be padding.
+
 
 @dataclass(frozen=True)
 class RawData:
@@ -114,7 +116,7 @@ def _check_part(part: Part, where: object, which: str) -> Part:
     y = y.astype(np.float32 if y.dtype.kind == "f" else np.int64, copy=False)
     if y.dtype == np.int64:
         y = y[:, 0] if y.shape[1:] == (1,) else y
-        if (lowest := y.min()) < 0:
+        if y.ndim == 1 and y.min() < 0 and (lowest := y.min(where=y != _IGNORED, initial=0)) < 0:
             raise data_error(
                 where, f"a {which} label is {lowest}, but labels count from 0; give other targets as floats"
             )

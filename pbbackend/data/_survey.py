@@ -84,9 +84,9 @@ def _label(sample: object) -> int:
 
 def _labels(sets: list[Any], *, must_know: bool) -> Array | None:
     """The class of every sample. None if they have none, or if only reading them all would tell."""
-    rows, listed = Rows(sets), [_listed_labels(each) for each in sets]
-    if all(each is not None for each in listed):
-        labels = np.concatenate(listed)  # type: ignore[arg-type]
+    rows, listed = Rows(sets), [each for each in map(_listed_labels, sets) if each is not None]
+    if len(listed) == len(sets):
+        labels = np.concatenate(listed)
         if all(labels[row] == _label(rows[row]) for row in _spread(len(rows))):  # A transform may change them.
             return labels if labels.min() >= 0 else None
     if not must_know and not all(isinstance(each, list) for each in sets):

@@ -83,7 +83,7 @@ def share(
     form = {name: getattr(info, name) for name in ("input_shape", "input_dtype", "scale", "outputs")}
     executor.data.put(arrays | form | {"test_rows": test_rows, "test_owners": test_owners, "lazy": lazy})
     for array in *arrays.values(), dataset.owners, test_owners:
-        checksum = checksum if array is None else zlib.crc32(np.ascontiguousarray(array), checksum)
+        checksum = checksum if array is None else zlib.crc32(np.ascontiguousarray(array).data, checksum)
     if isinstance(dataset, Dataset):
         first = dataset.test_x[:_FIRST_BATCH_ROWS].copy(), dataset.test_y[:_FIRST_BATCH_ROWS].copy()
     return DataInfo(

@@ -30,7 +30,7 @@ def label_mix(config: Config, data: DataInfo, targets: NDArray[Any]) -> tuple[La
 
 def _label_of_each_row(targets: NDArray[Any], data: DataInfo, info: LabelInfo) -> NDArray[np.int64]:
     """Also writes into `info` what the labels mean."""
-    if targets.size != len(targets):
+    if targets.size != len(targets) or (targets.dtype.kind != "f" and targets.min() < 0):
         return np.zeros(len(targets), np.int64)
     targets, model = targets.ravel(), data.model_info
     if targets.dtype.kind != "f":

@@ -107,7 +107,7 @@ def call_with_fields(model: nn.Module, fields: Mapping[Any, Any]) -> Any:
             return call(model, fields, None)
         return call(model, inputs, fields.get(key))
     if len(inputs) == 1 and parameters.names[:1] != ("batch",):
-        return call(model, *inputs.values(), fields.get(key))
+        return call(model, next(iter(inputs.values())), fields.get(key))
     return _with_named_loss(model(dict(fields)))
 
 

@@ -1,6 +1,5 @@
 """A user's data sets: when they are read, whose they stay, and the values that reach the model."""
 
-import json
 import random
 import threading
 
@@ -12,6 +11,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 
 from pbbackend._runfolder import settings
 from pbbackend._util import portable, seeds
+from pbbackend.config import Config
 from pbbackend.data import load
 from pbbackend.data.sources import load_for
 from pbbackend.errors import ConfigError, DataError
@@ -99,7 +99,8 @@ def test_each_client_keeps_its_own_training_and_test_sets(run, collate):
     out = run(THREE | {"clients.do_test": True}, data=data, client=watching(seen), collate=collate).out
     found = {client: [part[:, 0].tolist() for part in parts] for (_, client), parts in seen.items()}
     assert found == {client: [[97 + client] * 6, [-97 - client] * 2] for client in range(3)}
-    assert json.loads((out / "config.json").read_text())["data"]["partition"] == "natural"
+    saved = Config.load(out / "config.json").data
+    assert (saved.partition, "default_collate" in str(saved.collate)) == ("natural", collate is not None)
 
 
 def test_sets_that_do_not_fit_the_clients_are_refused(run):
@@ -132,6 +133,15 @@ def test_bytes_are_divided_only_on_request_or_for_a_built_in_model(run, data, mo
     seen = {}
     run(THREE | {"data.scale": scale}, data=data, model=model, client=watching(seen))
     torch.testing.assert_close(seen[1, 0][0][0, 0], expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("labels", [[0, 1, -100], [[0, -1], [1, 1], [1, -1]]])
+def test_labels_that_mark_padding_are_kept(run, labels):
+    y = torch.tensor(labels * 10)
+    data = TensorDataset(torch.ones(30, 2, *y.shape[1:]), y)
+    loss = nn.CrossEntropyLoss(ignore_index=int(y.min()))
+    assert np.array_equal(load((data, data)).train_y, y)
+    assert run(THREE, data=data, model=lambda: nn.Linear(2, 2), loss=loss).loss > 0
 
 
 def test_a_scale_that_would_have_no_effect_is_refused(run):
