@@ -34,7 +34,7 @@ class ClientStore:
         return None if task == _NO_STATE else self.files.read(task, int(self._checksums[client]))
 
     def with_state(self) -> list[int]:
-        return np.flatnonzero(self._state_tasks != _NO_STATE).tolist()  # type: ignore[no-any-return]
+        return np.flatnonzero(self._state_tasks != _NO_STATE).tolist()
 
     def local_values(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each client that has trained, with its own part of the model."""

@@ -56,7 +56,7 @@ class OwnModels:
 
 def _spreads(by_client: Sequence[dict[str, float]], counts: Sequence[int]) -> dict[str, float]:
     """Of the finite values. Each element of `by_client` stands for that count of clients."""
-    spreads = {}
+    spreads: dict[str, float] = {}
     for name in dict.fromkeys(name for measures in by_client for name in measures):
         found = zip((each.get(name, math.nan) for each in by_client), counts, strict=True)
         if pairs := [(value, count) for value, count in found if math.isfinite(value)]:

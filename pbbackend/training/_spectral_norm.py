@@ -1,7 +1,7 @@
 """Spectral normalisation keeps a weight's first singular vectors as buffers. Their mean is not the mean weight's."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -50,4 +50,4 @@ def find(model: nn.Module, names: Mapping[int, str]) -> Iterator[SingularVectors
         for place, step in enumerate(module if isinstance(module, parametrize.ParametrizationList) else ()):
             u, v = (names.get(id(getattr(step, name, None))) for name in ("_u", "_v"))
             if u and v and hasattr(step, "n_power_iterations"):
-                yield SingularVectors(None if place else names.get(id(module.original)), u, v, step.dim)
+                yield SingularVectors(None if place else names.get(id(module.original)), u, v, cast(int, step.dim))
