@@ -73,9 +73,10 @@ KILLED_TWICE = """
 
     def in_round_4(finish=_rounds.Rounds._finish):
         def finish_and_die(self, task, totals):
-            finish(self, task, totals)
+            task = finish(self, task, totals)
             if totals.round == 4 and totals.reports == 2:
                 die()
+            return task
         _rounds.Rounds._finish = finish_and_die
         Federation(Config.load("run.json"), out="out").run()
 

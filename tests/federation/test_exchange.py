@@ -376,3 +376,40 @@ def test_a_resume_with_another_model_is_refused_and_changes_nothing(run, change,
     is_changed = False
     assert outcome(out) == before
     assert run(model=model, out=out, resume=True).rounds == 3
+
+
+def test_a_run_of_format_1_refuses_a_wider_model_too(run):
+    def model():
+        return nn.Sequential(nn.Flatten(), nn.Linear(64, width))
+
+    width = 10
+    out = run({"train.rounds": 1}, model=model).out
+    identity = out / "checkpoints/identity.json"
+    settings = json.loads(identity.read_text())["settings"]
+    del settings["the model"]
+    identity.write_text(json.dumps({"format": 1, "settings": settings}))
+    width = 11
+    with pytest.raises(ConfigError, match=r"the model has changed\. It held 650 numbers, and now 715"):
+        run(model=model, out=out, resume=True)
+    width = 10
+    assert run(model=model, out=out, resume=True).rounds == 3
+
+
+def test_a_version_keeps_its_instructions_across_a_resume_though_no_client_holds_it(run):
+    class Tallying(Strategy):
+        buffer, added = 3, 0
+
+        def add(self, update, weight):
+            super().add(update, weight)
+            self.added += 1
+
+        def client_instructions(self):
+            return {"added": self.added}
+
+    class Obeying(Client):
+        def train(self, reg=None):
+            self.model.w.data += self.instructions["added"]
+
+    settings, parts = {"clients.per_round": 1}, {"model": Number, "strategy": Tallying, "client": Obeying}
+    out = run(settings | {"train.rounds": 1}, **parts).out
+    assert run(settings | {"train.rounds": 6}, out=out, resume=True, **parts).load_weights()["w"] == 10 + 0 + 3

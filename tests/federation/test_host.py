@@ -42,7 +42,9 @@ def test_a_run_leaves_its_documented_files(run):
     assert Config.load(out / "config.json") == small_config(
         {"checkpoint.every": 1, "strategy.weighting": "samples", "data.partition": "iid"}
     )
-    assert json.loads((out / "summary.json").read_text()) | {"out": out} == vars(result) | {"format": 2}
+    assert {"metrics": {}} | json.loads((out / "summary.json").read_text()) | {"out": out} == vars(result) | {
+        "format": 2
+    }
     assert result.weights_sha256 == hashlib.sha256((out / "model.safetensors").read_bytes()).hexdigest()
 
 
