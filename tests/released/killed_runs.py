@@ -70,6 +70,14 @@ def arithmetic():
     return hashlib.sha256(b"".join(each.numpy().tobytes() for each in model.state_dict().values())).hexdigest()
 
 
+def drops_the_same():
+    """Some builds of torch draw dropout's masks from another generator."""
+    import torch
+
+    torch.manual_seed(0)
+    return (torch.nn.functional.dropout(torch.ones(12), 0.2) == 0).nonzero().flatten().tolist() == [0, 3]
+
+
 def run(case, out, *, overrides=(), **arguments):
     from pbbackend.federation import Config, Federation
     from pbbackend.federation.strategies import FedBuff
@@ -114,7 +122,7 @@ def check(folder):
         run(case, folder / case / "killed", resume=True, overrides=[] if case == "scaffold-own-client" else inline)
         # In the release, frozen parameters travelled: they took virtual time, and a strategy could move them.
         run(case, folder / case / "anew", overrides=[*inline, 'model.unfrozen=["*"]'])
-    print(arithmetic())
+    print(drops_the_same(), arithmetic())
     gc.freeze()  # And as much again at exit.
 
 

@@ -28,7 +28,12 @@ def checked(tmp_path_factory):
     is_same = ended.stdout.split()[-1] == json.loads((STORED / "arithmetic.json").read_text())
     if not is_same:
         warnings.warn("this torch or CPU rounds otherwise, so the stored runs are compared to 1e-3", stacklevel=1)
-    return folder, is_same
+    return folder, is_same, is_same or ended.stdout.split()[-2] == "True"
+
+
+def skip_if_dropout_differs(checked, case):
+    if not checked[2] and "released_parts:Net" in (STORED / case / "killed" / "config.json").read_text():
+        pytest.skip("this torch draws other masks for dropout, so no run of this model can repeat a stored one")
 
 
 def without_test_scores(folder):
@@ -45,10 +50,11 @@ def without_test_scores(folder):
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(("case", "run"), [each for each in RUNS if each != CORRECTED])
 def test_it_ends_as_the_release_would_have(checked, case, run):
-    folder, has_same_arithmetic = checked
+    folder, has_same_arithmetic, _ = checked
     found, expected = folder / case / run, STORED / case / "unbroken"
     assert ("resuming after round 2" in said(found, "INFO")) == (run == "killed")
     assert not [message for message in said(found, "WARNING") if "checkpoints do not hold" in message]
+    skip_if_dropout_differs(checked, case)
     if has_same_arithmetic:
         ended = (without_test_scores if case == "fedavg" else outcome)(found)
         for row in ended["history"] if run == "anew" else ():
@@ -65,6 +71,7 @@ def test_it_ends_as_the_release_would_have(checked, case, run):
 def test_a_new_run_of_scaffold_differs_only_once_a_client_has_changed_its_rate(checked):
     """The release took every step to be at train.lr. These clients halve it in round 2, which shows from round 3."""
     case, run = CORRECTED
+    skip_if_dropout_differs(checked, case)
     found, expected = (column(out, "history", "loss") for out in (checked[0] / case / run, STORED / case / "unbroken"))
     assert found[:2] == pytest.approx(expected[:2], abs=1e-4)
     assert found[-1] != pytest.approx(expected[-1], abs=1e-4)
