@@ -5,10 +5,11 @@ import logging
 import sys
 import threading
 import warnings
+from functools import partial
 from typing import Any, BinaryIO, TextIO
 
 import pbbackend as pb
-from pbbackend.log.routing import follow_levels, install_in_stub
+from pbbackend.log.routing import install_in_stub
 from pbbackend.log.streams import Diversion, Lines, message_of, warning_message
 
 
@@ -100,7 +101,7 @@ class Capture:
         sys.stdout, sys.stderr = self._streams
         install_in_stub()
         warnings.showwarning = _show_warning
-        self.follow_levels = follow_levels
+        self.follow_levels = partial(logging.root.isEnabledFor, logging.INFO)  # Any log call brings them up to date.
 
     def flush(self) -> None:
         self.written.clear()

@@ -20,7 +20,7 @@ from pbbackend.log._remote_flush import POLL_S, flush_remotely
 from pbbackend.log._results import Flushed
 from pbbackend.log._route import Route, name_this_worker, open_connection
 from pbbackend.log._sinks import ConsoleSink
-from pbbackend.log._stdlib import follow_levels, install_in_stub, is_installed
+from pbbackend.log._stdlib import install_in_stub, is_installed
 
 __all__ = [
     "WITHOUT_HOOK",
@@ -29,7 +29,6 @@ __all__ = [
     "Route",
     "current_hub",
     "flush_process_hub",
-    "follow_levels",
     "has_hub",
     "install_in_stub",
     "is_installed",

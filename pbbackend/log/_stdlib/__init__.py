@@ -5,7 +5,6 @@ neither count it nor remove it. Where nobody could tell, a call makes no LogReco
 """
 
 from pbbackend.log._stdlib._install import (
-    follow_levels,
     install,
     install_in_stub,
     install_inherited,
@@ -14,7 +13,6 @@ from pbbackend.log._stdlib._install import (
 )
 
 __all__ = [
-    "follow_levels",
     "install",
     "install_in_stub",
     "install_inherited",

@@ -36,7 +36,7 @@ def install(level: int | str | None = None) -> None:
     number = None if level is None else _levels.parse(level)
     _install_here(number)
     _children.export_install("hub" if number is None else str(number))
-    follow_levels()
+    _follow_levels()
 
 
 def install_inherited(*, joins_late: bool = True) -> bool:
@@ -55,7 +55,7 @@ def install_in_stub() -> None:
         logging.root.addHandler(Handler())
         logging.root.setLevel(logging.WARNING)  # So it follows the hub, whatever a preloaded module has set.
         _install_here(None)
-    follow_levels()
+    _follow_levels()
 
 
 def _install_here(level: int | None, *, joins_late: bool = False) -> None:
@@ -112,8 +112,7 @@ def is_installed() -> bool:
     return _mirror is not None
 
 
-def follow_levels() -> None:
-    """Log calls do this by themselves. It is for code that reads a logger's level before it logs."""
+def _follow_levels() -> None:
     if _mirror is not None:
         _mirror.update()
 
@@ -125,4 +124,4 @@ def _plan(logger: logging.Logger) -> Plan:
     return make_plan(logger)
 
 
-_process.call_on_change(follow_levels)
+_process.call_on_change(_follow_levels)
