@@ -15,7 +15,7 @@ from pbbackend.pool.outgoing import PLAIN_TYPES, pack, pack_likely_plain
 _NUMBERS = int, float
 _NEVER = math.inf
 _get_fields = native.context_var.get
-# What `PendingCall.owner` can be, besides the id of a caller's thread. The last waits for a copy thread to take it.
+# What `PendingCall.owner` can be, besides the id of a caller's thread. The last waits for one of the others to take it.
 IO_LOOP, COPY_THREAD, NO_THREAD_YET = 0, -1, -2
 
 

@@ -77,14 +77,18 @@ class Dispatcher:
             call.error = None  # Its traceback refers to the call, and that cycle would keep the caller's arrays.
 
     def submit(self, call: FutureCall, *, max_queue: int | None, has_user_callbacks: bool = True) -> Future[Any]:
-        """A small call that finds a stub free is sent from this thread, which is quicker than waking the I/O loop."""
+        """A plain call that finds a stub free is sent from this thread, which is quicker than waking the I/O loop.
+
+        On two idle cores, that makes the caller and the stub swap cores at each call, which costs arrays more than it
+        saves.
+        """
         future = call.make_future(self._futures, has_user_callbacks=has_user_callbacks)
         thread = threading.get_ident()
         try:
             with self.table.lock:
                 if not self.table.enter(call, thread, max_queue):
                     return future
-                if call.request.is_slow_to_copy:
+                if not call.request.plain:
                     call.start()
                     return future
                 call.mark_running()

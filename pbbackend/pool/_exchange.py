@@ -74,16 +74,19 @@ class Exchange:
         """Returns at once, on any thread. Needs the table's lock."""
         if call.request.is_slow_to_copy:
             call.owner = NO_THREAD_YET
-            self._copy_threads.run(partial(self._send_on_copy_thread, call))
-        else:
+            self._copy_threads.run(partial(self._take_and_send, call, COPY_THREAD))
+        elif call.owner == IO_LOOP:
             self._loop.post(partial(self._send_on_loop, call, call.id))
+        else:
+            call.owner = NO_THREAD_YET
+            self._loop.post(partial(self._take_and_send, call, IO_LOOP))
 
-    def _send_on_copy_thread(self, call: PendingCall) -> None:
+    def _take_and_send(self, call: PendingCall, owner: int) -> None:
         with self._table.lock:
             if call.owner != NO_THREAD_YET:  # Its caller was interrupted, and has withdrawn it.
                 return
-            call.owner = COPY_THREAD
-        self._or_abandon(self.send, call, True)
+            call.owner = owner
+        self._or_abandon(self.send, call, owner == COPY_THREAD)
 
     def _send_on_loop(self, call: PendingCall, call_id: int) -> None:
         if call.stub is not None and call.id == call_id:  # Or its stub has died since, and it is in the queue again.

@@ -64,7 +64,7 @@ def assert_whole(pool, token):
 
 
 @pytest.mark.parametrize("way", ["call", "submit"])
-@pytest.mark.parametrize("value", [1, LARGE], ids=["small", "large"])
+@pytest.mark.parametrize("value", [1, (1,), LARGE], ids=["plain", "small", "large"])
 def test_interrupt_at_any_point_of_a_call_leaves_the_pool_whole(rig, way, value):
     pool = rig.start(preload=["asyncio", "logging.handlers"], max_restarts=0)
     pool.submit("echo", LARGE).result()
