@@ -88,7 +88,7 @@ def test_keys_and_choices_are_read_in_any_case_but_arguments_keep_theirs():
     config = Config.load("a.toml", ["Strategy.Name=FedAvgM", "MODEL.ARGS.Width=3", "Clients.Do_Test=True"])
     model = {"name": "cnn", "args": {"Act": "ReLU", "Width": 3}}
     expected = {"seed": 2, "model": model, "strategy": {"name": "fedavgm"}, "clients": {"do_test": True}}
-    assert config == Config.from_dict(expected)
+    assert config == Config.from_dict(expected | {"data": {"partition": "iid"}})
 
 
 def test_missing_file_is_named():

@@ -155,7 +155,7 @@ def test_a_killed_parent_resumes_to_the_same_bits_and_its_nodes_are_cleared(site
     parent = site.start(settings, tmp_path / "ray", "--resume")
     site.gather(parent, hold, 3, 0, worker)  # So the dead run has given up its CPUs.
     parent.finish()
-    assert outcome(parent.out) == outcome(Runs(tmp_path)(settings).out)
+    assert outcome(parent.out) == outcome(Runs(tmp_path)(settings | {"clients.callbacks": []}).out)
     assert "resuming after round 2" in said(parent.out, "INFO")
     until(lambda: not ours(site.nodes[worker]))
 
@@ -167,6 +167,19 @@ def test_a_model_that_no_node_can_build_is_one_line_with_its_file_and_line(site,
     assert f"ValueError: cannot be built ({app}:{line_with(app, 'cannot be built')})" in last
     assert not parent.out.exists()
     assert ours(site.nodes[0]) == []
+
+
+def test_lazy_data_frozen_and_local_tensors_and_compression_give_the_bits_of_a_local_run(
+    site, plain, project, tmp_path
+):
+    settings = plain | {"data.source": f"{project}/app.py:Noisy", "data.loading": "static", "train.rounds": 3}
+    settings |= {"model.name": f"{project}/app.py:Personal", "model.local": ["head.*"], "clients.do_test": True}
+    settings |= {"strategy.name": "median", "compression.name": "topk", "compression.share": 0.2}
+    hold = site.hold(1)
+    parent = site.start(settings, tmp_path / "ray")
+    site.gather(parent, hold, 1, 0, len(site.nodes) - 1)
+    parent.finish()
+    assert outcome(parent.out) == outcome(Runs(tmp_path)(settings | {"clients.callbacks": []}).out)
 
 
 def test_a_node_that_cannot_build_the_model_is_left_out_and_one_may_log_much_while_it_does(site, plain, tmp_path):

@@ -98,3 +98,22 @@ def large_data():
     generator = np.random.default_rng(0)
     x, y = generator.random((40_000, 8, 8), np.float32), generator.integers(0, 10, 40_000)
     return Dataset(x[100:], y[100:], x[:100], y[:100], scale=1, classes=10)
+
+
+class Noisy(torch.utils.data.Dataset):
+    """Read lazily, with a random transform."""
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        return torch.eye(64)[index % 10].view(1, 8, 8) + 0.1 * torch.randn(1, 8, 8), index % 10
+
+
+class Personal(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.body, self.head = nn.Linear(64, 8).requires_grad_(False), nn.Linear(8, 8), nn.Linear(8, 10)
+
+    def forward(self, x):
+        return self.head(self.body(self.frozen(x.flatten(1))).relu())
