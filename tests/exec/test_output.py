@@ -121,7 +121,7 @@ def test_the_streams_serve_real_programs(run, box):
         sys.stdout = io.TextIOWrapper(out.detach(), line_buffering=True)
         print("wrapped")
     """
-    done = run.python(source, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}).finish()
+    done = run.python(source, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}).finish()
     shown = ["click", "rich", "writelines", ".", "[100%]", "wrapped"]
     assert done.stdout.split() == shown
     logged = run.logged("logger", "message")
