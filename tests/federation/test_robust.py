@@ -11,6 +11,7 @@ from support.federation import column, outcome, table
 from support.federation_parts import BatchNormNet
 from support.least_squares import START, descend
 from support.manual import ROOT
+from support.strategies import OwnMedian
 
 FIVE = {"clients.total": 5, "clients.per_round": 5, "train.rounds": 1}
 
@@ -71,18 +72,6 @@ def test_the_median_survives_the_example_that_fedavg_does_not(tmp_path):
 class SetsItsMean(Client):
     def train(self, reg=None):
         self.model[2].running_mean += (1, 2, 6, 7, 1000)[self.client_id]
-
-
-class OwnMedian(Strategy):
-    def start(self, weights, config):
-        self.deltas = []
-
-    def add(self, update, weight):
-        self.deltas.append(update.delta)
-
-    def step(self, weights):
-        weights.add_(torch.stack(self.deltas).median(dim=0).values)
-        self.deltas.clear()
 
 
 class AsksForTheMean(OwnMedian):

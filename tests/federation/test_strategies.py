@@ -6,10 +6,11 @@ import torch
 
 from pbbackend.config._strategy import OPTIONS
 from pbbackend.errors import ConfigError
-from pbbackend.federation import Strategy, strategies
+from pbbackend.federation import strategies
 from pbbackend.training import Client
 from support.federation import column, table
 from support.least_squares import LR, SIZES, START, STEPS, chosen, descend, mean_delta
+from support.strategies import OwnMedian
 
 ACCURACIES = 0.9, 0.7, 0.8, 0.95, 0.6, 0.85
 
@@ -174,18 +175,7 @@ def test_fedbuff_steps_when_its_buffer_is_full(solve, options):
 
 
 def test_own_strategy_may_keep_the_updates_that_it_is_given(solve):
-    class Median(Strategy):
-        def start(self, weights, config):
-            self.deltas = []
-
-        def add(self, update, weight):
-            self.deltas.append(update.delta)
-
-        def step(self, weights):
-            weights.add_(torch.stack(self.deltas).median(dim=0).values)
-            self.deltas.clear()
-
-    out, weights = solve("fedavg", {}, {"clients.per_round": 5}, strategy=Median)
+    out, weights = solve("fedavg", {}, {"clients.per_round": 5}, strategy=OwnMedian)
     w = START
     for clients in chosen(out):
         w = np.median([descend(client, w) for client in clients], axis=0)
