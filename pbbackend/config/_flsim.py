@@ -159,7 +159,7 @@ class Translation:
         is_iid = self._flsim_values.get("data.IID", not skews)
         if not isinstance(is_iid, bool):
             raise self._error(f"data.IID is {show(is_iid)}, but must be true or false")
-        chosen = ["iid", *skews] if is_iid else skews
+        chosen = ["iid"] if is_iid else skews  # FLSim's template has a bias section beside IID, which wins.
         partition = self._override("data.partition", chosen[0] if len(chosen) == 1 else None)
         if partition is None:
             raise self._error(
@@ -167,6 +167,7 @@ class Translation:
                 f"but {' and '.join(chosen) + ' are' if chosen else 'none is'}"
             )
         data["partition"] = partition
+        self.ignored += [f"data.{name} (data.IID is true)" for name in skews if is_iid and name != partition]
         # As in FLSim, a size takes precedence over a range, and shards over both.
         if partition in ("shard", "natural") or self._override("data.size") or self._override("data.size_range"):
             data.pop("size", None)

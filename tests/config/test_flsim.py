@@ -105,6 +105,11 @@ def test_synchronous_server_ignores_the_async_section(server, weighting):
     assert (strategy.name, strategy.weighting, strategy.alpha) == ("fedavg", weighting, None)
 
 
+def test_iid_wins_over_a_bias_section():
+    with pytest.warns(ConfigWarning, match=r"data\.bias \(data\.IID is true\)"):
+        assert load({"data": {"IID": True, "bias": {"primary": 0.8}}}).data.partition == "iid"
+
+
 def test_range_applies_without_a_size_and_shards_need_neither():
     assert load({"data": {"partition": {"size": 0, "range": [3, 5]}}}).data.size_range == (3, 5)
     data = load({"data": {"partition": {"size": 9}, "IID": False, "shard": {"per_client": 3}}}).data
@@ -140,7 +145,7 @@ def test_keys_without_effect_are_named_in_one_warning():
         ({"model": "CIFAR-10"}, "override both model.name and data.source"),
         ({"paths": {"data": "nowhere"}}, "paths.data .* no folder .*nowhere; nothing is downloaded"),
         ({"data": {"IID": False}}, "exactly one of .* none is"),
-        ({"data": {"IID": True, "shard": {"per_client": 2}}}, "iid and shard are"),
+        ({"data": {"bias": {"primary": 0.5}, "shard": {"per_client": 2}}}, "bias and shard are"),
         ({"data": {"IID": "false"}}, "must be true or false"),
         ({"clients": 3}, "clients is 3, but must be a section"),
         ({"federated_learning": {"task": "test"}}, 'task is "test"'),
