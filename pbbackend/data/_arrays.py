@@ -37,22 +37,50 @@ class RawData:
     standardize: bool = False
     x_scaling: Scaling | None = None
     y_scaling: Scaling | None = None
+    validation: Part | None = None
+    val_owners: Array | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
-def build(raw: RawData, where: object, *, seed: int, test_share: float, default_scale: float = 1.0) -> Dataset:
-    """Check `raw` and bring it to the types of a Dataset. An array that needs no change is not copied."""
-    train_x, train_y = _check_part(raw.train, where, "training")
+def build(
+    raw: RawData,
+    where: object,
+    *,
+    seed: int,
+    test_share: float,
+    validation_share: float = 0.0,
+    default_scale: float = 1.0,
+) -> Dataset:
+    """Check `raw` and bring it to the types of a Dataset. An array that needs no change is not copied.
+
+    A part that `raw` lacks is held out: first the test rows, and then `validation_share` of the rest.
+    """
+    train_x, train_y = check_part(raw.train, where, "training")
     owners = None if raw.owners is None else _number_owners(raw.owners, len(train_y), where)
-    if raw.test is None:
-        held = hold_out(train_y, owners, test_share, generator(seed, "data.test"), where)
-        test_x, test_y, train_x, train_y = train_x[held], train_y[held], train_x[~held], train_y[~held]
-        owners = None if owners is None else owners[~held]
-    else:
-        test_x, test_y = _check_part(raw.test, where, "test")
-    for name, train, test in (("x", train_x, test_x), ("y", train_y, test_y)):
-        if (train.dtype, train.shape[1:]) != (test.dtype, test.shape[1:]):
-            raise data_error(where, f"a training {name} is {_describe(train)}, but a test {name} is {_describe(test)}")
-    classes = max(raw.classes, int(train_y.max()) + 1, int(test_y.max()) + 1) if train_y.dtype == np.int64 else 0
+
+    def take(share: float, name: str) -> tuple[Part, Array | None]:
+        nonlocal train_x, train_y, owners
+        is_held = hold_out(train_y, owners, share, generator(seed, f"data.{name}"), where)
+        held, kept = np.flatnonzero(is_held), np.flatnonzero(~is_held)
+        taken = (train_x[held], train_y[held]), None if owners is None else owners[held]
+        train_x, train_y, owners = train_x[kept], train_y[kept], None if owners is None else owners[kept]
+        return taken
+
+    others = {"test": take(test_share, "test")[0] if raw.test is None else check_part(raw.test, where, "test")}
+    val_owners = raw.val_owners
+    if raw.validation is not None:
+        others["validation"] = check_part(raw.validation, where, "validation")
+    elif validation_share:
+        others["validation"], val_owners = take(validation_share, "validation")
+    for which, part in others.items():
+        for name, train, other in zip("xy", (train_x, train_y), part, strict=True):
+            if (train.dtype, train.shape[1:]) != (other.dtype, other.shape[1:]):
+                found = f"a training {name} is {_describe(train)}, but a {which} {name} is {_describe(other)}"
+                raise data_error(where, found)
+    xs, ys = zip((train_x, train_y), *others.values(), strict=True)
+    (test_x, test_y), (val_x, val_y) = others["test"], others.get("validation", (None, None))
+    classes = max(raw.classes, *(int(y.max()) + 1 for y in ys)) if train_y.dtype == np.int64 else 0
     if classes > _limits.CLASSES:
         limit = f"the limit is {_limits.CLASSES:,} classes"
         raise data_error(where, f"the highest label is {classes - 1:,}, but {limit}; give other targets as floats")
@@ -77,8 +105,13 @@ def build(raw: RawData, where: object, *, seed: int, test_share: float, default_
         class_names=raw.class_names,
         feature_names=raw.feature_names,
         owner_names=raw.owner_names,
-        x_scaling=_standardize(train_x, test_x) if raw.standardize else raw.x_scaling,
-        y_scaling=_standardize(train_y, test_y) if raw.standardize else raw.y_scaling,
+        x_scaling=standardize(*xs) if raw.standardize else raw.x_scaling,
+        y_scaling=standardize(*ys) if raw.standardize else raw.y_scaling,
+        val_x=val_x,
+        val_y=val_y,
+        val_owners=val_owners,
+        notes=raw.notes,
+        warnings=raw.warnings,
     )
 
 
@@ -87,7 +120,7 @@ def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype == np.uint8 else np.dtype(np.int64 if dtype.kind in "iu" else np.float32)
 
 
-def _standardize(train: Array, test: Array) -> Scaling | None:
+def standardize(train: Array, *others: Array) -> Scaling | None:
     """Bring each column of floats to mean 0 and deviation 1, in place. Both come from the training part."""
     if train.dtype != np.float32:
         return None
@@ -97,12 +130,13 @@ def _standardize(train: Array, test: Array) -> Scaling | None:
     variance = np.einsum("i...,i...->...", train, train, dtype=np.float64) / len(train)
     deviation = np.where(variance > 1e-60, np.sqrt(variance), 1).astype(np.float32)
     train /= deviation
-    test -= mean
-    test /= deviation
+    for other in others:
+        other -= mean
+        other /= deviation
     return mean, deviation
 
 
-def _check_part(part: Part, where: object, which: str) -> Part:
+def check_part(part: Part, where: object, which: str) -> Part:
     x, y = part
     for name, array in (("x", x), ("y", y)):
         if array.dtype.kind not in "biuf":
@@ -138,7 +172,7 @@ def _number_owners(names: Array, rows: int, where: object) -> NDArray[np.int64]:
 def hold_out(
     y: Array, owners: Array | None, share: float, rng: np.random.Generator, where: object
 ) -> NDArray[np.bool_]:
-    """Mark the test rows: a share of every label, but never the last row of an owner."""
+    """Mark the rows to hold out: a share of every label, but never the last row of an owner."""
     everyone = np.zeros(len(y), dtype=np.int64)
     by_owner = RowGroups(everyone if owners is None else owners, rng)
     kept = by_owner.take_in_order(np.arange(len(by_owner)))
@@ -147,7 +181,7 @@ def hold_out(
     held = np.zeros(len(y), dtype=np.bool_)
     if not len(spare):
         whose = "it has" if owners is None else "each client has"
-        raise data_error(where, f"{whose} only one sample, so none can be held out for testing; give a test part")
+        raise data_error(where, f"{whose} only one sample, so none can be held out for testing or validation")
     held[spare[evenly_spaced(min(max(round(share * len(y)), 1), len(spare)), len(spare), rng)]] = True
     return held
 

@@ -20,6 +20,8 @@ class Dataset:
     `class_names`, if the labels were names, has the name of each class, by its number. `owner_names` has the
     name of each owner, and `feature_names` of each column of `x`.
     `x_scaling` and `y_scaling`, if those were standardized, are (mean, deviation): the file had x * deviation + mean.
+    `val_x`, `val_y` and `val_owners` are the validation part, if there is one.
+    `notes` say what was read, a line each, and `warnings` what was assumed or left out without being asked for.
     """
 
     train_x: NDArray[Any] = field(repr=False)
@@ -35,3 +37,8 @@ class Dataset:
     feature_names: tuple[str, ...] | None = field(default=None, repr=False)
     owner_names: tuple[str, ...] | None = field(default=None, repr=False)
     test_owners: NDArray[np.int64] | None = field(default=None, repr=False)
+    val_x: NDArray[Any] | None = field(default=None, repr=False)
+    val_y: NDArray[Any] | None = field(default=None, repr=False)
+    val_owners: NDArray[np.int64] | None = field(default=None, repr=False)
+    notes: tuple[str, ...] = field(default=(), repr=False)
+    warnings: tuple[str, ...] = field(default=(), repr=False)

@@ -33,6 +33,10 @@ def read_ours(value: Dataset) -> RawData:
         owner_names=value.owner_names,
         x_scaling=value.x_scaling,
         y_scaling=value.y_scaling,
+        validation=None if value.val_x is None else (as_array(value.val_x), as_array(value.val_y)),
+        val_owners=None if value.val_owners is None else as_array(value.val_owners),
+        notes=value.notes,
+        warnings=value.warnings,
     )
 
 

@@ -9,10 +9,11 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from pbbackend._runfolder.model_file import ModelInfo
 from pbbackend._util import portable, user_code
 from pbbackend.config import Config
 from pbbackend.config.paths import locate, names_code, nearest_file
-from pbbackend.data._arrays import RawData, build
+from pbbackend.data._arrays import Part, RawData, build, check_part
 from pbbackend.data._csv import read_csv
 from pbbackend.data._csv_columns import ColumnSettings
 from pbbackend.data._dataset import Dataset
@@ -33,6 +34,7 @@ def load(
     *,
     seed: int = 1,
     test_share: float = 0.2,
+    validation_share: float = 0.0,
     label: str | int | None = None,
     client: str | int | None = None,
     ignore: Iterable[str | int] = (),
@@ -42,16 +44,19 @@ def load(
     `source` is "digits", a CSV or .npz file, an IDX folder, a function or its "file.py:name", or what that returns:
     a torch Dataset of (x, y), a list or dict of them with one a client, a tuple (train, test), or a Dataset of ours.
     Without a test part, `test_share` of the samples are held out. `seed` decides which, and seeds the user's code.
+    Without a validation part, `validation_share` of the rest are held out too.
     `label`, `client` and `ignore` are columns of a CSV, by name or by number from 1.
     """
     if not 0 < test_share < 1:
         raise BadValue(f"test_share is {test_share}, but must lie between 0 and 1")
+    if not 0 <= validation_share < 1:
+        raise BadValue(f"validation_share is {validation_share}, but must be at least 0 and less than 1")
     columns = ColumnSettings(
         label=None if label is None else str(label),
         client=None if client is None else str(client),
         ignore=tuple(map(str, [ignore] if isinstance(ignore, str | int) else ignore)),
     )
-    dataset = _load(source, columns, seed, test_share)
+    dataset = _load(source, columns, seed, test_share, validation_share=validation_share)
     assert isinstance(dataset, Dataset)
     return dataset
 
@@ -77,6 +82,18 @@ def load_as_first_release(config: Config, given: object = None) -> Dataset:
     dataset = _load_for(config, given, default_scale=255.0)
     assert isinstance(dataset, Dataset)
     return dataclasses.replace(dataset, test_owners=None)
+
+
+def load_as_trained(source: object, info: ModelInfo, config: Config) -> Part:
+    """The source's test part, or else all of it, in the form that a run's test part had. Nothing is fitted."""
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and source != "digits" and not names_code(source)):
+        path = locate(Path(os.path.expanduser(source)))
+        raw = read_ours(read_idx_folder(path)) if path.is_dir() else read_npz(path)
+    else:
+        read = _read_own(_read_digits() if source == "digits" else source, "the data source", config.seed, None)
+        assert isinstance(read, RawData)
+        raw = read
+    return check_part(raw.test or raw.train, source, "test")
 
 
 def code_of(source: object) -> list[str]:
@@ -107,13 +124,16 @@ def _load(
     seed: int,
     test_share: float,
     *,
+    validation_share: float = 0.0,
     default_scale: float = 1.0,
     read_lazily: _LazyReader | None = None,
 ) -> Dataset | LazyData:
-    finish = partial(build, seed=seed, test_share=test_share, default_scale=default_scale)
+    finish = partial(
+        build, seed=seed, test_share=test_share, validation_share=validation_share, default_scale=default_scale
+    )
     if isinstance(source, str) and source == "digits":
         _refuse_columns(source, columns)
-        return _read_digits()
+        return finish(read_ours(_read_digits()), source)
     if not isinstance(source, os.PathLike) and (not isinstance(source, str) or names_code(source)):
         where = source if isinstance(source, str) else getattr(source, "__qualname__", "the data source")
         read = _read_own(source, where, seed, read_lazily)
@@ -124,7 +144,7 @@ def _load(
     if not path.is_dir() and path.suffix.lower() != ".npz":
         return finish(read_csv(path, columns), path)
     _refuse_columns(path, columns)
-    return read_idx_folder(path) if path.is_dir() else finish(read_npz(path), path)
+    return finish(read_ours(read_idx_folder(path)) if path.is_dir() else read_npz(path), path)
 
 
 def _refuse_columns(where: object, columns: ColumnSettings) -> None:

@@ -61,6 +61,16 @@ def test_held_out_part_is_stratified_and_follows_the_seed(save):
     assert not np.array_equal(data.test_x, other.test_x)
 
 
+def test_validation_rows_come_from_the_training_part_and_leave_the_test_rows_alone(save):
+    path = save(x=X, y=Y, clients=np.arange(100) // 50)
+    data, plain = load(path, validation_share=0.25), load(path)
+    assert np.array_equal(data.test_x, plain.test_x)
+    assert sorted([*data.train_x[:, 0], *data.val_x[:, 0]]) == list(plain.train_x[:, 0])
+    assert (len(data.val_y), plain.val_y) == (20, None)
+    assert np.array_equal(data.val_owners, data.val_x[:, 0] // 150)
+    assert np.array_equal(load(data).val_x, data.val_x)
+
+
 def test_owners_are_numbered_and_each_keeps_a_row(save):
     names = np.array([f"writer {min(row, 40):02}" for row in range(100)])
     data = load(save(x=X, y=Y, clients=names), test_share=0.9)
