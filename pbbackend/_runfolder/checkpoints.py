@@ -51,6 +51,17 @@ class ClientsState(TypedDict):
     global_steps: NDArray[np.int64]
     state_tasks: NDArray[np.int64]  # The task that wrote its file under clients/, or 0.
     state_checksums: NotRequired[NDArray[np.int64]]  # The CRC-32 of that file. Format 1 has none.
+    best_tasks: NotRequired[NDArray[np.int64]]  # The same two in the best round, if there are local tensors.
+    best_checksums: NotRequired[NDArray[np.int64]]
+
+
+class BestState(TypedDict):
+    """The model with the best validation score so far."""
+
+    round: int
+    metrics: dict[str, float]
+    parameters: Tensor
+    buffers: Tensor
 
 
 class Checkpoint(TypedDict):
@@ -63,6 +74,8 @@ class Checkpoint(TypedDict):
     rounds: RoundsState
     callbacks: dict[str, Any]
     ledger: ClientsState
+    best: NotRequired[BestState | None]
+    waited: NotRequired[int]  # Evaluations since then.
 
 
 _PARTS: dict[str, Any] = {"tables": TableSizes, "model": ModelState, "rounds": RoundsState, "ledger": ClientsState}
@@ -89,7 +102,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if not has_checksum and stored["format"] != 1:
             raise Damaged(path, "it has no checksum")
         check_format(path, stored["format"])
-        checkpoint: Any = {key: stored[key] for key in Checkpoint.__annotations__}
+        checkpoint: Any = {key: stored[key] for key in Checkpoint.__required_keys__}
+        checkpoint |= {key: stored[key] for key in Checkpoint.__optional_keys__ & stored.keys()}
         for part, schema in _PARTS.items():
             if missing := schema.__required_keys__ - checkpoint[part].keys():
                 raise KeyError(min(missing))

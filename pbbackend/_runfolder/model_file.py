@@ -47,8 +47,14 @@ def write_model(folder: Path, weights: Mapping[str, Tensor], info: ModelInfo) ->
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read_model_info(folder: Path) -> ModelInfo:
-    with parsing(folder / names.MODEL), safetensors.safe_open(folder / names.MODEL, "numpy") as file:
+def weights_file(path: Path) -> Path:
+    """A run's folder stands for its model."""
+    return path / names.MODEL if path.is_dir() else path
+
+
+def read_model_info(path: Path) -> ModelInfo:
+    """`path` is a run's folder, or a copy of its model."""
+    with parsing(weights_file(path)), safetensors.safe_open(weights_file(path), "numpy") as file:
         stored = json.loads(file.metadata()[METADATA_KEY])
         return ModelInfo(**{field.name: stored[field.name] for field in fields(ModelInfo) if field.name in stored})
 

@@ -11,6 +11,7 @@ from pbbackend._runfolder.formats import FORMAT, check_checksum, parsing, read_j
 
 DATA_KEY = "the data"  # In the identity: the data set's sizes and checksum.
 MODEL_KEY = "the model"  # Its tensors by name, each in words. A run that began in format 1 has none.
+WEIGHTS_KEY = "the first weights"  # The checksum of what model.weights names, if it is set.
 
 
 def argument_key(argument: str) -> str:

@@ -19,14 +19,17 @@ class Summary:
     wall_s: float
     finished: bool
     reason: str
-    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)  # The last round's added columns.
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)  # The saved model's added columns.
+    best_round: int | None = None  # That of the saved model, if a validation part chose it.
 
 
-_KEYS = [each.name for each in fields(Summary) if each.name != "metrics"]
+_KEYS = [each.name for each in fields(Summary) if each.name not in ("metrics", "best_round")]
 
 
 def write_summary(folder: Path, summary: Summary) -> None:
     values = {"format": FORMAT} | {key: getattr(summary, key) for key in _KEYS}
+    if summary.best_round is not None:
+        values["best_round"] = summary.best_round
     if summary.metrics:
         values["metrics"] = {name: value if math.isfinite(value) else None for name, value in summary.metrics.items()}
     write_json(folder / names.SUMMARY, values)
@@ -37,4 +40,4 @@ def read_summary(folder: Path) -> Summary:
     with parsing(folder / names.SUMMARY):
         stored = values.get("metrics", {})
         metrics = {name: math.nan if value is None else float(value) for name, value in stored.items()}
-        return Summary(**{key: values[key] for key in _KEYS}, metrics=metrics)
+        return Summary(**{key: values[key] for key in _KEYS}, metrics=metrics, best_round=values.get("best_round"))

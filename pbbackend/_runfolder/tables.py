@@ -64,6 +64,7 @@ class TaskRow(NamedTuple):
 
 
 MEASURES = ("accuracy", "loss", "train_loss")
+VALIDATION_PREFIX = "val_"  # Before the name of each measure that is taken on the validation part.
 TRAFFIC = ("bytes_up", "bytes_down")  # Among a round's `metrics`, since a run of format 1 has no such columns.
 
 _Row = TypeVar("_Row", RoundRow, TaskRow)

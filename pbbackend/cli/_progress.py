@@ -38,7 +38,8 @@ def showing_progress(rounds: int) -> Iterator[Progress]:
 def _measures(row: RoundRow) -> str:
     """The test set's if there are any, or else the training loss."""
     on_test_set = {name: value for name, value in row.measures.items() if name != "train_loss"}
-    return ", ".join(f"{name} {value:.4f}" for name, value in (on_test_set or row.measures).items())
+    on_validation = {name: row.metrics[name] for name in ("val_accuracy", "val_loss") if name in row.metrics}
+    return ", ".join(f"{name} {value:.4f}" for name, value in ((on_test_set or row.measures) | on_validation).items())
 
 
 class _Lines(Progress):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pbbackend._runfolder import names
+from pbbackend._runfolder.tables import VALIDATION_PREFIX
 from pbbackend._util import console
 from pbbackend._util.wording import counted
 from pbbackend.cli._stdout import say
@@ -76,6 +77,14 @@ def _stopping_on_signals(federation: "Federation") -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+def _best_round(result: "Result", config: "Config") -> list[str]:
+    if result.best_round is None:
+        return []
+    measure = config.train.select_by
+    score = result.metrics[VALIDATION_PREFIX + measure]
+    return [f"The model and those scores are of round {result.best_round}, chosen by validation {measure} {score:.4f}"]
+
+
 def _summary(result: "Result", config: "Config") -> list[str]:
     measured = [f"accuracy {result.accuracy:.2%}"] if result.accuracy is not None else []
     measured += [f"loss {result.loss:.4f}"] if result.loss is not None else []
@@ -84,6 +93,7 @@ def _summary(result: "Result", config: "Config") -> list[str]:
         f"{verb} {counted(result.rounds, 'round')} in {result.wall_s:.1f} s"
         + (f": {', '.join(measured)}" if measured else "")
         + (f" ({result.reason})" if result.finished and result.rounds < config.train.rounds else ""),
+        *_best_round(result, config),
         f"Results are in {result.out}",
         f"  {names.TEXT_LOG:18} every process's log; filter it with `pbbackend logs`",
         f"  {names.HISTORY:18} a row a round",

@@ -22,6 +22,8 @@ from pbbackend.config._strategy import ASYNCHRONOUS, StrategySection
 from pbbackend.config._values import MOST_SAMPLES
 from pbbackend.config.paths import ALREADY_CHECKED, anchor_paths, locate
 
+_VALIDATION_SHARE = 0.1
+
 
 class Config(Section):
     """The settings of one run: checked, frozen, and with every path absolute.
@@ -59,6 +61,13 @@ class Config(Section):
         if self.data.partition == "shard" and self.clients.total * self.data.shards_per_client > MOST_SAMPLES:
             raise ValueError(f"clients.total times data.shards_per_client is over the limit of {MOST_SAMPLES:,} shards")
         return self
+
+    @property
+    def validation_share(self) -> float:
+        """The share of the training samples that is held out for validation, also where `data` leaves it unset."""
+        if self.data.validation_share is not None:
+            return self.data.validation_share
+        return 0.0 if self.train.patience is None else _VALIDATION_SHARE
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:

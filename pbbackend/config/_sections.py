@@ -29,7 +29,7 @@ from pbbackend.config._values import (
     Share,
     Table,
 )
-from pbbackend.config.paths import Code, Source
+from pbbackend.config.paths import Code, FileOrFolder, Source
 
 _TOTAL_CLIENTS = 100
 _CLIENTS_PER_ROUND = 10
@@ -53,6 +53,8 @@ class DataSection(Section):
     client: Column | None = None
     ignore: Columns = ()
     test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    validation_share: BelowOne | None = None
+    seed: Annotated[int, Field(ge=0)] = 1
     collate: Annotated[str, Code(example="my_collate")] | None = None
     scale: Positive | None = None
     partition: Literal["auto", "iid", "bias", "shard", "dirichlet", "natural"] = "auto"
@@ -77,6 +79,14 @@ class ModelSection(Section):
     args: Table = Table()
     local: Patterns = ()
     unfrozen: Patterns = ()
+    weights: Annotated[str, FileOrFolder()] | None = None
+    fresh: Patterns = ()
+
+    @model_validator(mode="after")
+    def _check_fresh(self) -> Self:
+        if self.fresh and self.weights is None:
+            raise ValueError("model.fresh is set, but only model.weights uses it")
+        return self
 
 
 class ClientsSection(Section):
@@ -156,6 +166,7 @@ class TrainSection(Section):
     eval_every: Count = 1
     target_accuracy: Share | None = None
     patience: Count | None = None
+    select_by: Literal["loss", "accuracy"] = "loss"
     deadline_s: Positive | None = None
     callbacks: Callbacks = ()
 

@@ -28,7 +28,13 @@ _REMEDY = "Give a function that makes the data set, for each stub to call"
 
 
 def survey(
-    given: Given, *, seed: int, test_share: float, needs_labels: bool, reopen: Callable[[], Sets] | None
+    given: Given,
+    *,
+    seed: int,
+    test_share: float,
+    validation_share: float,
+    needs_labels: bool,
+    reopen: Callable[[], Sets] | None,
 ) -> LazyData:
     """`reopen` makes the data sets anew, if they came from a function."""
     sets, where = given.sets(), given.where
@@ -44,7 +50,14 @@ def survey(
     if not sets.test:
         held = hold_out(train_y, owners, test_share, generator(seed, "data.test"), where)
         train_y, owners = train_y[~held], None if owners is None else owners[~held]
-    lazy = LazySets(sets, held)
+    is_validation = val_owners = None
+    if validation_share:
+        chosen = hold_out(train_y, owners, validation_share, generator(seed, "data.validation"), where)
+        is_validation = np.zeros(sum(sizes), np.bool_)
+        is_validation[slice(None) if held is None else ~held] = chosen
+        train_y = train_y[~chosen]
+        owners, val_owners = (None, None) if owners is None else (owners[~chosen], owners[chosen])
+    lazy = LazySets(sets, held, is_validation)
     first = lazy.part("test")[0]
     x, y = input_and_target(first)
     first_input = as_array(x) if _is_regular(x) else None
@@ -55,6 +68,7 @@ def survey(
         classes=classes,
         owners=owners,
         test_owners=given.test_owners([len(each) for each in sets.test]),
+        val_owners=val_owners,
         outputs=classes or (as_array(y).size if _is_regular(y) and as_array(y).dtype.kind == "f" else 0),
         first_input=None if first_input is None else first_input.astype(stored_dtype(first_input.dtype)),
         is_pairs=is_pair_of_arrays(first),

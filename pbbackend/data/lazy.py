@@ -39,13 +39,16 @@ class Sets(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LazySets:
-    """What a stub needs to read samples. `is_held_out` marks the rows of `train` that stand in for a test part."""
+    """What a stub needs to read samples. `is_held_out` marks the rows of `train` that stand in for a test part,
+    and `is_validation` those that are the validation part.
+    """
 
     sets: Sets | Callable[[], Sets]
     is_held_out: np.ndarray[Any, np.dtype[np.bool_]] | None
+    is_validation: np.ndarray[Any, np.dtype[np.bool_]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.sets, self.is_held_out)
+        return type(self), (self.sets, self.is_held_out, self.is_validation)
 
     @cached_property
     def _opened(self) -> Sets:
@@ -53,17 +56,19 @@ class LazySets:
 
     @cached_property
     def _parts(self) -> dict[str, Rows]:
-        (train, test), held = self._opened, self.is_held_out
-        if held is None:
-            return {"train": Rows(train), "test": Rows(test)}
-        return {"train": Rows(train, np.flatnonzero(~held)), "test": Rows(train, np.flatnonzero(held))}
+        train, test = self._opened
+        parts = {"train": Rows(train), "test": Rows(test), "val": Rows([])}
+        masks = {"test": self.is_held_out, "val": self.is_validation}
+        if held := {name: mask for name, mask in masks.items() if mask is not None}:
+            held["train"] = ~np.any(list(held.values()), axis=0)
+        return parts | {name: Rows(train, np.flatnonzero(mask)) for name, mask in held.items()}
 
     @cached_property
     def _generators(self) -> list[Any]:
         return _own_generators.find(itertools.chain(*self._opened))
 
     def part(self, name: str) -> Rows:
-        """The "train" or the "test" part."""
+        """The "train", "test" or "val" part."""
         return self._parts[name]
 
     def reseed(self) -> None:
@@ -81,6 +86,7 @@ class LazyData:
     classes: int
     owners: Ints | None = field(repr=False)
     test_owners: Ints | None = field(repr=False)
+    val_owners: Ints | None = field(repr=False)
     outputs: int
     first_input: np.ndarray[Any, Any] | None = field(repr=False)  # Of the test part, if that is one array.
     is_pairs: bool  # Of arrays.

@@ -70,9 +70,8 @@ def load_for(
         if not has_collate and sets.are_arrays():
             return None
         needs_labels = needs_classes or config.data.partition in ("bias", "shard", "dirichlet")
-        return survey(
-            sets, seed=config.seed, test_share=config.data.test_share, needs_labels=needs_labels, reopen=reopen
-        )
+        shares = {"test_share": config.data.test_share, "validation_share": config.validation_share}
+        return survey(sets, seed=config.data.seed, needs_labels=needs_labels, reopen=reopen, **shares)
 
     return _load_for(config, given, read_lazily=read_lazily)
 
@@ -90,7 +89,7 @@ def load_as_trained(source: object, info: ModelInfo, config: Config) -> Part:
         path = locate(Path(os.path.expanduser(source)))
         raw = read_ours(read_idx_folder(path)) if path.is_dir() else read_npz(path)
     else:
-        read = _read_own(_read_digits() if source == "digits" else source, "the data source", config.seed, None)
+        read = _read_own(_read_digits() if source == "digits" else source, "the data source", config.data.seed, None)
         assert isinstance(read, RawData)
         raw = read
     return check_part(raw.test or raw.train, source, "test")
@@ -108,7 +107,7 @@ def _load_for(config: Config, given: object, **options: Any) -> Dataset | LazyDa
     data, loss = config.data, config.train.loss
     columns = ColumnSettings(label=data.label, client=data.client, ignore=data.ignore, wants_quantity=loss == "mse")
     source = data.source if given is None else given
-    dataset = _load(source, columns, config.seed, data.test_share, **options)
+    dataset = _load(source, columns, data.seed, data.test_share, validation_share=config.validation_share, **options)
     if given is None and isinstance(dataset, Dataset) and dataset.y_scaling is not None and loss == "cross_entropy":
         raise data_error(
             source,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pbbackend._runfolder.checkpoints import ClientsState
 from pbbackend._runfolder.client_states import ClientState, ClientStateFiles
@@ -15,7 +16,8 @@ _NO_STATE = 0  # Tasks are numbered from 1.
 
 def tasks_named_by(state: ClientsState) -> set[int]:
     """The tasks whose state files a checkpoint needs."""
-    return set(state["state_tasks"][state["state_tasks"] != _NO_STATE].tolist())
+    tasks = np.concatenate([state["state_tasks"], state.get("best_tasks", state["state_tasks"][:0])])
+    return set(tasks[tasks != _NO_STATE].tolist())
 
 
 class ClientStore:
@@ -25,6 +27,7 @@ class ClientStore:
         self.files = ClientStateFiles(folder)
         self._state_tasks = np.full(clients, _NO_STATE, np.int64)  # The task that wrote each client's state.
         self._checksums = np.zeros(clients, np.int64)
+        self._best: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None  # Those two, in the best round.
         self._written: set[int] = set()  # Files that no checkpoint names yet.
         self._replaced: list[int] = []  # Files that the last checkpoint names, and the next will not.
 
@@ -37,8 +40,17 @@ class ClientStore:
         return np.flatnonzero(self._state_tasks != _NO_STATE).tolist()
 
     def local_values(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each client that has trained, with its own part of the model."""
-        return ((client, ClientState.from_bytes(self.state_of(client)).local) for client in self.with_state())
+        """Each client that had trained by the best round, or else by now, with its own part of the model."""
+        tasks, checksums = self._best or (self._state_tasks, self._checksums)
+        for client in np.flatnonzero(tasks != _NO_STATE).tolist():
+            yield client, ClientState.from_bytes(self.files.read(int(tasks[client]), int(checksums[client]))).local
+
+    def keep_as_best(self) -> None:
+        """Keeps each client's present file until the next call, whatever the client does meanwhile."""
+        if self._best is not None:
+            for task in self._best[0][self._best[0] != self._state_tasks].tolist():
+                self._release(task)
+        self._best = self._state_tasks.copy(), self._checksums.copy()
 
     def commit(self, client: int, task: int, result: Trained) -> None:
         previous = int(self._state_tasks[client])
@@ -48,11 +60,15 @@ class ClientStore:
         self._state_tasks[client] = _NO_STATE if result.state is None else task
         self.losses[client] = result.loss if result.selection_loss is None else result.selection_loss
         self.global_steps[client] = result.global_step
-        if previous in self._written:
-            self._written.remove(previous)
-            self.files.remove([previous])
-        elif previous != _NO_STATE:
-            self._replaced.append(previous)
+        if self._best is None or self._best[0][client] != previous:
+            self._release(previous)
+
+    def _release(self, task: int) -> None:
+        if task in self._written:
+            self._written.remove(task)
+            self.files.remove([task])
+        elif task != _NO_STATE:
+            self._replaced.append(task)
 
     def prepare_checkpoint(self) -> list[int]:
         """Puts the new files on the disk. Returns the tasks whose files only earlier checkpoints will need."""
@@ -61,12 +77,15 @@ class ClientStore:
         return replaced
 
     def state_dict(self) -> ClientsState:
-        return ClientsState(
+        state = ClientsState(
             losses=self.losses,
             global_steps=self.global_steps,
             state_tasks=self._state_tasks,
             state_checksums=self._checksums,
         )
+        if self._best is not None:
+            state["best_tasks"], state["best_checksums"] = self._best
+        return state
 
     def load_state_dict(self, state: ClientsState) -> None:
         """Checks every file that `state` names. Raises Damaged for a bad one, and then changes nothing."""
@@ -76,5 +95,10 @@ class ClientStore:
                 self.files.read(int(tasks[client]), int(checksums[client]))
             else:
                 checksums[client] = self.files.checksum_of(int(tasks[client]))
+        best = (state["best_tasks"], state["best_checksums"]) if "best_tasks" in state else None
+        for task, checksum in zip(*best, strict=True) if best else ():
+            if task != _NO_STATE:
+                self.files.read(int(task), int(checksum))
+        self._best = best
         self.losses, self.global_steps = state["losses"], state["global_steps"]
         self._state_tasks, self._checksums = tasks, checksums

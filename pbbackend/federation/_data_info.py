@@ -36,6 +36,8 @@ class DataInfo:
     model_info: ModelInfo
     test_rows: int
     own_test_rows: list[int] | None  # By client, if each has a test set of its own.
+    val_rows: int
+    own_val_rows: list[int] | None  # By client, if each also has a test set of its own.
     first_batch: Callable[["Components"], Any]  # The start of the test set.
     checksum: str
     client_names: tuple[str, ...] | None
@@ -53,6 +55,8 @@ def share(
         config = _with_partition(config, "iid") if config.data.partition == "auto" else config
     else:
         dataset = load_for(config, source, has_collate=has_collate, needs_classes=not has_own_model)
+    if config.train.patience is not None and config.data.validation_share == 0:
+        log.warning("with no validation part, train.patience stops by the test set, which flatters the test score")
     if isinstance(dataset, Dataset) and not dataset.classes and config.train.target_accuracy is not None:
         raise ConfigError("train.target_accuracy is set, but the data's targets are numbers and not classes")
     if _has_owners_by_chance(dataset, config, source):
@@ -61,10 +65,13 @@ def share(
     split = Split(dataset, config)
     config = _with_partition(config, split.partition)
     test_owners = _test_owners(dataset, config)
+    val_rows = 0 if config.data.validation_share == 0 else _count_validation_rows(dataset)
+    val_owners = dataset.val_owners if val_rows and test_owners is not None else None
 
     if isinstance(dataset, Dataset):
         inputs, scale, test_rows = dataset.test_x, dataset.scale, len(dataset.test_y)
         arrays, checksum, lazy = {name: getattr(dataset, name) for name in _ARRAYS}, 0, None
+        arrays |= {"val_x": dataset.val_x, "val_y": dataset.val_y} if val_rows else {}
         details = _details(dataset)
     else:
         if not has_own_model and (dataset.first_input is None or not dataset.outputs):
@@ -81,7 +88,8 @@ def share(
     info = ModelInfo(input_shape=inputs.shape[1:], input_dtype=dtype, scale=scale, **details)
 
     form = {name: getattr(info, name) for name in ("input_shape", "input_dtype", "scale", "outputs")}
-    executor.data.put(arrays | form | {"test_rows": test_rows, "test_owners": test_owners, "lazy": lazy})
+    parts = {"test_rows": test_rows, "test_owners": test_owners, "val_rows": val_rows, "val_owners": val_owners}
+    executor.data.put(arrays | form | parts | {"lazy": lazy})
     for array in *arrays.values(), dataset.owners, test_owners:
         checksum = checksum if array is None else zlib.crc32(np.ascontiguousarray(array).data, checksum)
     if isinstance(dataset, Dataset):
@@ -92,10 +100,18 @@ def share(
         model_info=info,
         test_rows=test_rows,
         own_test_rows=None if test_owners is None else np.bincount(test_owners).tolist(),
+        val_rows=val_rows,
+        own_val_rows=None if val_owners is None else np.bincount(val_owners, minlength=config.clients.total).tolist(),
         first_batch=partial(_first_batch, first if isinstance(dataset, Dataset) else dataset.sets, scale),
         checksum=f"{len(dataset.train_y)} + {test_rows} samples with checksum {checksum:08x}",
         client_names=dataset.owner_names if isinstance(dataset, Dataset) and split.partition == "natural" else None,
     )
+
+
+def _count_validation_rows(dataset: Dataset | LazyData) -> int:
+    if isinstance(dataset, LazyData):
+        return len(dataset.sets.part("val"))
+    return 0 if dataset.val_y is None else len(dataset.val_y)
 
 
 def _has_owners_by_chance(dataset: Dataset | LazyData, config: Config, source: object) -> bool:

@@ -16,7 +16,7 @@ _PIECE_ROWS = 2500  # Fixed, so that the sums do not depend on the number of stu
 def start_scoring(
     executor: Executor,
     version: Version,
-    rows: int,
+    rows: range,
     retries: int,
     *,
     state: bytes | None = None,
@@ -33,7 +33,7 @@ def start_scoring(
                     raise RunError(f"the model cannot be evaluated: {error}") from error
             wait, retries_left = executor.evaluate(version, start, stop, state, owner), retries_left - 1
 
-    pieces = [(start, min(start + _PIECE_ROWS, rows)) for start in range(0, rows, _PIECE_ROWS)]
+    pieces = [(start, min(start + _PIECE_ROWS, rows.stop)) for start in rows[::_PIECE_ROWS]]
     waits = [executor.evaluate(version, *piece, state, owner) for piece in pieces]
     return lambda: Score.total(result(wait, *piece, retries) for wait, piece in zip(waits, pieces, strict=True))
 

@@ -15,7 +15,7 @@ from pbbackend._util.raised import Raised
 from pbbackend._util.text import format_exception, one_line, safely
 from pbbackend.config import Config
 from pbbackend.errors import BadType, ConfigError, Error, HubError, RunError, StubError
-from pbbackend.federation._identity import Identity, began_in_format_1
+from pbbackend.federation._identity import Identity, as_without_data_seed, began_in_format_1, began_without_data_seed
 from pbbackend.federation._notebook import NotebookBar, is_in_notebook
 from pbbackend.federation._passed import check_passed_again
 from pbbackend.federation._result import Result
@@ -102,6 +102,9 @@ class Federation:
         if self._began_in_format_1:
             model = self.config.model.model_copy(update={"unfrozen": ("*",)})
             self.config = self.config.model_copy(update={"model": model})
+        self._began_without_data_seed = self._resume and began_without_data_seed(self.out)
+        if self._began_without_data_seed:
+            self.config = as_without_data_seed(self.config, self.out)
         folder.claim(resume=self._resume)
         try:
             with hub.start(attach=not has_hub()), _recording_failure(folder, hub):
@@ -172,6 +175,10 @@ class Federation:
                 server.continue_format_1()
             else:
                 identity.add_model(server.exchange.describe())
+            if self._began_without_data_seed:
+                identity.keep_without_data_seed()
+            if server.first_weights is not None:
+                identity.add_first_weights(server.first_weights)
             if server.strategy_chooses:
                 identity.name_strategy_as_selection()
             if folder.is_resumed:

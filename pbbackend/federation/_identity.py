@@ -7,13 +7,13 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from pbbackend._runfolder import names
-from pbbackend._runfolder.settings import DATA_KEY, MODEL_KEY, argument_key, by_dotted_key, read_identity
+from pbbackend._runfolder.settings import DATA_KEY, MODEL_KEY, WEIGHTS_KEY, argument_key, by_dotted_key, read_identity
 from pbbackend._util.addresses import hide_in_text
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError, RunError
 from pbbackend.federation._passed import REPLACED_KEYS, naming_passed
 
-# Changing these changes no weights. The data is compared by its content, so that it may move.
+# Changing these changes no weights. The data and the first weights are compared by content, so they may move.
 _MAY_CHANGE = (
     "runtime.stubs",
     "runtime.executor",
@@ -27,7 +27,9 @@ _MAY_CHANGE = (
     "clients.retries",
     "clients.timeout_s",
     "data.source",
+    "model.weights",
 )
+_HELD_OUT_KEYS = ("data.seed", "data.validation_share")  # A run that began before they existed has no value for them.
 
 
 class Identity:
@@ -45,6 +47,13 @@ class Identity:
 
     def add_model(self, tensors: Mapping[str, str]) -> None:
         self.settings[MODEL_KEY] = dict(tensors)
+
+    def add_first_weights(self, description: str) -> None:
+        self.settings[WEIGHTS_KEY] = description
+
+    def keep_without_data_seed(self) -> None:
+        """So that later resumes also find that the run began before `data.seed`."""
+        self.settings |= dict.fromkeys(_HELD_OUT_KEYS)
 
     def name_strategy_as_selection(self) -> None:
         clients = self.config.clients.model_copy(update={"selection": "strategy"})
@@ -72,7 +81,8 @@ class Identity:
             return  # The run was killed before it wrote anything that depends on its settings.
         if MODEL_KEY not in stored:
             stored["model.unfrozen"] = self.settings["model.unfrozen"]
-        stored = by_dotted_key(Config().to_dict()) | stored  # A key that is newer than the run had its default.
+        # A key that is newer than the run had its default.
+        stored = by_dotted_key(Config().to_dict()) | dict.fromkeys(_HELD_OUT_KEYS) | stored
         replaced = {REPLACED_KEYS.get(name) for name in self._passed}
         may_grow = self.config.train.lr_schedule != "cosine"  # Its rates depend on the number of rounds.
         # A passed strategy comes first, since it also decides which defaults are filled in.
@@ -98,6 +108,23 @@ def began_in_format_1(folder: Path) -> bool:
         return MODEL_KEY not in read_identity(folder)
     except (OSError, RunError):  # `check_resume` reports these.
         return False
+
+
+def began_without_data_seed(folder: Path) -> bool:
+    try:
+        return read_identity(folder).get("data.seed") is None
+    except (OSError, RunError):
+        return False
+
+
+def as_without_data_seed(config: Config, folder: Path) -> Config:
+    """For such a run: its own seed picked the held-out rows, and it stopped by the test set and kept its last model."""
+    data, refusal = config.data, f"cannot resume {folder}: it began"
+    if data.seed not in (config.seed, Config().data.seed):
+        raise ConfigError(f"{refusal} with the held-out rows of seed {config.seed}, but data.seed is {data.seed}")
+    if data.validation_share:
+        raise ConfigError(f"{refusal} with no validation part, but data.validation_share is {data.validation_share:g}")
+    return config.model_copy(update={"data": data.model_copy(update={"seed": config.seed, "validation_share": 0.0})})
 
 
 def _check_model(folder: Path, old: Mapping[str, str], new: Mapping[str, str]) -> None:

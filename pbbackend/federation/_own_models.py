@@ -23,13 +23,13 @@ class OwnModels:
         self._reader = reader
         self._retries = retries
 
-    def on_own_sets(self, version: Version, sizes: Sequence[int]) -> dict[str, float]:
-        """The measures are of all test samples together, each scored by its owner. `sizes` are by client."""
-        scores = list(self._scores(version, ((client, size, client) for client, size in enumerate(sizes) if size)))
+    def on_own_sets(self, version: Version, own_rows: Sequence[range]) -> dict[str, float]:
+        """The measures are of all test samples together, each scored by its owner. `own_rows` are by client."""
+        scores = list(self._scores(version, ((client, rows, client) for client, rows in enumerate(own_rows) if rows)))
         by_client = [self._reader.read_where_possible(score) for score in scores]
         return self._reader.read(Score.total(scores)) | _spreads(by_client, [1] * len(by_client))
 
-    def on_shared_set(self, version: Version, rows: int) -> dict[str, float]:
+    def on_shared_set(self, version: Version, rows: range) -> dict[str, float]:
         """The measures are means over all clients. Those that have not trained have one model, which is scored once."""
         clients: list[int | None] = [*self._clients.with_state()]
         counts = [1] * len(clients)
@@ -42,8 +42,8 @@ class OwnModels:
             means[name] = sum(value * count for value, count in pairs) / sum(count for _, count in pairs)
         return means | _spreads(by_client, counts)
 
-    def _scores(self, version: Version, wanted: Iterable[tuple[int | None, int, int | None]]) -> Iterator[Score]:
-        """Each of `wanted` is whose model, how many rows, and whose test set."""
+    def _scores(self, version: Version, wanted: Iterable[tuple[int | None, range, int | None]]) -> Iterator[Score]:
+        """Each of `wanted` is whose model, which rows, and whose test set."""
         started: deque[Callable[[], Score]] = deque()
         for client, rows, owner in wanted:
             state = None if client is None else self._clients.state_of(client)

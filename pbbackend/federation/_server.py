@@ -19,20 +19,23 @@ from pbbackend._util import seeds
 from pbbackend._util.samples import input_and_target
 from pbbackend._util.wording import shorten
 from pbbackend.config import Config
+from pbbackend.federation._best_model import BestModel
 from pbbackend.federation._checkpoints import Checkpoints
 from pbbackend.federation._chooser import Chooser
 from pbbackend.federation._client_store import ClientStore
 from pbbackend.federation._clock import Links, Population
 from pbbackend.federation._data_info import DataInfo
 from pbbackend.federation._environment import record_start
-from pbbackend.federation._evaluation import ScoreReader, start_scoring
+from pbbackend.federation._evaluation import ScoreReader
 from pbbackend.federation._global_model import GlobalModel
 from pbbackend.federation._history_writer import HistoryWriter
 from pbbackend.federation._label_mix import label_mix
 from pbbackend.federation._own_models import OwnModels
 from pbbackend.federation._result import Result
 from pbbackend.federation._rounds import Rounds
+from pbbackend.federation._saved_weights import start_from_weights
 from pbbackend.federation._schedule import Schedule
+from pbbackend.federation._scorer import Scorer
 from pbbackend.federation._selection import Selection
 from pbbackend.federation._server_components import make_callbacks, make_selection, make_strategy
 from pbbackend.federation._server_part import overrides, unsaved_attributes
@@ -69,7 +72,7 @@ class Server:
         self._began_at = began_at
         self._components = Components(config, given)
         with seeds.seeded(config.seed, "server"):
-            self._callbacks = make_callbacks(config, list(given.get("callbacks", ())))
+            self._callbacks = make_callbacks(config, list(given.get("callbacks", ())), has_validation=data.val_rows > 0)
             strategy = make_strategy(
                 config, given.get("strategy"), began_in_format_1=self._components.began_in_format_1
             )
@@ -78,6 +81,7 @@ class Server:
         self._schedule = Schedule(config)
         executor.start()
         self.exchange = Exchange.from_message(built())
+        self.first_weights = start_from_weights(config, executor.initial, self.exchange)
         self._model = GlobalModel(executor.initial, self.exchange, strategy, seed=config.seed)
         strategy._run_exchange = self.exchange
         with self._model.seeded("strategy.start", 0):
@@ -98,10 +102,12 @@ class Server:
     def run(self, folder: RunFolder, hub: LogHub, observer: Observer, *, resume: bool) -> Result:
         config = self._config
         self._log = hub.get_logger("pbbackend.federation")
-        self._scores = ScoreReader(self._components.metrics, seed=config.seed, log=self._log)
         self._clients = ClientStore(config.clients.total, folder.path)
+        self._scorer = self._make_scorer()
+        self._best = BestModel(config, self._model, self._clients, has_validation=self._data.val_rows > 0)
         self._checkpoints = Checkpoints(folder.path, config, self._clients, self._model, log=self._log)
         self._context = Context(self._model_copy, out=folder.path)
+        self._context.has_validation = self._data.val_rows > 0
         saved = self._checkpoints.load_newest() if resume else None
         if self._model.keeps_initial:
             self._executor.share_initial()
@@ -129,6 +135,12 @@ class Server:
             self._context.metrics = dict(self._metrics)
             self._fire(Event.ON_TRAIN_END)
             return self._write_results(folder, finished=finished)
+
+    def _make_scorer(self) -> Scorer:
+        reader = ScoreReader(self._components.metrics, seed=self._config.seed, log=self._log)
+        retries, has_local = self._config.clients.retries, bool(self.exchange.local_names)
+        own_models = OwnModels(self._executor, self._clients, reader, retries=retries) if has_local else None
+        return Scorer(self._executor, self._data, reader, own_models, retries=retries)
 
     def _make_rounds(self, stack: contextlib.ExitStack) -> Rounds:
         config, split, model_bytes = self._config, self._data.split, self.exchange.model_bytes
@@ -191,6 +203,8 @@ class Server:
                 self._checkpoint()
                 return False
             try:
+                if self._round == 0 and self.first_weights is not None:
+                    observer.on_round(self._score_first_weights())
                 observer.on_round(self._run_round(self._round + 1))
             except Stopped:
                 return False
@@ -203,6 +217,11 @@ class Server:
         framed = nn.functional.pad(images, (1, 1, 1, 1), value=float(images.min()))  # A border separates them.
         with self._history.scope(0):
             TBWriter().add_images("inputs", framed.unsqueeze(1) if images.ndim == 3 else framed, 0)
+
+    def _score_first_weights(self) -> RoundRow:
+        self._metrics = self._evaluate()
+        self._best.consider(0, self._metrics)
+        return self._add_row(0, 0)
 
     def _run_round(self, round: int) -> RoundRow:
         train, context = self._config.train, self._context
@@ -221,27 +240,29 @@ class Server:
         evaluated = round % train.eval_every == 0 or round == train.rounds
         if evaluated:
             metrics |= self._evaluate()
-        if train.target_accuracy is not None and metrics.get("accuracy", -1) >= train.target_accuracy:
-            self._end_reason = f"reached the target accuracy of {train.target_accuracy:g}"
+        self._end_reason = self._best.reason_to_end(metrics)
         metrics |= self._history.take_client_spreads()
         context.metrics = {**from_callbacks, **metrics}
         self._fire(Event.ON_ROUND_END)
         added = {name: value for name, value in context.metrics.items() if value is not metrics.get(name)}
-        metrics |= HISTORY.with_free_names(reported_numbers(added, source="context.metrics", log=self._log))
+        added = HISTORY.with_free_names(reported_numbers(added, source="context.metrics", log=self._log))
+        metrics |= self._scorer.with_free_names(added)
         self._end_reason = self._end_reason or context.stop_reason
         if self._end_reason is not None and not evaluated:
             metrics |= self._evaluate()
         self._metrics = metrics
-        accuracy, loss, train_loss = map(metrics.get, MEASURES)
-        counts = totals.reports, totals.failed, self._model.version
-        row = RoundRow(round, self._wall_s(), self._rounds.clock_s, accuracy, loss, train_loss, *counts)
-        row = row._replace(metrics=self._added_metrics())
-        self._history.add_round(row, of=train.rounds)
-        return row
+        if evaluated or self._end_reason is not None:
+            out_of_patience = self._best.consider(round, metrics)
+            self._end_reason = self._end_reason or out_of_patience
+        return self._add_row(totals.reports, totals.failed)
 
-    def _added_metrics(self) -> dict[str, float]:
-        """The last round's metrics that have no fixed column."""
-        return {name: value for name, value in self._metrics.items() if name not in MEASURES}
+    def _add_row(self, reports: int, failed: int) -> RoundRow:
+        accuracy, loss, train_loss = map(self._metrics.get, MEASURES)
+        counts = reports, failed, self._model.version
+        row = RoundRow(self._round, self._wall_s(), self._rounds.clock_s, accuracy, loss, train_loss, *counts)
+        row = row._replace(metrics=_without_fixed_columns(self._metrics))
+        self._history.add_round(row, of=self._config.train.rounds)
+        return row
 
     def _wall_s(self) -> float:
         return round(time.monotonic() - self._began_at, 4)
@@ -256,13 +277,7 @@ class Server:
         self._callbacks.new_version(self._model.version, self._model.tensors)
 
     def _evaluate(self) -> dict[str, float]:
-        version, retries = self._model.versions.shared(self._model.version), self._config.clients.retries
-        if not self.exchange.local_names:
-            return self._scores.read(start_scoring(self._executor, version, self._data.test_rows, retries)())
-        models = OwnModels(self._executor, self._clients, self._scores, retries=retries)
-        if self._data.own_test_rows is None:
-            return models.on_shared_set(version, self._data.test_rows)
-        return models.on_own_sets(version, self._data.own_test_rows)
+        return self._scorer.measures(self._model.versions.shared(self._model.version))
 
     def _model_copy(self) -> nn.Module:
         if self._copy is None:
@@ -285,11 +300,14 @@ class Server:
             rounds=self._rounds.state_dict(),
             callbacks=self._callbacks.state_dict(),
             ledger=self._clients.state_dict(),
+            best=self._best.state,
+            waited=self._best.waited,
         )
         self._checkpoints.save(checkpoint, began_at=began_at)
 
     def _restore(self, saved: Checkpoint) -> None:
         self._round, self._metrics, self._end_reason = saved["round"], saved["metrics"], saved["end_reason"]
+        self._best.state, self._best.waited = saved.get("best"), saved.get("waited", 0)
         self._began_at -= saved["wall_s"]
         self._model.load_state_dict(saved["model"])
         self._rounds.load_state_dict(saved["rounds"])
@@ -305,14 +323,17 @@ class Server:
             self._log.warning("the model from before the resume may have trained longer, and is kept as %s", str(kept))
         if self.exchange.local_names:
             write_local(folder.path, self._clients.local_values())
-        sha256 = write_model(folder.path, self._model.tensors(), self._data.model_info)
-        loss = self._metrics.get("loss")
+        sha256 = write_model(folder.path, self._best.tensors(), self._data.model_info)
+        best = self._best.state
+        metrics = self._metrics if best is None else best["metrics"]
+        loss = metrics.get("loss")
         result = Result(
             out=folder.path,
             rounds=self._round,
-            accuracy=self._metrics.get("accuracy"),
+            accuracy=metrics.get("accuracy"),
             loss=loss if loss is not None and math.isfinite(loss) else None,
-            metrics=self._added_metrics(),
+            metrics=_without_fixed_columns(metrics),
+            best_round=None if best is None else best["round"],
             weights_sha256=sha256,
             virtual_s=self._rounds.clock_s,
             wall_s=self._wall_s(),
@@ -323,3 +344,7 @@ class Server:
         self._history.add_end(finished=finished)
         self._log.info("the run %s after round %d: %s", "ended" if finished else "stopped", self._round, result.reason)
         return result
+
+
+def _without_fixed_columns(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if name not in MEASURES}

@@ -88,8 +88,12 @@ def make_selection(config: Config, given: object, strategy: Strategy) -> Selecti
     return ByFunction(selection)
 
 
-def make_callbacks(config: Config, given: list[Any]) -> Callbacks:
+def make_callbacks(config: Config, given: list[Any], *, has_validation: bool) -> Callbacks:
+    """With a validation part, patience is BestModel's job."""
     callbacks = [*map(user_code.load, config.train.callbacks), *given]
-    if config.train.patience is not None:
-        callbacks.append(EarlyStopping(patience=config.train.patience, name="train.patience"))
+    train = config.train
+    if train.patience is not None and not has_validation:
+        callbacks.append(EarlyStopping(train.select_by, patience=train.patience, name="train.patience"))
+    elif train.select_by != "loss" and not has_validation:
+        raise ConfigError("train.select_by is set, but there is nothing to select on: set data.validation_share = 0.1")
     return Callbacks(callbacks)

@@ -36,5 +36,6 @@ def run_source(folder: Path) -> Source:
         data_type, dims = _DATA_TYPES[info.input_dtype], [-1, *info.input_shape]
     config["input"] = [{"name": "input", "data_type": data_type, "dims": dims}]
     with parsing(folder / names.CONFIG):
-        run = StoredRun(settings.read_config(folder)["model"], asdict(info))
+        section = settings.read_config(folder)["model"] | {"weights": None, "fresh": []}  # That file may be gone.
+        run = StoredRun(section, asdict(info))
     return Source(folder.name, "1", folder, config, instance_args(config), needs_torch=True, run=run)

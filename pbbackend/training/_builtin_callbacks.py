@@ -9,6 +9,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from pbbackend._runfolder import names, state_files
+from pbbackend._runfolder.tables import VALIDATION_PREFIX
 from pbbackend._util.samples import input_and_target
 from pbbackend.errors import BadValue
 from pbbackend.tracking import TBWriter
@@ -84,6 +85,7 @@ class EarlyStopping(Callback):
     """Stops once a metric has gone `patience` evaluations, or in a client epochs, without improving by `min_delta`.
 
     `mode` says whether less or more is better; by default more is, for a name like "accuracy", "f1" or "auc".
+    On the server, a metric is taken from the validation part if the run has one.
     """
 
     def __init__(
@@ -117,12 +119,14 @@ class EarlyStopping(Callback):
             if "loss" not in context.metrics:  # A round without an evaluation.
                 return
             raise BadValue(f"{self.name} watches {self._metric!r}, but the metrics are {', '.join(context.metrics)}")
-        value = self._sign * context.metrics[self._metric]
+        on_validation = VALIDATION_PREFIX + self._metric
+        name = on_validation if context.has_validation and on_validation in context.metrics else self._metric
+        value = self._sign * context.metrics[name]
         self._best, self._waited = (
             (value, 0) if value < self._best - self._min_delta else (self._best, self._waited + 1)
         )
         if self._waited >= self._patience:
-            context.stop(f"{self._metric} has not improved for {self._waited} evaluations")
+            context.stop(f"{name} has not improved for {self._waited} evaluations")
 
     def state_dict(self) -> dict[str, Any]:
         return {"_best": self._best, "_waited": self._waited}

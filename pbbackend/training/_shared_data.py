@@ -45,6 +45,16 @@ class SharedData:
             return None
         return self._samples("test", torch.from_numpy(np.flatnonzero(owners == client)), device)
 
+    def scored_samples(self, start: int, stop: int, owner: int | None, device: torch.device) -> Samples:
+        """Rows of the test set, or past its end of the validation part. With `owner`, they count that client's only."""
+        message = self._message
+        tests = message["test_rows"] if owner is None else int((message["test_owners"] == owner).sum())
+        part, first = ("test", 0) if start < tests else ("val", tests)
+        rows = torch.arange(start - first, min(stop - first, message[f"{part}_rows"]))
+        if owner is not None:
+            rows = torch.from_numpy(np.flatnonzero(message[f"{part}_owners"] == owner)[start - first : stop - first])
+        return self._samples(part, rows, device)
+
     def _samples(self, part: str, rows: Tensor, device: torch.device) -> Samples:
         """The global generators must be seeded by now, since a data set's own are seeded from them."""
         options = {"rows": rows, "scale": self._message["scale"], "bytes_as": self._bytes_as, "device": device}

@@ -46,6 +46,7 @@ class Context:
         self.global_step = 0
         self.batch: Any = None
         self.metrics: dict[str, float] = {}
+        self.has_validation = False  # On the server: whether evaluations also give `val_loss` and the like.
         self.exception: BaseException | None = None
         self.stop_reason: str | None = None  # Set by `stop`.
 

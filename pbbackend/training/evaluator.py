@@ -90,6 +90,7 @@ def check_trial(score: Score, metrics: Metrics, config: Config, *, has_own_clien
         return
     needs = {
         "train.target_accuracy": config.train.target_accuracy is not None,
+        "train.select_by": config.train.select_by == "accuracy",
         "strategy.weighting": config.strategy.weighting == "accuracy" and not has_own_client,  # That may have its own.
     }
     for key in filter(needs.get, needs):

@@ -198,9 +198,10 @@ class Exchange:
     def gather(self, state: Mapping[str, Any], weights: Weights) -> None:
         """Copies a model's tensors into `weights`."""
         for name, entry in self.untied():
-            entry.view(weights).copy_(self._as_tensor(name, state[name]).detach())
+            entry.view(weights).copy_(self.as_tensor(name, state[name]).detach())
 
-    def _as_tensor(self, name: str, value: Any) -> Any:
+    def as_tensor(self, name: str, value: Any) -> Any:
+        """Extra state is packed into its numbers. Raises Rejected if more than those have changed."""
         if name not in self.extra_states:
             return value
         if not _extra_state.has_same_outline(value, self.extra_states[name]):
@@ -242,7 +243,7 @@ class Exchange:
         for name in sorted((state.keys() - self.staying.keys()) ^ self.entries.keys(), key=str):
             raise Rejected(f"its weights lack {name}" if name in self.entries else f"the model has no {name}")
         for name, entry in self.untied():
-            tensor, before, out = self._as_tensor(name, state[name]), entry.view(start), entry.view(update)
+            tensor, before, out = self.as_tensor(name, state[name]), entry.view(start), entry.view(update)
             if not isinstance(tensor, Tensor) or tensor.shape != entry.shape:
                 found = f"has shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else "is not a tensor"
                 raise Rejected(f"its {name} {found}, but the model's has shape {entry.shape}")

@@ -126,7 +126,7 @@ class Runner:
         self._workspace.model.drop_gradients()
 
     def evaluate(self, version: Arena, start: int, stop: int, state: bytes | None, owner: int | None) -> list[Any]:
-        """Returns the Score on those rows of the test set, or of the client `owner`'s own.
+        """Returns the Score on those rows, as `SharedData.scored_samples` counts them.
 
         `state` is the ClientState whose local tensors the model gets.
         """
@@ -137,9 +137,7 @@ class Runner:
         return list(self._score(model, start, stop, owner))
 
     def _score(self, model: torch.nn.Module, start: int, stop: int, owner: int | None = None) -> evaluator.Score:
-        data = self._workspace.data
-        own = None if owner is None else data.test_samples_of(owner, self._device)
-        samples = data.test_samples(start, stop, self._device) if own is None else own._subset(slice(start, stop))
+        samples = self._workspace.data.scored_samples(start, stop, owner, self._device)
         batches = samples._batches_to_score(self._config.train.batch_size)
         return evaluator.evaluate(model, self._components.loss(), batches, self._metrics)
 

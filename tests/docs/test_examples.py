@@ -271,7 +271,9 @@ def test_a_config_loads_with_an_override(code):
     assert (config.seed, config.train.lr) == (7, 0.2)
 
 
-@runs("callbacks: [train]", "strategies: [strategy]", "exchange: [model]", "exchange: [compression]")
+@runs(
+    "callbacks: [train]", "strategies: [strategy]", "exchange: [model]", "exchange: [compression]", "validation: [data]"
+)
 def test_a_part_of_a_config_loads(code):
     assert Config.from_dict(tomllib.loads(*code)) != Config()
 

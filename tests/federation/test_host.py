@@ -42,9 +42,8 @@ def test_a_run_leaves_its_documented_files(run):
     assert Config.load(out / "config.json") == small_config(
         {"checkpoint.every": 1, "strategy.weighting": "samples", "data.partition": "iid"}
     )
-    assert {"metrics": {}} | json.loads((out / "summary.json").read_text()) | {"out": out} == vars(result) | {
-        "format": 2
-    }
+    stored = json.loads((out / "summary.json").read_text())
+    assert {"metrics": {}, "best_round": None} | stored | {"out": out} == vars(result) | {"format": 2}
     assert result.weights_sha256 == hashlib.sha256((out / "model.safetensors").read_bytes()).hexdigest()
 
 

@@ -177,7 +177,7 @@ def test_patience_counts_evaluations_across_a_resume(run):
     out = run(settings | {"train.rounds": 4}, **parts).out
     for _ in range(2):
         result = run(settings | {"train.rounds": 50}, out=out, resume=True, **parts)
-        assert (result.rounds, result.reason) == (8, "loss has not improved for 3 evaluations")
+        assert (result.rounds, result.reason) == (8, "val_loss has not improved for 3 evaluations")
     assert len(table(out, "history")) == 8
 
 
