@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
+FLOWER ?= --constraint constraints-flower.txt flwr
 # Only Python 3.12 has wheels of every peer of the log's benchmark.
 BENCH_PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import ensurepip, sys; print(sys.executable)' 2>/dev/null || echo $(PYTHON))
 BIN := $(VENV)/bin
@@ -27,10 +28,11 @@ test-wheel: $(VENV)/.dev install
 test-git: $(VENV)/.dev install
 	$(BIN)/python -m pytest tests/install/test_git.py
 
+# Flower needs newer libraries than our lower bounds.
 test-oldest:
 	mkdir -p .venv-oldest
 	$(PYTHON) tests/install/oldest.py > .venv-oldest/constraints.txt
-	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=.venv-oldest/constraints.txt
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=.venv-oldest/constraints.txt FLOWER=
 
 lint: $(VENV)/.dev install
 	$(BIN)/ruff check .
@@ -79,8 +81,9 @@ ifeq ($(wildcard $(CORE)/native.*.so),)
 $(shell rm -f $(VENV)/.built)
 endif
 
-$(VENV)/.dev: $(VENV)/.torch pyproject.toml
-	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable '.[dev,bench,mlflow,ray,report,serve,tensorboard,wandb]'
+$(VENV)/.dev: $(VENV)/.torch pyproject.toml constraints-flower.txt
+	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) $(FLOWER) \
+		--editable '.[dev,bench,mlflow,ray,report,serve,tensorboard,wandb]'
 	touch $@ $(VENV)/.built
 
 # The log needs no torch. A peer that cannot be installed is left out, and the benchmark says so.
@@ -103,8 +106,7 @@ $(VENV)/.dev: $(VENV)/.torch pyproject.toml
 	.venv-peers/bin/pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements-peers.txt
 	touch $@
 
-# One cluster serves Flower and pbbackend, so they need one environment. Flower's cap on typer is for its own
-# command line, which is not used.
+# One cluster serves Flower and pbbackend, so they need one environment.
 .venv-peers/.with-ours: .venv-peers/.installed pyproject.toml setup.py $(C_FILES)
-	.venv-peers/bin/pip install --quiet --constraint constraints.txt --no-warn-conflicts --editable .
+	.venv-peers/bin/pip install --quiet --constraint constraints.txt --editable .
 	touch $@

@@ -1,6 +1,6 @@
 """Help that names an argument as the manual does. Newer versions of typer write `{DIR}` and `DIR <path>`."""
 
-from typing import Any
+from typing import Any, get_type_hints
 
 from typer.core import TyperCommand
 
@@ -23,10 +23,13 @@ class Command(TyperCommand):
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         rows: dict[str, list[tuple[str, str]]] = {"argument": [], "option": []}
+        hints = get_type_hints(self.callback, include_extras=True)
         for each in self.get_params(ctx):
+            if each.param_type_name == "argument":  # A new click erases it under the typer that Flower asks for.
+                vars(each)["help"] = hints[str(each.name)].__metadata__[0].help
             if record := each.get_help_record(ctx):
-                kind = each.param_type_name
-                rows[kind].append((str(each.metavar) if kind == "argument" else record[0], record[1]))
+                kind, text = each.param_type_name, record[1].replace("\\[", "[")  # That typer escapes it for rich.
+                rows[kind].append((str(each.metavar) if kind == "argument" else record[0], text))
         for kind, records in rows.items():
             if records:
                 with formatter.section(f"{kind.title()}s"):

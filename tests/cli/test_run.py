@@ -182,7 +182,7 @@ def test_help_names_arguments_as_the_manual_does(command, argument):
     shown = CliRunner().invoke(app(), [command, "--help"], prog_name="pbbackend").output
     assert shown.startswith(f"Usage: pbbackend {command} [OPTIONS] {argument}\n")
     assert re.search(rf"Arguments:\n  {argument.rstrip('.')}  A ", shown)
-    assert not re.search(r"<\w|\{", shown)
+    assert not re.search(r"<\w|\{|\\", shown)
 
 
 def test_output_that_nobody_reads_ends_a_command_quietly(pbbackend):

@@ -5,9 +5,8 @@ import tomllib
 from pathlib import Path
 
 project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-extras = [
-    each for name, extra in project["optional-dependencies"].items() if name not in ("bench", "dev") for each in extra
-]
+left_out = "bench", "dev", "flower"
+extras = [each for name, extra in project["optional-dependencies"].items() if name not in left_out for each in extra]
 for requirement in project["dependencies"] + extras:
     name, has_bound, bound = requirement.partition(",")[0].partition(">=")
     if not has_bound:
