@@ -53,7 +53,8 @@ class HistoryWriter:
             self.log.info("client %d is %s", task.client, outcome.value, extra={"client": task.client, "round": round})
         elif isinstance(result := completion.result, Trained):
             metrics = CLIENTS.with_free_names(result.metrics)
-            row = row._replace(samples=result.num_samples, loss=result.loss, accuracy=result.accuracy, metrics=metrics)
+            loss = result.loss if result.has_loss else None
+            row = row._replace(samples=result.num_samples, loss=loss, accuracy=result.accuracy, metrics=metrics)
             self._track(task, result, attempt=completion.attempt, round=round)
             runs.settle(self._route, round=round, task=task.number, attempt=completion.attempt)
         else:
@@ -64,7 +65,8 @@ class HistoryWriter:
         # An asynchronous client can report twice in a round, and a curve takes one value a step.
         step = task.number if self._is_asynchronous else round
         with runs.scope(round=task.round, client=task.client, task=task.number, attempt=attempt, route=self._route):
-            self._writer.add_scalar("client/loss", result.loss, step)
+            if result.has_loss:
+                self._writer.add_scalar("client/loss", result.loss, step)
             accuracy = {} if result.accuracy is None else {"accuracy": result.accuracy}
             for name, value in {**accuracy, **CLIENTS.with_free_names(result.metrics)}.items():
                 self._writer.add_scalar(f"client/{name}", value, step)
@@ -85,7 +87,8 @@ class HistoryWriter:
         with self.scope(row.round):
             for name, value in (row.measures | dict(row.metrics)).items():
                 self._writer.add_scalar(f"server/{name}", value, row.round)
-        text = ", ".join(f"{name} {value:.4f}" for name, value in row.measures.items()) or "no updates"
+        text = ", ".join(f"{name} {value:.4f}" for name, value in row.measures.items())
+        text = text or ("no scores" if row.reports else "no updates")
         self.log.info("round %d of %d: %s", row.round, of, text, extra={"round": row.round})
 
     def sync(self) -> TableSizes:

@@ -196,8 +196,9 @@ class Rounds:
             return Outcome.UNWEIGHTED
         self._model.add(update, weight)
         totals.reports += 1
-        totals.samples += update.num_samples
-        totals.loss_sum += update.loss * update.num_samples
+        if result.has_loss:
+            totals.samples += update.num_samples
+            totals.loss_sum += update.loss * update.num_samples
         return Outcome.USED
 
     def state_dict(self) -> RoundsState:

@@ -64,6 +64,7 @@ class Trained:
     selection_loss: float | None = None  # What selection ranks the client by, if that is not `loss`.
     values: Mapping[str, Any]  # From the report and the strategy's client half, for the strategy.
     delay_s: float | None = None  # If the client reported another than it was told.
+    has_loss: bool = True  # False if the client measured none, so that `loss` is an earlier one or FIRST_LOSS.
     global_step: int
     state: bytes | None
 

@@ -74,6 +74,7 @@ class ReferenceEngine:
         if not workspace.components.began_in_format_1:
             stepper.check_reached(job.update.parameters)
             measures["delay_s"] = _checked_delay(report, task)
+            measures["has_loss"] = report.loss is not task.loss and report.loss is not Report.loss
         lr = stepper.mean_rate() if stepper.steps else client.config.train.lr
         values = _checked_values(report) | half.end(job.update.parameters, steps=stepper.steps, lr=lr)
         for transform in transforms:
