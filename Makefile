@@ -83,7 +83,7 @@ endif
 
 $(VENV)/.dev: $(VENV)/.torch pyproject.toml constraints-flower.txt
 	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) $(FLOWER) \
-		--editable '.[dev,bench,mlflow,ray,report,serve,tensorboard,wandb]'
+		--editable '.[dev,bench,mlflow,privacy,ray,report,serve,tensorboard,wandb]'
 	touch $@ $(VENV)/.built
 
 # The log needs no torch. A peer that cannot be installed is left out, and the benchmark says so.

@@ -88,6 +88,7 @@ def _best_round(result: "Result", config: "Config") -> list[str]:
 def _summary(result: "Result", config: "Config") -> list[str]:
     measured = [f"accuracy {result.accuracy:.2%}"] if result.accuracy is not None else []
     measured += [f"loss {result.loss:.4f}"] if result.loss is not None else []
+    measured += [f"epsilon {result.epsilon:.4g}"] if result.epsilon is not None else []
     verb = "Finished" if result.finished else "Stopped after"
     lines = [
         f"{verb} {counted(result.rounds, 'round')} in {result.wall_s:.1f} s"

@@ -17,6 +17,7 @@ from pbbackend.config._errors import ConfigWarning, config_error, explain
 from pbbackend.config._files import read_file
 from pbbackend.config._flsim import Translation, is_flsim
 from pbbackend.config._overrides import apply_overrides, describe_origin
+from pbbackend.config._privacy import PrivacySection, check_private
 from pbbackend.config._schema import Section, keys_of
 from pbbackend.config._strategy import ASYNCHRONOUS, StrategySection
 from pbbackend.config._values import MOST_SAMPLES
@@ -38,6 +39,7 @@ class Config(Section):
     link: _sections.LinkSection = _sections.LinkSection()
     train: _sections.TrainSection = _sections.TrainSection()
     strategy: StrategySection = StrategySection()
+    privacy: PrivacySection = PrivacySection()
     compression: _sections.CompressionSection = _sections.CompressionSection()
     runtime: _sections.RuntimeSection = _sections.RuntimeSection()
     checkpoint: _sections.CheckpointSection = _sections.CheckpointSection()
@@ -54,6 +56,12 @@ class Config(Section):
         if name == "scaffold" and (train.optimizer in ("adam", "adamw") or train.momentum):
             found = f"momentum is {train.momentum:g}" if train.momentum else f"optimizer is {show(train.optimizer)}"
             raise ValueError(f'train.{found}, but strategy.name is "scaffold", which needs "sgd" with no momentum')
+        return self
+
+    @model_validator(mode="after")
+    def _check_privacy(self) -> Self:
+        if self.privacy.is_on:
+            check_private(self.clients, self.train, self.strategy)
         return self
 
     @model_validator(mode="after")
@@ -110,7 +118,7 @@ class Config(Section):
 
     def with_strategy_defaults(self) -> Self:
         """A copy in which each unset option of a built-in strategy has the value that the strategy would use."""
-        return self.model_copy(update={"strategy": self.strategy.with_defaults()})
+        return self.model_copy(update={"strategy": self.strategy.with_defaults(is_private=self.privacy.is_on)})
 
     @classmethod
     def from_checked_dict(cls, values: Mapping[str, Any]) -> Self:

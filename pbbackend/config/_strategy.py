@@ -53,8 +53,9 @@ class StrategySection(Section):
         """The keyword arguments for the strategy's class: the options that are set, and `args`."""
         return {**self._set_options(), **self.args}
 
-    def with_defaults(self) -> Self:
-        return self.model_copy(update={**OPTIONS.get(self.name, {}), **self._set_options()})
+    def with_defaults(self, *, is_private: bool) -> Self:
+        uniform = {"weighting": "uniform"} if is_private and self.name in OPTIONS else {}
+        return self.model_copy(update={**OPTIONS.get(self.name, {}), **uniform, **self._set_options()})
 
     def _set_options(self) -> dict[str, Any]:
         return self.model_dump(exclude={"name", "args"}, exclude_none=True)

@@ -13,13 +13,16 @@ from pbbackend.training.exchange import Weights
 
 
 class BestModel:
-    """Without a validation part it keeps none, and the run's result is its last model."""
+    """Without a validation part it keeps none, and the run's result is its last model.
+
+    Nor does it in a private run, whose model no score may choose.
+    """
 
     def __init__(self, config: Config, model: GlobalModel, clients: ClientStore, *, has_validation: bool) -> None:
         self._train = config.train
         self._model = model
         self._clients = clients
-        self._has_validation = has_validation
+        self._has_validation = has_validation and not config.privacy.is_on
         self.state: BestState | None = None
         self.waited = 0  # Evaluations since the best, or since the start.
 

@@ -10,6 +10,7 @@ from pbbackend.errors import BadType
 from pbbackend.federation._buffers import BufferChanges
 from pbbackend.federation._strategy import Strategy, Update, call_in_place
 from pbbackend.federation._versions import Versions
+from pbbackend.federation.privacy import Privacy
 from pbbackend.ipc import Arena
 from pbbackend.training.exchange import Download, Exchange, Initial, Weights
 
@@ -31,6 +32,7 @@ class GlobalModel:
         self.strategy = strategy
         self._seed = seed
         self.on_version: Callable[[], None] = lambda: None
+        self.privacy: Privacy | None = None
         self.pending = 0  # Updates added since the last version.
         self._buffer_changes = BufferChanges(weights.buffers)
         self.versions = Versions(self.download, spare=None if self.keeps_initial else arena)
@@ -60,9 +62,13 @@ class GlobalModel:
         self.pending += 1
 
     def step(self) -> None:
+        if self.privacy:
+            self.privacy.add_noise(self.weights, self._buffer_changes, count=self.pending, version=self.version)
         with self.seeded("strategy.step", self.version):
             call_in_place(self.strategy, "step", self.weights.parameters)
             call_in_place(self.strategy, "apply_buffers", self.weights.buffers, self._buffer_changes.take(self.pending))
+        if self.privacy:
+            self.privacy.keep_valid(self.weights.buffers)
         self.exchange.estimate_singular_vectors(self.weights, self.fixed)
         self.pending = 0
         self.versions.advance()

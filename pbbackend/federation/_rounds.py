@@ -66,6 +66,9 @@ class Rounds:
             self._run_synchronously(totals)
         else:
             self._run_asynchronously(totals, self._model.strategy.buffer)
+        if privacy := self._model.privacy:
+            privacy.check_failures(round, reports=totals.reports, failed=totals.failed, last=totals.last_failure)
+            return totals
         if totals.failed and not totals.reports:
             raise self._too_few_reports(totals)
         if not totals.reports:
@@ -102,7 +105,7 @@ class Rounds:
         for position, task in enumerate(tasks):
             self._tasks.start_ahead(tasks[position : position + 2 * self._tasks.window])
             tasks[position] = self._finish(task, totals)
-        if self._model.pending:
+        if self._model.pending or self._model.privacy:  # Skipping the noise would tell that nobody reported.
             self._model.step()
 
     def _run_asynchronously(self, totals: RoundTotals, buffer: int) -> None:
@@ -164,7 +167,7 @@ class Rounds:
         totals.failed += 1
         totals.last_failure = f"client {task.client}: {result.reason}"
         clients = self._config.clients
-        if totals.failed > max(totals.clients, clients.per_round) - clients.min_reports:
+        if not self._model.privacy and totals.failed > max(totals.clients, clients.per_round) - clients.min_reports:
             raise self._too_few_reports(totals)
 
     def _use(

@@ -43,6 +43,7 @@ from pbbackend.federation._strategy import Strategy
 from pbbackend.federation._tasks import Tasks
 from pbbackend.federation.executors import Executor, Stopped
 from pbbackend.federation.observer import Observer
+from pbbackend.federation.privacy import Privacy
 from pbbackend.federation.transforms import transforms_for
 from pbbackend.log import LogHub
 from pbbackend.tracking import TBWriter
@@ -86,6 +87,15 @@ class Server:
         strategy._run_exchange = self.exchange
         with self._model.seeded("strategy.start", 0):
             strategy.start(self._model.weights.parameters, config)
+        if config.privacy.is_on:  # After `start`, which may set what is checked.
+            self._selection = self._model.privacy = Privacy(
+                config,
+                given,
+                strategy=strategy,
+                callbacks=self._callbacks,
+                exchange=self.exchange,
+                data=data.model_info,
+            )
         with seeds.seeded(config.seed, "selection.start"):
             self._selection.start(self._model.weights.parameters, config)
         self._counts_bytes = True
@@ -112,6 +122,8 @@ class Server:
         if self._model.keeps_initial:
             self._executor.share_initial()
         with contextlib.closing(self._model), contextlib.ExitStack() as stack:
+            if self._model.privacy:
+                stack.enter_context(self._model.privacy.running(folder.path, self._log, has_checkpoint=bool(saved)))
             is_asynchronous, sizes = self._model.strategy.buffer is not None, saved["tables"] if saved else None
             self._history = HistoryWriter(
                 folder.path, hub, is_asynchronous=is_asynchronous, counts_bytes=self._counts_bytes, sizes=sizes
@@ -144,7 +156,7 @@ class Server:
 
     def _make_rounds(self, stack: contextlib.ExitStack) -> Rounds:
         config, split, model_bytes = self._config, self._data.split, self.exchange.model_bytes
-        transforms = transforms_for(config)
+        transforms = transforms_for(config, self._model.privacy.clip if self._model.privacy else None)
         upload_bytes = reduce(lambda size, each: each.upload_bytes(size, self.exchange), transforms, model_bytes)
         links = Links(config, model_bytes=model_bytes, upload_bytes=upload_bytes)
         tasks = Tasks(
@@ -242,11 +254,16 @@ class Server:
             metrics |= self._evaluate()
         self._end_reason = self._best.reason_to_end(metrics)
         metrics |= self._history.take_client_spreads()
+        if privacy := self._model.privacy:
+            metrics = privacy.with_epsilon(metrics, self._model.version)
         context.metrics = {**from_callbacks, **metrics}
         self._fire(Event.ON_ROUND_END)
         added = {name: value for name, value in context.metrics.items() if value is not metrics.get(name)}
         added = HISTORY.with_free_names(reported_numbers(added, source="context.metrics", log=self._log))
         metrics |= self._scorer.with_free_names(added)
+        if privacy:
+            privacy.refuse_stop(context.stop_reason)
+            metrics = privacy.with_epsilon(metrics, self._model.version)  # A callback may have set the name.
         self._end_reason = self._end_reason or context.stop_reason
         if self._end_reason is not None and not evaluated:
             metrics |= self._evaluate()
@@ -334,6 +351,7 @@ class Server:
             loss=loss if loss is not None and math.isfinite(loss) else None,
             metrics=_without_fixed_columns(metrics),
             best_round=None if best is None else best["round"],
+            epsilon=self._model.privacy.accountant.epsilon(self._model.version) if self._model.privacy else None,
             weights_sha256=sha256,
             virtual_s=self._rounds.clock_s,
             wall_s=self._wall_s(),

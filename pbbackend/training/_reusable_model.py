@@ -16,7 +16,7 @@ from pbbackend.training import _extra_state
 from pbbackend.training._frozen import PrivateView
 from pbbackend.training._snapshot import Snapshot, same_bits
 from pbbackend.training._sorting import tensors_of
-from pbbackend.training.exchange import Exchange, Initial, Weights
+from pbbackend.training.exchange import Exchange, Initial, Role, Weights
 from pbbackend.training.task import Rejected
 
 
@@ -62,6 +62,21 @@ class ReusableModel:
                 self._thaw(changed)
                 initial = self._put(slot, changed)
         return initial.weights
+
+    def find_changing_buffers(self, weights: Weights, try_forward: Callable[[nn.Module], object]) -> None:
+        """Notes in the Exchange those that `try_forward` changes, running statistics, and those named as unfrozen."""
+        buffers = {name: entry for name, entry in self.exchange.untied() if entry.role is Role.BUFFER}
+        model, changing = self.reset_to(weights).train(), set(self._unfrozen)
+        for path, module in model.named_modules():  # The trial may skip a layer.
+            if module.training and getattr(module, "track_running_stats", False):
+                changing |= {f"{path}.running_{name}".removeprefix(".") for name in ("mean", "var")}
+        with contextlib.suppress(Exception), torch.no_grad():  # Scoring and training report their own failures.
+            try_forward(model)
+            self.exchange.gather(model.state_dict(), after := self.exchange.empty())
+            changing |= {
+                name for name, each in buffers.items() if not torch.equal(each.view(after), each.view(weights))
+            }
+        self.exchange.changing_buffers[:] = [name for name in buffers if name in changing]
 
     def _put(self, slot: Arena, thawed: list[str]) -> Initial:
         fixed = {name: self.tensors[name].detach() for name in self.exchange.fixed_names}

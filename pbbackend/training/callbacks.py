@@ -1,7 +1,7 @@
 """Hooks into a client's loop and the server's rounds."""
 
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -158,6 +158,9 @@ class Callbacks:
 
     def __bool__(self) -> bool:
         return bool(self._by_name)
+
+    def __iter__(self) -> Iterator[Callback]:
+        return iter(self._by_name.values())
 
     def warn_of_unused(self, log: Logger, *, in_clients: bool) -> None:
         """Names each counter whose event does not happen on this side."""

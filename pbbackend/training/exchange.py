@@ -4,7 +4,7 @@ import enum
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -102,6 +102,7 @@ class Exchange:
     staying: dict[str, Staying]
     extra_states: dict[str, Any]  # As built. Each is also an entry, of its numbers, or else is local.
     singular_vectors: list[SingularVectors]
+    changing_buffers: list[str] = field(default_factory=list)  # Those that training changes. Only with [privacy].
 
     @classmethod
     def of(cls, model: nn.Module, *, local: Sequence[str] = (), unfrozen: Sequence[str] = ()) -> Self:
@@ -134,16 +135,17 @@ class Exchange:
         return exchange
 
     def to_message(self) -> list[Any]:
-        return [self.entries, self.staying, self.extra_states, self.singular_vectors]
+        return [self.entries, self.staying, self.extra_states, self.singular_vectors, self.changing_buffers]
 
     @classmethod
     def from_message(cls, message: Sequence[Any]) -> Self:
-        entries, staying, extra_states, singular_vectors = message
+        entries, staying, extra_states, singular_vectors, changing_buffers = message
         return cls(
             {name: Entry(Role(role), *rest) for name, (role, *rest) in entries.items()},
             {name: Staying(*fields) for name, fields in staying.items()},
             extra_states,
             [SingularVectors(*fields) for fields in singular_vectors],
+            changing_buffers,
         )
 
     @cached_property

@@ -115,6 +115,8 @@ class Runner:
             raise ConfigError(f"the model and its loss fail on test samples{shape}: {Raised.of(error)}") from error
         evaluator.check_trial(trial, self._metrics, self._config, has_own_client=bool(self._components.client_class()))
         self._components.client_callbacks().warn_of_unused(workspace.log, in_clients=True)
+        if self._config.privacy.is_on:
+            model.find_changing_buffers(weights, self._try_forward)
         return model.exchange.to_message()
 
     def _try_forward(self, model: torch.nn.Module) -> None:

@@ -81,7 +81,7 @@ def test_error_names_file_key_and_cause(toml, message):
         ("clients.class_ = 'a:B'", "clients.class"),
         ("[trian]", "train"),
         ("lr = 1", "train.lr"),
-        ("[train]\nseed = 1", "seed or data.seed"),
+        ("[train]\nseed = 1", "seed or data.seed or privacy.seed"),
         ("strategy.name = 'FedAgv'", '"fedavg"'),
         ("log.level = 'warn'", '"WARNING"'),
         ("model.name = 'cnm'", '"cnn"'),

@@ -272,7 +272,12 @@ def test_a_config_loads_with_an_override(code):
 
 
 @runs(
-    "callbacks: [train]", "strategies: [strategy]", "exchange: [model]", "exchange: [compression]", "validation: [data]"
+    "callbacks: [train]",
+    "strategies: [strategy]",
+    "exchange: [model]",
+    "exchange: [compression]",
+    "validation: [data]",
+    "privacy: clip",
 )
 def test_a_part_of_a_config_loads(code):
     assert Config.from_dict(tomllib.loads(*code)) != Config()
