@@ -23,10 +23,14 @@ from pbbackend.log import Handler, Logger, Record, Sink, attach, context, get_lo
 
 if TYPE_CHECKING:
     from pbbackend.log import ConsoleSink, FileSink, JsonSink, LoggingSink, LogHub
-    from pbbackend.pool import StubPool
+    from pbbackend.pool import StubPool, is_cancelled, parent
 else:
     __getattr__, __dir__ = lazy_names(
-        __name__, {"log": ["ConsoleSink", "FileSink", "JsonSink", "LoggingSink", "LogHub"], "pool": ["StubPool"]}
+        __name__,
+        {
+            "log": ["ConsoleSink", "FileSink", "JsonSink", "LoggingSink", "LogHub"],
+            "pool": ["StubPool", "is_cancelled", "parent"],
+        },
     )
 
 __all__ = [
@@ -55,5 +59,7 @@ __all__ = [
     "context",
     "get_logger",
     "install",
+    "is_cancelled",
+    "parent",
     "uninstall",
 ]

@@ -33,6 +33,12 @@ class Raised(NamedTuple):
     def as_error(self, kind: type[StubError], message: str, *, stub: str = "") -> StubError:
         return kind(message, stub=stub, **self._asdict())
 
+    def as_failed_call(self, method: str, place: str, *, stub: str = "") -> StubError:
+        error = self.as_error(StubError, f"{method}() on {place} raised {self}", stub=stub)
+        if self.traceback:
+            error.add_note(f"\nIn {place}:\n{self.traceback}")
+        return error
+
 
 def is_a_shortage(error: BaseException) -> bool:
     """Whether it, or an error that led to it, is a lack of descriptors, space, memory or processes."""

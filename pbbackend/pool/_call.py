@@ -3,20 +3,24 @@
 import math
 import queue
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pbbackend._core import native
 from pbbackend._util.deadline import running_time
-from pbbackend.errors import BadValue, StubTimeout
-from pbbackend.pool import messages
+from pbbackend.errors import BadValue, IpcError, StubTimeout
+from pbbackend.pool import _metrics, messages
 from pbbackend.pool._stub import Stub
-from pbbackend.pool.outgoing import PLAIN_TYPES, pack, pack_likely_plain
+from pbbackend.pool.outgoing import pack, pack_request
+
+if TYPE_CHECKING:
+    from pbbackend.pool._stub_table import StubTable
 
 _NUMBERS = int, float
 _NEVER = math.inf
 _get_fields = native.context_var.get
 # What `PendingCall.owner` can be, besides the id of a caller's thread. The last waits for one of the others to take it.
 IO_LOOP, COPY_THREAD, NO_THREAD_YET = 0, -1, -2
+EITHER_LOOP = -3  # It has been sent, and goes to its caller's event loop or the I/O loop, whichever comes first.
 
 
 class PendingCall:
@@ -24,7 +28,12 @@ class PendingCall:
 
     # No attribute has a default in the class: Python takes several times as long to read and write those that do.
     def __init__(
-        self, method: str, args: Sequence[object], kwargs: Mapping[str, object], timeout_s: float | None
+        self,
+        method: str,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        timeout_s: float | None,
+        kind: type[messages.Request] = messages.Call,
     ) -> None:
         self.ends_at = _NEVER  # When its caller stops waiting.
         if timeout_s is not None:
@@ -35,6 +44,9 @@ class PendingCall:
         self.timeout_s = timeout_s
         self.fields: dict[str, object] = _get_fields() or {}
         self.stub: Stub | None = None
+        self.pinned_to: Stub | None = None  # The only stub that may run it.
+        self.is_linked = False  # It is answered on the stub's link.
+        self.stalled_at = _NEVER  # Since when its stub has been waiting for the stream's reader.
         self.id = 0  # Given with the stub.
         self.owner = IO_LOOP  # The one thread that may use the stub's channel. The loop leaves others' calls alone.
         self.blocked_thread = 0  # The id of the thread that is blocked in the call, if one is.
@@ -46,11 +58,7 @@ class PendingCall:
         self.is_overdue = False  # Its stub is being killed for passing `kill_at`.
         self.is_abandoned = False  # It was interrupted while unanswered, so its stub must be replaced.
         self.is_finished = False  # Its caller has the outcome. The stub may still be at work.
-        pack_call = pack_likely_plain
-        for value in (*args, *kwargs.values()) if kwargs else args:
-            if type(value) not in PLAIN_TYPES:
-                pack_call = pack
-        self.request = pack_call(messages.Call, method, [*args], kwargs, self.fields)
+        self.request = pack_request(kind, method, args, kwargs, self.fields)
 
     def start(self) -> None:
         """It has left the queue with a stub, and must now be sent."""
@@ -59,6 +67,26 @@ class PendingCall:
     def finish(self, result: object = None, error: BaseException | None = None) -> None:
         """Gives the caller its outcome and lets go of the arguments, unless it is finished already."""
         raise NotImplementedError
+
+    def count(self, counts: dict[str, _metrics.MethodCounts], error: BaseException | None) -> None:
+        _metrics.counts_for(counts, self.method).add(error, self.queued_at, self.started_at)
+
+    def mark_running(self) -> None:
+        """In place of `start`, if the thread that made it sends it."""
+
+    def may_start_on_main_thread(self) -> bool:
+        """Whether that thread, which is this one, is ready to clear the call up after Ctrl-C."""
+        return False
+
+    def leave_to_reader(self, table: "StubTable") -> None:
+        """For the thread that has sent it, and will not wait for the reply."""
+        table.hand_over(self)
+
+    def taken_over(self) -> None:
+        """It was left to either loop, and the I/O loop has taken it."""
+
+    def add_part(self, part: object, weight: int) -> None:
+        raise IpcError(f"{self.method}() is not a stream, and yet was sent a part")
 
     @property
     def due_at(self) -> float:
@@ -94,8 +122,9 @@ class BlockingCall(PendingCall):
 
     def finish(self, result: object = None, error: BaseException | None = None) -> None:
         if not self.is_finished:
-            self.request, self.result, self.error = NO_REQUEST, result, error
-            self.is_finished = True  # Last, because the caller reads it without the lock.
+            self.result, self.error = result, error
+            self.is_finished = True  # After those, because the caller reads it without the lock.
+            self.request = NO_REQUEST
             if self._wakeups is not None:
                 self._wakeups.put(None)
 

@@ -18,7 +18,7 @@ _LONGEST_TIMER_S = 5.0  # While a timer is set the loop polls, so one that is no
 
 
 class EventLoop:
-    """Any thread may use `post`, `check_at` and `watch_again`, though not during `close`. They take no lock."""
+    """Any thread may use `post`, `check_at` and `watch_again`, the last not during `close`. None of them waits."""
 
     def __init__(self) -> None:
         with contextlib.ExitStack() as undo:
@@ -30,6 +30,7 @@ class EventLoop:
         self.next_check_at = 0.0  # Only the loop's thread changes it.
         self._thread = 0
         self._is_stopped = False
+        self._closing = threading.RLock()  # Nothing else is locked under it, so even a `__del__` may post.
         self.watch(self._wake_fd, partial(os.eventfd_read, self._wake_fd))
 
     def watch(self, fd: int, on_readable: Job, *, once: bool = False) -> None:
@@ -50,7 +51,9 @@ class EventLoop:
         if not self._epoll.closed:
             self._jobs.append(job)
             if threading.get_ident() != self._thread:
-                os.eventfd_write(self._wake_fd, 1)
+                with self._closing:
+                    if not self._epoll.closed:
+                        os.eventfd_write(self._wake_fd, 1)
 
     def check_at(self, when: float) -> None:
         """Asks for a check at this `running_time()` or sooner. A check must ask again for what is not yet due."""
@@ -59,6 +62,12 @@ class EventLoop:
                 self.next_check_at = min(when, running_time() + _LONGEST_TIMER_S)
             else:
                 self.post(partial(self.check_at, when))
+
+    def is_due(self, when: float, now: float) -> bool:
+        """If it is not, asks for a check when it is."""
+        if when > now:
+            self.check_at(when)
+        return when <= now
 
     def run(self, check: Callable[[float], object]) -> None:
         """Until `stop`. `check` gets a time from before the last poll, so a reply that came in time is never late."""
@@ -92,7 +101,8 @@ class EventLoop:
         self._is_stopped = True
 
     def close(self) -> None:
-        self._epoll.close()
+        with self._closing:
+            self._epoll.close()
         os.close(self._wake_fd)
         self._on_readable.clear()
         self._jobs.clear()

@@ -25,7 +25,7 @@ class Death:
     cause: str
     last_line_of: Output | None  # The output of a fork server that failed. Its last line completes the cause.
     outputs: Sequence[Output]
-    fields: Mapping[str, object]  # Of the call that it was running.
+    fields: Mapping[str, object]  # Of the call that it was running, if it was running just one.
     method: str | None  # Of the call that it died in by itself.
     level: int | None  # None if it is not worth a record.
     is_clean: bool  # It was told to stop, and did.
@@ -72,7 +72,8 @@ def describe_death(
 ) -> Death:
     """Also counts it against the slot's restarts."""
     stub = slot.stub
-    call = stub.call if stub is not None and stub.call is not None and stub.call.is_unanswered else None
+    calls = [] if stub is None else [call for call in list(stub.calls.values()) if call.is_unanswered]
+    call = calls[0] if calls else None
     is_clean = was_stopping and cause == describe_exit(0)
     if stub is not None and stub.kill_reason is not None:
         cause, last_line_of = f"was killed because {stub.kill_reason}", None
@@ -94,7 +95,7 @@ def describe_death(
         last_line_of=last_line_of,
         outputs=() if stub is None else stub.outputs,
         method=None if call is None or stub is None or stub.kill_reason is not None else call.method,
-        fields={} if call is None else call.fields,
+        fields=calls[0].fields if len(calls) == 1 else {},
         level=level,
         is_clean=is_clean,
         restart_in_s=restart_in_s,

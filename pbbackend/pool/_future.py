@@ -1,4 +1,4 @@
-"""A call whose caller holds a future, as from `submit` and `acall`."""
+"""A call whose caller holds a future, as from `submit`."""
 
 import logging
 import threading
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from pbbackend.errors import BadType
 from pbbackend.pool._call import NO_REQUEST, PendingCall
 from pbbackend.pool._job_threads import JobThreads
 from pbbackend.pool._stub_table import StubTable
@@ -28,10 +29,10 @@ class FutureContext:
 
 
 class FutureCall(PendingCall):
-    def make_future(self, context: FutureContext, *, has_user_callbacks: bool) -> Future[Any]:
-        """Call it once, first. Callbacks that are not a user's run on the I/O loop, and must return at once."""
+    def make_future(self, context: FutureContext) -> Future[Any]:
+        """Call it once, first."""
         self._context = context
-        self._future = _CallFuture(self, context, has_user_callbacks=has_user_callbacks)
+        self._future = _CallFuture(self, context)
         return self._future
 
     def mark_running(self) -> None:
@@ -60,11 +61,11 @@ class _CallFuture(Future[Any]):
     That lock is slow, and Ctrl-C can leave it held, which would block the I/O loop when it came to set the outcome.
     """
 
-    def __init__(self, call: FutureCall, context: FutureContext, *, has_user_callbacks: bool) -> None:
+    def __init__(self, call: FutureCall, context: FutureContext) -> None:
         super().__init__()
         self._queued_call: FutureCall | None = call
+        self.call: FutureCall | None = call  # Until it ends.
         self._context = context
-        self._has_user_callbacks = has_user_callbacks
         self._is_ending = False  # The outcome is set, or is about to be.
         self._has_value = False
         self._value: object = None
@@ -72,7 +73,7 @@ class _CallFuture(Future[Any]):
         self._until_ended.acquire()
 
     def end(self, result: object, error: BaseException | None) -> None:
-        self._is_ending = True
+        self._is_ending, self.call = True, None
         if error is None:
             self.set_result(result)
             self._value, self._has_value = result, True
@@ -123,22 +124,38 @@ class _CallFuture(Future[Any]):
                 raise
             return True
 
+    def cancel_anyway(self) -> bool:
+        with self._context.table.lock:
+            if self.cancel():
+                return True
+            if (call := self.call) is None or call.is_finished:
+                return False
+            self._context.table.cancel(call, CancelledError())
+            return True
+
     def _withdraw(self, call: FutureCall) -> None:
         self._context.table.release(call)
         if not self._is_ending:
-            self._is_ending = True
+            self._is_ending, self.call = True, None
             self._until_ended.release()
             self._context.table.count_unstarted(call, CancelledError())
         super().cancel()
         self.leave_queue()
 
     def add_done_callback(self, fn: Callback) -> None:
-        if not self._has_user_callbacks or self.done():
+        if self.done():
             super().add_done_callback(fn)
         else:
             thread = self._context.callback_thread
             thread.add_thread()  # Here, where a failure to start it reaches the user.
             super().add_done_callback(lambda future: thread.run(partial(_run_callback, fn, future)))
+
+
+def cancel_anyway(future: Future[Any]) -> bool:
+    """Also cancels a call that has started. False if it has ended."""
+    if not isinstance(future, _CallFuture):
+        raise BadType(f"only a future from submit() can be cancelled, not {future!r}")
+    return future.cancel_anyway()
 
 
 def _run_callback(callback: Callback, future: Future[Any]) -> None:

@@ -4,6 +4,7 @@ Not a ThreadPoolExecutor: at exit that waits for every job, however stuck, befor
 """
 
 import contextlib
+import math
 import queue
 import threading
 from collections.abc import Callable
@@ -12,13 +13,16 @@ from pbbackend._util.deadline import Deadline
 
 
 class JobThreads:
-    def __init__(self, name: str, *, max_threads: int) -> None:
+    """Without `max_threads`, no job waits for another."""
+
+    def __init__(self, name: str, *, max_threads: float = math.inf) -> None:
         self._name = name
         self._max_threads = max_threads
         self._threads: list[threading.Thread] = []
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
         self._is_closed = False
+        self._unfinished = 0
 
     def add_thread(self) -> None:
         """Unless there are `max_threads` already. Raises RuntimeError if the system refuses."""
@@ -30,11 +34,12 @@ class JobThreads:
 
     def run(self, job: Callable[[], object]) -> None:
         """The job must not raise. After `close`, or if no thread can be started, it runs on the calling thread."""
-        if len(self._threads) < self._max_threads:
-            with contextlib.suppress(RuntimeError):
-                self.add_thread()
         with self._lock:
+            if len(self._threads) <= self._unfinished and len(self._threads) < self._max_threads:
+                with contextlib.suppress(RuntimeError):
+                    self.add_thread()
             if self._threads and not self._is_closed:
+                self._unfinished += 1
                 self._jobs.put(job)
                 return
         job()
@@ -43,6 +48,8 @@ class JobThreads:
         for job in iter(self._jobs.get, None):
             job()
             del job  # Or an idle thread would keep its last call's arrays.
+            with self._lock:
+                self._unfinished -= 1
         self._jobs.put(None)
 
     def close(self, deadline: Deadline) -> None:

@@ -6,7 +6,8 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeVar
 
 from pbbackend._util import short_names, user_code
 from pbbackend._util.deadline import Deadline
@@ -16,13 +17,22 @@ from pbbackend.errors import BadType, BadValue, Error, HubError, PoolClosed
 from pbbackend.log import Flushed, LogHub
 from pbbackend.log.routing import current_hub, start_private_hub
 from pbbackend.pool import _environment, _metrics, messages
+from pbbackend.pool._asyncio_calls import LoopCall
 from pbbackend.pool._call import BlockingCall
 from pbbackend.pool._dispatcher import Dispatcher
-from pbbackend.pool._future import FutureCall
+from pbbackend.pool._future import FutureCall, cancel_anyway
 from pbbackend.pool._health import Health, StubHealth
+from pbbackend.pool._loop_queue import LoopQueue
+from pbbackend.pool._parent_methods import public_methods
 from pbbackend.pool._slot import Slot, pool_title, stub_names
 from pbbackend.pool._starter import StubSettings
+from pbbackend.pool._stream_call import StreamCall
+from pbbackend.pool._streams import AsyncStream, Stream
+from pbbackend.pool._wakeup import set_outcome
+from pbbackend.pool._watcher import Listener
 from pbbackend.pool.outgoing import pack
+
+_Reader = TypeVar("_Reader", Stream, AsyncStream)
 
 
 class StubPool:
@@ -34,7 +44,8 @@ class StubPool:
     have `env` added to their environment. A stub that dies is replaced, up to `max_restarts` times in a row. Calls
     get a stub in the order that they were made; while `max_queue` of them wait, another raises PoolFull. A stub
     that takes more than `start_timeout_s` to import and initialize its worker is killed. With `name="ranker"`, the
-    stubs are ranker-0, ranker-1 and so on.
+    stubs are ranker-0, ranker-1 and so on. A stub runs up to `concurrency` calls of `async` methods at once. Workers
+    can call the public methods of `parent`, through `pb.parent`.
 
     Any thread may use it. `async with` starts and closes it without blocking the event loop.
     """
@@ -53,12 +64,17 @@ class StubPool:
         max_restarts: int = 5,
         max_queue: int | None = 10_000,
         start_timeout_s: float | None = 1800.0,
+        concurrency: int = 1,
+        parent: object = None,
     ) -> None:
         self.name = None if name is None else short_names.checked(name)
         self._title = pool_title(self.name)
         self._stubs = _count("stubs", usable_cpus() if stubs is None else stubs, least=1)
         self._max_restarts = _count("max_restarts", max_restarts, least=0)
         self._max_queue = None if max_queue is None else _count("max_queue", max_queue, least=0)
+        self._concurrency = _count("concurrency", concurrency, least=1)
+        self._parent = public_methods(parent)
+        self._listener: Listener | None = None
         if start_timeout_s is not None and not (isinstance(start_timeout_s, int | float) and start_timeout_s > 0):
             raise BadValue(f"start_timeout_s is {start_timeout_s!r}, but must be a number of seconds above 0, or None")
         if preload is None:
@@ -73,6 +89,7 @@ class StubPool:
             target=user_code.resolve(worker),
             torch_threads=_environment.torch_threads(env, threads),
             thread_variables=_environment.thread_variables(env, threads),
+            concurrency=concurrency,
             args={} if args is None else args,
         )
         self._settings = StubSettings(
@@ -80,6 +97,7 @@ class StubPool:
             preload=preload,
             env=env,
             start_timeout_s=math.inf if start_timeout_s is None else start_timeout_s,
+            concurrency=concurrency,
         )
         if hub is not None and not isinstance(hub, LogHub):
             raise BadType(f"hub must be a LogHub or None, not {hub!r}")
@@ -90,7 +108,7 @@ class StubPool:
     def start(self) -> Self:
         """Returns once every stub has initialized. If one cannot, raises StubDied and leaves nothing running."""
         try:
-            self._launch().table.wait_until_started()
+            self._launch().wait_until_started()
         except BaseException:
             self._close_at_once()
             raise
@@ -109,7 +127,15 @@ class StubPool:
             hub = shared or start_private_hub()
             try:
                 slots = [Slot(name, self._max_restarts) for name in stub_names(self.name, self._stubs)]
-                self._dispatcher = Dispatcher(self.name, slots, self._settings, hub, owns_hub=shared is None)
+                self._dispatcher = Dispatcher(
+                    self.name,
+                    slots,
+                    self._settings,
+                    hub,
+                    owns_hub=shared is None,
+                    parent=self._parent,
+                    listener=self._listener,
+                )
             except BaseException:
                 if shared is None:
                     hub.close()
@@ -118,7 +144,7 @@ class StubPool:
 
     def _wait_until_started(self, dispatcher: Dispatcher) -> None:
         try:
-            dispatcher.table.wait_until_started()
+            dispatcher.wait_until_started()
         except BaseException:
             dispatcher.close_at_once()
             raise
@@ -139,6 +165,8 @@ class StubPool:
         Raises StubError if the method raised, and StubDied if the stub did not survive it. After `timeout_s`, which
         includes the wait for a stub, raises StubTimeout. A stub that spends all of `timeout_s` on the call is replaced.
         """
+        if self._concurrency > 1:
+            return wait_for(self.submit(method, *args, timeout_s=timeout_s, **kwargs))
         return self._running_dispatcher().call(BlockingCall(method, args, kwargs, timeout_s), self._max_queue)
 
     def submit(self, method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Future[Any]:
@@ -151,20 +179,59 @@ class StubPool:
     async def acall(self, method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Any:
         """Like `submit`, and awaits the result.
 
-        Cancelling returns at once and never costs a stub. A call that is waiting is withdrawn. One that has started
-        runs on to its end or its deadline, and its result is dropped.
+        Cancelling returns at once and never costs a stub. A call that is waiting is withdrawn. In one that has
+        started, `pb.is_cancelled()` turns true and an `async` method gets CancelledError.
         """
+        return await self._await_call(LoopCall(method, args, kwargs, timeout_s), self._max_queue)
+
+    async def _await_call(self, call: LoopCall, max_queue: int | None) -> Any:
         import asyncio
 
-        call = FutureCall(method, args, kwargs, timeout_s)
-        future = self._running_dispatcher().submit(call, max_queue=self._max_queue, has_user_callbacks=False)
-        return await asyncio.wrap_future(future)
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        self._running_dispatcher().begin_on_loop(call, loop, partial(set_outcome, future), max_queue)
+        try:
+            return await future
+        except asyncio.CancelledError:
+            call.cancel()
+            raise
+        finally:
+            del future  # An error's traceback refers to this frame.
+
+    def cancel(self, future: Future[Any]) -> bool:
+        """Cancels a call from `submit` as a cancelled `acall` is, even if it has started. False if it has ended."""
+        return cancel_anyway(future)
+
+    def stream(self, method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Stream:
+        """Starts a generator in a stub, and returns an iterator over copies of what it yields.
+
+        The generator runs at most 32 parts ahead of the reader. `timeout_s` limits the wait for each part. Closing or
+        dropping the iterator closes the generator. PoolFull and PoolClosed are raised here.
+        """
+        return self._stream(Stream, method, args, kwargs, timeout_s)
+
+    def astream(self, method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> AsyncStream:
+        """Like `stream`, for `async for`."""
+        return self._stream(AsyncStream, method, args, kwargs, timeout_s)
+
+    def _stream(
+        self, kind: type[_Reader], method: str, args: Sequence[object], kwargs: dict[str, Any], timeout_s: float | None
+    ) -> _Reader:
+        dispatcher = self._running_dispatcher()
+        call = StreamCall(method, args, kwargs, timeout_s, dispatcher.table, dispatcher.exchange)
+        reader = kind(call)  # First, so that its finalizer cancels the call after Ctrl-C.
+        try:
+            dispatcher.begin(call, self._max_queue, sends_here=False)
+        except Exception:
+            call.finish()
+            raise
+        return reader
 
     def health(self) -> Health:
         """What the pool knows now. It asks no stub, so it returns at once."""
         dispatcher = self._dispatcher
         if dispatcher is not None and dispatcher.pid == os.getpid():
-            return dispatcher.table.health()
+            return dispatcher.health()
         stubs = tuple(StubHealth(name, "stopped", None, 0.0, 0, None) for name in stub_names(self.name, self._stubs))
         return Health(stubs, queued=0, is_open=False)
 
@@ -172,7 +239,7 @@ class StubPool:
         """Counts and times of the calls since the last start. It asks no stub, and still answers after `close`."""
         dispatcher = self._dispatcher
         if dispatcher is not None and dispatcher.pid == os.getpid():
-            return dispatcher.table.metrics()
+            return dispatcher.metrics()
         return _metrics.snapshot(self.name, {})
 
     def flush(self, *, timeout_s: float | None = 30.0) -> Flushed:
@@ -204,7 +271,11 @@ class StubPool:
             self._close_at_once()
 
     async def __aenter__(self) -> Self:
+        import asyncio
+
         is_wanted = True
+        if self._listener is None or self._listener.queue.loop.is_closed():
+            self._listener = Listener(LoopQueue(asyncio.get_running_loop()), None, None)
 
         def start() -> None:
             dispatcher = self._launch()
@@ -223,6 +294,17 @@ class StubPool:
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await _await_on_a_thread(lambda: self.__exit__(kind), interrupt=self._close_at_once)
+
+
+def wait_for(future: Future[Any]) -> Any:
+    """The result. Ctrl-C cancels the call."""
+    try:
+        return future.result()
+    except BaseException:
+        cancel_anyway(future)
+        raise
+    finally:
+        del future  # An error's traceback refers to this frame.
 
 
 def _refuse_patched_modules() -> None:

@@ -38,6 +38,7 @@ class Slot:
     restarts: int = 0
     has_been_ready: bool = False
     has_failed: bool = False  # It gets no more stubs.
+    is_retiring: bool = False  # The pool has been made smaller. It leaves the table once it is empty.
     last_death: StubError | None = None
 
     def count_death(self) -> float | None:
@@ -63,7 +64,7 @@ class Slot:
         stub = self.stub
         state: State
         if stub is not None and stub.phase is Phase.SERVING:
-            state, since = ("idle", None) if stub.call is None else ("busy", stub.call.started_at)
+            state, since = ("busy", next(iter(stub.calls.values())).started_at) if stub.calls else ("idle", None)
         elif is_closing:
             state, since = "stopped", None
         elif self.has_failed:

@@ -27,6 +27,7 @@ class StubSettings:
     preload: Sequence[str]
     env: Mapping[str, str]
     start_timeout_s: float
+    concurrency: int
 
 
 class Starter:
@@ -38,6 +39,7 @@ class Starter:
         settings: StubSettings,
         *,
         hub_name: str,
+        make_stub: Callable[[str], Stub],
         on_fork_server_readable: Callable[[], None],
         on_failure: Callable[[Slot, Exception], None],
     ) -> None:
@@ -48,6 +50,7 @@ class Starter:
         self._settings = settings
         self._hub_name = hub_name
         self._on_fork_server_readable = on_fork_server_readable
+        self._make_stub = make_stub
         self._on_failure = on_failure
         self._setup_thread = JobThreads("pbbackend-setup", max_threads=1)
         self._sources_fd: int | None = None  # Kept here, so that it outlives a fork server.
@@ -87,7 +90,7 @@ class Starter:
         """Makes a stub's channel and puts Setup in it. It shares nothing until it posts, so any thread can run it."""
         stub = None
         try:
-            stub = Stub(slot.name, self._logs.sink)
+            stub = self._make_stub(slot.name)
             stub.channel.send(stub.channel.encode(self._settings.setup))
         except Exception as error:
             if stub is not None:

@@ -4,15 +4,26 @@ import contextlib
 import enum
 import math
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pbbackend._util.raised import Raised
+from pbbackend.errors import StubDied
 from pbbackend.log import Sink
+from pbbackend.pool import messages
 from pbbackend.pool._output import Output
-from pbbackend.pool.channel import Channel
+from pbbackend.pool.channel import Channel, Closed, Frame
+from pbbackend.pool.link import Link, OnSent
+from pbbackend.pool.outgoing import Outgoing, pack_likely_plain
 
 if TYPE_CHECKING:
     from pbbackend.pool._call import PendingCall
+    from pbbackend.pool.answers import Answer
+
+
+class NotStarted(StubDied):
+    """The one stub that could run the call died before it began it."""
 
 
 class Phase(enum.Enum):
@@ -28,12 +39,19 @@ class Phase(enum.Enum):
 
 
 class Stub:
-    """Only the I/O loop changes it, but for `call` (the StubTable, on any thread) and `has_answered` (its reader)."""
+    """Only the I/O loop changes it, but for `calls` (the StubTable, on any thread) and what its readers keep."""
 
-    def __init__(self, name: str, sink: Sink) -> None:
+    def __init__(
+        self, name: str, sink: Sink, on_frame: Callable[["Stub", Frame], None], on_closed: Callable[["Stub"], None]
+    ) -> None:
+        """The two functions are those of its link."""
         self.name = name
         self.phase = Phase.STARTING
-        self.call: PendingCall | None = None
+        self.calls: dict[int, PendingCall] = {}  # By id, the oldest first.
+        self.is_retiring = False  # The pool has been made smaller. It is given no call, and stops when it has none.
+        self.answers: dict[int, Answer] = {}  # Its own calls to the parent, by id.
+        self.is_announced = False  # The pool's watcher knows of it.
+        self._is_listening = False
         self.has_answered = False
         self.is_suspended = False  # By SIGSTOP or the like. It is given no call meanwhile.
         self.pid: int | None = None
@@ -51,8 +69,24 @@ class Stub:
                 undo.callback(os.close, output.fd)
                 undo.callback(os.close, output.child_fd)
             self.channel, channel_fds = Channel.create()
+            undo.callback(self.channel.close)
+            for fd in channel_fds:
+                undo.callback(os.close, fd)
+            link_channel, link_fds = Channel.create(with_arenas=False)
             undo.pop_all()
-        self.child_fds = [*(output.child_fd for output in self.outputs), *channel_fds]  # As Fork takes them.
+        self.link = Link(link_channel, partial(on_frame, self), partial(on_closed, self))
+        self.child_fds = [*(output.child_fd for output in self.outputs), *link_fds, *channel_fds]  # As Fork has them.
+
+    def post(self, message: Outgoing, call_id: int, on_sent: OnSent | None = None) -> None:
+        """Sends on the link without blocking. Needs the table's lock, and a stub that is still in the table."""
+        if not self._is_listening:
+            with contextlib.suppress(Closed):
+                self.channel.send(self.channel.encode(pack_likely_plain(messages.Listen)))
+            self._is_listening = True
+        self.link.post(message, call_id, on_sent)
+
+    def error(self, kind: type[StubDied]) -> StubDied:
+        return kind(self.exit_report or f"{self.name} died", stub=self.name)
 
     def close_child_fds(self) -> None:
         while self.child_fds:
@@ -62,5 +96,6 @@ class Stub:
         """For one that will not be forked after all."""
         self.close_child_fds()
         self.channel.close()
+        self.link.channel.close()
         for output in self.outputs:
             os.close(output.fd)

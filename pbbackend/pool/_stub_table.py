@@ -4,121 +4,269 @@ import math
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 
-from pbbackend._util.deadline import Deadline
+from pbbackend._util.deadline import running_time
 from pbbackend.errors import PoolClosed, PoolFull, StubDied, StubTimeout
-from pbbackend.pool import _metrics
-from pbbackend.pool._call import COPY_THREAD, IO_LOOP, PendingCall
+from pbbackend.pool import _metrics, messages
+from pbbackend.pool._call import COPY_THREAD, EITHER_LOOP, IO_LOOP, PendingCall
 from pbbackend.pool._event_loop import EventLoop
-from pbbackend.pool._health import Health
 from pbbackend.pool._slot import Slot, pool_title
-from pbbackend.pool._stub import Phase, Stub
+from pbbackend.pool._stub import NotStarted, Phase, Stub
+from pbbackend.pool.outgoing import pack_likely_plain
 
-_POLL_S = 0.01
+TICK_S = 0.02  # How long the I/O loop leaves a call to its caller's event loop.
+_GRACE_S = 5.0
 _SWEEP_GAP_S = 0.01  # A sweep reads the whole queue, so deadlines that are close together share one.
 _SERVING, _REMOVED = Phase.SERVING, Phase.REMOVED  # Looking up an enum's member is slow.
+_CANCEL = pack_likely_plain(messages.Cancel)
 _now = time.monotonic
 
 
 class StubTable:
-    """A new call gets a stub only while no call waits, so nothing overtakes the queue.
+    """A new call gets a stub only while no call waits for that stub, so nothing overtakes the queue.
 
-    A stub is busy exactly while its `call` is set. No list of idle stubs has to agree with that, so a caller's thread
-    takes a stub in one step and frees it in one, and `abandon` can clear up wherever that thread was interrupted.
-    Signal handlers raise only on the main thread, so that thread leaves every call but its own to the I/O loop.
+    A stub has room exactly while it has fewer `calls` than `concurrency`. No list of idle stubs has to agree with that,
+    so a caller's thread takes a stub in one step and frees it in one, and `abandon` can clear up wherever that thread
+    was interrupted. Signal handlers raise only on the main thread, so that thread leaves others' calls to the I/O loop.
     """
 
-    def __init__(self, name: str | None, slots: list[Slot], loop: EventLoop) -> None:
+    def __init__(self, name: str | None, slots: list[Slot], loop: EventLoop, *, concurrency: int) -> None:
         self.name = name
         self.title = pool_title(name)
-        self.slots = {slot.name: slot for slot in slots}
+        self.concurrency = concurrency
+        # After its deadline, a call gets this long to heed its cancellation, if a kill would also end other calls.
+        self.grace_s = 0.0 if concurrency == 1 else _GRACE_S
+        self.loop = loop
+        self.slots = {slot.name: slot for slot in slots}  # Replaced, never changed, so a loop over it needs no lock.
         self.stubs: list[Stub] = []  # Those in slots, and removed ones that still have a call.
+        self.queue: OrderedDict[PendingCall, None] = OrderedDict()
+        self.counts: dict[str, _metrics.MethodCounts] = {}
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self.is_open = True  # To new calls.
         self.is_closing = False  # No call starts any more, and no stub.
-        self._loop = loop
+        self.closing_threads: set[int] = set()
+        self.on_gone: Callable[[Stub], object] | None = None  # Told of a dead stub once its calls have ended.
+        self.is_ticking = False  # The I/O loop checks the calls every TICK_S.
+        self.has_offered = False  # Since the last tick.
         self._main_thread = threading.main_thread().ident
-        self._queue: OrderedDict[PendingCall, None] = OrderedDict()
         self._last_call_id = 0
         self._last_used: Stub | None = None
         self._sweep_at = math.inf
-        self._closing_threads: set[int] = set()
-        self._counts: dict[str, _metrics.MethodCounts] = {}
 
-    # For calls.
+    # Getting a stub.
 
     def enter(self, call: PendingCall, thread: int, max_queue: int | None) -> bool:
         """True if the call has a stub at once, and `thread` owns it. Otherwise it is queued, or has been refused."""
         with self.lock:
             if not self.is_open:
-                raise self._counted(call, PoolClosed(f"{self.title} is closed"))
-            stub = self._last_used
-            if stub is None or stub.call is not None or stub.phase is not _SERVING or stub.is_suspended:
-                stub = self._idle_stub()
-            if stub is not None and not self._queue:
+                raise self.counted(call, PoolClosed(f"{self.title} is closed"))
+            stub = call.pinned_to or self._last_used
+            if stub is None or stub.calls or stub.phase is not _SERVING or stub.is_suspended or stub.is_retiring:
+                stub = self._stub_for(call)
+            if stub is not None and not (self.queue and self._is_awaited(stub, call)):
                 self._assign(call, stub, thread)
                 return True
-            if max_queue is not None and len(self._queue) >= max_queue and self._is_full(max_queue):
-                message = (
-                    f"no stub is free and {len(self._queue):,} calls are waiting, with max_queue={max_queue}: "
-                    f"try again later, or give {self.title} more stubs"
-                )
-                raise self._counted(call, PoolFull(message))
-            self._enqueue(call, is_next=False)
+            if max_queue is not None and len(self.queue) >= max_queue and self.is_full(len(self.queue), max_queue):
+                raise self.counted(call, self.full_error(len(self.queue), max_queue))
+            self.enqueue(call, is_next=False)
             return False
+
+    def _is_awaited(self, stub: Stub, call: PendingCall) -> bool:
+        return call.pinned_to is None or any(other.pinned_to in (None, stub) for other in self.queue)
+
+    def _room(self, stub: Stub) -> int:
+        is_serving = stub.phase is _SERVING and not stub.is_suspended and not stub.is_retiring
+        return self.concurrency - len(stub.calls) if is_serving else 0
+
+    def _stub_for(self, call: PendingCall) -> Stub | None:
+        if call.pinned_to is not None:
+            return call.pinned_to if self._room(call.pinned_to) else None
+        best = self._last_used  # It has the warmest caches.
+        most = 0 if best is None else self._room(best)
+        for stub in self.stubs:
+            if self.concurrency - len(stub.calls) > most and (room := self._room(stub)):
+                best, most = stub, room
+        return best if most else None
+
+    def _assign(self, call: PendingCall, stub: Stub, owner: int) -> None:
+        call.started_at = _now()
+        call.id = self._last_call_id = self._last_call_id + 1
+        call.stub, stub.calls[call.id] = stub, call
+        call.owner = owner  # Last, because a blocked caller reads it without the lock.
+
+    def is_full(self, waiting: int, max_queue: int) -> bool:
+        """Calls that the I/O loop is about to give a stub do not count."""
+        return waiting - sum(map(self._room, self.stubs)) >= max_queue and not self.has_failed()
+
+    def full_error(self, waiting: int, max_queue: int) -> PoolFull:
+        return PoolFull(
+            f"no stub is free and {waiting:,} calls are waiting, with max_queue={max_queue}: "
+            f"try again later, or give {self.title} more stubs"
+        )
+
+    def enqueue(self, call: PendingCall, *, is_next: bool) -> None:
+        """Needs the lock."""
+        if self.is_closing or self.has_failed():
+            self.refuse(call, self._refusal())
+            return
+        if call.pinned_to is not None and call.pinned_to.phase is _REMOVED:
+            self.refuse(call, call.pinned_to.error(NotStarted))
+            return
+        call.queued_at = call.queued_at or _now()
+        self.queue[call] = None
+        if is_next:
+            self.queue.move_to_end(call, last=False)
+        if call.ends_at < self._sweep_at:
+            self._sweep_at = call.ends_at
+            self.loop.check_at(call.ends_at)
+        self.serve_queue()
+
+    def serve_queue(self) -> None:
+        """Starts the calls that can start, and refuses those that never will. Needs the lock."""
+        thread = threading.get_ident()
+        is_main = thread == self._main_thread
+        while not self.is_closing and (startable := self._next_to_start()) is not None:
+            call, stub = startable
+            if is_main and not call.may_start_on_main_thread():
+                self.loop.post(self._serve_queue_on_loop)
+                return
+            self._assign(call, stub, thread if is_main else call.blocked_thread or IO_LOOP)
+            del self.queue[call]
+            call.start()
+        if is_main:
+            if self.is_closing:
+                self.loop.post(self._serve_queue_on_loop)
+        elif self.queue and (self.is_closing or self.has_failed()):
+            for call in list(self.queue):
+                self.refuse(call, self._refusal())
+
+    def _next_to_start(self) -> tuple[PendingCall, Stub] | None:
+        for call in self.queue:
+            if (stub := self._stub_for(call)) is not None:
+                return call, stub
+            if call.pinned_to is None or not any(map(self._room, self.stubs)):
+                break
+        return None
+
+    def _serve_queue_on_loop(self) -> None:
+        with self.lock:
+            self.serve_queue()
+
+    def closed_first(self) -> PoolClosed:
+        return PoolClosed(f"{self.title} was closed before the call could start")
+
+    def _refusal(self) -> Exception:
+        if self.is_closing:
+            return self.closed_first()
+        *_, last = (slot for slot in self.slots.values() if slot.has_failed)
+        return StubDied(f"every stub has used up its restarts. The last: {last.last_death}", stub=last.name)
+
+    def refuse(self, call: PendingCall, error: Exception) -> None:
+        self.queue.pop(call, None)
+        self.settle(call, error=error)
+        self.changed.notify_all()
+
+    def has_failed(self) -> bool:
+        for slot in self.slots.values():  # noqa: SIM110  Every queued call comes here, and `all` is slower.
+            if not slot.has_failed and not slot.is_retiring:
+                return False
+        return True
+
+    def expire_queued_calls(self, now: float) -> None:
+        """For the I/O loop, which holds the lock."""
+        if self._sweep_at <= now:
+            for call in [call for call in self.queue if call.ends_at <= now]:
+                self.refuse(call, call.never_started(self.name))
+            self._sweep_at = max(min((call.ends_at for call in self.queue), default=math.inf), now + _SWEEP_GAP_S)
+        self.loop.check_at(self._sweep_at)
+
+    # Passing a call that has been sent from one thread to another.
+
+    def hand_over(self, call: PendingCall) -> None:
+        """The call's owner leaves the rest to the I/O loop: the reply, the deadline or the stub's death."""
+        with self.lock:
+            if (stub := call.stub) is None:
+                return
+            call.owner = IO_LOOP
+            if stub.phase is _REMOVED:
+                self.end_call_of_dead(stub, call)
+                return
+            if not call.is_linked:
+                self.loop.watch_again(stub.channel.socket.fileno())
+            if call.is_abandoned or stub.phase is not _SERVING:
+                self.loop.check_at(0)
+            elif call.timeout_s is not None:
+                self.loop.check_at(call.due_at)
+
+    def offer_to_either_loop(self, call: PendingCall) -> bool:
+        """False if it cannot wait for a tick. Needs the lock."""
+        if call.stub is None or call.stub.phase is not _SERVING:
+            return False
+        if call.timeout_s is not None and call.due_at < running_time() + 3 * TICK_S:
+            return False
+        call.owner, self.has_offered = EITHER_LOOP, True
+        if not self.is_ticking:
+            self.loop.check_at(0)
+            self.is_ticking = True
+        return True
+
+    def check_for_stalls(self) -> None:
+        """A stub has begun to wait for a stream's reader. That matters only if something waits for the stub."""
+        if self.queue or not self.is_open:
+            self.loop.check_at(running_time() + TICK_S)
+
+    # Ending a call.
 
     def finish(self, call: PendingCall, result: object = None, error: BaseException | None = None) -> None:
         """Frees the stub first, so that the caller finds it free."""
         with self.lock:
+            stub = call.stub
             self.release(call)
-            if error is not None or call.queued_at or call.is_finished or call.method not in self._counts:
+            if error is not None or call.queued_at or call.is_finished or call.method not in self.counts:
                 self.settle(call, result, error)
-                return
-            call.finish(result, None)
-            self._counts[call.method].durations.add_since(call.started_at)
+            else:
+                call.finish(result, None)
+                self.counts[call.method].durations.add_since(call.started_at)
+            if stub is not None and stub.phase is _REMOVED:
+                self._forget_if_done(stub)
 
     def settle(self, call: PendingCall, result: object = None, error: BaseException | None = None) -> None:
         """Gives the caller its outcome and counts it, unless the call is finished already. Needs the lock."""
         if not call.is_finished:
             call.finish(result, error)
-            _metrics.counts_for(self._counts, call.method).add(error, call.queued_at, call.started_at)
+            call.count(self.counts, error)
 
     def count_unstarted(self, call: PendingCall, error: BaseException) -> None:
         """For a call that ends without `settle`: it is refused at once, or cancelled. Needs the lock."""
-        _metrics.counts_for(self._counts, call.method).add(error, call.queued_at, 0.0)
+        _metrics.counts_for(self.counts, call.method).add(error, call.queued_at, 0.0)
 
-    def _counted(self, call: PendingCall, refusal: Exception) -> Exception:
+    def counted(self, call: PendingCall, refusal: Exception) -> Exception:
         self.count_unstarted(call, refusal)
         return refusal
 
     def release(self, call: PendingCall) -> None:
         """Takes the call off its stub or out of the queue, if it is in either. Needs the lock."""
-        if (stub := call.stub) is None:
-            self._queue.pop(call, None)
-        else:
-            if stub.phase is _REMOVED:
-                self._close_stub(stub)
-            stub.call, call.stub, call.owner, self._last_used = None, None, IO_LOOP, stub
-        if self._queue:
+        if (stub := call.stub) is not None:
+            del stub.calls[call.id]
+            call.stub, call.owner, self._last_used = None, IO_LOOP, stub
+            if stub.is_retiring:
+                self.loop.check_at(0)
+        if self.queue:
+            self.queue.pop(call, None)
             self.serve_queue()
         if not self.is_open:
             self.changed.notify_all()
 
-    def hand_over(self, call: PendingCall) -> None:
-        """The call's owner leaves the rest to the I/O loop: the reply, the deadline or the stub's death."""
+    def cancel(self, call: PendingCall, error: BaseException) -> None:
+        """Ends the call for its caller, and may be repeated. Its stub is told, and stays busy until it answers."""
         with self.lock:
-            call.owner = IO_LOOP
             if (stub := call.stub) is None:
-                return
-            if stub.phase is _REMOVED:
-                self.end_call_of_dead(stub)
-                return
-            self._loop.watch_again(stub.channel.socket.fileno())
-            if call.is_abandoned or stub.phase is not _SERVING:
-                self._loop.check_at(0)
-            elif call.timeout_s is not None:
-                self._loop.check_at(call.due_at)
+                self.finish(call, error=error)
+            else:
+                self.settle(call, error=error)
+                stub.post(_CANCEL, call.id)
 
     def abandon(self, call: PendingCall, error: BaseException) -> None:
         """Ends a call that met an exception at any step. If its stub may be at work on it, that stub is replaced."""
@@ -128,183 +276,75 @@ class StubTable:
                 self.settle(call, error=error)
                 self.hand_over(call)
                 return
-            if call.stub is not None and call.owner == threading.get_ident():
+            if call.stub is not None and call.owner == threading.get_ident() and not call.is_linked:
                 call.stub.channel.discard_received()
             self.finish(call, error=error)
 
     def leave(self, call: PendingCall) -> None:
         """For the thread that made the call, after an interrupt at any step. It may be repeated."""
         with self.lock:
-            if not call.id and call not in self._queue:  # It was refused, which under overload must stay cheap.
+            if not call.id and call not in self.queue:  # It was refused, which under overload must stay cheap.
                 return
-            if call.owner == IO_LOOP and call.stub is not None and not call.blocked_thread:
+            is_passed_on = call.stub is not None and not call.blocked_thread
+            if is_passed_on and call.is_linked and call.owner in (IO_LOOP, COPY_THREAD):
+                self.cancel(call, InterruptedError())
+            elif is_passed_on and call.owner in (IO_LOOP, EITHER_LOOP):
                 self.hand_over(call)  # A future's call goes on. The interrupt may have cut its hand-over short.
             elif call.owner != COPY_THREAD:
                 self.abandon(call, InterruptedError())
-            self._loop.check_at(0)  # For whatever else the interrupt kept this thread from asking of the loop.
+            self.loop.check_at(0)  # For whatever else the interrupt kept this thread from asking of the loop.
 
-    def end_call_of_dead(self, stub: Stub) -> None:
-        """Fails the call of a stub that is dead or being killed, or retries it if it never ran. Needs the lock."""
-        call, report = stub.call, stub.exit_report
-        if call is None or call.owner != IO_LOOP:
+    def leave_all(self, thread: int) -> None:
+        """Like `leave`, for an event loop's thread, which may have been handling any of its calls."""
+        with self.lock:
+            for call in [call for stub in self.stubs for call in stub.calls.values() if call.owner == thread]:
+                self.abandon(call, InterruptedError())
+            self.loop.check_at(0)
+
+    # Dead stubs. These need the lock.
+
+    def end_call_of_dead(self, stub: Stub, call: PendingCall) -> None:
+        """Fails the call of a stub that is dead or being killed, or retries it if it never ran."""
+        if call.owner != IO_LOOP or call.stub is not stub:
             return
         has_exited = stub.phase in (Phase.EXITED, Phase.REMOVED)
         if call.is_overdue:
-            report = report or f"{stub.name} is being killed because {call.missed_deadline()}"
+            report = stub.exit_report or f"{stub.name} is being killed because {call.missed_deadline()}"
             self.finish(call, error=StubTimeout(report, stub=stub.name))
-        elif call.is_finished or not has_exited or stub.channel.was_taken(call.id):
-            self.finish(call, error=StubDied(report or f"{stub.name} died", stub=stub.name))
-        elif call.blocked_thread in self._closing_threads:
-            self.finish(call, error=self._closed_first())
+        elif call.is_finished or not has_exited or self.was_taken(stub, call):
+            self.finish(call, error=stub.error(StubDied))
+        elif call.pinned_to is not None:
+            self.finish(call, error=stub.error(NotStarted))
+        elif call.blocked_thread in self.closing_threads:
+            self.finish(call, error=self.closed_first())
         else:
-            self.release(call)
-            call.is_unanswered, call.kill_at, call.started_at = False, math.inf, 0.0
-            self._enqueue(call, is_next=True)
+            del stub.calls[call.id]
+            call.stub, call.is_unanswered, call.kill_at, call.started_at = None, False, math.inf, 0.0
+            self.enqueue(call, is_next=True)
+            self._forget_if_done(stub)
 
-    def serve_queue(self) -> None:
-        """Starts the calls that can start, and refuses those that never will. Needs the lock."""
-        if threading.get_ident() == self._main_thread:
-            if self.is_closing or self._idle_stub() is not None:
-                self._loop.post(self._serve_queue_on_loop)
-            return
-        while self._queue and not self.is_closing and (stub := self._idle_stub()) is not None:
-            call, _ = self._queue.popitem(last=False)
-            self._assign(call, stub, call.blocked_thread or IO_LOOP)
-            call.start()
-        if self._queue and (self.is_closing or self._has_failed()):
-            for call in list(self._queue):
-                self._refuse(call, self._refusal())
+    def end_calls_of_dead(self, stub: Stub) -> None:
+        for call in list(reversed(stub.calls.values())):  # Each that is retried goes to the front of the queue.
+            self.end_call_of_dead(stub, call)
 
-    def _serve_queue_on_loop(self) -> None:
-        with self.lock:
-            self.serve_queue()
-
-    def _closed_first(self) -> PoolClosed:
-        return PoolClosed(f"{self.title} was closed before the call could start")
-
-    def _refusal(self) -> Exception:
-        if self.is_closing:
-            return self._closed_first()
-        *_, last = self.slots.values()
-        return StubDied(f"every stub has used up its restarts. The last: {last.last_death}", stub=last.name)
-
-    def _is_full(self, max_queue: int) -> bool:
-        """Calls that the I/O loop is about to give an idle stub do not count."""
-        return len(self._queue) - sum(map(_is_idle, self.stubs)) >= max_queue and not self._has_failed()
-
-    def _idle_stub(self) -> Stub | None:
-        stub = self._last_used  # It has the warmest caches.
-        if stub is not None and _is_idle(stub):
-            return stub
-        for stub in self.stubs:
-            if stub.call is None and _is_idle(stub):
-                return stub
-        return None
-
-    def _assign(self, call: PendingCall, stub: Stub, owner: int) -> None:
-        call.started_at = _now()
-        call.id = self._last_call_id = self._last_call_id + 1
-        call.stub, stub.call = stub, call
-        call.owner = owner  # Last, because a blocked caller reads it without the lock.
-
-    def _enqueue(self, call: PendingCall, *, is_next: bool) -> None:
-        if self.is_closing or self._has_failed():
-            self._refuse(call, self._refusal())
-            return
-        call.queued_at = call.queued_at or _now()
-        self._queue[call] = None
-        if is_next:
-            self._queue.move_to_end(call, last=False)
-        if call.ends_at < self._sweep_at:
-            self._sweep_at = call.ends_at
-            self._loop.check_at(call.ends_at)
-        self.serve_queue()
-
-    def _refuse(self, call: PendingCall, error: Exception) -> None:
-        self._queue.pop(call, None)
-        self.settle(call, error=error)
-        self.changed.notify_all()
-
-    def _has_failed(self) -> bool:
-        for slot in self.slots.values():  # noqa: SIM110  Every queued call comes here, and `all` is slower.
-            if not slot.has_failed:
-                return False
-        return True
-
-    # For the I/O loop, which holds the lock.
-
-    def expire_queued_calls(self, now: float) -> None:
-        if self._sweep_at <= now:
-            for call in [call for call in self._queue if call.ends_at <= now]:
-                self._refuse(call, call.never_started(self.name))
-            self._sweep_at = max(min((call.ends_at for call in self._queue), default=math.inf), now + _SWEEP_GAP_S)
-        self._loop.check_at(self._sweep_at)
+    def was_taken(self, stub: Stub, call: PendingCall) -> bool:
+        return (stub.channel if self.concurrency == 1 else stub.link.channel).was_taken(call.id)
 
     def remove(self, stub: Stub) -> None:
         """For a stub whose death has been logged."""
         stub.phase = Phase.REMOVED
         stub.channel.shut_down()
-        if stub.call is None:
-            self._close_stub(stub)
-        else:
-            self.end_call_of_dead(stub)
+        for call in [call for call in self.queue if call.pinned_to is stub]:
+            self.refuse(call, stub.error(NotStarted))
+        self.end_calls_of_dead(stub)
+        self._forget_if_done(stub)
 
-    def _close_stub(self, stub: Stub) -> None:
-        stub.channel.close()
-        self.stubs = [other for other in self.stubs if other is not stub]
-
-    # For whoever starts, watches or closes the pool.
-
-    def wait_until_started(self) -> None:
-        """Raises the first failure to start."""
-        with self.lock:
-            while not all(slot.has_been_ready for slot in self.slots.values()):
-                if self.is_closing:
-                    raise PoolClosed(f"{self.title} was closed while it was starting")
-                for slot in self.slots.values():
-                    if slot.has_failed and slot.last_death is not None:
-                        raise slot.last_death
-                self.changed.wait()
-
-    def health(self) -> Health:
-        with self.lock:
-            stubs = tuple(slot.health(is_closing=self.is_closing) for slot in self.slots.values())
-            return Health(stubs, queued=len(self._queue), is_open=self.is_open)
-
-    def metrics(self) -> _metrics.Metrics:
-        with self.lock:
-            counts = {method: each.read() for method, each in self._counts.items()}
-            in_flight, queued = sum(stub.call is not None for stub in self.stubs), len(self._queue)
-            restarts = sum(slot.restarts for slot in self.slots.values())
-        return _metrics.snapshot(self.name, counts, in_flight=in_flight, queued=queued, restarts=restarts)
-
-    def stop_admitting(self) -> list[Stub]:
-        """Refuses new calls. Returns the stubs that are busy with calls of this very thread.
-
-        There are such calls if a signal handler has interrupted them. They cannot go on until it returns, so closing
-        must not wait for them.
-        """
-        thread = threading.get_ident()
-        with self.lock:
-            self.is_open = False
-            self._closing_threads.add(thread)
-            self._loop.check_at(0)
-            for call in [call for call in self._queue if call.blocked_thread == thread]:
-                self._refuse(call, self._closed_first())
-            return [stub for stub in self.stubs if stub.call is not None and _needs(stub.call, thread)]
-
-    def wait_until_all_taken(self, deadline: Deadline) -> None:
-        """Until a stub has begun every call. One that is only sent may yet need another stub, if its own dies."""
-        thread = threading.get_ident()
-
-        def has_untaken_call(stub: Stub) -> bool:
-            return stub.call is not None and not _needs(stub.call, thread) and not stub.channel.was_taken(stub.call.id)
-
-        def are_all_taken() -> bool:
-            return not self._queue and not any(map(has_untaken_call, self.stubs))
-
-        with self.lock:  # A stub takes a call without notifying us, so poll.
-            deadline.wait(lambda wait_s: self.changed.wait_for(are_all_taken, min(wait_s, _POLL_S)))
+    def _forget_if_done(self, stub: Stub) -> None:
+        if stub.phase is _REMOVED and not stub.calls and stub in self.stubs:
+            stub.channel.close()
+            self.stubs = [other for other in self.stubs if other is not stub]
+            if self.on_gone is not None:
+                self.on_gone(stub)
 
     def close(self) -> None:
         """Refuses the calls that still wait."""
@@ -312,12 +352,3 @@ class StubTable:
             self.is_open, self.is_closing = False, True
             self.serve_queue()
             self.changed.notify_all()
-
-
-def _is_idle(stub: Stub) -> bool:
-    return stub.call is None and stub.phase is _SERVING and not stub.is_suspended
-
-
-def _needs(call: PendingCall, thread: int) -> bool:
-    """Whether the call cannot end without that thread."""
-    return not call.is_finished and thread in (call.blocked_thread, call.owner)

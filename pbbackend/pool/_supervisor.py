@@ -15,20 +15,21 @@ from functools import partial
 from pbbackend._util.deadline import Deadline, running_time
 from pbbackend._util.exits import describe_exit
 from pbbackend._util.raised import Raised, is_a_shortage
-from pbbackend.errors import StubDied, StubTimeout
+from pbbackend.errors import StubDied
 from pbbackend.log.routing import PoolHub
 from pbbackend.pool import messages
-from pbbackend.pool._call import IO_LOOP, PendingCall
-from pbbackend.pool._event_loop import EventLoop
+from pbbackend.pool._deadlines import CallDeadlines
 from pbbackend.pool._exchange import Exchange
 from pbbackend.pool._exit_report import Death, describe_death
 from pbbackend.pool._log_thread import LogThread
 from pbbackend.pool._output import Output
+from pbbackend.pool._parent_methods import ParentMethods
 from pbbackend.pool._slot import Slot
 from pbbackend.pool._starter import Starter, StubSettings
 from pbbackend.pool._stub import Phase, Stub
 from pbbackend.pool._stub_table import StubTable
-from pbbackend.pool.channel import Closed
+from pbbackend.pool._watcher import Watcher
+from pbbackend.pool.channel import Closed, Frame
 from pbbackend.pool.outgoing import pack
 
 _EXIT_WAIT_S = 1.0  # For a stub whose socket has closed.
@@ -40,22 +41,32 @@ _POOL_CLOSED = "the pool closed"
 
 class Supervisor:
     def __init__(
-        self, table: StubTable, loop: EventLoop, exchange: Exchange, settings: StubSettings, hub: PoolHub
+        self,
+        table: StubTable,
+        exchange: Exchange,
+        parent: ParentMethods,
+        watcher: Watcher,
+        settings: StubSettings,
+        hub: PoolHub,
     ) -> None:
         """It takes the loop over, unless it raises."""
         self._table = table
-        self._loop = loop
+        self._loop = table.loop
         self._exchange = exchange
+        self._parent = parent
+        self._watcher = watcher
+        self._deadlines = CallDeadlines(table, self._kill)
         self._stop_deadline: Deadline | None = None
         self._has_stopped = False
         self._start_timeout_s = settings.start_timeout_s
         self._logs = LogThread(hub)
         self._starter = Starter(
             table,
-            loop,
+            table.loop,
             self._logs,
             settings,
             hub_name=hub.name,
+            make_stub=lambda name: Stub(name, self._logs.sink, self._on_link_frame, self._on_disconnected),
             on_fork_server_readable=self._read_fork_server,
             on_failure=self._on_start_failure,
         )
@@ -77,10 +88,18 @@ class Supervisor:
     def flush_output(self, deadline: Deadline) -> bool:
         return self._logs.flush(deadline)
 
-    def kill_for_close(self, stubs: Sequence[Stub]) -> None:
+    def kill_soon(self, stubs: Sequence[Stub], reason: str = _POOL_CLOSED) -> None:
+        for stub in stubs:
+            self._loop.post(partial(self._kill, stub, reason))
+
+    def _on_link_frame(self, stub: Stub, frame: Frame) -> None:
+        (self._exchange.on_link_frame if frame.call_id > 0 else self._parent.on_frame)(stub, frame)
+
+    def _on_disconnected(self, stub: Stub) -> None:
         with self._table.lock:
-            for stub in stubs:
-                self._loop.post(partial(self._kill, stub, _POOL_CLOSED))
+            if stub.phase is Phase.SERVING:
+                stub.phase, stub.signal_at = Phase.DISCONNECTED, running_time() + _EXIT_WAIT_S
+                self._loop.check_at(stub.signal_at)
 
     def stop(self, deadline: Deadline) -> None:
         """Lets stubs finalize until the deadline, kills the rest, and returns when every process is gone."""
@@ -122,50 +141,25 @@ class Supervisor:
         with self._table.lock:
             self._table.expire_queued_calls(now)
             self._table.serve_queue()
-            for stub in self._table.stubs:
-                if stub.call is not None and stub.call.owner == IO_LOOP:
-                    self._check_call(stub, stub.call, now)
-                elif stub.call is not None and stub.call.kill_at > now:
-                    self._loop.check_at(stub.call.kill_at)  # The loop notices a suspension only while it has a timer.
+            self._deadlines.check(now)
         if not self._table.is_open:
             self._resume_stopped()
         self._check_starts(now)
         for slot in self._table.slots.values():
-            if slot.stub is not None and self._is_due(slot.stub.signal_at, now):
+            if slot.stub is not None and self._loop.is_due(slot.stub.signal_at, now):
                 self._send_next_signal(slot.stub)
-            if not self._table.is_closing and self._is_due(slot.start_at, now):
+            if not self._table.is_closing and self._loop.is_due(slot.start_at, now):
                 self._starter.start(slot)
         if self._stop_deadline is not None:
             self._check_stop(self._stop_deadline)
 
-    def _is_due(self, when: float, now: float) -> bool:
-        """If it is not, asks for a check when it is."""
-        if when > now:
-            self._loop.check_at(when)
-        return when <= now
-
-    def _check_call(self, stub: Stub, call: PendingCall, now: float) -> None:
-        if call.is_abandoned:
-            self._kill(stub, f"its caller stopped waiting for {call.method}()")
-        elif stub.phase is Phase.SERVING and self._is_due(call.due_at, now):
-            if call.due_at < call.kill_at:
-                message = f"{call.missed_deadline()}, part of which it spent waiting for {stub.name}"
-                self._table.settle(call, error=StubTimeout(message, stub=stub.name))
-                self._loop.check_at(call.kill_at)
-            else:
-                # The caller's error waits for the death, after which the stub writes to no arena that it was given.
-                call.is_overdue = True
-                self._kill(stub, call.missed_deadline())
-        if self._is_due(stub.fail_call_at, now):
-            self._table.end_call_of_dead(stub)
-
     def _check_starts(self, now: float) -> None:
         limit = f"took more than start_timeout_s={self._start_timeout_s:g}"
         server = self._starter.fork_server
-        if server is not None and not server.is_ready and self._is_due(server.ready_by, now):
+        if server is not None and not server.is_ready and self._loop.is_due(server.ready_by, now):
             self._end_fork_server(has_died=False, cause=f"could not be started: importing `preload` {limit}")
         for stub in self._table.stubs:
-            if stub.phase is Phase.STARTING and self._is_due(stub.ready_by, now):
+            if stub.phase is Phase.STARTING and self._loop.is_due(stub.ready_by, now):
                 stub.ready_by = math.inf
                 self._kill(stub, f"importing and initializing its worker {limit}")
 
@@ -179,7 +173,7 @@ class Supervisor:
 
     def _check_stop(self, deadline: Deadline) -> None:
         with self._table.lock:
-            idle = [stub for stub in self._table.stubs if stub.phase is Phase.SERVING and stub.call is None]
+            idle = [stub for stub in self._table.stubs if stub.phase is Phase.SERVING and not stub.calls]
             for stub in idle:
                 stub.phase = Phase.STOPPING
         for stub in idle:
@@ -212,6 +206,7 @@ class Supervisor:
                 stub.pid, stub.ready_by = pid, running_time() + self._start_timeout_s
                 self._loop.check_at(stub.ready_by)
                 self._loop.watch(stub.channel.socket.fileno(), partial(self._read_stub, stub), once=True)
+                self._loop.watch(stub.link.channel.socket.fileno(), partial(self._start_link, stub), once=True)
                 for output in stub.outputs:
                     output.pid = pid
                     self._logs.follow(output)
@@ -235,10 +230,17 @@ class Supervisor:
             elif (frame := stub.channel.receive_now()) is not None:
                 self._on_started(stub, stub.channel.decode(frame))
         except Closed:
-            with self._table.lock:
-                if stub.phase is Phase.SERVING:
-                    stub.phase, stub.signal_at = Phase.DISCONNECTED, running_time() + _EXIT_WAIT_S
-                    self._loop.check_at(stub.signal_at)
+            self._on_disconnected(stub)
+
+    def _start_link(self, stub: Stub) -> None:
+        """At the first message on it."""
+        if stub.link.channel.has_ended():
+            self._on_disconnected(stub)
+            return
+        try:
+            stub.link.listen()
+        except RuntimeError:
+            self._kill(stub, "the host could not start a thread to read its messages")
 
     def _on_started(self, stub: Stub, message: messages.Message) -> None:
         if isinstance(message, messages.Failure):
@@ -251,6 +253,7 @@ class Supervisor:
             stub.ready_at, slot.has_been_ready, slot.shortages_in_a_row = running_time(), True, 0
             if stub.phase is Phase.STARTING:
                 stub.phase = Phase.SERVING
+                self._watcher.announce(stub)
             self._table.serve_queue()
             self._table.changed.notify_all()
         self._loop.check_at(0)  # Drops the timer of its start: the loop does more for each reply while it has one.
@@ -313,7 +316,9 @@ class Supervisor:
                 was_stopping, stub.phase = stub.phase is Phase.STOPPING, Phase.EXITED
                 stub.fail_call_at = min(stub.fail_call_at, running_time() + _REPORT_WAIT_S)
                 self._loop.check_at(stub.fail_call_at)
+                self._deadlines.take_over_calls(stub)
         if stub is not None:
+            self._loop.unwatch(stub.link.channel.socket.fileno())
             self._read_stub(stub)  # It may have answered just before it died.
         death = describe_death(
             slot,
@@ -323,7 +328,18 @@ class Supervisor:
             is_closing=self._table.is_closing,
             is_shortage=is_shortage,
         )
-        self._logs.report(death, lambda report: self._loop.post(partial(self._on_death_logged, slot, death, report)))
+
+        def on_logged(report: str) -> None:
+            """On the log thread, which may wait for the last copies on the link."""
+            try:
+                if stub is not None:
+                    stub.link.close()
+                    for answer in list(stub.answers.values()):
+                        answer.cancel()
+            finally:
+                self._loop.post(partial(self._on_death_logged, slot, death, report))
+
+        self._logs.report(death, on_logged)
 
     def _on_death_logged(self, slot: Slot, death: Death, report: str) -> None:
         with self._table.lock:

@@ -1,7 +1,8 @@
 """Carries messages both ways between two processes, each in a frame that names its kind and its call.
 
 A small message is in its frame, after the bytes of its arrays. A large one is in the sender's arena, or in a spare
-arena while that one is still unread.
+arena while that one is still unread. A channel that may never be used has no arenas at first: each end makes its own
+when it needs one, and sends its descriptor with each message that is in it.
 """
 
 import array
@@ -26,15 +27,17 @@ from pbbackend.pool.outgoing import INLINE_BYTES, Outgoing, holds_tensor
 
 MAX_ARENAS = 200  # In one message.
 # The kind, the form, whether it is slow to decode, the bytes of arrays that follow, and the call id.
-_HEADER = struct.Struct("<BB?xIQ")
+_HEADER = struct.Struct("<BB?xIq")
 _HEADER_BYTES = _HEADER.size
 _pack_header, _unpack_header = _HEADER.pack, _HEADER.unpack_from
-_PLAIN, _IN_FRAME, _IN_ARENA, _IN_SPARE_ARENA = range(4)  # The forms. All but the first need the codec.
+# The forms. All but the first need the codec.
+_PLAIN, _IN_FRAME, _IN_SPARE_ARENA, _IN_ARENA = range(4)
 _FRAME_BYTES = _HEADER_BYTES + INLINE_BYTES
 _CONTROL_BYTES = socket.CMSG_SPACE(4 * (MAX_ARENAS + 1))
 # Plain numbers, because an operation on the socket module's enums costs as much as a system call.
 _NO_SIGNAL, _CLOSE_ON_EXEC, _TRUNCATED = map(int, (socket.MSG_NOSIGNAL, socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC))
 _DO_NOT_WAIT = int(socket.MSG_DONTWAIT) | _CLOSE_ON_EXEC
+_SEND_NOW = int(socket.MSG_DONTWAIT) | _NO_SIGNAL
 _new = tuple.__new__  # Makes a named tuple without running Python code.
 _NO_ROOM = "this process has too many open files to receive more: raise `ulimit -n`"
 
@@ -61,6 +64,10 @@ class Frame:
     block_bytes: int
     data: bytearray  # What follows the header.
     fds: Sequence[int] | None  # None if this process had no room for them. Not set in a plain frame.
+
+    @property
+    def fits_frame(self) -> bool:
+        return self.form <= _IN_FRAME
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -111,15 +118,16 @@ class Channel:
     quick, and raise Closed once the other end has gone.
     """
 
-    def __init__(self, sock: socket.socket, page_fd: int, outgoing: Arena, incoming: Arena, *, is_stub: bool) -> None:
+    def __init__(self, sock: socket.socket, page_fd: int, arenas: Sequence[Arena], *, is_stub: bool) -> None:
+        """`arenas` is the outgoing one and the incoming one, or empty."""
         self.socket = sock
         self._is_stub = is_stub
-        self._last_taken = 0
+        self.last_taken = 0  # In a stub, the id of the last call that it has received.
         self._buffer = bytearray(_FRAME_BYTES)  # For receiving. Allocating one for each frame is slow.
         # The parent may have to import numpy or torch to decode the first of each, which its I/O loop must not do.
         self._has_sent_array = self._has_sent_tensor = not is_stub
-        self._outgoing = outgoing
-        self._incoming = incoming
+        self._outgoing, self._incoming = arenas or (None, None)
+        self._sends_its_arena = not arenas
         self._page = native.Mapping(page_fd, mmap.PAGESIZE).view().cast("Q")
         self._ours_unread = _STUBS_UNREAD if is_stub else _PARENTS_UNREAD
         self._theirs_unread = _PARENTS_UNREAD if is_stub else _STUBS_UNREAD
@@ -129,29 +137,29 @@ class Channel:
         self._known: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
 
     @classmethod
-    def create(cls) -> tuple[Self, list[int]]:
+    def create(cls, *, with_arenas: bool = True) -> tuple[Self, list[int]]:
         """The parent's end, and the descriptors that `attach` takes. Those are the caller's to close."""
         with contextlib.ExitStack() as undo:
             ours, theirs = map(undo.enter_context, socket_pair())
-            arenas = undo.enter_context(Arena()), undo.enter_context(Arena())
+            arenas = [undo.enter_context(Arena()) for _ in range(2 if with_arenas else 0)]
             fds = [os.memfd_create("pbbackend-channel")]
             undo.callback(os.close, fds[0])
             os.ftruncate(fds[0], mmap.PAGESIZE)
             for arena in arenas:
                 fds.append(os.dup(arena.fileno()))
                 undo.callback(os.close, fds[-1])
-            self = cls(ours, fds[0], *arenas, is_stub=False)
+            self = cls(ours, fds[0], arenas, is_stub=False)
             undo.pop_all()
         return self, [theirs.detach(), *fds]
 
     @classmethod
     def attach(cls, fds: Sequence[int]) -> Self:
         """The stub's end. It takes the descriptors over."""
-        socket_fd, page_fd, incoming, outgoing = fds
+        socket_fd, page_fd, *arena_fds = fds
         sock = socket.socket(fileno=socket_fd)
         sock.setblocking(True)  # Whatever default timeout a preloaded module has set.
-        self = cls(sock, page_fd, Arena.from_fd(outgoing), Arena.from_fd(incoming), is_stub=True)
-        for fd in page_fd, incoming, outgoing:
+        self = cls(sock, page_fd, [Arena.from_fd(fd) for fd in reversed(arena_fds)], is_stub=True)
+        for fd in page_fd, *arena_fds:
             os.close(fd)
         return self
 
@@ -174,7 +182,10 @@ class Channel:
                 data += blocks
             data += packed.message
         elif not self._page[self._ours_unread]:
+            self._outgoing = self._outgoing or Arena()
             self._outgoing.put_packed(packed)
+            if self._sends_its_arena:
+                arenas = [*arenas, self._outgoing]
             data = _pack_header(message.number, _IN_ARENA, is_slow, 0, call_id)
         else:
             arenas = [*arenas, spare := Arena()]
@@ -182,31 +193,35 @@ class Channel:
             data = _pack_header(message.number, _IN_SPARE_ARENA, is_slow, 0, call_id)
         return data, arenas, [arena.fileno() for arena in arenas] if arenas else ()
 
-    def send(self, encoded: Encoded) -> None:
+    def send(self, encoded: Encoded, flags: int = _NO_SIGNAL) -> None:
         data, _, fds = encoded
         if data[1] == _IN_ARENA:
             self._page[self._ours_unread] = 1
         try:
             if fds:
-                self.socket.sendmsg([data], _control(fds), _NO_SIGNAL)
+                self.socket.sendmsg([data], _control(fds), flags)
             else:
-                self.socket.send(data, _NO_SIGNAL)
+                self.socket.send(data, flags)
         except ConnectionError:
             raise Closed from None
+
+    def send_now(self, encoded: Encoded) -> None:
+        """For a message that fits a frame. Raises BlockingIOError if the socket is full."""
+        self.send(encoded, _SEND_NOW)
 
     def receive(self, flags: int = _CLOSE_ON_EXEC) -> Frame:
         buffer = self._buffer
         try:
             size, control, flags, _ = self.socket.recvmsg_into((buffer,), _CONTROL_BYTES, flags)
-        except ConnectionError:
-            raise Closed from None
+        except ConnectionResetError:  # It left messages unread. This is said once, ahead of those that it had sent.
+            return self.receive(flags)
         if not size:
             raise Closed
         frame = Frame()
         number, frame.form, frame.is_slow_to_copy, frame.block_bytes, call_id = _unpack_header(buffer)
         frame.kind, frame.call_id, frame.data = KINDS[number], call_id, buffer[_HEADER_BYTES:size]
-        if self._is_stub and call_id > self._last_taken:
-            self._page[_LAST_TAKEN] = self._last_taken = call_id
+        if self._is_stub and call_id > self.last_taken:
+            self._page[_LAST_TAKEN] = self.last_taken = call_id
         if frame.form != _PLAIN:
             frame.fds = _descriptors(control, flags) if control or flags & _TRUNCATED else ()
         return frame
@@ -217,6 +232,15 @@ class Channel:
             return self.receive(_DO_NOT_WAIT)
         except BlockingIOError:
             return None
+
+    def has_ended(self) -> bool:
+        """Whether the other end has gone and left nothing to receive."""
+        try:
+            return not self.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except ConnectionResetError:
+            return self.has_ended()
+        except BlockingIOError:
+            return False
 
     def wait(self, wait_s: float) -> bool:
         """Blocks until `receive` would not, for `wait_s` or an hour at most. False if nothing has arrived."""
@@ -234,8 +258,13 @@ class Channel:
             if fds is None:
                 raise IpcError(_NO_ROOM)
             arenas = self._open_arenas(fds) if fds else ()
-            if form != _IN_FRAME:
-                return (self._incoming if form == _IN_ARENA else arenas[-1]).get_with(arenas)
+            if form == _IN_SPARE_ARENA:
+                return arenas[-1].get_with(arenas)
+            if form == _IN_ARENA:
+                if self._sends_its_arena:
+                    self._incoming = arenas[-1]  # Kept, so that its pages stay mapped.
+                assert self._incoming is not None
+                return self._incoming.get_with(arenas)
         finally:
             if form == _IN_ARENA:
                 self._page[self._theirs_unread] = 0
@@ -275,5 +304,6 @@ class Channel:
 
     def close(self) -> None:
         self.socket.close()
-        self._outgoing.close()
-        self._incoming.close()
+        for arena in self._outgoing, self._incoming:
+            if arena is not None:
+                arena.close()

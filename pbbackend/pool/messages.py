@@ -31,7 +31,7 @@ def kind(number: int) -> Callable[[_Kind], _Kind]:
     return register
 
 
-# From the parent to a stub.
+# Between the parent and a stub, about its start and its end.
 
 
 @kind(1)
@@ -41,17 +41,13 @@ class Setup(NamedTuple):
     target: str
     torch_threads: int | None
     thread_variables: Mapping[str, str]
+    concurrency: int
     args: object
 
 
-@kind(2)
-class Call(NamedTuple):
-    """The stub answers with Result or Failure, under the same call id."""
-
-    method: str
-    args: list[object]
-    kwargs: Mapping[str, object]
-    fields: dict[str, object]  # The caller's `pb.context`.
+@kind(32)
+class Ready(NamedTuple):
+    """The worker has initialized."""
 
 
 @kind(3)
@@ -59,12 +55,54 @@ class Stop(NamedTuple):
     """The stub finalizes its worker and exits."""
 
 
-# From a stub to the parent.
+@kind(4)
+class Listen(NamedTuple):
+    """The parent has begun to use the link, so the stub must start to read it."""
 
 
-@kind(32)
-class Ready(NamedTuple):
-    """The worker has initialized."""
+# From whichever end makes a call. The parent's calls have ids above 0, and a stub's have ids below 0.
+
+
+class Request(NamedTuple):
+    method: str
+    args: list[object]
+    kwargs: Mapping[str, object]
+    fields: dict[str, object]  # The caller's `pb.context`.
+
+
+@kind(2)
+class Call(Request):
+    """It is answered with Result or Failure, under the same call id."""
+
+
+@kind(5)
+class Stream(Request):
+    """It is answered, on the link, with any number of Parts and then Result or Failure."""
+
+
+@kind(6)
+class Batch(Request):
+    """Its one argument is a list. The Result holds a list as long, and the failures among them by their index."""
+
+
+@kind(7)
+class Tell(Request):
+    """It has no call id and no answer."""
+
+
+@kind(8)
+class Cancel(NamedTuple):
+    """Nobody waits for the call any more. It must still be answered."""
+
+
+@kind(9)
+class Taken(NamedTuple):
+    """The stream's reader has taken parts, which makes room for more."""
+
+    weight: int
+
+
+# From whichever end answers a call.
 
 
 @kind(33)
@@ -75,6 +113,11 @@ class Result(NamedTuple):
 @kind(34)
 class Failure(NamedTuple):
     raised: tuple[str, str, str, str, int]  # The fields of a Raised.
+
+
+@kind(35)
+class Part(NamedTuple):
+    value: Any
 
 
 # From the parent to the fork server.
@@ -95,7 +138,7 @@ class Launch:
 
 @kind(64)
 class Fork(NamedTuple):
-    """Comes with descriptors: the stub's standard output, its standard error, then those of its channel."""
+    """Comes with descriptors: the stub's standard output, its standard error, two for its link, then its channel's."""
 
     stub: str
 

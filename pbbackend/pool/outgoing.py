@@ -1,14 +1,14 @@
 """Checks that a message can be sent, and packs all of it but its arrays."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ParamSpec
 
 import msgpack
 
 from pbbackend._util.lazy_types import is_instance
 from pbbackend.ipc import codec
-from pbbackend.pool.messages import NUMBERS, Message
+from pbbackend.pool.messages import NUMBERS, Message, Request
 
 INLINE_BYTES = 32 << 10  # The most that a frame holds.
 _INLINE_BLOCK_BYTES = 4 << 10  # Arrays take more copies in a frame than in an arena, but fewer steps.
@@ -30,7 +30,7 @@ class Outgoing:
 
     number: int  # Of its kind.
     plain: bytes  # All of it, if it fits a frame and holds only PLAIN_TYPES. Otherwise empty.
-    packed: codec.Packed  # This, `fields` and `fits_frame` are set only if `plain` is empty.
+    packed: codec.Packed  # This and `fields` are set only if `plain` is empty.
     fields: tuple[object, ...]
     fits_frame: bool
     is_slow_to_copy: bool
@@ -61,8 +61,22 @@ def pack_likely_plain(kind: Callable[_Fields, Message], /, *values: _Fields.args
         return _with_codec(NUMBERS[kind], values, packed)
     _idle_packers.append(idle)
     message = Outgoing()
-    message.number, message.plain, message.is_slow_to_copy = NUMBERS[kind], data, False
+    message.number, message.plain, message.fits_frame, message.is_slow_to_copy = NUMBERS[kind], data, True, False
     return message
+
+
+def pack_value(kind: Callable[[object], Message], value: object) -> Outgoing:
+    """For a kind with one field."""
+    return (pack_likely_plain if type(value) in PLAIN_TYPES else pack)(kind, value)
+
+
+def pack_request(
+    kind: type[Request], method: str, args: Sequence[object], kwargs: Mapping[str, object], fields: dict[str, object]
+) -> Outgoing:
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) not in PLAIN_TYPES:
+            return pack(kind, method, [*args], kwargs, fields)
+    return pack_likely_plain(kind, method, [*args], kwargs, fields)
 
 
 def _with_codec(number: int, fields: tuple[object, ...], packed: codec.Packed) -> Outgoing:

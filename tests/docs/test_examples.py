@@ -238,7 +238,10 @@ def test_a_primitive_prints_what_the_page_says(code, box):
     assert (done.stdout.splitlines(), done.stderr) == (manual.spans(said[1]), "")
 
 
-@runs(["embedding: class Scaler", "embedding: pool.submit(", "embedding: pool.acall("])
+@runs(
+    ["embedding: class Scaler", "embedding: pool.submit(", "embedding: pool.acall("],
+    ["streams: class Model", "streams: pool.stream(", "streams: class Cache"],
+)
 def test_hosts_print_what_their_comments_say(code, box):
     worker, *hosts = code
     (box / "worker.py").write_text(worker)

@@ -8,7 +8,7 @@ import pytest
 
 import pbbackend as pb
 from support.logs import WAIT_S
-from support.pools import cpu_s, descendants
+from support.pools import cpu_s, descendants, descriptors
 
 
 async def until(condition):
@@ -135,3 +135,16 @@ def test_each_tasks_fields_come_back_on_its_records(rig):
 
     asyncio.run(main())
     assert {record.message: record.fields for record in rig.logged()} == {str(n): {"request": n} for n in range(50)}
+
+
+def test_calls_go_on_while_their_event_loop_is_blocked(pool):
+    async def main():
+        tasks = [asyncio.create_task(pool.acall("note", index)) for index in range(5)]
+        await asyncio.sleep(0)
+        assert pool.call("note", 5, timeout_s=WAIT_S) == list(range(6))
+        assert [len(notes) for notes in await asyncio.gather(*tasks)] == [1, 2, 3, 4, 5]
+
+    asyncio.run(main())
+    before = descriptors()
+    assert asyncio.run(pool.acall("echo", 1)) == 1
+    assert descriptors() == before

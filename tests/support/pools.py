@@ -14,6 +14,7 @@ from support.logs import WAIT_S, until
 
 WORKER_FILE = Path(__file__).with_name("pool_workers.py")
 WORKER = f"{WORKER_FILE}:Worker"
+STREAM_WORKER = f"{WORKER_FILE.with_name('stream_workers.py')}:Worker"
 
 
 def line_of(marker: str) -> int:

@@ -1,0 +1,83 @@
+"""A call to a generator: its parts pile up in an inbox, and its deadline starts anew with each."""
+
+import math
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError
+from functools import partial
+
+from pbbackend._util.deadline import running_time
+from pbbackend.pool import messages
+from pbbackend.pool._call import NO_REQUEST, PendingCall
+from pbbackend.pool._exchange import Exchange
+from pbbackend.pool._streams import WINDOW, Inbox
+from pbbackend.pool._stub_table import StubTable
+from pbbackend.pool.outgoing import pack_likely_plain
+
+
+class StreamCall(PendingCall, Inbox):
+    def __init__(
+        self,
+        method: str,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        timeout_s: float | None,
+        table: StubTable,
+        exchange: Exchange,
+    ) -> None:
+        PendingCall.__init__(self, method, args, kwargs, timeout_s, messages.Stream)
+        Inbox.__init__(self)
+        self.is_linked = True
+        self.reading_thread = 0
+        self._table = table
+        self._exchange = exchange
+        self._pid = os.getpid()
+        self._unread = 0  # The weight that the stub has sent and not been told of as taken.
+
+    def start(self) -> None:
+        self._exchange.send_soon(self)
+
+    def finish(self, result: object = None, error: BaseException | None = None) -> None:
+        if not self.is_finished:
+            self.is_finished, self.request = True, NO_REQUEST
+            if self.stalled_at < math.inf:
+                self._restart_deadline()
+            self.end(error)
+
+    def add_part(self, part: object, weight: int) -> None:
+        if self.is_finished:
+            return
+        self._unread += weight
+        if self._unread >= WINDOW:  # The stub now waits for the reader, which is not held against it.
+            self.stalled_at, self.ends_at, self.kill_at = running_time(), math.inf, math.inf
+            self._table.check_for_stalls()
+        else:
+            self._restart_deadline()
+        self.put(part, weight)
+
+    def _restart_deadline(self) -> None:
+        self.stalled_at = math.inf
+        if self.timeout_s is not None:
+            self.ends_at = running_time() + self.timeout_s
+            self.kill_at = self.ends_at + self._table.grace_s
+            self._table.loop.check_at(self.ends_at)
+
+    def report_taken(self, weight: int) -> None:
+        with self._table.lock:
+            if self.stub is not None and not self.is_finished:
+                self._unread -= weight
+                if self.stalled_at < math.inf:
+                    self._restart_deadline()
+                self.stub.post(pack_likely_plain(messages.Taken, weight), self.id)
+
+    def before_waiting(self) -> None:
+        self.reading_thread = threading.get_ident()
+
+    def cancel(self, *, in_finalizer: bool) -> None:
+        if self._pid == os.getpid():
+            cancel = partial(self._table.cancel, self, CancelledError())
+            if in_finalizer:
+                self._table.loop.post(cancel)
+            else:
+                cancel()
