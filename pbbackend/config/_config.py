@@ -15,6 +15,7 @@ from pbbackend.config import _sections
 from pbbackend.config._case import normalize_case
 from pbbackend.config._errors import ConfigWarning, config_error, explain
 from pbbackend.config._files import read_file
+from pbbackend.config._flower import FlowerSection
 from pbbackend.config._flsim import Translation, is_flsim
 from pbbackend.config._overrides import apply_overrides, describe_origin
 from pbbackend.config._privacy import PrivacySection, check_private
@@ -41,6 +42,7 @@ class Config(Section):
     strategy: StrategySection = StrategySection()
     privacy: PrivacySection = PrivacySection()
     compression: _sections.CompressionSection = _sections.CompressionSection()
+    flower: FlowerSection = FlowerSection()
     runtime: _sections.RuntimeSection = _sections.RuntimeSection()
     checkpoint: _sections.CheckpointSection = _sections.CheckpointSection()
     tracking: _sections.TrackingSection = _sections.TrackingSection()
@@ -114,6 +116,7 @@ class Config(Section):
         if not keep_args:
             update["model"] = self.model.model_copy(update={"args": self.model.args.without_secrets()})
             update["strategy"] = self.strategy.model_copy(update={"args": self.strategy.args.without_secrets()})
+            update["flower"] = self.flower.without_secrets()
         return self.model_copy(update=update)
 
     def with_strategy_defaults(self) -> Self:

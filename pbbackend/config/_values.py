@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
@@ -18,6 +18,8 @@ MOST_SAMPLES = 50_000_000
 
 class Table(Mapping[str, Any], FreeKeys):
     """Keyword arguments for a user's code. Each look-up gives a copy, which the code is free to change."""
+
+    has_arguments = True  # So each key must be a name in Python.
 
     def __init__(self, values: Mapping[str, Any] | None = None) -> None:
         self._texts = {name: json.dumps(value, allow_nan=False) for name, value in (values or {}).items()}
@@ -37,8 +39,8 @@ class Table(Mapping[str, Any], FreeKeys):
     def __repr__(self) -> str:
         return repr(dict(self.without_secrets()))
 
-    def without_secrets(self) -> "Table":
-        return Table(_without_passwords(dict(self)))
+    def without_secrets(self) -> Self:
+        return type(self)(_without_passwords(dict(self)))
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
@@ -50,7 +52,7 @@ class Table(Mapping[str, Any], FreeKeys):
         if not isinstance(given, Mapping):
             raise ValueError(f"is {show(given)}, but must be a table of keyword arguments")
         for name, value in given.items():
-            if not isinstance(name, str) or not name.isidentifier():
+            if not isinstance(name, str) or (cls.has_arguments and not name.isidentifier()):
                 raise ValueError(f"has the key {show(name)}, which cannot be the name of an argument")
             if not _is_plain(value):
                 raise ValueError(

@@ -23,6 +23,9 @@ def passed_marker(description: str) -> str:
     return f"<passed {description.replace(':', ';')}>"
 
 
+FROM_FLOWER = passed_marker("by the Flower clients")  # For the data and the model that they bring.
+
+
 def is_passed_marker(value: object) -> bool:
     return isinstance(value, str) and value.startswith("<passed ") and value.endswith(">")
 

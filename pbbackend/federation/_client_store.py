@@ -53,13 +53,16 @@ class ClientStore:
         self._best = self._state_tasks.copy(), self._checksums.copy()
 
     def commit(self, client: int, task: int, result: Trained) -> None:
-        previous = int(self._state_tasks[client])
-        if result.state is not None:
-            self._checksums[client] = self.files.write(task, result.state)
-            self._written.add(task)
-        self._state_tasks[client] = _NO_STATE if result.state is None else task
         self.losses[client] = result.loss if result.selection_loss is None else result.selection_loss
         self.global_steps[client] = result.global_step
+        self.keep_state(client, task, result.state)
+
+    def keep_state(self, client: int, task: int, state: bytes | None) -> None:
+        previous = int(self._state_tasks[client])
+        if state is not None:
+            self._checksums[client] = self.files.write(task, state)
+            self._written.add(task)
+        self._state_tasks[client] = _NO_STATE if state is None else task
         if self._best is None or self._best[0][client] != previous:
             self._release(previous)
 

@@ -4,7 +4,7 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -106,6 +106,15 @@ def share(
         checksum=f"{len(dataset.train_y)} + {test_rows} samples with checksum {checksum:08x}",
         client_names=dataset.owner_names if isinstance(dataset, Dataset) and split.partition == "natural" else None,
     )
+
+
+def share_no_data(config: Config, executor: Executor, log: Logger) -> DataInfo:
+    """For clients that load their own. A task is made of rows, so each gets one that it never reads."""
+    x, y = np.zeros((1, 1), np.float32), np.zeros(1, np.int64)
+    one_each = Config.from_dict({"clients": {"total": config.clients.total}, "data": {"size": 1}})
+    data = share(one_each, Dataset(x, y, x, y, scale=1.0, classes=1), {}, executor, log, is_old=False)
+    unknown = ModelInfo(input_shape=(), input_dtype="", scale=1.0, outputs=0)
+    return replace(data, config=config, model_info=unknown, first_batch=lambda _: None, checksum="none")
 
 
 def _count_validation_rows(dataset: Dataset | LazyData) -> int:

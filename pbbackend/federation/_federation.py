@@ -15,6 +15,7 @@ from pbbackend._util.raised import Raised
 from pbbackend._util.text import format_exception, one_line, safely
 from pbbackend.config import Config
 from pbbackend.errors import BadType, ConfigError, Error, HubError, RunError, StubError
+from pbbackend.federation._flower import is_flower, settle_config
 from pbbackend.federation._identity import Identity, as_without_data_seed, began_in_format_1, began_without_data_seed
 from pbbackend.federation._notebook import NotebookBar, is_in_notebook
 from pbbackend.federation._passed import check_passed_again
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
     from pbbackend.federation._strategy import Strategy
     from pbbackend.training import Callback, Client
 
-_FOR_CLIENTS = ("model", "client", "loss", "optimizer", "collate", "client_callbacks", "metrics")
+_FOR_CLIENTS: tuple[str, ...] = ("model", "client", "loss", "optimizer", "collate", "client_callbacks", "metrics")
+_FOR_CLIENTS += ("flower", "on_fit_config_fn", "on_evaluate_config_fn")
 
 
 class Federation:
@@ -42,6 +44,7 @@ class Federation:
     `hub`, if one is given. The other arguments take the place of what the config names, or for callbacks add to it.
     `model`, `client`, `loss`, `optimizer`, `collate`, `metrics`, `client_callbacks` and lazy data sets are copied into
     the stubs, with what they refer to. `metrics` has functions of `(output, target)` and torchmetrics objects, by name.
+    `flower` is a Flower ClientApp or `client_fn`. It is copied too, as are the two functions that make its configs.
     """
 
     def __init__(
@@ -62,6 +65,9 @@ class Federation:
         metrics: Mapping[str, Any] | Sequence[Any] | Callable[..., Any] | None = None,
         callbacks: Iterable[Callback] = (),
         client_callbacks: Iterable[Callback] = (),
+        flower: Callable[..., Any] | None = None,
+        on_fit_config_fn: Callable[[int], Mapping[str, Any]] | None = None,
+        on_evaluate_config_fn: Callable[[int], Mapping[str, Any]] | None = None,
     ) -> None:
         if not isinstance(config, Config):
             raise BadType(f"config must be a Config, from Config.load or Config.from_dict, not {type(config).__name__}")
@@ -76,6 +82,8 @@ class Federation:
         self._data = data
         given: dict[str, Any] = {"model": model, "client": client, "loss": loss, "optimizer": optimizer}
         given |= {"strategy": strategy, "selection": selection, "collate": collate}
+        given |= {"flower": flower, "on_fit_config_fn": on_fit_config_fn}
+        given |= {"on_evaluate_config_fn": on_evaluate_config_fn}
         self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         for name, chosen in ("callbacks", list(callbacks)), ("client_callbacks", list(client_callbacks)):
             if chosen:
@@ -95,7 +103,9 @@ class Federation:
         """
         began_at = time.monotonic()
         observer = observer or (NotebookBar(self.config.train.rounds) if is_in_notebook() else Observer())
-        check_passed_again(self.config, [*self._given, *([] if self._data is None else ["data"])])
+        passed = [*self._given, *([] if self._data is None else ["data"])]
+        check_passed_again(self.config, passed)
+        self.config = settle_config(self.config, passed)
         folder = RunFolder(self.out)
         hub = self._make_hub(observer)
         self._began_in_format_1 = self._resume and began_in_format_1(self.out)
@@ -156,10 +166,13 @@ class Federation:
         return kind(self.config, given, hub=hub, out=self.out, should_stop=lambda: self._stop_asked)
 
     def _serve(self, executor: Executor, folder: RunFolder, hub: LogHub, observer: Observer, began_at: float) -> Result:
-        from pbbackend.federation._data_info import share
+        from pbbackend.federation._data_info import share, share_no_data
 
         log = hub.get_logger("pbbackend.data")
-        data = share(self.config, self._data, self._given, executor, log, is_old=self._began_in_format_1)
+        if is_flower(self.config, self._given):
+            data = share_no_data(self.config, executor, log)
+        else:
+            data = share(self.config, self._data, self._given, executor, log, is_old=self._began_in_format_1)
         config = data.config
         built = executor.build()  # The stubs build the model while this process imports torch.
 

@@ -6,7 +6,7 @@ from typing import Any
 from pbbackend._runfolder.settings import by_dotted_key
 from pbbackend._util.addresses import hide_in_text
 from pbbackend.config import Config
-from pbbackend.config.paths import is_passed_marker, passed_marker
+from pbbackend.config.paths import FROM_FLOWER, is_passed_marker, passed_marker
 from pbbackend.errors import ConfigError
 
 REPLACED_KEYS = {
@@ -18,6 +18,9 @@ REPLACED_KEYS = {
     "loss": "train.loss",
     "optimizer": "train.optimizer",
     "strategy": "strategy.name",
+    "flower": "flower.client",
+    "on_fit_config_fn": "flower.on_fit_config_fn",
+    "on_evaluate_config_fn": "flower.on_evaluate_config_fn",
 }
 
 
@@ -25,7 +28,8 @@ def check_passed_again(config: Config, passed: Collection[str]) -> None:
     """Raises ConfigError if the config is that of a run with a passed part, and the part is now missing."""
     settings = by_dotted_key(config.to_dict())
     for argument, key in REPLACED_KEYS.items():
-        if is_passed_marker(settings[key]) and argument not in passed:
+        comes_from_flower = settings[key] == FROM_FLOWER and (config.flower.client or "flower" in passed)
+        if is_passed_marker(settings[key]) and argument not in passed and not comes_from_flower:
             raise ConfigError(
                 f"{key} is {settings[key]}, since the run that saved this config got it from Python: "
                 f"pass {argument}= again, or set {key}"

@@ -58,6 +58,10 @@ class Rounds:
         self._in_flight: list[ScheduledTask] = []  # A heap. Empty between synchronous rounds.
         self._busy: set[int] = set()  # The clients of those tasks.
 
+    @property
+    def busy(self) -> set[int]:
+        return self._busy
+
     def run(self, round: int) -> RoundTotals:
         if round == 1 and self._chooser.selection.profiling:
             self._profile()

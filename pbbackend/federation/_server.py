@@ -27,6 +27,7 @@ from pbbackend.federation._clock import Links, Population
 from pbbackend.federation._data_info import DataInfo
 from pbbackend.federation._environment import record_start
 from pbbackend.federation._evaluation import ScoreReader
+from pbbackend.federation._flower_scores import FlowerScores
 from pbbackend.federation._global_model import GlobalModel
 from pbbackend.federation._history_writer import HistoryWriter
 from pbbackend.federation._label_mix import label_mix
@@ -114,6 +115,7 @@ class Server:
         self._log = hub.get_logger("pbbackend.federation")
         self._clients = ClientStore(config.clients.total, folder.path)
         self._scorer = self._make_scorer()
+        self._flower_scores = FlowerScores(config, self._executor, self._clients, self._log)
         self._best = BestModel(config, self._model, self._clients, has_validation=self._data.val_rows > 0)
         self._checkpoints = Checkpoints(folder.path, config, self._clients, self._model, log=self._log)
         self._context = Context(self._model_copy, out=folder.path)
@@ -134,7 +136,8 @@ class Server:
             if saved is not None:
                 self._restore(saved)
             folder.mark_running()
-            write_labels(folder.path, *label_mix(config, self._data, self._executor.data.view()["train_y"]))
+            if not self._components.has_flower:
+                write_labels(folder.path, *label_mix(config, self._data, self._executor.data.view()["train_y"]))
             if resume:
                 self._history.add_resume(self._round)
             self._log_start()
@@ -294,7 +297,10 @@ class Server:
         self._callbacks.new_version(self._model.version, self._model.tensors)
 
     def _evaluate(self) -> dict[str, float]:
-        return self._scorer.measures(self._model.versions.shared(self._model.version))
+        version = self._model.versions.shared(self._model.version)
+        if self._components.has_flower:
+            return self._flower_scores.evaluate(version, self._round, self._rounds.busy)
+        return self._scorer.measures(version)
 
     def _model_copy(self) -> nn.Module:
         if self._copy is None:

@@ -48,6 +48,10 @@ class Stepper:
         self._check = PlainStepCheck() if correction.needs_plain_sgd else None
 
     @property
+    def corrects(self) -> bool:
+        return bool(self._correction)
+
+    @property
     def steps(self) -> int:
         return max(map(len, self._rates.values()), default=0)
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from pbbackend._util import seeds, user_code
 from pbbackend.config import Config
+from pbbackend.config.paths import FROM_FLOWER
 from pbbackend.errors import ConfigError
 from pbbackend.training import _models
 from pbbackend.training._own_optimizer import check_settings, with_settings
@@ -18,6 +19,9 @@ from pbbackend.training._sgd import PlainSgd
 from pbbackend.training.batch import Collate, Loss
 from pbbackend.training.callbacks import Callbacks
 from pbbackend.training.metrics import Metrics
+
+if TYPE_CHECKING:
+    from pbbackend.training.flower import Flower
 
 _MODELS: dict[str, Callable[..., nn.Module]] = {"2nn": _models.two_layer, "cnn": _models.convolutional}
 
@@ -36,6 +40,7 @@ class Components:
         self._given = given
         # Such a run goes on dropping the settings and delays that it dropped then, and so keeps its bits.
         self.began_in_format_1: bool = given.get("began_in_format_1", False)
+        self.has_flower = "flower" in given or config.flower.client is not None
 
     def _choose(self, component: str, named: str | None, builtins: Mapping[str, Any]) -> Any:
         if component in self._given or named is None:
@@ -45,7 +50,8 @@ class Components:
     def model(self, shape: Sequence[int], outputs: int) -> nn.Module:
         """The same initial weights wherever it is called."""
         builtins = {name: partial(make, shape, outputs) for name, make in _MODELS.items()}
-        make = self._choose("model", self._config.model.name, builtins)
+        flower = self.flower if self.has_flower else None
+        make = self._choose("model", self._config.model.name, builtins | {FROM_FLOWER: lambda: None})
         seeds.reseed(self._config.seed, "model")
         try:
             model = make(**self._config.to_dict()["model"]["args"])
@@ -54,11 +60,29 @@ class Components:
                 raise  # From inside the model's own code, whose line says more.
             args = self._config.without_secrets().to_dict()["model"]["args"]
             raise ConfigError(f"model.args is {args}, which the model does not take: {error}") from None
+        model = model if flower is None else flower.model(model)
         if not isinstance(model, nn.Module):
             raise ConfigError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
         return model
 
+    @cached_property
+    def flower(self) -> "Flower":
+        from pbbackend.training.flower import Flower
+
+        seeds.reseed(self._config.seed, "flower.import")  # Many build their model, or split their data, at import.
+        section = self._config.flower
+        return Flower(
+            self._choose("flower", section.client, {}),
+            self._config,
+            on_fit=self._choose("on_fit_config_fn", section.on_fit_config_fn, {}),
+            on_evaluate=self._choose("on_evaluate_config_fn", section.on_evaluate_config_fn, {}),
+        )
+
     def client_class(self) -> Any:
+        if self.has_flower:
+            from pbbackend.training.flower import FlowerClient
+
+            return FlowerClient
         return self._choose("client", self._config.clients.class_, {})
 
     def collate(self) -> Collate | None:

@@ -66,7 +66,10 @@ class Runner:
         self._device = _device(config.runtime.device)
         client_class = self._components.client_class() or Client
         if not (isinstance(client_class, type) and issubclass(client_class, Client)):
-            raise ConfigError(f"the client must be a subclass of pbbackend.training.Client, not {client_class!r}")
+            raise ConfigError(
+                f"the client must be a subclass of pbbackend.training.Client, not {client_class!r}. "
+                "Flower's go in flower= or flower.client"
+            )
         self._components.loss()
         self._metrics = self._components.metrics
         self._components.client_callbacks()
@@ -107,7 +110,7 @@ class Runner:
         weights = model.publish(slot, self._try_forward)
         self._components.check_optimizer(model.reset_to(weights))
         try:
-            trial = self._score(model.reset_to(weights), 0, _TRIAL_ROWS)
+            trial = self._score(model.reset_to(weights), 0, 0 if self._components.has_flower else _TRIAL_ROWS)
         except MetricFailed as error:
             raise ConfigError(str(error)) from error
         except Exception as error:
@@ -137,6 +140,13 @@ class Runner:
         model = self._workspace.model.reset_to(weights, ClientState.from_bytes(state).local)
         seeds.reseed(self._config.seed, "evaluate", start, *([] if owner is None else [owner]))
         return list(self._score(model, start, stop, owner))
+
+    def ask_to_evaluate(self, version: Arena, client: int, round: int, state: bytes | None) -> list[Any]:
+        """Returns what `Flower.evaluate` does."""
+        workspace, kept = self._workspace, ClientState.from_bytes(state)
+        workspace.model.attach(self._initial)
+        model = workspace.model.reset_to(Download.from_message(self._view(version)).weights, kept.local)
+        return self._components.flower.evaluate(model, kept, client=client, round=round, log=workspace.log)
 
     def _score(self, model: torch.nn.Module, start: int, stop: int, owner: int | None = None) -> evaluator.Score:
         samples = self._workspace.data.scored_samples(start, stop, owner, self._device)

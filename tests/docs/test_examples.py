@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import gc
 import json
+import os
 import re
 import shutil
 import sys
@@ -33,6 +34,7 @@ NOT_RUN = {
     "benchmarks: --message": "needs .venv-bench; tests/benchmarks runs these flags",
     "development: make test PYTHON": "installs, and needs another Python",
     "exec: torchrun": "tests/exec runs torchrun under exec",
+    "flower: [flower]": "needs a Flower project; tests/federation/test_flower.py runs these keys",
     "ray: ray start --head": "needs a cluster",
     "report: for name in": "needs Fashion-MNIST",
     "serving: uvicorn --app-dir": "installs; tests/serving runs this example under uvicorn",
@@ -284,6 +286,15 @@ def test_a_config_loads_with_an_override(code):
 )
 def test_a_part_of_a_config_loads(code):
     assert Config.from_dict(tomllib.loads(*code)) != Config()
+
+
+@runs("flower: class MeanFinder")
+def test_a_flower_client_finds_the_mean(code, overrides, monkeypatch):
+    monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "0")
+    monkeypatch.setenv("FLWR_DISABLE_UPDATE_CHECK", "1")
+    if "CI" not in os.environ:
+        pytest.importorskip("flwr")
+    assert execute(*code)["result"].load_weights()["0"].item() == pytest.approx(5, abs=0.2)
 
 
 @runs("data: [data]")

@@ -61,6 +61,11 @@ class Executor:
     def evaluate(self, version: Version, start: int, stop: int, state: bytes | None, owner: int | None) -> Wait:
         return self._submit("evaluate", [start, stop, state, owner], version, None, None)
 
+    def ask_to_evaluate(
+        self, version: Version, client: int, round: int, state: bytes | None, *, timeout_s: float | None
+    ) -> Wait:
+        return self._submit("ask_to_evaluate", [client, round, state], version, None, timeout_s)
+
     def _submit(
         self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
     ) -> Wait:

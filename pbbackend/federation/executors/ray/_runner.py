@@ -36,6 +36,7 @@ class RemoteRunner:
     build = partialmethod(_call, Runner.build)
     train = partialmethod(_call, Runner.train)
     evaluate = partialmethod(_call, Runner.evaluate)
+    ask_to_evaluate = partialmethod(_call, Runner.ask_to_evaluate)
 
 
 def _with_user_paths(value: object) -> object:

@@ -151,7 +151,8 @@ def _make_folder() -> str:
 def _code_of(config: Config, given: portable.Description) -> Iterator[str]:
     """The files and modules that clients run."""
     named = config.model.name, config.clients.class_, config.train.loss, config.train.optimizer
-    for target in *named, config.data.collate, config.strategy.name, *config.clients.callbacks:
+    flower = config.flower.client, config.flower.on_fit_config_fn, config.flower.on_evaluate_config_fn
+    for target in *named, *flower, config.data.collate, config.strategy.name, *config.clients.callbacks:
         if target and ":" in target:
             yield target.rpartition(":")[0]
     for source in given.sources:
