@@ -169,17 +169,27 @@ def test_a_model_that_no_node_can_build_is_one_line_with_its_file_and_line(site,
     assert ours(site.nodes[0]) == []
 
 
-def test_lazy_data_frozen_and_local_tensors_and_compression_give_the_bits_of_a_local_run(
+METRICS = '{"median_score": lambda output, target: output.gather(1, target[:, None]).median()}'
+WITH_METRICS = f"""
+import sys
+from pbbackend.federation import Config, Federation
+Federation(Config.load(sys.argv[1]), out=sys.argv[2], metrics={METRICS}).run()
+"""
+
+
+def test_lazy_data_frozen_and_local_tensors_compression_and_metrics_give_the_bits_of_a_local_run(
     site, plain, project, tmp_path
 ):
     settings = plain | {"data.source": f"{project}/app.py:Noisy", "data.loading": "static", "train.rounds": 3}
     settings |= {"model.name": f"{project}/app.py:Personal", "model.local": ["head.*"], "clients.do_test": True}
     settings |= {"strategy.name": "median", "compression.name": "topk", "compression.share": 0.2}
     hold = site.hold(1)
-    parent = site.start(settings, tmp_path / "ray")
+    parent = site.start(settings, tmp_path / "ray", program=WITH_METRICS)
     site.gather(parent, hold, 1, 0, len(site.nodes) - 1)
     parent.finish()
-    assert outcome(parent.out) == outcome(Runs(tmp_path)(settings | {"clients.callbacks": []}).out)
+    local = Runs(tmp_path)(settings | {"clients.callbacks": []}, metrics=eval(METRICS))
+    assert outcome(parent.out) == outcome(local.out)
+    assert {"median_score", "client_median_score"} <= local.metrics.keys()
 
 
 def test_a_node_that_cannot_build_the_model_is_left_out_and_one_may_log_much_while_it_does(site, plain, tmp_path):

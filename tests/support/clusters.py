@@ -22,13 +22,14 @@ _BARE_RAY = {"HIDDEN_MODULES": "fastapi grpc pandas pyarrow starlette"}
 
 
 class Parent:
-    """`pbbackend run` on a machine."""
+    """`pbbackend run` on a machine, or a `program` that gets the config's path and the folder."""
 
-    def __init__(self, machine: machines.Machine, settings: dict, out: Path, *flags: str) -> None:
+    def __init__(self, machine: machines.Machine, settings: dict, out: Path, *flags: str, program: str = "") -> None:
         self.out = out
         self._output = out.with_name(f"{out.name}.txt")
         config = write_config(out.with_name(f"{out.name}.json"), settings | {"runtime.executor": "ray"})
         command = [sys.executable, "-m", "pbbackend", "run", config, "--out", out, *flags]
+        command = [sys.executable, "-c", program, config, out] if program else command
         with self._output.open("wb") as errors:
             self.process = machine.start(command, env=_BARE_RAY, stdout=subprocess.DEVNULL, stderr=errors)
 
@@ -64,8 +65,9 @@ class Site:
         self.nodes.append(self.cluster.add_node(cpus=1, private=[self._project.parent]))
         return len(self.nodes) - 1
 
-    def start(self, settings: dict, out: Path, *flags: str) -> Parent:
-        return Parent(self.cluster.head, settings | {"runtime.address": self.cluster.address}, out, *flags)
+    def start(self, settings: dict, out: Path, *flags: str, program: str = "") -> Parent:
+        settings = settings | {"runtime.address": self.cluster.address}
+        return Parent(self.cluster.head, settings, out, *flags, program=program)
 
     def hold(self, round: int, node: int | str = "all") -> Path:
         """Clients of that round do not finish while the file exists."""
