@@ -10,7 +10,7 @@ C_FILES := $(wildcard $(CORE)/*.c $(CORE)/*/*.[ch])
 WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 
 .PHONY: demo test test-wheel test-git test-oldest lint soak install
-.PHONY: bench bench-calls bench-tracking bench-federation bench-ray bench-scaling
+.PHONY: bench bench-calls bench-tracking bench-federation bench-papers bench-ray bench-scaling
 .NOTPARALLEL:
 
 demo: install
@@ -55,6 +55,9 @@ bench-calls: $(VENV)/.dev install
 
 bench-tracking: $(VENV)/.dev install
 	$(BIN)/python benchmarks/tracking.py
+
+bench-papers: $(VENV)/.dev install
+	$(BIN)/python benchmarks/papers.py
 
 bench-scaling: $(VENV)/.dev install
 	$(BIN)/python benchmarks/scaling.py
