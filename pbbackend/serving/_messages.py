@@ -1,8 +1,10 @@
 """An inference request and its response, as front ends, schedulers and instances pass them to each other.
 
-`pack` gives the plain values that a pool can carry to or from a stub, and `unpack` takes them.
+`pack` gives the plain values that a pool can carry to or from a stub, and `unpack` takes them. Nobody changes one of
+these once it is made. They are not frozen, because that would triple the cost of making them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -10,19 +12,20 @@ import numpy as np
 
 from pbbackend.serving._errors import ErrorCode, RequestError
 
-# A pool sends bytes inside its message, which is quickest for few. It copies an array through shared memory, on a
-# thread of its own.
-_MAX_INLINE_BYTES = 8 << 10
+# A pool sends bytes inside its message, which is quickest for few. It copies an array through shared memory.
+_MAX_INLINE_BYTES = 16 << 10
+
+SEQUENCE_START, SEQUENCE_END = 1, 2  # The bits of a request's flags.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Tensor:
     """`data` has the elements in row-major order. A BYTES element is a 4-byte length, and then that many bytes."""
 
     name: str
     datatype: str  # A key of `DTYPES`.
     shape: list[int]
-    data: memoryview
+    data: bytes | memoryview
 
     def pack(self) -> list[Any]:
         data = self.data if len(self.data) <= _MAX_INLINE_BYTES else np.frombuffer(self.data, np.uint8)
@@ -34,7 +37,7 @@ class Tensor:
         return cls(name, datatype, shape, memoryview(data))
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True)
 class InferRequest:
     inputs: list[Tensor]
     output_names: list[str] = field(default_factory=list)  # An empty list asks for every output.
@@ -47,10 +50,10 @@ class InferRequest:
     @classmethod
     def unpack(cls, packed: list[Any]) -> Self:
         inputs, output_names, id, parameters = packed
-        return cls(inputs=list(map(Tensor.unpack, inputs)), output_names=output_names, id=id, parameters=parameters)
+        return cls(list(map(Tensor.unpack, inputs)), output_names, id, parameters)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True)
 class InferResponse:
     outputs: list[Tensor]
     parameters: dict[str, Any] = field(default_factory=dict)
@@ -61,17 +64,23 @@ class InferResponse:
     @classmethod
     def unpack(cls, packed: list[Any]) -> Self:
         outputs, parameters = packed
-        return cls(outputs=list(map(Tensor.unpack, outputs)), parameters=parameters)
+        return cls(list(map(Tensor.unpack, outputs)), parameters)
 
 
 # What an instance gives for one request. The other requests of its batch can succeed where it fails.
 InferResult = InferResponse | RequestError
+# Takes a result, and whether it is the request's last. Only the last can be None, and only from a decoupled model.
+Reply = Callable[[InferResult | None, bool], object]
 
 
-def pack_result(result: InferResult) -> list[Any]:
+def pack_result(result: InferResult | None) -> list[Any] | None:
+    if result is None:
+        return None
     return [int(result.code), str(result)] if isinstance(result, RequestError) else [None, result.pack()]
 
 
-def unpack_result(packed: list[Any]) -> InferResult:
+def unpack_result(packed: list[Any] | None) -> InferResult | None:
+    if packed is None:
+        return None
     code, content = packed
     return InferResponse.unpack(content) if code is None else RequestError(content, ErrorCode(code))

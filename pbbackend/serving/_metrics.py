@@ -2,13 +2,13 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from pbbackend.serving._metric_table import Family, MetricTable
-from pbbackend.serving.scheduler.instances import Instances
+from pbbackend.serving._model import Model
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -18,10 +18,9 @@ _LABELS = ("model", "version")
 class Metrics:
     """Has a Prometheus registry of its own, so that it adds nothing to the host's."""
 
-    def __init__(self, table: MetricTable, instances: Mapping[tuple[str, str], Instances]) -> None:
-        """The keys of `instances` are the models' names and versions."""
+    def __init__(self, table: MetricTable, models: Iterable[Model]) -> None:
         self._table = table
-        self._instances = instances
+        self._models = models
         self._registry = registry = prometheus_client.CollectorRegistry()
         self._requests = prometheus_client.Counter(
             "pbbackend_requests", "Inference requests, by HTTP status.", [*_LABELS, "status"], registry=registry
@@ -44,11 +43,11 @@ class Metrics:
         ready = GaugeMetricFamily("pbbackend_stubs_ready", "Stubs that are idle or busy.", labels=_LABELS)
         queued = GaugeMetricFamily("pbbackend_requests_queued", "Requests that wait for a stub.", labels=_LABELS)
         restarts = CounterMetricFamily("pbbackend_stub_restarts", "Stubs that were replaced.", labels=_LABELS)
-        for labels, instances in self._instances.items():
-            health = instances.health()
+        for model in self._models:
+            labels, health = (model.name, model.version), model.health()
             ready.add_metric(labels, health.ready)
             queued.add_metric(labels, health.queued)
-            restarts.add_metric(labels, sum(stub.restarts for stub in health.stubs))
+            restarts.add_metric(labels, health.restarts)
         yield from (ready, queued, restarts)
         yield from itertools.starmap(_export, self._table.families().items())
 

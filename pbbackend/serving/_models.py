@@ -1,118 +1,133 @@
-"""The models that a server has loaded, which is all that a front end sees of the server."""
+"""A server's models, which is all that a front end sees of the server."""
 
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import asyncio
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from pbbackend.errors import ConfigError
-from pbbackend.log import Logger, LogHub, get_logger
+from pbbackend._util.deadline import Deadline
+from pbbackend.errors import ConfigError, PoolClosed
+from pbbackend.log import LogHub, get_logger
+from pbbackend.pool.managed import Stub
+from pbbackend.serving._catalog import UNLOADED, Catalog
+from pbbackend.serving._control import Control
 from pbbackend.serving._errors import ErrorCode, RequestError, brief
+from pbbackend.serving._loader import Loader
 from pbbackend.serving._log_settings import LogSettings
-from pbbackend.serving._messages import InferRequest, InferResponse
 from pbbackend.serving._metric_table import MetricTable
-from pbbackend.serving._metrics import Metrics
-from pbbackend.serving._signature import Signature
-from pbbackend.serving._source import Config, Source
+from pbbackend.serving._model import Model as Model
+from pbbackend.serving._services import Services
 from pbbackend.serving.limits import Limits
-from pbbackend.serving.scheduler import Scheduler
-from pbbackend.serving.scheduler.fifo import FifoScheduler
-from pbbackend.serving.scheduler.instances import Instances
-from pbbackend.serving.triton.unsupported import without_effect
+from pbbackend.serving.scheduler.deadlocks import Deadlocks
+from pbbackend.serving.scheduler.instance import Instance
+from pbbackend.serving.scheduler.instances import Shared
+
+_DEFAULTS = Control()
 
 
-class Model:
-    """One version of one model."""
-
-    # These are set once it has loaded, since `auto_complete_config` can add to the config.
-    config: Config
-    signature: Signature
-    scheduler: Scheduler
-
-    def __init__(self, source: Source, instances: Instances, log: Logger) -> None:
-        self.name, self.version = source.name, source.version
-        self.instances = instances
-        self._title = str(source)
-        self._log = log
-
-    def __str__(self) -> str:
-        return self._title
-
-    def wait_until_ready(self) -> None:
-        self.config = self.instances.wait_until_loaded()
-        self.signature = Signature(self.config)
-        self.scheduler = FifoScheduler(self.instances)
-        if ignored := without_effect(self.config):
-            self._log.warning("%s: no effect here: %s", self._title, ", ".join(ignored))
-        stubs = len(self.instances.health().stubs)
-        self._log.info("%s is ready, on %d stub%s", self._title, stubs, "" if stubs == 1 else "s")
-
-    def infer(self, request: InferRequest) -> AsyncIterator[InferResponse]:
-        """The responses to the request. This call and the iteration can both raise RequestError."""
-        self.signature.check(request)
-        return self.scheduler.submit(request)
-
-
-class ModelSet:
-    """`launch` starts the models' stubs, and `wait_until_ready` blocks until they can take requests."""
+class ModelSet(Catalog):
+    """It belongs to the event loop that runs `start`. Whatever `start` does, `close` must follow."""
 
     def __init__(
-        self, sources: Sequence[Source], *, limits: Limits, log_settings: LogSettings, hub: LogHub | None
+        self,
+        repositories: Sequence[Path],
+        *,
+        control: Control = _DEFAULTS,
+        limits: Limits,
+        log_settings: LogSettings,
+        hub: LogHub | None,
     ) -> None:
+        super().__init__()
         self.log_settings = log_settings
-        table = MetricTable.create()
-        log = (get_logger if hub is None else hub.get_logger)("pbbackend.serving")
-        self._by_name: dict[str, dict[str, Model]] = {}
-        for source in sources:
-            instances = Instances(
-                source, limits=limits, log_settings=log_settings, metrics=table.arena, hub=hub, log=log
-            )
-            self._by_name.setdefault(source.name, {})[source.version] = Model(source, instances, log)
-        self.metrics = Metrics(table, {(model.name, model.version): model.instances for model in self})
+        self.metric_table = MetricTable.create()
+        self._control = control
+        deadlocks = Deadlocks()
+        by_stub: dict[Stub, Instance] = {}
+        self._loader = Loader(repositories, control, self, deadlocks.check)
+        self._loader.shared = Shared(
+            limits=limits,
+            log_settings=log_settings,
+            metrics=self.metric_table.arena,
+            hub=hub,
+            log=(get_logger if hub is None else hub.get_logger)("pbbackend.serving"),
+            services=Services(self, by_stub, deadlocks),
+            by_stub=by_stub,
+        )
 
-    def __iter__(self) -> Iterator[Model]:
-        return (model for versions in self._by_name.values() for model in versions.values())
+    async def start(self) -> None:
+        """Raises one ConfigError for all the models that cannot load, or PoolClosed if `close` came first."""
+        await self._loader.start()
 
-    def versions(self, name: str) -> list[str]:
-        """In rising order."""
-        return list(self._by_name[name])
+    async def close(self, *, timeout_s: float | None = 30.0) -> None:
+        """Refuses new requests, finishes the others and lets the models finalize. `timeout_s` ends all of that."""
+        await self._loader.close(Deadline(timeout_s))
 
-    def find(self, name: str, version: str | None = None) -> Model:
-        """The default is the highest version. Raises RequestError if there is no such model."""
-        if name not in self._by_name:
-            raise RequestError(f"there is no model {brief(name)}", ErrorCode.NOT_FOUND)
-        versions = self._by_name[name]
-        if version is None:
-            return next(reversed(versions.values()))
-        if version not in versions:
-            message = f"model {name!r} has no version {brief(version)}: it has {', '.join(versions)}"
-            raise RequestError(message, ErrorCode.NOT_FOUND)
-        return versions[version]
+    async def load(self, name: str, parameters: Mapping[str, Any] | None = None, *, waiter: str | None = None) -> None:
+        """Loads or reloads a folder of the repository. Raises RequestError, and then what was served still is."""
+        self._require_control()
+        for key in parameters or ():
+            raise RequestError(f"the parameter {brief(key)} is not supported: a model is loaded only from its folder")
+        try:
+            await self._loader.load(name, waiter=waiter)
+        except ConfigError as error:
+            raise RequestError(str(error)) from None
+        except PoolClosed as error:
+            raise RequestError(str(error), ErrorCode.UNAVAILABLE) from None
 
-    def launch(self) -> None:
-        for model in self:
-            model.instances.launch()
+    async def unload(self, name: str, unload_dependents: bool = False, *, waiter: str | None = None) -> None:
+        """With `unload_dependents`, an ensemble takes with it the steps that were loaded for it alone."""
+        self._require_control()
+        try:
+            await self._loader.unload(name, with_steps=unload_dependents, waiter=waiter)
+        except ConfigError as error:
+            raise RequestError(str(error)) from None
 
-    def wait_until_ready(self) -> None:
-        """Raises one ConfigError for all the models that cannot load."""
-        _in_parallel(Model.wait_until_ready, list(self))
+    def _require_control(self) -> None:
+        if self._control.mode != "explicit":
+            message = "models can be loaded and unloaded only with --model-control-mode=explicit"
+            raise RequestError(message, ErrorCode.UNAVAILABLE)
 
-    def close(self, *, timeout_s: float | None) -> None:
-        _in_parallel(lambda model: model.instances.close(timeout_s=timeout_s), list(self))
+    async def unready(self) -> list[str]:
+        """Why the server is not ready. Empty if it is."""
+        if self._loader.is_closing:
+            return ["the server is closing"]
+        if not self._control.strict_readiness:
+            return []
+        failed = [
+            f"model {name!r} could not be loaded" for name, each in self.absent.items() if each.reason != UNLOADED
+        ]
+        return failed + [f"{model} is not ready: {why}" for model, why in await self._readiness() if why is not None]
 
+    async def _readiness(self) -> list[tuple[Model, str | None]]:
+        models = list(self)
+        return list(zip(models, await asyncio.gather(*(model.why_unready() for model in models)), strict=True))
 
-def _in_parallel(action: Callable[[Model], object], models: Sequence[Model]) -> None:
-    """An interrupt does not wait for the threads, so that the caller can close what is still starting."""
-    threads = ThreadPoolExecutor(len(models), "pbbackend-model")
-    try:
-        futures = []
-        for model in models:
-            try:
-                futures.append(threads.submit(action, model))
-            except RuntimeError:  # Python starts no thread once it is exiting.
-                action(model)
-        errors = [error for future in futures if (error := future.exception()) is not None]
-    finally:
-        threads.shutdown(wait=False)
-    if len(errors) > 1 and all(isinstance(error, ConfigError) for error in errors):
-        raise ConfigError("; ".join(map(str, errors)))
-    if errors:
-        raise errors[0]
+    async def index(self, ready_only: bool = False) -> list[dict[str, str]]:
+        """Every model of the repository, in Triton's JSON form."""
+        try:
+            names = set(await self._loader.folders())
+        except ConfigError as error:
+            raise RequestError(str(error), ErrorCode.INTERNAL) from None
+        entries = [
+            {"name": model.name, "version": model.version}
+            | ({"state": "READY"} if why is None else {"state": "UNAVAILABLE", "reason": why})
+            for model, why in await self._readiness()
+        ]
+        for name in names - {entry["name"] for entry in entries}:
+            if name in self._loader.loading:
+                entries.append({"name": name, "state": "LOADING"})
+            elif (absence := self.absent.get(name)) is not None:
+                state = {"name": name, "state": "UNAVAILABLE", "reason": absence.reason}
+                entries += [state | {"version": version} for version in absence.versions] or [state]
+            else:
+                entries.append({"name": name})
+        entries.sort(key=lambda entry: entry["name"])
+        return [entry for entry in entries if not ready_only or entry.get("state") == "READY"]
+
+    def statistics(self, name: str | None = None, version: str | None = None) -> list[dict[str, Any]]:
+        """Triton's `model_stats`: of one version, of every version of one model, or of all."""
+        models = sorted(self, key=lambda model: model.name)
+        if name:
+            found = self.find(name, version)
+            models = [found] if version else list(self.loaded[name].values())
+        return [{"name": model.name, "version": model.version} | model.jobs.statistics.describe() for model in models]

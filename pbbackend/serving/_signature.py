@@ -20,21 +20,33 @@ class TensorSpec:
     name: str
     datatype: str
     shape: list[int]  # As clients see it.
-    model_shape: list[int]  # As the model sees it, which differs under `reshape`.
+    model_shape: list[int]  # As the model sees it, which is another list only under `reshape`.
+    dims: list[int]  # `shape` without the batch dimension.
     is_optional: bool
+    is_ragged: bool  # Whether the requests of one batch may differ in its shape.
 
     def to_model_shape(self, array: Array) -> Array:
-        return _reshape(array, self.shape, self.model_shape)
+        return array if self.shape is self.model_shape else _reshape(array, self.shape, self.model_shape)
 
     def to_wire_shape(self, array: Array) -> Array:
-        return _reshape(array, self.model_shape, self.shape) if _fits(array.shape, self.model_shape) else array
+        """Raises ValueError if the array has neither of the two shapes."""
+        if self.shape is not self.model_shape and fits(array.shape, self.model_shape):
+            return _reshape(array, self.model_shape, self.shape)
+        if not fits(array.shape, self.shape):
+            raise ValueError(f"has shape {list(array.shape)}, but the config says {self.model_shape}")
+        return array
 
     def describe(self) -> dict[str, object]:
         return {"name": self.name, "datatype": self.datatype, "shape": self.shape}
 
 
-def _fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
-    return len(shape) == len(pattern) and all(want in (ANY, size) for size, want in zip(shape, pattern, strict=True))
+def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
+    if len(shape) != len(pattern):
+        return False
+    for axis, want in enumerate(pattern):  # noqa: SIM110  Every tensor comes here, and `all` is slower.
+        if want != ANY and want != shape[axis]:
+            return False
+    return True
 
 
 def _reshape(array: Array, source: Sequence[int], target: Sequence[int]) -> Array:
@@ -61,26 +73,34 @@ class Signature:
             raise ConfigError(f"max_batch_size is {self.max_batch_size!r}, but must be a whole number from 0 up")
         self.inputs = self._specs("input", config["input"])
         self.outputs = self._specs("output", config["output"])
+        self._input_names = list(self.inputs)
         if not self.inputs and not self.outputs:
             raise ConfigError("it has no input and no output: list them in config.pbtxt, or in auto_complete_config")
 
-    def check(self, request: InferRequest) -> None:
-        """Raises RequestError, which names the tensor at fault. It reads no data, so it is quick at any size."""
-        names = [tensor.name for tensor in request.inputs]
-        _check_names("output", request.output_names, self.outputs)
-        _check_names("input", names, self.inputs)
-        for tensor in request.inputs:
-            if fault := self._fault_of(tensor, first=request.inputs[0]):
+    def check(self, request: InferRequest) -> int:
+        """Returns the size of the request's batch. It reads no data, so it is quick at any size.
+
+        Raises RequestError, which names the tensor at fault.
+        """
+        inputs = request.inputs
+        names = [tensor.name for tensor in inputs]
+        if request.output_names:
+            _check_names("output", request.output_names, self.outputs)
+        if is_unusual := names != self._input_names:
+            _check_names("input", names, self.inputs)
+        for tensor in inputs:
+            if fault := self._fault_of(tensor, inputs[0]):
                 raise RequestError(f"input {tensor.name!r} {fault}")
-        for spec in self.inputs.values():
+        for spec in self.inputs.values() if is_unusual else ():
             if not spec.is_optional and spec.name not in names:
                 raise RequestError(f"input {spec.name!r} is missing")
+        return inputs[0].shape[0] if self.max_batch_size and inputs else 1
 
-    def _fault_of(self, tensor: Tensor, *, first: Tensor) -> str | None:
+    def _fault_of(self, tensor: Tensor, first: Tensor) -> str | None:
         spec, shape = self.inputs[tensor.name], tensor.shape
         if tensor.datatype != spec.datatype:
             return f"has datatype {brief(tensor.datatype)}, but the model takes {spec.datatype}"
-        if not _fits(shape, spec.shape) or min(shape) < 0:
+        if not fits(shape, spec.shape) or min(shape) < 0:
             return f"has shape {brief(shape)}, but the model takes {spec.shape}"
         if self.max_batch_size and not 1 <= shape[0] <= self.max_batch_size:
             return f"has a batch of {shape[0]}, but the model takes from 1 to {self.max_batch_size}"
@@ -115,10 +135,13 @@ class Signature:
         if dims.count(ANY) != reshaped.count(ANY) or math.prod(dims) != math.prod(reshaped):
             raise ConfigError(f"{title} has dims {dims}, which cannot be reshaped to {reshaped}")
         batch = [ANY] if self.max_batch_size else []
+        shape = batch + dims
         return TensorSpec(
             name=entry["name"],
             datatype=CONFIG_TYPES[entry["data_type"]],
-            shape=batch + dims,
-            model_shape=batch + reshaped,
+            shape=shape,
+            model_shape=shape if reshaped == dims else batch + reshaped,
+            dims=dims,
             is_optional=entry.get("optional", False),
+            is_ragged=entry.get("allow_ragged_batch", False),
         )

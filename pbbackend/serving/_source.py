@@ -23,6 +23,11 @@ class Source(NamedTuple):
     instance_args: list[dict[str, str]]  # For each instance, the entries of `initialize`'s args that are its alone.
     needs_torch: bool
     run: StoredRun | None = None
+    auto_complete: bool = True
+
+    @property
+    def is_ensemble(self) -> bool:
+        return "ensemble_scheduling" in self.config
 
     def __str__(self) -> str:
         return f"model {self.name!r} version {self.version}"

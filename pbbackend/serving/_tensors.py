@@ -25,7 +25,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 # From the spelling of a config.pbtxt to that of the protocol.
 CONFIG_TYPES = {"TYPE_STRING" if name == "BYTES" else f"TYPE_{name}": name for name in DTYPES}
 
-_DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
 
 # The functions below raise ValueError with a message that follows a tensor's name, as in "input 'x' has ...".
@@ -34,9 +34,9 @@ _LENGTH = struct.Struct("<I")
 def datatype_of(dtype: np.dtype[Any]) -> str:
     if dtype.kind in "OSUT":
         return "BYTES"
-    if dtype not in _DATATYPES:
+    if dtype not in DATATYPES:
         raise ValueError(f"has dtype {dtype}, which the protocol cannot carry")
-    return _DATATYPES[dtype]
+    return DATATYPES[dtype]
 
 
 def split_strings(data: bytes) -> list[bytes]:
@@ -64,13 +64,13 @@ def check_count(count: int, shape: list[int]) -> None:
 def to_array(tensor: Tensor) -> Array:
     """The array is aligned and writable. It shares the tensor's memory if that is so already."""
     if tensor.datatype == "BYTES":
-        array: Array = np.array(split_strings(tensor.data.tobytes()), object)
+        array: Array = np.array(split_strings(bytes(tensor.data)), object)
         check_count(len(array), tensor.shape)
     elif tensor.datatype == "BOOL":
         array = np.frombuffer(tensor.data, np.uint8) != 0
     else:
         array = np.frombuffer(tensor.data, DTYPES[tensor.datatype])
-        if tensor.data.readonly or not array.flags.aligned:
+        if not array.flags.behaved:
             array = array.copy()
     try:
         return array.reshape(tensor.shape)

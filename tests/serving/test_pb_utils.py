@@ -44,7 +44,7 @@ def test_each_instance_has_a_process_and_arguments_of_its_own(server, repository
 
 
 def test_a_request_has_its_id_outputs_and_parameters_and_a_response_its_own(server):
-    code = "result = [request.request_id(), request.requested_output_names(), json.loads(request.parameters())]"
+    code = "result = [request.request_id(), sorted(request.requested_output_names()), json.loads(request.parameters())]"
     answer = script(server, code, id="r7", parameters={"temperature": 0.5, "priority": 1})
     assert result_of(answer) == ["r7", ["result"], {"temperature": 0.5}]
     answer = script(server, "responses = [pb_utils.InferenceResponse(parameters={'cached': True})]")
@@ -210,21 +210,6 @@ def test_execute_must_give_one_response_a_request(server, responses):
     answer = script(server, f"responses = {responses}")
     assert answer.status == 500
     assert "one InferenceResponse for each request" in answer.error
-
-
-@pytest.mark.parametrize(
-    ("code", "feature"),
-    [
-        ("pb_utils.InferenceRequest(model_name='echo', inputs=[], requested_output_names=[]).exec()", "BLS"),
-        ("pb_utils.InferenceRequest(model_name='echo', inputs=[], requested_output_names=[]).async_exec()", "BLS"),
-        ("pb_utils.load_model(model_name='echo')", "BLS"),
-        ("request.get_response_sender()", "decoupled"),
-    ],
-)
-def test_a_call_to_an_unsupported_feature_names_it(server, code, feature):
-    answer = script(server, code)
-    assert answer.status == 501
-    assert feature in answer.error
 
 
 def test_a_model_is_unready_while_its_is_ready_returns_false(server, client, repository):

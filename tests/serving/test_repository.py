@@ -3,12 +3,19 @@
 import pytest
 
 import pbbackend as pb
-from pbbackend.serving._repository import find_models
+from pbbackend.serving import ModelServer
+from pbbackend.serving._control import Control
+from pbbackend.serving._repository import find_folders, read_sources
 from pbbackend.serving._signature import Signature
 from pbbackend.serving.triton.unsupported import without_effect
 from support.serving import EXAMPLES, write_model
 
 INPUT = 'input { name: "x" data_type: TYPE_FP32 dims: [2] }\n'
+ENSEMBLE = 'platform: "ensemble" ensemble_scheduling { step { model_name: "a" } }\n'
+
+
+def find_models(path, **control):
+    return [source for folder in find_folders([path]).values() for source in read_sources(folder, Control(**control))]
 
 
 def read(tmp_path, config, **options):
@@ -19,12 +26,15 @@ def read(tmp_path, config, **options):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ("model_transaction_policy { decoupled: True }", "decoupled models are not supported"),
-        ('platform: "ensemble"', "ensembles are not supported"),
-        ('ensemble_scheduling { step [{ model_name: "a" model_version: -1 }] }', "ensembles are not supported"),
-        ("sequence_batching { oldest { max_candidate_sequences: 4 } }", "sequence batching is not supported"),
-        ("sequence_batching {}", "sequence batching is not supported"),
-        ('batch_input [{ kind: BATCH_ELEMENT_COUNT target_name: "n" }]', "ragged batching is not supported"),
+        ('platform: "ensemble"', "an ensemble needs both"),
+        ('ensemble_scheduling { step { model_name: "a" } }', "an ensemble needs both"),
+        (ENSEMBLE + "instance_group { count: 2 }", "an ensemble cannot have instance_group"),
+        (ENSEMBLE.replace('"a"', '"a" model_namespace: "n"'), "not supported .model_namespace"),
+        ('sequence_batching { state { input_name: "s" } }', "not supported .sequence_batching.state"),
+        ('batch_input [{ kind: BATCH_ELEMENT_COUNT target_name: "n" }]', "not supported .batch_input"),
+        ('model_repository_agents { agents { name: "checksum" } }', "not supported .model_repository_agents"),
+        ('input { name: "x" is_shape_tensor: true }', "is_shape_tensor is not supported"),
+        ('runtime: "other.py"', "runtime 'other.py' is not supported"),
         ('backend: "onnxruntime"', "backend 'onnxruntime' is not supported"),
         ('platform: "pytorch_libtorch"', "platform 'pytorch_libtorch' is not supported"),
         ("\nmax_batchsize: 8", r'config.pbtxt:2:1 .* no field named "max_batchsize"'),
@@ -74,7 +84,7 @@ def test_tuning_meant_for_triton_is_accepted_and_reported(tmp_path):
     """
     (source,) = read(tmp_path, config)
     assert source.config["parameters"]["greeting"] == {"string_value": "grüß"}
-    assert without_effect(source.config) == ["dynamic_batching", "model_warmup", "optimization", "EXECUTION_ENV_PATH"]
+    assert without_effect(source.config) == ["optimization", "EXECUTION_ENV_PATH"]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +121,7 @@ def test_a_folder_that_is_no_repository_says_what_it_is(tmp_path):
         find_models(tmp_path / "absent")
     (tmp_path / ".git").mkdir()
     with pytest.raises(pb.ConfigError, match="holds no model"):
-        find_models(tmp_path)
+        ModelServer(tmp_path).start()
     folder = write_model(tmp_path, "m", INPUT, versions=())
     with pytest.raises(pb.ConfigError, match="is one model: serve the folder that holds it"):
         find_models(folder)

@@ -118,7 +118,7 @@ def test_every_model_that_cannot_start_is_named_and_nothing_is_left_running(fold
     write_model(repository, "importing", SCRIPT_CONFIG, "import absent_library")
     write_model(repository, "classless", SCRIPT_CONFIG, "")
     for name, code in {
-        "streaming": "config.set_model_transaction_policy({'decoupled': True}); return config",
+        "streaming": "config.set_model_transaction_policy({'streams': True}); return config",
         "conflicting": "config.add_input({'name': 'code', 'data_type': 'TYPE_STRING', 'dims': [2]})",
     }.items():
         write_model(repository, name, SCRIPT_CONFIG, completing + code)
@@ -132,7 +132,7 @@ def test_every_model_that_cannot_start_is_named_and_nothing_is_left_running(fold
     assert "No module named 'absent_library'" in faults["model 'importing'"]
     assert "model.py:4)" in faults["model 'importing'"]
     assert "must define a class TritonPythonModel" in faults["model 'classless'"]
-    assert "decoupled models are not supported" in faults["model 'streaming'"]
+    assert "the transaction policy has 'streams'" in faults["model 'streaming'"]
     assert "input 'code' has dims [1] in config.pbtxt, but [2] in the model" in faults["model 'conflicting'"]
     assert "finalized script_0_0" in sink.messages
 
@@ -144,10 +144,10 @@ def test_a_port_in_use_gives_a_one_line_error(server, folder):
 
 
 def test_a_refused_model_gives_a_one_line_error(tmp_path):
-    write_model(tmp_path, "chain", 'platform: "ensemble"')
+    write_model(tmp_path, "chain", 'backend: "onnxruntime"')
     done = command(tmp_path, "--port", 0)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
-    assert "model 'chain' cannot be served: ensembles are not supported" in done.stderr
+    assert "model 'chain' cannot be served: backend 'onnxruntime' is not supported" in done.stderr
 
 
 def test_a_missing_extra_gives_the_install_command(tmp_path):

@@ -25,10 +25,17 @@ class ModelConfig:
         self._config["max_batch_size"] = max_batch_size
 
     def set_dynamic_batching(self) -> None:
+        if "sequence_batching" in self._config:
+            raise ValueError("config.pbtxt has sequence_batching, but the model asks for dynamic_batching")
         self._config.setdefault("dynamic_batching", {})
 
     def set_model_transaction_policy(self, transaction_policy_dict: Mapping[str, bool]) -> None:
-        self._config["model_transaction_policy"] = {"decoupled": bool(transaction_policy_dict.get("decoupled"))}
+        policy = self._config.setdefault("model_transaction_policy", {})
+        for key, value in transaction_policy_dict.items():
+            if key != "decoupled":
+                raise ValueError(f"the transaction policy has {key!r}, but can have only 'decoupled'")
+            if policy.setdefault(key, bool(value)) != bool(value):
+                raise ValueError(f"decoupled is {policy[key]} in config.pbtxt, but {value} in the model")
 
     def add_input(self, input: Mapping[str, Any]) -> None:
         self._add("input", input, {"optional": False})

@@ -1,42 +1,33 @@
-"""pb_utils' requests, responses and errors."""
+"""pb_utils.InferenceRequest, both as `execute` is given it and as a model makes it to call another."""
 
+import asyncio
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
-from pbbackend.serving._errors import ErrorCode
+from pbbackend.serving import _tensors
+from pbbackend.serving._messages import SEQUENCE_END, SEQUENCE_START, InferRequest
+from pbbackend.serving.triton import _bls
+from pbbackend.serving.triton._responses import InferenceResponse, checked_parameters, checked_tensors
+from pbbackend.serving.triton._sender import InferenceResponseSender
 from pbbackend.serving.triton._tensor import Tensor, TritonModelException
 
+RELEASE_ALL, RELEASE_RESCHEDULE = 1, 2
 _RESERVED_PARAMETERS = {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "binary_data_output"}
 
 
-class Unsupported(TritonModelException):
-    """The model used a feature of Triton's that is not supported."""
-
-
-def refuse_bls(*_: object, **__: object) -> NoReturn:
-    raise Unsupported("BLS (business logic scripting) is not supported: a model cannot call, load or unload another")
-
-
-class TritonError:
-    UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG, UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED, *_ = ErrorCode
-
-    def __init__(self, message: str, code: int = ErrorCode.INTERNAL) -> None:
-        self._message = str(message)
-        self._code = ErrorCode(code)
-
-    def message(self) -> str:
-        return self._message
-
-    def code(self) -> int:
-        return self._code
-
-
 class PreferredMemory:
-    """Only BLS uses it. It exists so that such a model reaches the error that says BLS is not supported."""
+    """It has no effect, since every tensor is on the CPU."""
 
-    def __init__(self, *_: object, **__: object) -> None:
+    def __init__(self, preferred_memory_type: int, preferred_device_id: int = 0) -> None:
         pass
+
+
+class InferenceTrace:
+    """The server does not trace, so this is what Triton gives while its tracing is off."""
+
+    def get_context(self) -> str | None:
+        return None
 
 
 class InferenceRequest:
@@ -50,17 +41,32 @@ class InferenceRequest:
         model_version: int = -1,
         flags: int = 0,
         timeout: int = 0,
-        preferred_memory: object = None,
-        trace: object = None,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
-        self._id = request_id
+        if not isinstance(correlation_id, str):
+            correlation_id = _whole_number("correlation_id", correlation_id)
+        self._id = str(request_id)
         self._correlation_id = correlation_id
-        self._inputs = list(inputs)
-        self._output_names = list(requested_output_names)
-        self._flags = flags
-        self._timeout = timeout
-        self._parameters = parameters or {}
+        self._inputs = checked_tensors(inputs, "inputs")
+        self._output_names: Iterable[str] = list(dict.fromkeys(requested_output_names))
+        self._flags = _whole_number("flags", flags)
+        self._timeout = _whole_number("timeout", timeout)
+        self._parameters = checked_parameters(parameters or {})
+        self._release_flags = RELEASE_ALL
+        self._sender: InferenceResponseSender | None = None
+        version = _whole_number("model_version", model_version)
+        self._model = str(model_name), "" if version == -1 else str(version)
+
+    @classmethod
+    def _received(cls, entry: list[Any], inputs: list[Tensor], sender: InferenceResponseSender) -> "InferenceRequest":
+        """`entry` is as `Instance.execute` sends it. The server has checked it."""
+        self = cls.__new__(cls)
+        _, self._flags, self._correlation_id, self._timeout, _, _, self._id, self._parameters = entry
+        self._inputs, self._output_names, self._sender = inputs, sender._output_names, sender
+        self._release_flags, self._model = RELEASE_ALL, ("", "")
+        return self
 
     def inputs(self) -> list[Tensor]:
         return list(self._inputs)
@@ -71,59 +77,63 @@ class InferenceRequest:
     def correlation_id(self) -> int | str:
         return self._correlation_id
 
-    def requested_output_names(self) -> list[str]:
-        return list(self._output_names)
+    def requested_output_names(self) -> set[str]:
+        return set(self._output_names)
 
     def parameters(self) -> str:
         """The client's own parameters, as JSON."""
-        return json.dumps({key: value for key, value in self._parameters.items() if key not in _RESERVED_PARAMETERS})
+        own = (key for key in self._parameters if key not in _RESERVED_PARAMETERS and not key.startswith("triton_"))
+        return json.dumps({key: self._parameters[key] for key in own})
 
     def flags(self) -> int:
         return self._flags
 
     def set_flags(self, flags: int) -> None:
-        self._flags = flags
+        self._flags = _whole_number("flags", flags)
+
+    def set_release_flags(self, flags: int) -> None:
+        if flags not in (RELEASE_ALL, RELEASE_RESCHEDULE):
+            raise TritonModelException(f"flags is {flags!r}, but must be ..._RELEASE_ALL or ..._RELEASE_RESCHEDULE")
+        self._release_flags = flags
 
     def timeout(self) -> int:
         return self._timeout
 
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
+
     def is_cancelled(self) -> bool:
-        return False
+        return self._sender is not None and self._sender.is_cancelled()
 
-    def trace(self) -> NoReturn:
-        raise Unsupported("tracing, and the BLS calls that pass a trace on, are not supported")
+    def get_response_sender(self) -> InferenceResponseSender:
+        if self._sender is None:
+            raise TritonModelException("only a request that execute() was given has a response sender")
+        return self._sender
 
-    def get_response_sender(self) -> NoReturn:
-        raise Unsupported("decoupled responses are not supported: execute() must return one response for each request")
+    def exec(self, decoupled: bool = False) -> InferenceResponse | _bls.ResponseIterator:
+        """Blocks until the model's first response. A failure is a response that `has_error`."""
+        call = self._call()
+        return _bls.ResponseIterator(call).started() if decoupled else _bls.infer(call)
 
-    exec = async_exec = refuse_bls
+    def async_exec(self, decoupled: bool = False) -> asyncio.Future[Any]:
+        """Like `exec`. The call is made whether or not the result is awaited."""
+        loop, call = asyncio.get_running_loop(), self._call()
+        return loop.create_task(_bls.start_stream(call) if decoupled else _bls.infer_async(call))
+
+    def _call(self) -> _bls.Call:
+        marks = {
+            "sequence_id": self._correlation_id,
+            "sequence_start": bool(self._flags & SEQUENCE_START),
+            "sequence_end": bool(self._flags & SEQUENCE_END),
+            "timeout": self._timeout,
+        }
+        parameters = self._parameters | {key: value for key, value in marks.items() if value}
+        inputs = [_tensors.from_array(tensor._name, tensor._array) for tensor in self._inputs]
+        request = InferRequest(inputs, list(self._output_names), self._id, parameters)
+        return _bls.Call(*self._model, request.pack(), _bls.is_execute_waiting())
 
 
-class InferenceResponse:
-    def __init__(
-        self,
-        output_tensors: Iterable[Tensor] = (),
-        error: TritonError | str | None = None,
-        parameters: Mapping[str, Any] | None = None,
-    ) -> None:
-        self._tensors = list(output_tensors)
-        for tensor in self._tensors:
-            if not isinstance(tensor, Tensor):
-                raise TritonModelException(f"output_tensors must hold pb_utils.Tensor, not {type(tensor).__name__}")
-        self._error = error if error is None or isinstance(error, TritonError) else TritonError(error)
-        self._parameters = dict(parameters or {})
-        for key, value in self._parameters.items():
-            if not isinstance(key, str) or not isinstance(value, str | int | float):
-                raise TritonModelException(f"response parameter {key!r} must be text, a number or a bool")
-
-    def output_tensors(self) -> list[Tensor]:
-        return list(self._tensors)
-
-    def has_error(self) -> bool:
-        return self._error is not None
-
-    def error(self) -> TritonError | None:
-        return self._error
-
-    def parameters(self) -> str:
-        return json.dumps(self._parameters)
+def _whole_number(argument: str, value: Any) -> int:
+    if not hasattr(value, "__index__"):
+        raise TritonModelException(f"{argument} must be a whole number, not {value!r}")
+    return int(value)

@@ -12,7 +12,8 @@ from pbbackend._runfolder.model_file import ModelInfo, read_weights
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError
 from pbbackend.serving._source import StoredRun
-from pbbackend.serving.triton._requests import InferenceRequest, InferenceResponse
+from pbbackend.serving.triton._requests import InferenceRequest
+from pbbackend.serving.triton._responses import InferenceResponse
 from pbbackend.serving.triton._tensor import Tensor
 from pbbackend.training.batch import type_for_bytes
 from pbbackend.training.components import Components

@@ -39,14 +39,23 @@ class Tensor:
     def __init__(self, name: str, array: _tensors.Array) -> None:
         if not isinstance(name, str) or not name:
             raise TritonModelException(f"a tensor's name must be text that is not empty, not {name!r}")
+        self._name, self._array = name, array
+        if type(array) is np.ndarray and array.dtype in _tensors.DATATYPES:
+            return
         if not isinstance(array, np.ndarray | np.generic):
             raise TritonModelException(f"tensor {name!r} needs a numpy array, not {type(array).__name__}")
-        self._name = name
         self._array = np.asarray(array, None if array.dtype.isnative else array.dtype.newbyteorder("="))
         try:
             _tensors.datatype_of(self._array.dtype)
         except ValueError as error:
             raise TritonModelException(f"tensor {name!r} {error}") from None
+
+    @classmethod
+    def _of(cls, name: str, array: _tensors.Array) -> "Tensor":
+        """For an array that the server has made, which needs no checks."""
+        self = cls.__new__(cls)
+        self._name, self._array = name, array
+        return self
 
     def name(self) -> str:
         return self._name

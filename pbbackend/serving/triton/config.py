@@ -16,37 +16,56 @@ from pbbackend.serving._source import Config
 from pbbackend.serving.triton.unsupported import refuse_unsupported
 
 _MAX_INSTANCES = 1024
+_IDLE_US = 1_000_000
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: Path, config_name: str = "") -> Config:
     """The file is optional, since `auto_complete_config` can stand in for it."""
-    path = folder / "config.pbtxt"
-    try:
-        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"config.pbtxt:{line} is not UTF-8: save the file in that encoding") from None
-    config = parse_config(text, name=folder.name)
+    file = f"configs/{config_name}.pbtxt"
+    if not config_name or not (folder / file).exists():
+        file = "config.pbtxt"
+    config = parse_config(_read_text(folder, file) if (folder / file).exists() else "", name=folder.name, file=file)
+    if "ensemble_scheduling" in config:
+        return config
     filename = config["default_model_filename"]
     if Path(filename).name != filename or not filename.endswith(".py"):
         raise ConfigError(f"default_model_filename is {filename!r}, but must be a .py file in the version's folder")
     return config
 
 
-def parse_config(text: str, *, name: str) -> Config:
+def read_labels(folder: Path, config: Config) -> dict[str, list[str]]:
+    """For each output that has a `label_filename`, the lines of that file."""
+    files = {entry["name"]: entry["label_filename"] for entry in config["output"] if entry.get("label_filename")}
+    return {name: _read_text(folder, file).removesuffix("\n").split("\n") for name, file in files.items()}
+
+
+def _read_text(folder: Path, file: str) -> str:
+    try:
+        return (folder / file).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{file}:{line} is not UTF-8: save the file in that encoding") from None
+    except OSError as error:
+        raise ConfigError(f"{file} cannot be read: {error.strerror}") from None
+
+
+def parse_config(text: str, *, name: str, file: str = "config.pbtxt") -> Config:
     try:
         config = _as_dict(text_format.Parse(text, ModelConfig()))
     except text_format.ParseError as error:
-        raise ConfigError(f"config.pbtxt:{error}") from None
+        raise ConfigError(f"{file}:{error}") from None
     refuse_unsupported(config)
     if config["name"] not in ("", name):
-        raise ConfigError(f"config.pbtxt names the model {config['name']!r}, but its folder is {name!r}")
+        raise ConfigError(f"{file} names the model {config['name']!r}, but its folder is {name!r}")
+    config |= {"name": name, "version_policy": config.get("version_policy") or {"latest": {"num_versions": 1}}}
+    if "ensemble_scheduling" in config:
+        return config
+    if (sequences := config.get("sequence_batching")) is not None:
+        sequences["max_sequence_idle_microseconds"] = sequences["max_sequence_idle_microseconds"] or _IDLE_US
     groups = config["instance_group"] or [{"name": "", "kind": "KIND_AUTO", "count": 1, "gpus": [], "passive": False}]
     return config | {
-        "name": name,
         "backend": "python",
         "default_model_filename": config["default_model_filename"] or "model.py",
-        "version_policy": config.get("version_policy") or {"latest": {"num_versions": 1}},
         "instance_group": [_complete_group(group, f"{name}_{index}") for index, group in enumerate(groups)],
     }
 

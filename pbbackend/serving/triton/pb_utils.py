@@ -5,26 +5,33 @@ from typing import Any
 
 import numpy as np
 
-from pbbackend.serving import _tensors
+from pbbackend.serving import _messages, _tensors
+from pbbackend.serving.triton import _requests, _sender
+from pbbackend.serving.triton._bls import ResponseIterator as ResponseIterator
+from pbbackend.serving.triton._bls import is_model_ready as is_model_ready
+from pbbackend.serving.triton._bls import load_model as load_model
+from pbbackend.serving.triton._bls import unload_model as unload_model
 from pbbackend.serving.triton._logger import Logger as Logger
 from pbbackend.serving.triton._metrics import Metric as Metric
 from pbbackend.serving.triton._metrics import MetricFamily as MetricFamily
 from pbbackend.serving.triton._model_config import ModelConfig as ModelConfig
 from pbbackend.serving.triton._requests import InferenceRequest as InferenceRequest
-from pbbackend.serving.triton._requests import InferenceResponse as InferenceResponse
+from pbbackend.serving.triton._requests import InferenceTrace as InferenceTrace
 from pbbackend.serving.triton._requests import PreferredMemory as PreferredMemory
-from pbbackend.serving.triton._requests import TritonError as TritonError
-from pbbackend.serving.triton._requests import refuse_bls
+from pbbackend.serving.triton._responses import InferenceResponse as InferenceResponse
+from pbbackend.serving.triton._responses import TritonError as TritonError
+from pbbackend.serving.triton._sender import InferenceResponseSender as InferenceResponseSender
 from pbbackend.serving.triton._tensor import Tensor as Tensor
 from pbbackend.serving.triton._tensor import TritonModelException as TritonModelException
 from pbbackend.serving.triton._tensor import numpy_to_triton_type as numpy_to_triton_type
 
 TRITON_STRING_TO_NUMPY = {name: _tensors.DTYPES[datatype].type for name, datatype in _tensors.CONFIG_TYPES.items()}
-TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
-TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = _messages.SEQUENCE_START
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = _messages.SEQUENCE_END
+TRITONSERVER_REQUEST_RELEASE_ALL = _requests.RELEASE_ALL
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = _requests.RELEASE_RESCHEDULE
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = _sender.COMPLETE_FINAL
 TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
-
-load_model = unload_model = is_model_ready = refuse_bls
 
 _model_dir = ""  # The worker sets it.
 
@@ -35,11 +42,18 @@ def get_model_dir() -> str:
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
-    return next((tensor for tensor in inference_request.inputs() if tensor.name() == name), None)
+    return _named(inference_request.inputs(), name)
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
-    return next((tensor for tensor in inference_response.output_tensors() if tensor.name() == name), None)
+    return _named(inference_response.output_tensors(), name)
+
+
+def _named(tensors: list[Tensor], name: str) -> Tensor | None:
+    for tensor in tensors:
+        if tensor.name() == name:
+            return tensor
+    return None
 
 
 def get_input_config_by_name(model_config: Mapping[str, Any], name: str) -> dict[str, Any] | None:

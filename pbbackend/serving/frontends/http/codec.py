@@ -15,7 +15,6 @@ from pbbackend.log import LogHub
 from pbbackend.pool.managed import ManagedPool
 from pbbackend.serving._errors import ErrorCode, RequestError
 from pbbackend.serving._messages import InferRequest, InferResponse
-from pbbackend.serving._source import Source
 from pbbackend.serving._stub_calls import call_stub
 from pbbackend.serving._tensors import Array
 from pbbackend.serving.frontends.http import _bodies
@@ -28,8 +27,8 @@ _MAX_ON_LOOP_BYTES = 64 << 10  # Converting that much takes a few milliseconds a
 class Codec:
     """It has as many stubs as the models have instances, up to one for each CPU. Its methods raise RequestError."""
 
-    def __init__(self, sources: Sequence[Source], *, limits: Limits, hub: LogHub | None) -> None:
-        instances = sum(len(source.instance_args) for source in sources)
+    def __init__(self, models: Sequence[Any], *, limits: Limits, hub: LogHub | None) -> None:
+        instances = sum(model.instance_count for model in models) or 1
         self._timeout_s = limits.timeout_s
         self._pool = ManagedPool(
             f"{__name__}:Worker",
@@ -37,7 +36,7 @@ class Codec:
             hub=hub,
             preload=[__name__],
             max_restarts=sys.maxsize,
-            max_queue=instances + len(sources) * limits.max_queue,  # As many requests as the models can hold.
+            max_queue=instances + len(models) * limits.max_queue,  # As many requests as the models can hold.
         )
 
     def launch(self) -> None:

@@ -70,6 +70,7 @@ class _Handlers:
     def __init__(self, models: ModelSet, codec: Codec, max_body_bytes: int) -> None:
         self._models = models
         self._codec = codec
+        self._metrics = _metrics.Metrics(models.metric_table, models)
         self._max_body_bytes = max_body_bytes
         self._server_metadata = {
             "name": "pbbackend",
@@ -94,7 +95,7 @@ class _Handlers:
         return await _readiness([model], {"name": model.name})
 
     async def index(self, request: Request) -> Response:
-        states = await asyncio.gather(*(model.instances.is_ready() for model in self._models))
+        states = await asyncio.gather(*(model.is_ready() for model in self._models))
         return JSONResponse(
             [
                 {"name": model.name, "version": model.version, "state": "READY" if is_ready else "UNAVAILABLE"}
@@ -125,7 +126,7 @@ class _Handlers:
 
     def metrics(self, request: Request) -> Response:
         """Not async, so Starlette runs it on a thread: it takes a lock that stubs take too."""
-        return Response(self._models.metrics.page(), media_type=_metrics.CONTENT_TYPE)
+        return Response(self._metrics.page(), media_type=_metrics.CONTENT_TYPE)
 
     async def infer(self, request: Request) -> Response:
         model, began_at = self._model(request), time.monotonic()
@@ -134,7 +135,7 @@ class _Handlers:
         except (RequestError, HttpError) as error:
             response = _response_to_error(request, error)
         seconds = time.monotonic() - began_at
-        self._models.metrics.count(model.name, model.version, status=response.status_code, seconds=seconds)
+        self._metrics.count(model.name, model.version, status=response.status_code, seconds=seconds)
         return response
 
     async def _infer(self, model: Model, http_request: Request) -> Response:
@@ -148,7 +149,7 @@ class _Handlers:
             request, formats = await self._codec.read_request(body, head_bytes or len(body))
         del body  # Its JSON need not stay in memory while the request waits.
 
-        [response] = [response async for response in model.infer(request)]
+        response = await model.infer_one(request)
 
         identity = {"model_name": model.name, "model_version": model.version}
         head = await self._codec.write_head(identity | ({"id": request.id} if request.id else {}), response, formats)
@@ -161,7 +162,7 @@ class _Handlers:
 
 async def _readiness(models: Sequence[Model], body: dict[str, object]) -> Response:
     """Triton's clients read the status, where a 4xx means not ready. KServe's protocol also has it in the body."""
-    states = await asyncio.gather(*(model.instances.is_ready() for model in models))
+    states = await asyncio.gather(*(model.is_ready() for model in models))
     unready = [f"{model} is not ready" for model, is_ready in zip(models, states, strict=True) if not is_ready]
     if unready:
         return JSONResponse(body | {"ready": False, "error": "; ".join(unready)}, 400)
