@@ -46,9 +46,14 @@ class PendingCall:
         self.stub: Stub | None = None
         self.pinned_to: Stub | None = None  # The only stub that may run it.
         self.is_linked = False  # It is answered on the stub's link.
+        # These three are for finding deadlocks.
+        self.reader: object = None  # Of a stream.
+        self.waiter: object = None  # Who is blocked in it, if that one has read a stream.
+        self.made_in: object = None  # The answer to a stub that made it.
         self.stalled_at = _NEVER  # Since when its stub has been waiting for the stream's reader.
         self.id = 0  # Given with the stub.
         self.owner = IO_LOOP  # The one thread that may use the stub's channel. The loop leaves others' calls alone.
+        self.is_awaited = True  # Its caller does nothing else until it ends.
         self.blocked_thread = 0  # The id of the thread that is blocked in the call, if one is.
         self._wakeups: queue.SimpleQueue[None] | None = None  # For that thread, once it has had to wait.
         self.queued_at = 0.0  # When it first had to wait for a stub.

@@ -7,12 +7,13 @@ import threading
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from pbbackend._util.deadline import Deadline
+from pbbackend._util.deadline import Deadline, running_time
 from pbbackend.errors import PoolClosed
 from pbbackend.log import Flushed, LogHub
 from pbbackend.log.routing import PoolHub, flush_process_hub
-from pbbackend.pool import _closing, _metrics
+from pbbackend.pool import _closing, _metrics, _resizing
 from pbbackend.pool._asyncio_calls import LoopCall, LoopCaller, OnDone
+from pbbackend.pool._batches import Batches
 from pbbackend.pool._call import BlockingCall, PendingCall
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._exchange import Exchange
@@ -63,6 +64,7 @@ class Dispatcher:
         self._own_hub = hub if owns_hub else None
         self._copy_threads = JobThreads("pbbackend-copy")
         self.exchange = Exchange(self.table, self._copy_threads)
+        self.batches = Batches(self.table, self.exchange, max_batch=settings.max_batch, max_wait_s=settings.max_wait_s)
         self._futures = FutureContext(
             table=self.table,
             send_soon=self.exchange.send_soon,
@@ -70,7 +72,9 @@ class Dispatcher:
             closing_thread=JobThreads("pbbackend-closing", max_threads=1),
         )
         try:
-            self.supervisor = Supervisor(self.table, self.exchange, self._parent, self._watcher, settings, hub)
+            self.supervisor = Supervisor(
+                self.table, self.exchange, self.batches, self._parent, self._watcher, settings, hub
+            )
         except Exception:
             loop.close()
             raise
@@ -154,14 +158,32 @@ class Dispatcher:
                 raise
             raise
 
-    def wait_until_started(self) -> None:
+    def resize(self, count: int, max_restarts: int) -> list[Slot]:
+        """Returns the new slots."""
+        table, results = self.table, list[list[Slot]]()
+
+        def resize() -> None:
+            with table.lock:
+                if table.is_open:
+                    results.append(_resizing.resize(table, count, max_restarts))
+                    table.changed.notify_all()
+
+        with table.lock:
+            table.loop.post(resize)
+            table.changed.wait_for(lambda: results or not table.is_open)
+        if not results:
+            raise PoolClosed(f"{table.title} is closed")
+        return results[0]
+
+    def wait_until_started(self, slots: list[Slot] | None = None) -> None:
         """Raises the first failure to start."""
         table = self.table
         with table.lock:
-            while not all(slot.has_been_ready or slot.is_retiring for slot in table.slots.values()):
+            slots = list(table.slots.values()) if slots is None else slots
+            while waiting := [slot for slot in slots if not slot.has_been_ready and not slot.is_retiring]:
                 if table.is_closing:
                     raise PoolClosed(f"{table.title} was closed while it was starting")
-                for slot in table.slots.values():
+                for slot in waiting:
                     if slot.has_failed and slot.last_death is not None:
                         raise slot.last_death
                 table.changed.wait()
@@ -170,14 +192,15 @@ class Dispatcher:
         table = self.table
         with table.lock:
             stubs = tuple(slot.health(is_closing=table.is_closing) for slot in table.slots.values())
-            return Health(stubs, queued=len(table.queue), is_open=table.is_open)
+            return Health(stubs, queued=len(table.queue) + self.batches.extra_queued, is_open=table.is_open)
 
     def metrics(self) -> _metrics.Metrics:
         table = self.table
         with table.lock:
             counts = {method: each.read() for method, each in table.counts.items()}
-            in_flight, queued = sum(len(stub.calls) for stub in table.stubs), len(table.queue)
-            restarts = sum(slot.restarts for slot in table.slots.values())
+            in_flight = sum(len(stub.calls) for stub in table.stubs)
+            queued = len(table.queue) + self.batches.extra_queued
+            restarts = table.retired_restarts + sum(slot.restarts for slot in table.slots.values())
         return _metrics.snapshot(table.name, counts, in_flight=in_flight, queued=queued, restarts=restarts)
 
     def flush(self, deadline: Deadline) -> Flushed:
@@ -194,6 +217,8 @@ class Dispatcher:
             return
         try:
             self.supervisor.kill_soon(_closing.stop_admitting(self.table))
+            with self.table.lock:
+                self.batches.check(running_time())
             if drain:
                 _closing.wait_until_all_taken(self.table, deadline)
             self.table.close()

@@ -82,6 +82,8 @@ def describe_death(
     if is_closing:
         level = logging.WARNING if (was_stopping or call is not None) and not is_clean else None
         restart_in_s, plan = None, ""
+    elif slot.is_retiring:
+        level, restart_in_s, plan = None if is_clean else logging.ERROR, None, ""
     elif is_shortage and slot.has_been_ready:
         level = None if slot.shortages_in_a_row else logging.ERROR
         restart_in_s, plan = slot.count_shortage(), "trying again until the shortage has passed"

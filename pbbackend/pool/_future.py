@@ -158,6 +158,17 @@ def cancel_anyway(future: Future[Any]) -> bool:
     return future.cancel_anyway()
 
 
+def wait_for(future: Future[Any]) -> Any:
+    """The result. Ctrl-C cancels the call."""
+    try:
+        return future.result()
+    except BaseException:
+        cancel_anyway(future)
+        raise
+    finally:
+        del future  # An error's traceback refers to this frame.
+
+
 def _run_callback(callback: Callback, future: Future[Any]) -> None:
     try:
         callback(future)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-State = Literal["starting", "idle", "busy", "restarting", "failed", "stopped"]
+State = Literal["starting", "idle", "busy", "restarting", "failed", "retiring", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class StubHealth:
 
 @dataclass(frozen=True)
 class Health:
-    """True while the pool takes calls and every stub is idle or busy."""
+    """True while the pool takes calls and every stub is idle or busy, but for those that `resize` is retiring."""
 
     stubs: tuple[StubHealth, ...]
     queued: int  # Calls that are waiting for a stub.
@@ -30,4 +30,4 @@ class Health:
         return sum(stub.state in ("idle", "busy") for stub in self.stubs)
 
     def __bool__(self) -> bool:
-        return self.is_open and self.ready == len(self.stubs)
+        return self.is_open and self.ready == sum(stub.state != "retiring" for stub in self.stubs)

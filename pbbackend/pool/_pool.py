@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -13,16 +13,18 @@ from pbbackend._util import short_names, user_code
 from pbbackend._util.deadline import Deadline
 from pbbackend._util.green_threads import refuse_green_threads
 from pbbackend._util.machine import usable_cpus
-from pbbackend.errors import BadType, BadValue, Error, HubError, PoolClosed
+from pbbackend.errors import BadType, BadValue, Error, HubError, PoolClosed, StubDied
 from pbbackend.log import Flushed, LogHub
 from pbbackend.log.routing import current_hub, start_private_hub
 from pbbackend.pool import _environment, _metrics, messages
 from pbbackend.pool._asyncio_calls import LoopCall
+from pbbackend.pool._batches import Item
 from pbbackend.pool._call import BlockingCall
 from pbbackend.pool._dispatcher import Dispatcher
-from pbbackend.pool._future import FutureCall, cancel_anyway
+from pbbackend.pool._future import FutureCall, cancel_anyway, wait_for
 from pbbackend.pool._health import Health, StubHealth
 from pbbackend.pool._loop_queue import LoopQueue
+from pbbackend.pool._on_a_thread import await_on_a_thread
 from pbbackend.pool._parent_methods import public_methods
 from pbbackend.pool._slot import Slot, pool_title, stub_names
 from pbbackend.pool._starter import StubSettings
@@ -66,6 +68,8 @@ class StubPool:
         start_timeout_s: float | None = 1800.0,
         concurrency: int = 1,
         parent: object = None,
+        max_batch: int = 32,
+        max_wait_s: float = 0.002,
     ) -> None:
         self.name = None if name is None else short_names.checked(name)
         self._title = pool_title(self.name)
@@ -77,6 +81,8 @@ class StubPool:
         self._listener: Listener | None = None
         if start_timeout_s is not None and not (isinstance(start_timeout_s, int | float) and start_timeout_s > 0):
             raise BadValue(f"start_timeout_s is {start_timeout_s!r}, but must be a number of seconds above 0, or None")
+        if not (isinstance(max_wait_s, int | float) and 0 <= max_wait_s < math.inf):
+            raise BadValue(f"max_wait_s is {max_wait_s!r}, but must be a number of seconds from 0 up")
         if preload is None:
             preload = [name for name in ("numpy", "torch") if name in sys.modules]
         preload, env = [preload] if isinstance(preload, str) else list(preload), dict(env or {})
@@ -98,6 +104,8 @@ class StubPool:
             env=env,
             start_timeout_s=math.inf if start_timeout_s is None else start_timeout_s,
             concurrency=concurrency,
+            max_batch=_count("max_batch", max_batch, least=1),
+            max_wait_s=max_wait_s,
         )
         if hub is not None and not isinstance(hub, LogHub):
             raise BadType(f"hub must be a LogHub or None, not {hub!r}")
@@ -166,7 +174,8 @@ class StubPool:
         includes the wait for a stub, raises StubTimeout. A stub that spends all of `timeout_s` on the call is replaced.
         """
         if self._concurrency > 1:
-            return wait_for(self.submit(method, *args, timeout_s=timeout_s, **kwargs))
+            call = FutureCall(method, args, kwargs, timeout_s)
+            return wait_for(self._running_dispatcher().submit(call, max_queue=self._max_queue))
         return self._running_dispatcher().call(BlockingCall(method, args, kwargs, timeout_s), self._max_queue)
 
     def submit(self, method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Future[Any]:
@@ -174,7 +183,9 @@ class StubPool:
 
         PoolFull and PoolClosed are raised here. The future can be cancelled until a stub takes the call.
         """
-        return self._running_dispatcher().submit(FutureCall(method, args, kwargs, timeout_s), max_queue=self._max_queue)
+        call = FutureCall(method, args, kwargs, timeout_s)
+        call.is_awaited = False
+        return self._running_dispatcher().submit(call, max_queue=self._max_queue)
 
     async def acall(self, method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Any:
         """Like `submit`, and awaits the result.
@@ -226,6 +237,41 @@ class StubPool:
             call.finish()
             raise
         return reader
+
+    def call_batched(self, method: str, item: Any, /, *, timeout_s: float | None = None) -> Any:
+        """Like `call`, but the method gets a list of up to `max_batch` callers' items, and returns a result for each.
+
+        An item waits up to `max_wait_s` for others, and longer only while no stub is free. An exception that the method
+        returns in an item's place fails only that call.
+        """
+        call = Item(method, item, timeout_s)
+        with self._running_dispatcher().batches.holding(call, self._max_queue):
+            call.wakeup.wait(call.is_done)
+        return call.outcome()
+
+    async def acall_batched(self, method: str, item: Any, /, *, timeout_s: float | None = None) -> Any:
+        """Like `call_batched`. A running batch is cancelled once all of its calls are."""
+        call = Item(method, item, timeout_s)
+        with self._running_dispatcher().batches.holding(call, self._max_queue):
+            await call.wakeup.wait_async(call.is_done)
+        return call.outcome()
+
+    def resize(self, stubs: int, *, wait: bool = True) -> None:
+        """Starts or retires stubs, and replaces those that were given up. A retired stub first finishes its calls.
+
+        With `wait`, it returns once the new stubs have initialized. If one cannot, it raises StubDied, and the pool
+        goes back to the size that it had.
+        """
+        dispatcher, before = self._running_dispatcher(), self._stubs
+        new = dispatcher.resize(_count("stubs", stubs, least=1), self._max_restarts)
+        self._stubs = stubs
+        if wait:
+            try:
+                dispatcher.wait_until_started(new)
+            except StubDied:
+                if before < stubs:
+                    self.resize(before, wait=False)
+                raise
 
     def health(self) -> Health:
         """What the pool knows now. It asks no stub, so it returns at once."""
@@ -289,22 +335,11 @@ class StubPool:
             is_wanted = False
             self._close_at_once()
 
-        await _await_on_a_thread(start, interrupt=cancel_start)
+        await await_on_a_thread(start, interrupt=cancel_start)
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await _await_on_a_thread(lambda: self.__exit__(kind), interrupt=self._close_at_once)
-
-
-def wait_for(future: Future[Any]) -> Any:
-    """The result. Ctrl-C cancels the call."""
-    try:
-        return future.result()
-    except BaseException:
-        cancel_anyway(future)
-        raise
-    finally:
-        del future  # An error's traceback refers to this frame.
+        await await_on_a_thread(lambda: self.__exit__(kind), interrupt=self._close_at_once)
 
 
 def _refuse_patched_modules() -> None:
@@ -324,33 +359,3 @@ def _count(name: str, value: object, *, least: int) -> int:
     if not isinstance(value, int) or value < least:
         raise BadValue(f"{name} is {value!r}, but must be a whole number from {least} up")
     return value
-
-
-async def _await_on_a_thread(work: Callable[[], None], *, interrupt: Callable[[], None]) -> None:
-    """If the task is cancelled, `interrupt` makes the work end, and the cancellation goes on once it has."""
-    import asyncio
-
-    working = on_a_thread(work)
-    try:
-        await asyncio.wrap_future(working)
-    except asyncio.CancelledError:
-        interrupting = on_a_thread(interrupt)
-        await asyncio.gather(*map(asyncio.wrap_future, (interrupting, working)), return_exceptions=True)
-        raise
-
-
-def on_a_thread(work: Callable[[], None]) -> Future[None]:
-    """Not the loop's executor, whose threads may all be blocked in calls to this very pool."""
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            work()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(None)
-
-    threading.Thread(target=run, name="pbbackend-await", daemon=True).start()
-    return future

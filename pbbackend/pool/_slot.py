@@ -15,8 +15,12 @@ _MAX_SHORTAGE_BACKOFF_S = 2.0
 _STABLE_AFTER_S = 60.0  # A stub that served this long was not in a crash loop.
 
 
+def stub_name(pool: str | None, index: int) -> str:
+    return f"{pool or 'stub'}-{index}"
+
+
 def stub_names(pool: str | None, stubs: int) -> list[str]:
-    return [f"{pool or 'stub'}-{index}" for index in range(stubs)]
+    return [stub_name(pool, index) for index in range(stubs)]
 
 
 def pool_title(pool: str | None) -> str:
@@ -41,6 +45,11 @@ class Slot:
     is_retiring: bool = False  # The pool has been made smaller. It leaves the table once it is empty.
     last_death: StubError | None = None
 
+    def set_retiring(self, is_retiring: bool) -> None:
+        self.is_retiring = is_retiring
+        if self.stub is not None:
+            self.stub.is_retiring = is_retiring
+
     def count_death(self) -> float | None:
         """Returns the seconds to wait before the next start, or None for never."""
         if (stub := self.stub) is not None:
@@ -63,7 +72,9 @@ class Slot:
     def health(self, *, is_closing: bool) -> StubHealth:
         stub = self.stub
         state: State
-        if stub is not None and stub.phase is Phase.SERVING:
+        if self.is_retiring and not is_closing:
+            state, since = "retiring", None
+        elif stub is not None and stub.phase is Phase.SERVING:
             state, since = ("busy", next(iter(stub.calls.values())).started_at) if stub.calls else ("idle", None)
         elif is_closing:
             state, since = "stopped", None

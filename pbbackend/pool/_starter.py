@@ -28,6 +28,8 @@ class StubSettings:
     env: Mapping[str, str]
     start_timeout_s: float
     concurrency: int
+    max_batch: int
+    max_wait_s: float
 
 
 class Starter:
@@ -100,7 +102,7 @@ class Starter:
             self._loop.post(partial(self._fork, slot, stub))
 
     def _fork(self, slot: Slot, stub: Stub) -> None:
-        if self.fork_server is None or not self.fork_server.is_ready or self._table.is_closing:
+        if self.fork_server is None or not self.fork_server.is_ready or self._table.is_closing or slot.is_retiring:
             stub.discard()
             slot.start_at = 0
             self._loop.check_at(0)

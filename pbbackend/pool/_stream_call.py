@@ -2,7 +2,6 @@
 
 import math
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
@@ -13,6 +12,7 @@ from pbbackend.pool._call import NO_REQUEST, PendingCall
 from pbbackend.pool._exchange import Exchange
 from pbbackend.pool._streams import WINDOW, Inbox
 from pbbackend.pool._stub_table import StubTable
+from pbbackend.pool._waiters import this_waiter
 from pbbackend.pool.outgoing import pack_likely_plain
 
 
@@ -28,8 +28,8 @@ class StreamCall(PendingCall, Inbox):
     ) -> None:
         PendingCall.__init__(self, method, args, kwargs, timeout_s, messages.Stream)
         Inbox.__init__(self)
-        self.is_linked = True
-        self.reading_thread = 0
+        self.is_linked, self.is_awaited = True, False
+        self.reader = this_waiter()
         self._table = table
         self._exchange = exchange
         self._pid = os.getpid()
@@ -72,7 +72,10 @@ class StreamCall(PendingCall, Inbox):
                 self.stub.post(pack_likely_plain(messages.Taken, weight), self.id)
 
     def before_waiting(self) -> None:
-        self.reading_thread = threading.get_ident()
+        self.reader = this_waiter()
+        if self.stub is None and not self.is_finished:
+            self.waiter = self.reader
+            self._table.check_for_stalls()
 
     def cancel(self, *, in_finalizer: bool) -> None:
         if self._pid == os.getpid():

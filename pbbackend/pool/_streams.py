@@ -37,7 +37,7 @@ class Inbox:
         raise NotImplementedError
 
     def before_waiting(self) -> None:
-        """A thread is about to block in it."""
+        """Its reader asks for a part."""
 
     def put(self, part: object, weight: int) -> None:
         if not self.is_ended:
@@ -133,6 +133,7 @@ class AsyncStream(_Reader):
     async def __anext__(self) -> Any:
         inbox = self._inbox
         try:
+            inbox.before_waiting()
             if not inbox.is_ready():
                 if not await inbox.wakeup.wait_async(inbox.is_ready, inbox.wait_s):
                     raise inbox.timeout_error()

@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 from pbbackend._util.deadline import running_time
 from pbbackend.errors import PoolClosed, PoolFull, StubDied, StubTimeout
-from pbbackend.pool import _metrics, messages
+from pbbackend.pool import _metrics, answers, messages
 from pbbackend.pool._call import COPY_THREAD, EITHER_LOOP, IO_LOOP, PendingCall
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._slot import Slot, pool_title
 from pbbackend.pool._stub import NotStarted, Phase, Stub
+from pbbackend.pool._waiters import known_waiter
 from pbbackend.pool.outgoing import pack_likely_plain
 
 TICK_S = 0.02  # How long the I/O loop leaves a call to its caller's event loop.
@@ -42,6 +43,7 @@ class StubTable:
         self.stubs: list[Stub] = []  # Those in slots, and removed ones that still have a call.
         self.queue: OrderedDict[PendingCall, None] = OrderedDict()
         self.counts: dict[str, _metrics.MethodCounts] = {}
+        self.retired_restarts = 0
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self.is_open = True  # To new calls.
@@ -65,15 +67,18 @@ class StubTable:
             stub = call.pinned_to or self._last_used
             if stub is None or stub.calls or stub.phase is not _SERVING or stub.is_suspended or stub.is_retiring:
                 stub = self._stub_for(call)
-            if stub is not None and not (self.queue and self._is_awaited(stub, call)):
+            if stub is not None and not (self.queue and self._is_waited_for(stub, call)):
                 self._assign(call, stub, thread)
                 return True
             if max_queue is not None and len(self.queue) >= max_queue and self.is_full(len(self.queue), max_queue):
                 raise self.counted(call, self.full_error(len(self.queue), max_queue))
+            call.made_in, call.waiter = answers.current.get(), known_waiter() if call.is_awaited else None
             self.enqueue(call, is_next=False)
+            if call.made_in is not None or call.waiter is not None:
+                self.check_for_stalls()
             return False
 
-    def _is_awaited(self, stub: Stub, call: PendingCall) -> bool:
+    def _is_waited_for(self, stub: Stub, call: PendingCall) -> bool:
         return call.pinned_to is None or any(other.pinned_to in (None, stub) for other in self.queue)
 
     def _room(self, stub: Stub) -> int:
@@ -96,9 +101,9 @@ class StubTable:
         call.stub, stub.calls[call.id] = stub, call
         call.owner = owner  # Last, because a blocked caller reads it without the lock.
 
-    def is_full(self, waiting: int, max_queue: int) -> bool:
+    def is_full(self, waiting: int, max_queue: int, batch_size: int = 1) -> bool:
         """Calls that the I/O loop is about to give a stub do not count."""
-        return waiting - sum(map(self._room, self.stubs)) >= max_queue and not self.has_failed()
+        return waiting - batch_size * sum(map(self._room, self.stubs)) >= max_queue and not self.has_failed()
 
     def full_error(self, waiting: int, max_queue: int) -> PoolFull:
         return PoolFull(
@@ -114,14 +119,18 @@ class StubTable:
         if call.pinned_to is not None and call.pinned_to.phase is _REMOVED:
             self.refuse(call, call.pinned_to.error(NotStarted))
             return
-        call.queued_at = call.queued_at or _now()
-        self.queue[call] = None
+        self.add_to_queue(call)
         if is_next:
             self.queue.move_to_end(call, last=False)
         if call.ends_at < self._sweep_at:
             self._sweep_at = call.ends_at
             self.loop.check_at(call.ends_at)
         self.serve_queue()
+
+    def add_to_queue(self, call: PendingCall) -> None:
+        """By itself, this is only for a call's `start`, after which the queue is served further."""
+        call.queued_at = call.queued_at or _now()
+        self.queue[call] = None
 
     def serve_queue(self) -> None:
         """Starts the calls that can start, and refuses those that never will. Needs the lock."""
@@ -213,7 +222,7 @@ class StubTable:
         return True
 
     def check_for_stalls(self) -> None:
-        """A stub has begun to wait for a stream's reader. That matters only if something waits for the stub."""
+        """A stub may be waiting for the host. That matters only if something waits for the stub."""
         if self.queue or not self.is_open:
             self.loop.check_at(running_time() + TICK_S)
 

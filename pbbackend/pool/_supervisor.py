@@ -17,8 +17,10 @@ from pbbackend._util.exits import describe_exit
 from pbbackend._util.raised import Raised, is_a_shortage
 from pbbackend.errors import StubDied
 from pbbackend.log.routing import PoolHub
-from pbbackend.pool import messages
+from pbbackend.pool import _resizing, messages
+from pbbackend.pool._batches import Batches
 from pbbackend.pool._deadlines import CallDeadlines
+from pbbackend.pool._deadlocks import Deadlocks
 from pbbackend.pool._exchange import Exchange
 from pbbackend.pool._exit_report import Death, describe_death
 from pbbackend.pool._log_thread import LogThread
@@ -30,7 +32,6 @@ from pbbackend.pool._stub import Phase, Stub
 from pbbackend.pool._stub_table import StubTable
 from pbbackend.pool._watcher import Watcher
 from pbbackend.pool.channel import Closed, Frame
-from pbbackend.pool.outgoing import pack
 
 _EXIT_WAIT_S = 1.0  # For a stub whose socket has closed.
 _STACK_WAIT_S = 0.5
@@ -44,6 +45,7 @@ class Supervisor:
         self,
         table: StubTable,
         exchange: Exchange,
+        batches: Batches,
         parent: ParentMethods,
         watcher: Watcher,
         settings: StubSettings,
@@ -53,9 +55,11 @@ class Supervisor:
         self._table = table
         self._loop = table.loop
         self._exchange = exchange
+        self._batches = batches
         self._parent = parent
         self._watcher = watcher
         self._deadlines = CallDeadlines(table, self._kill)
+        self._deadlocks = Deadlocks(table)
         self._stop_deadline: Deadline | None = None
         self._has_stopped = False
         self._start_timeout_s = settings.start_timeout_s
@@ -140,8 +144,11 @@ class Supervisor:
     def _check(self, now: float) -> None:
         with self._table.lock:
             self._table.expire_queued_calls(now)
+            self._batches.check(now)
             self._table.serve_queue()
             self._deadlines.check(now)
+            self._deadlocks.check(now)
+            _resizing.check(self._table, now)
         if not self._table.is_open:
             self._resume_stopped()
         self._check_starts(now)
@@ -173,12 +180,9 @@ class Supervisor:
 
     def _check_stop(self, deadline: Deadline) -> None:
         with self._table.lock:
-            idle = [stub for stub in self._table.stubs if stub.phase is Phase.SERVING and not stub.calls]
-            for stub in idle:
-                stub.phase = Phase.STOPPING
-        for stub in idle:
-            with contextlib.suppress(Closed):  # The fork server reports its death.
-                stub.channel.send(stub.channel.encode(pack(messages.Stop)))
+            for stub in self._table.stubs:
+                if stub.phase is Phase.SERVING and not stub.calls:
+                    _resizing.stop(stub)
         stubs = [slot.stub for slot in self._table.slots.values() if slot.stub is not None]
         if deadline.passed or all(stub.phase in (Phase.STARTING, Phase.EXITED) for stub in stubs):
             self._kill_all()
@@ -263,7 +267,7 @@ class Supervisor:
     def _kill(self, stub: Stub, reason: str) -> None:
         """Ends the stub with its stack in the log."""
         with self._table.lock:
-            if stub.phase not in (Phase.STARTING, Phase.SERVING, Phase.DISCONNECTED):
+            if stub.phase not in (Phase.STARTING, Phase.SERVING, Phase.STOPPING, Phase.DISCONNECTED):
                 return
             now = running_time()
             stub.phase, stub.kill_reason = Phase.KILLED, reason
@@ -275,6 +279,8 @@ class Supervisor:
         stub.signal_at = math.inf
         if stub.phase is Phase.DISCONNECTED:
             self._kill(stub, "it closed its connection to the pool")
+        elif stub.phase is Phase.STOPPING:
+            self._kill(stub, f"it took more than {_resizing.FINALIZE_S:g} s to finalize")
         elif stub.phase is Phase.KILLED:
             self._signal(stub, signal.SIGKILL)
 

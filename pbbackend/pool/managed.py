@@ -12,10 +12,11 @@ from pbbackend.pool import messages
 from pbbackend.pool._asyncio_calls import LoopCall, OnDone
 from pbbackend.pool._call import BlockingCall, PendingCall
 from pbbackend.pool._dispatcher import open_dispatchers
-from pbbackend.pool._future import FutureCall
+from pbbackend.pool._future import FutureCall, wait_for
 from pbbackend.pool._loop_queue import LoopQueue
+from pbbackend.pool._on_a_thread import on_a_thread
 from pbbackend.pool._parent_methods import caller
-from pbbackend.pool._pool import StubPool, on_a_thread, wait_for
+from pbbackend.pool._pool import StubPool
 from pbbackend.pool._stub import NotStarted, Phase, Stub
 from pbbackend.pool._watcher import Listener
 from pbbackend.pool.outgoing import pack_request

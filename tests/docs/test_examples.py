@@ -242,7 +242,7 @@ def test_a_primitive_prints_what_the_page_says(code, box):
 
 @runs(
     ["embedding: class Scaler", "embedding: pool.submit(", "embedding: pool.acall("],
-    ["streams: class Model", "streams: pool.stream(", "streams: class Cache"],
+    ["streams: class Model", "streams: pool.stream(", "streams: call_batched(", "streams: class Cache"],
 )
 def test_hosts_print_what_their_comments_say(code, box):
     worker, *hosts = code

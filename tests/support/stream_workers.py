@@ -73,6 +73,22 @@ class Worker(pool_workers.Worker):
         pool_workers.log.info("%s", value)
         return value
 
+    def batch(self, items):
+        """Each result is its item and the size of the batch. An item can also name what to do."""
+        pool_workers.log.info("a batch")
+        for item in items:
+            if isinstance(item, list):
+                getattr(self, item[0])(*item[1:])
+        return [KeyError(item) if item == "bad" else (item, len(items)) for item in items]
+
+    async def abatch(self, items):
+        return self.batch(items)
+
+    def stack(self, rows):
+        import numpy as np
+
+        return np.stack(rows) * 2
+
     def release(self):
         self.released.set()
 

@@ -1,0 +1,55 @@
+import asyncio
+import contextvars
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import pbbackend as pb
+from pbbackend.pool import _deadlocks
+from support.logs import until
+from support.pools import STREAM_WORKER
+
+
+@pytest.fixture(scope="module")
+def pool(shared_rig):
+    with shared_rig.make(worker=STREAM_WORKER, parent={"again": lambda: pool.call("echo", 1)}) as pool:
+        yield pool
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(_deadlocks, "_PATIENCE_S", 0.01)
+
+
+def test_call_that_waits_for_its_own_callers_stream_is_refused(pool):
+    async def main():
+        async for _ in pool.astream("count"):
+            await pool.acall("echo")
+
+    for work in (
+        lambda: [pool.call("echo") for _ in pool.stream("count")],
+        lambda: list(zip(pool.stream("count"), pool.stream("count"), strict=True)),
+        lambda: asyncio.run(main()),
+    ):
+        with pytest.raises(pb.PoolFull, match=r"can never start: every stub is held by a stream") as caught:
+            work()
+        caught.value.__traceback__ = None  # It holds the stream.
+        del caught
+    assert [pool.call("echo", part) for part in pool.stream("count", 5)] == list(range(5))
+
+
+def test_parents_call_to_its_own_busy_pool_is_refused(pool):
+    with pytest.raises(pb.StubError, match=r"echo\(\) can never start: every stub is held by a call whose `parent`"):
+        pool.call("ask", "again")
+
+
+def test_calls_that_only_wait_for_a_slow_reader_are_left_alone(pool):
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(contextvars.Context().run, pool.stream, "count", 100).result()
+        other_job = thread.submit(contextvars.Context().run, pool.call, "echo", 1)
+        until(lambda: pool.health().queued)
+        assert next(first) == 0
+        submitted, second = pool.submit("echo", 2), pool.stream("count", 2)
+        time.sleep(0.1)  # The time for which they wait is what is being tested.
+        assert (len(list(first)), other_job.result(), submitted.result(), list(second)) == (99, 1, 2, [0, 1])
