@@ -9,6 +9,7 @@ from pbbackend._runfolder import names
 from pbbackend._runfolder._logged_failure import logged_failure
 from pbbackend._runfolder.formats import FORMAT, Damaged, parsing, read_json, write_json
 from pbbackend._runfolder.summary import Summary, read_summary
+from pbbackend._util.addresses import hide_in_text
 from pbbackend.log.reader import is_being_written
 
 
@@ -30,7 +31,7 @@ def status_of(summary: Summary) -> Status:
 
 
 def write_status(folder: Path, status: Status) -> None:
-    write_json(folder / names.STATUS, {"format": FORMAT, "state": status.state, "reason": status.reason})
+    write_json(folder / names.STATUS, {"format": FORMAT, "state": status.state, "reason": hide_in_text(status.reason)})
 
 
 def read_status(folder: Path, damaged: list[Damaged]) -> Status:

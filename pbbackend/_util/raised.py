@@ -4,6 +4,7 @@ import errno
 from typing import NamedTuple, Self
 
 from pbbackend._util import user_code
+from pbbackend._util.addresses import hide_in_text
 from pbbackend._util.text import format_exception, safely
 from pbbackend.errors import StubError
 
@@ -28,7 +29,7 @@ class Raised(NamedTuple):
 
     def __str__(self) -> str:
         place = f" ({self.file}:{self.line})" if self.file else ""
-        return f"{self.type_name}{': ' if self.text else ''}{self.text}{place}"
+        return f"{self.type_name}{': ' if self.text else ''}{hide_in_text(self.text)}{place}"
 
     def as_error(self, kind: type[StubError], message: str, *, stub: str = "") -> StubError:
         return kind(message, stub=stub, **self._asdict())

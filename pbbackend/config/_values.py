@@ -1,14 +1,13 @@
 """The kinds of value that keys share. Lists are held as tuples and tables as `Table`, so that none can change."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from pbbackend._util.addresses import without_password
+from pbbackend._util.nested_passwords import without_passwords
 from pbbackend._util.wording import show
 from pbbackend.config._schema import FreeKeys
 from pbbackend.config.paths import Code, FileOrFolder
@@ -40,7 +39,7 @@ class Table(Mapping[str, Any], FreeKeys):
         return repr(dict(self.without_secrets()))
 
     def without_secrets(self) -> Self:
-        return type(self)(_without_passwords(dict(self)))
+        return type(self)(without_passwords(dict(self)))
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
@@ -59,14 +58,6 @@ class Table(Mapping[str, Any], FreeKeys):
                     f"has {name} = {show(value)}, but can hold only text, finite numbers, true, false, lists and tables"
                 )
         return cls(given)
-
-
-def _without_passwords(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_passwords(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_passwords, value))
-    return without_password(value) if isinstance(value, str) and re.match(r"[\w+.-]+://", value) else value
 
 
 def _is_plain(value: object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ from pbbackend.federation._result import Result
 from pbbackend.federation.executors import EXECUTORS, Executor, Stopped
 from pbbackend.federation.observer import Observer
 from pbbackend.log import LogHub
-from pbbackend.log.routing import Forward, has_hub
+from pbbackend.log.routing import URL_PASSWORDS, Forward, has_hub
 from pbbackend.tracking import runs
 
 if TYPE_CHECKING:
@@ -152,7 +153,7 @@ class Federation:
         )
         to_host = [] if self._hub is None else [Forward(self._hub.route)]
         sinks: list[Any] = [*sinks_for(self.out, receivers), *to_host, *observer.sinks]
-        return LogHub(sinks, level=self.config.log.level, export=False)
+        return LogHub(sinks, level=self.config.log.level, redact=[re.compile(URL_PASSWORDS)], export=False)
 
     def _launch(self, hub: LogHub) -> Executor:
         given = {name: value for name, value in self._given.items() if name in _FOR_CLIENTS}

@@ -16,6 +16,8 @@ from pbbackend._runfolder.labels import write_labels
 from pbbackend._runfolder.model_file import write_local, write_model
 from pbbackend._runfolder.tables import HISTORY, MEASURES, RoundRow
 from pbbackend._util import seeds
+from pbbackend._util.addresses import hide_in_text
+from pbbackend._util.nested_passwords import with_hidden_passwords, with_passwords_from
 from pbbackend._util.samples import input_and_target
 from pbbackend._util.wording import shorten
 from pbbackend.config import Config
@@ -121,6 +123,9 @@ class Server:
         self._context = Context(self._model_copy, out=folder.path)
         self._context.has_validation = self._data.val_rows > 0
         saved = self._checkpoints.load_newest() if resume else None
+        if saved is not None:
+            parts = self._model.strategy, self._selection, *self._callbacks
+            saved = with_passwords_from(saved, list(map(vars, parts)))
         if self._model.keeps_initial:
             self._executor.share_initial()
         with contextlib.closing(self._model), contextlib.ExitStack() as stack:
@@ -159,7 +164,9 @@ class Server:
 
     def _make_rounds(self, stack: contextlib.ExitStack) -> Rounds:
         config, split, model_bytes = self._config, self._data.split, self.exchange.model_bytes
-        transforms = transforms_for(config, self._model.privacy.clip if self._model.privacy else None)
+        transforms = transforms_for(config)
+        if self._model.privacy:
+            transforms.append(self._model.privacy.clip)  # Last, since compression can lengthen an update.
         upload_bytes = reduce(lambda size, each: each.upload_bytes(size, self.exchange), transforms, model_bytes)
         links = Links(config, model_bytes=model_bytes, upload_bytes=upload_bytes)
         tasks = Tasks(
@@ -326,7 +333,7 @@ class Server:
             best=self._best.state,
             waited=self._best.waited,
         )
-        self._checkpoints.save(checkpoint, began_at=began_at)
+        self._checkpoints.save(with_hidden_passwords(checkpoint), began_at=began_at)
 
     def _restore(self, saved: Checkpoint) -> None:
         self._round, self._metrics, self._end_reason = saved["round"], saved["metrics"], saved["end_reason"]
@@ -362,7 +369,7 @@ class Server:
             virtual_s=self._rounds.clock_s,
             wall_s=self._wall_s(),
             finished=finished,
-            reason=(self._end_reason or "ran every round") if finished else "was asked to stop",
+            reason=hide_in_text(self._end_reason or "ran every round") if finished else "was asked to stop",
         )
         folder.mark_ended(result)
         self._history.add_end(finished=finished)

@@ -9,6 +9,7 @@ from pbbackend.errors import BadType, BadValue
 from pbbackend.log.fields import pack_fields, unpack_fields
 
 MARK = "[redacted]"
+URL_PASSWORDS = "://(?#the password alone)"  # As a compiled entry, it puts "***" for the password of each URL.
 
 # Patterns are compiled on use, since every writer imports this module.
 _NAME = r"(?=.{1,32}\Z)(?:(?:[A-Z]+|[A-Z]?[a-z]+(?:[A-Z][a-z]{2,})*)(?:[_-]|\Z))+"  # api_key, X-Api-Key or apiKey.
@@ -80,7 +81,8 @@ class Redactor:
     """Replaces each match. A plain word may also be a name, and then it stays and its value is replaced."""
 
     def __init__(self, given: Sequence[Source]) -> None:
-        self._patterns = [(re.compile(text, flags), _is_name(text, flags)) for text, flags in given]
+        self._hides_in_urls = any(text == URL_PASSWORDS for text, _ in given)
+        self._patterns = [(re.compile(*each), _is_name(*each)) for each in given if each[0] != URL_PASSWORDS]
         # Looking for a word in lowered text is several times as quick as a search that ignores case.
         self._words = [pattern.pattern.lower() for pattern, is_word in self._patterns if is_word]
         self._searches = [pattern.search for pattern, is_word in self._patterns if not is_word]
@@ -99,6 +101,10 @@ class Redactor:
         return False
 
     def text(self, text: str) -> str:
+        if self._hides_in_urls and "://" in text:
+            from pbbackend._util.addresses import hide_in_text
+
+            text = hide_in_text(text)
         if not self._matches(text):
             return text
         parts: list[str] = []
@@ -146,13 +152,14 @@ class Redactor:
         return bool(re.fullmatch(r"b'[\w-]+'|[\w-]+", member)) and not any(search(member) for search in self._searches)
 
     def _key(self, key: str) -> str:
-        return self.text(key) if any(search(key) for search in self._searches) else key
+        is_url = self._hides_in_urls and "://" in key
+        return self.text(key) if is_url or any(search(key) for search in self._searches) else key
 
     def __call__(self, message: bytes, fields: bytes, exception: bytes) -> tuple[bytes, bytes, bytes]:
         """A record's encoded parts, redacted."""
         last = self._last_fields
         if fields != last[0]:
             last = self._last_fields = fields, pack_fields(self.fields(unpack_fields(fields)))
-        if self._matches(text := from_utf8(message)):
+        if self._matches(text := from_utf8(message)) or self._hides_in_urls:
             message = to_utf8(self.text(text))
         return message, last[1], exception and to_utf8(self.text(from_utf8(exception)))

@@ -16,6 +16,7 @@ from pbbackend.log._forward import Forward
 from pbbackend.log._hub import LogHub, current_hub, own_hub
 from pbbackend.log._line_text import text_line
 from pbbackend.log._logger import make_logger
+from pbbackend.log._redaction import URL_PASSWORDS
 from pbbackend.log._remote_flush import POLL_S, flush_remotely
 from pbbackend.log._results import Flushed
 from pbbackend.log._route import Route, name_this_worker, open_connection
@@ -23,6 +24,7 @@ from pbbackend.log._sinks import ConsoleSink
 from pbbackend.log._stdlib import install_in_stub, is_installed
 
 __all__ = [
+    "URL_PASSWORDS",
     "WITHOUT_HOOK",
     "Forward",
     "PoolHub",

@@ -196,7 +196,7 @@ def test_the_key_is_secret_and_a_resume_has_the_same_bits(run, tmp_path):
         run(settings, model=BatchNormNet, out=first.out, resume=True)
 
 
-def test_a_seed_gives_the_same_bits_with_one_worker_and_with_two_stubs(run, monkeypatch):
+def test_a_seed_gives_the_same_bits_inline_and_on_two_stubs(run, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", FINDS_PARTS["PYTHONPATH"])
     settings = SEEDED | {"model.name": f"{PARTS}:BatchNormNet", "compression.name": "topk", "clients.dropout": 0.2}
     inline = run(settings)

@@ -10,9 +10,9 @@ from pbbackend.training.transform import UpdateTransform
 __all__ = ["Clip", "transforms_for"]
 
 
-def transforms_for(config: Config, clip: Clip | None) -> list[UpdateTransform]:
-    """In the order in which they apply on the client. Clipping is last, since compression can lengthen an update."""
-    return [RequireFinite(), *_compression(config), *([clip] if clip else [])]
+def transforms_for(config: Config) -> list[UpdateTransform]:
+    """In the order in which they apply on the client."""
+    return [RequireFinite(), *_compression(config)]
 
 
 def _compression(config: Config) -> list[UpdateTransform]:
