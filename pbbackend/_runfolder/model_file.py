@@ -35,6 +35,7 @@ class ModelInfo:
     y_scaling: Sequence[float] | None = None
     class_names: Sequence[str] | None = None
     feature_names: Sequence[str] | None = None
+    columns: Mapping[str, Any] | None = None  # How a table's cells become the input: `pbbackend.data.columns`.
 
 
 def write_model(folder: Path, weights: Mapping[str, Tensor], info: ModelInfo) -> str:

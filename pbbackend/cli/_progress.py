@@ -4,7 +4,7 @@ import contextlib
 import io
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, TextIO, cast
 
 from pbbackend._runfolder.tables import RoundRow
@@ -20,6 +20,10 @@ _QUIET_S = 1.0  # Between plain lines, for rounds that were not evaluated.
 
 class Progress(Observer):
     has_begun = False
+
+    def on_data(self, notes: Sequence[str]) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            console.write(sys.stdout, "".join(f"{note}\n" for note in notes))
 
     def on_begin(self) -> None:
         self.has_begun = True

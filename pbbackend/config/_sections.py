@@ -17,15 +17,20 @@ from pbbackend.config._values import (
     MOST_SAMPLES,
     BelowOne,
     Callbacks,
+    Cells,
     Column,
     Columns,
     Count,
     CountRange,
+    Encoding,
+    HeaderLine,
+    ImageSize,
     Name,
     NotNegative,
     Paths,
     Patterns,
     Positive,
+    Separator,
     Share,
     Table,
 )
@@ -52,6 +57,17 @@ class DataSection(Section):
     label: Column | None = None
     client: Column | None = None
     ignore: Columns = ()
+    categories: Columns = ()
+    numbers: Columns = ()
+    missing: Cells = ()
+    test: Annotated[str, Source()] | None = None
+    encoding: Encoding | None = None
+    separator: Separator | None = None
+    decimal: Literal[".", ","] | None = None
+    header: HeaderLine | None = None
+    sheet: Column | None = None
+    image_size: ImageSize | None = None
+    channels_last: bool | None = None
     test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
     validation_share: BelowOne | None = None
     seed: Annotated[int, Field(ge=0)] = 1

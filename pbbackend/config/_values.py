@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
+from pydantic import AfterValidator, BeforeValidator, Field, GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
 from pbbackend._util.nested_passwords import without_passwords
@@ -88,6 +88,36 @@ def _as_text(value: object) -> object:
     return str(value) if type(value) is int else value
 
 
+def _as_cell(value: object) -> object:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _as_line(value: object) -> object:
+    return int(value) if isinstance(value, bool) else value
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"is {show(name)}, but must be the name of an encoding, such as cp1252") from None
+    return name
+
+
+def _check_separator(text: str) -> str:
+    text = "\t" if text in ("\\t", "tab") else text
+    if len(text) != 1 or not text.isascii() or text.isalnum() or text in '"\r\n\0':
+        raise ValueError(f'is {show(text)}, but must be one sign, such as ";", "\\t" or " "')
+    return text
+
+
+def _as_image_size(value: object) -> object:
+    match [value, value] if isinstance(value, int) else value:
+        case [int(height), int(width)] if min(height, width) >= 1 and bool not in (type(height), type(width)):
+            return height, width
+    raise ValueError(f"is {show(value)}, but must be [height, width] in pixels, or one number for both")
+
+
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -97,6 +127,11 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 CountRange = Annotated[tuple[int, int], BeforeValidator(_as_range)]
 Column = Annotated[Name, BeforeValidator(_as_text)]
 Columns = Annotated[tuple[Column, ...], BeforeValidator(_as_tuple)]
+Cells = Annotated[tuple[Annotated[str, BeforeValidator(_as_cell)], ...], BeforeValidator(_as_tuple)]
+Encoding = Annotated[Name, AfterValidator(_check_encoding)]
+Separator = Annotated[str, AfterValidator(_check_separator)]
+HeaderLine = Annotated[int, Field(ge=0), BeforeValidator(_as_line)]
+ImageSize = Annotated[tuple[int, int], BeforeValidator(_as_image_size)]
 Patterns = Annotated[tuple[Name, ...], BeforeValidator(_as_tuple)]
 Callbacks = Annotated[tuple[Annotated[str, Code(example="MyCallback")], ...], BeforeValidator(_as_tuple)]
 Paths = Annotated[tuple[Annotated[str, FileOrFolder()], ...], BeforeValidator(_as_tuple)]

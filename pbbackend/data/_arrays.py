@@ -11,6 +11,7 @@ from pbbackend.data import _limits
 from pbbackend.data._dataset import Dataset, Scaling
 from pbbackend.data._errors import data_error, format_shape
 from pbbackend.data._row_groups import RowGroups, evenly_spaced
+from pbbackend.data.columns import Columns
 
 Array = NDArray[Any]
 Part = tuple[Array, Array]
@@ -22,7 +23,7 @@ _IGNORED = -100  # torch's losses leave this label out. Among several labels a s
 class RawData:
     """What a source holds, unchecked. `classes` is a lower bound on the number of classes.
 
-    `standardize` asks for floats to be standardized. The scalings are for arrays that already were.
+    The scalings are for arrays that already are standardized.
     """
 
     train: Part
@@ -34,11 +35,11 @@ class RawData:
     class_names: tuple[str, ...] | None = None
     feature_names: tuple[str, ...] | None = None
     owner_names: tuple[str, ...] | None = None
-    standardize: bool = False
     x_scaling: Scaling | None = None
     y_scaling: Scaling | None = None
     validation: Part | None = None
     val_owners: Array | None = None
+    columns: Columns | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
@@ -78,7 +79,7 @@ def build(
             if (train.dtype, train.shape[1:]) != (other.dtype, other.shape[1:]):
                 found = f"a training {name} is {_describe(train)}, but a {which} {name} is {_describe(other)}"
                 raise data_error(where, found)
-    xs, ys = zip((train_x, train_y), *others.values(), strict=True)
+    ys = [train_y, *(y for _, y in others.values())]
     (test_x, test_y), (val_x, val_y) = others["test"], others.get("validation", (None, None))
     classes = max(raw.classes, *(int(y.max()) + 1 for y in ys)) if train_y.dtype == np.int64 else 0
     if classes > _limits.CLASSES:
@@ -105,11 +106,12 @@ def build(
         class_names=raw.class_names,
         feature_names=raw.feature_names,
         owner_names=raw.owner_names,
-        x_scaling=standardize(*xs) if raw.standardize else raw.x_scaling,
-        y_scaling=standardize(*ys) if raw.standardize else raw.y_scaling,
+        x_scaling=raw.x_scaling,
+        y_scaling=raw.y_scaling,
         val_x=val_x,
         val_y=val_y,
         val_owners=val_owners,
+        columns=raw.columns,
         notes=raw.notes,
         warnings=raw.warnings,
     )

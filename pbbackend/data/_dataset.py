@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pbbackend.data.columns import Columns
+
 Scaling = tuple[NDArray[np.float32], NDArray[np.float32]]
 
 
@@ -20,6 +22,7 @@ class Dataset:
     `class_names`, if the labels were names, has the name of each class, by its number. `owner_names` has the
     name of each owner, and `feature_names` of each column of `x`.
     `x_scaling` and `y_scaling`, if those were standardized, are (mean, deviation): the file had x * deviation + mean.
+    `columns`, for a table, says how its cells became `x`.
     `val_x`, `val_y` and `val_owners` are the validation part, if there is one.
     `notes` say what was read, a line each, and `warnings` what was assumed or left out without being asked for.
     """
@@ -40,5 +43,6 @@ class Dataset:
     val_x: NDArray[Any] | None = field(default=None, repr=False)
     val_y: NDArray[Any] | None = field(default=None, repr=False)
     val_owners: NDArray[np.int64] | None = field(default=None, repr=False)
+    columns: Columns | None = field(default=None, repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False)
     warnings: tuple[str, ...] = field(default=(), repr=False)

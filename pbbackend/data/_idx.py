@@ -40,18 +40,29 @@ def read_idx_folder(folder: Path) -> Dataset:
     return Dataset(train_x, train_y, test_x, test_y, scale=255.0, classes=classes)
 
 
-def _find_files(folder: Path) -> list[Path]:
-    """Locate all four files in one place, so that two data sets are never mixed."""
+def has_idx_files(folder: Path) -> bool:
+    return bool(_match(_likeliest_files(folder)))
+
+
+def _likeliest_files(folder: Path) -> list[Path]:
+    """Those of one place, so that two data sets are never mixed."""
     try:
         places = [folder, *(path for path in folder.iterdir() if normalize_name(path.name) == "raw" and path.is_dir())]
-        files = max(([path for path in sorted(place.iterdir()) if path.is_file()] for place in places), key=_count)
+        return max(([path for path in sorted(place.iterdir()) if path.is_file()] for place in places), key=_count)
     except OSError as error:
         raise data_error(folder, f"cannot read the folder: {error.strerror}") from None
+
+
+def _find_files(folder: Path) -> list[Path]:
+    files = _likeliest_files(folder)
     found = _match(files)
     if missing := [name for name in _FILES if name not in found]:
         others = [path.name for path in files if path not in found.values()]
-        table = next((name for name in others if name.lower().endswith((".csv", ".tsv", ".csv.gz", ".npz"))), None)
-        hint = f"; to read {table}, name that file" if table else ""
+        table = next(
+            (name for name in others if name.lower().endswith((".csv", ".tsv", ".csv.gz", ".xlsx", ".npz"))), None
+        )
+        hint = "" if found else "; nor has it images by class, LEAF's JSON, or a Hugging Face data set"
+        hint = f"; to read {table}, name that file" if table else hint
         if near := nearest(missing[0], others):
             hint = f"; the nearest is {near}"
         raise data_error(folder, f"cannot find {', '.join(missing)} (plain or .gz), here or in raw/{hint}")

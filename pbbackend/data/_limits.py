@@ -12,6 +12,7 @@ CSV_GZIP_RATIO = 200
 CSV_GZIP_FREE_BYTES = 128 << 20  # Up to here any ratio will do.
 CSV_COLUMNS = 200_000
 CSV_ROW_CHARACTERS = 4 << 20
+JSON_BYTES = 1 << 30
 
 
 def check_array(where: object, what: str, shape: tuple[int, ...], item_bytes: int) -> None:

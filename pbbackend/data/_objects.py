@@ -35,6 +35,7 @@ def read_ours(value: Dataset) -> RawData:
         y_scaling=value.y_scaling,
         validation=None if value.val_x is None else (as_array(value.val_x), as_array(value.val_y)),
         val_owners=None if value.val_owners is None else as_array(value.val_owners),
+        columns=value.columns,
         notes=value.notes,
         warnings=value.warnings,
     )

@@ -3,28 +3,32 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import resources
-from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from pbbackend._runfolder.model_file import ModelInfo
 from pbbackend._util import portable, user_code
+from pbbackend._util.wording import suggestion
 from pbbackend.config import Config
-from pbbackend.config.paths import locate, names_code, nearest_file
-from pbbackend.data._arrays import Part, RawData, build, check_part
-from pbbackend.data._csv import read_csv
-from pbbackend.data._csv_columns import ColumnSettings
+from pbbackend.config.paths import names_code
+from pbbackend.data._adapt import adapt_inputs, adapt_labels, as_trained
+from pbbackend.data._arrays import Part, build, check_part
+from pbbackend.data._classes import renumber
 from pbbackend.data._dataset import Dataset
 from pbbackend.data._errors import data_error
-from pbbackend.data._idx import read_idx_folder
+from pbbackend.data._files import Read, arrays_with_test, read_path, tables_with_test
+from pbbackend.data._kinds import Tables, tables_of
 from pbbackend.data._npz import read_npz
 from pbbackend.data._objects import Given, read_ours
 from pbbackend.data._seeding import seeded
+from pbbackend.data._settings import READING_KEYS, Settings
 from pbbackend.data._survey import survey
 from pbbackend.data.lazy import LazyData, Sets
-from pbbackend.errors import BadValue, ConfigError, DataError
+from pbbackend.errors import BadType, BadValue, ConfigError, DataError
 
 _LazyReader = Callable[[Given, Callable[[], Sets] | None], LazyData | None]
 
@@ -35,64 +39,88 @@ def load(
     seed: int = 1,
     test_share: float = 0.2,
     validation_share: float = 0.0,
-    label: str | int | None = None,
-    client: str | int | None = None,
-    ignore: Iterable[str | int] = (),
+    test: object = None,
+    **keys: Any,
 ) -> Dataset:
     """Read a data set into arrays, once. Bad data, or an error in its code, is a one-line DataError.
 
-    `source` is "digits", a CSV or .npz file, an IDX folder, a function or its "file.py:name", or what that returns:
-    a torch Dataset of (x, y), a list or dict of them with one a client, a tuple (train, test), or a Dataset of ours.
-    Without a test part, `test_share` of the samples are held out. `seed` decides which, and seeds the user's code.
-    Without a validation part, `validation_share` of the rest are held out too.
-    `label`, `client` and `ignore` are columns of a CSV, by name or by number from 1.
+    `source` is "digits", a file, a folder, a function or its "file.py:name", or what that returns: a DataFrame, a torch
+    Dataset of (x, y), a list or dict of those with one a client, a tuple (train, test), or a Dataset of ours.
+    Without a test part or a `test` source, `test_share` of the samples are held out. `seed` decides which, and seeds
+    the user's code. Without a validation part, `validation_share` of the rest are held out too.
+    `keys` are those of a config's `data` section that say how to read it, such as `label` and `encoding`.
     """
     if not 0 < test_share < 1:
         raise BadValue(f"test_share is {test_share}, but must lie between 0 and 1")
     if not 0 <= validation_share < 1:
         raise BadValue(f"validation_share is {validation_share}, but must be at least 0 and less than 1")
-    columns = ColumnSettings(
-        label=None if label is None else str(label),
-        client=None if client is None else str(client),
-        ignore=tuple(map(str, [ignore] if isinstance(ignore, str | int) else ignore)),
-    )
-    dataset = _load(source, columns, seed, test_share, validation_share=validation_share)
+    if unknown := sorted(keys.keys() - READING_KEYS):
+        raise BadType(f"load() has no argument {unknown[0]}{suggestion(unknown[0], READING_KEYS)}")
+    for key in keys.keys() & {"ignore", "categories", "numbers", "missing"}:
+        keys[key] = [keys[key]] if isinstance(keys[key], str | int) else list(keys[key])
+    shares = {"test_share": test_share, "validation_share": validation_share}
+    dataset = _load(source, test, Settings.of(Config.from_dict({"data": keys}), seed=seed, **shares))
     assert isinstance(dataset, Dataset)
     return dataset
 
 
 def load_for(
-    config: Config, given: object = None, *, has_collate: bool = False, needs_classes: bool = False
+    config: Config,
+    given: object = None,
+    *,
+    has_collate: bool = False,
+    has_own_model: bool = True,
+    has_own_loss: bool = False,
+    trained: ModelInfo | None = None,
 ) -> Dataset | LazyData:
-    """The data of a run. `given` is what Python passed in place of `data.source`."""
+    """The data of a run. `given` is what Python passed in place of `data.source`.
+
+    With `trained`, a table is encoded as that model's was, and nothing is fitted.
+    """
 
     def read_lazily(sets: Given, reopen: Callable[[], Sets] | None) -> LazyData | None:
         if not has_collate and sets.are_arrays():
             return None
-        needs_labels = needs_classes or config.data.partition in ("bias", "shard", "dirichlet")
+        needs_labels = not has_own_model or config.data.partition in ("bias", "shard", "dirichlet")
         shares = {"test_share": config.data.test_share, "validation_share": config.validation_share}
         return survey(sets, seed=config.data.seed, needs_labels=needs_labels, reopen=reopen, **shares)
 
-    return _load_for(config, given, read_lazily=read_lazily)
+    target = {"mse": "quantity", "cross_entropy": None if has_own_loss else "classes"}.get(config.train.loss)
+    settings = _settings_of(config, target=target, builtin_model=None if has_own_model else config.model.name)
+    source = config.data.source if given is None else given
+    return _load(source, config.data.test, settings, read_lazily=read_lazily, trained=trained)
 
 
 def load_as_first_release(config: Config, given: object = None) -> Dataset:
-    """For the runs that it began: all is read once, bytes are divided by 255, and test sets have no owners."""
-    dataset = _load_for(config, given, default_scale=255.0)
+    """For the runs that it began: all is read once, bytes are divided by 255, and every column is a number."""
+    settings = _settings_of(config, target="quantity" if config.train.loss == "mse" else None, is_first_release=True)
+    dataset = _load(config.data.source if given is None else given, config.data.test, settings)
     assert isinstance(dataset, Dataset)
-    return dataclasses.replace(dataset, test_owners=None)
+    return dataclasses.replace(dataset, test_owners=None, val_x=None, val_y=None, val_owners=None)
 
 
 def load_as_trained(source: object, info: ModelInfo, config: Config) -> Part:
     """The source's test part, or else all of it, in the form that a run's test part had. Nothing is fitted."""
-    if isinstance(source, os.PathLike) or (isinstance(source, str) and source != "digits" and not names_code(source)):
-        path = locate(Path(os.path.expanduser(source)))
-        raw = read_ours(read_idx_folder(path)) if path.is_dir() else read_npz(path)
-    else:
-        read = _read_own(_read_digits() if source == "digits" else source, "the data source", config.data.seed, None)
-        assert isinstance(read, RawData)
-        raw = read
-    return check_part(raw.test or raw.train, source, "test")
+    has_classes = info.y_scaling is None and info.outputs > 1 and config.train.loss == "cross_entropy"
+    settings = _settings_of(config, target="classes" if has_classes else None)
+    read = _read(source, settings, is_for_testing=True)
+    if isinstance(read, Tables):
+        from pbbackend.data.tables import read_as_trained
+
+        return read_as_trained(read, settings, info)
+    assert isinstance(read, Read)
+    raw = adapt_labels(read.raw, read.where, settings) if read.kind == "arrays" else read.raw
+    x, y = raw.test or raw.train
+    checked, y = check_part((x, renumber(y, raw.class_names, info.class_names, read.where)), read.where, "test")
+    if y.dtype.kind != "f" and info.outputs > 1 and y.max() >= info.outputs:
+        raise data_error(read.where, f"a label is {y.max()}, but the model has only {info.outputs} classes")
+    x = as_trained(checked, info, read.where)
+    if read.kind == "arrays" and info.x_scaling is not None:  # The arrays are in the units of the table.
+        mean, deviation = np.array(info.x_scaling, np.float32)
+        x = (x - mean) / deviation
+    if read.kind == "arrays" and info.y_scaling is not None:
+        y = (y.reshape(len(y)).astype(np.float32) - np.float32(info.y_scaling[0])) / np.float32(info.y_scaling[1])
+    return x, y
 
 
 def code_of(source: object) -> list[str]:
@@ -103,65 +131,61 @@ def code_of(source: object) -> list[str]:
     return [where for each in portable.sources_of(source) for where in each]
 
 
-def _load_for(config: Config, given: object, **options: Any) -> Dataset | LazyData:
-    data, loss = config.data, config.train.loss
-    columns = ColumnSettings(label=data.label, client=data.client, ignore=data.ignore, wants_quantity=loss == "mse")
-    source = data.source if given is None else given
-    dataset = _load(source, columns, data.seed, data.test_share, validation_share=config.validation_share, **options)
-    if given is None and isinstance(dataset, Dataset) and dataset.y_scaling is not None and loss == "cross_entropy":
-        raise data_error(
-            source,
-            "its labels are quantities, with fractions or with too many values to be classes; "
-            'set train.loss = "mse" to predict them, or set data.label to another column',
-        )
-    return dataset
+def _settings_of(config: Config, **use: Any) -> Settings:
+    return Settings.of(config, seed=config.data.seed, validation_share=config.validation_share, **use)
 
 
 def _load(
     source: object,
-    columns: ColumnSettings,
-    seed: int,
-    test_share: float,
+    test: object,
+    settings: Settings,
     *,
-    validation_share: float = 0.0,
-    default_scale: float = 1.0,
     read_lazily: _LazyReader | None = None,
+    trained: ModelInfo | None = None,
 ) -> Dataset | LazyData:
-    finish = partial(
-        build, seed=seed, test_share=test_share, validation_share=validation_share, default_scale=default_scale
+    read = _read(source, settings, read_lazily=read_lazily)
+    other = None if test is None else _read(test, settings, is_for_testing=True)
+    if isinstance(read, LazyData):
+        if other is not None:
+            raise DataError("data.test is set, but the data is read lazily; have your code give a tuple (train, test)")
+        settings.refuse_unused("the data source", [])
+        return read
+    assert not isinstance(other, LazyData)
+    if isinstance(read, Tables):
+        from pbbackend.data.tables import load_tables
+
+        read = read if other is None else tables_with_test(read, other)
+        settings.refuse_unused(read.parts["train"].where, read.kinds())
+        return load_tables(read, settings, trained)
+    settings.refuse_unused(read.where, [read.kind])
+    raw = read.raw if other is None else arrays_with_test(read, other)
+    if read.kind == "arrays" and not settings.is_first_release:
+        raw = adapt_inputs(adapt_labels(raw, read.where, settings), read.where, settings)
+    shares = {"test_share": settings.test_share, "validation_share": settings.validation_share}
+    return build(
+        raw, read.where, seed=settings.seed, default_scale=255.0 if settings.is_first_release else 1.0, **shares
     )
+
+
+def _read(
+    source: object, settings: Settings, *, read_lazily: _LazyReader | None = None, is_for_testing: bool = False
+) -> Read | Tables | LazyData:
     if isinstance(source, str) and source == "digits":
-        _refuse_columns(source, columns)
-        return finish(read_ours(_read_digits()), source)
-    if not isinstance(source, os.PathLike) and (not isinstance(source, str) or names_code(source)):
-        where = source if isinstance(source, str) else getattr(source, "__qualname__", "the data source")
-        read = _read_own(source, where, seed, read_lazily)
-        return read if isinstance(read, LazyData) else finish(read, where)
-    path = locate(Path(os.path.expanduser(source)))
-    if not os.path.exists(path):
-        raise data_error(path, f"no such folder or file{nearest_file(path)}")
-    if not path.is_dir() and path.suffix.lower() != ".npz":
-        return finish(read_csv(path, columns), path)
-    _refuse_columns(path, columns)
-    return finish(read_ours(read_idx_folder(path)) if path.is_dir() else read_npz(path), path)
-
-
-def _refuse_columns(where: object, columns: ColumnSettings) -> None:
-    for key in ("label", "client", "ignore"):
-        if getattr(columns, key):
-            raise data_error(where, f"data.{key} is set, but only a CSV has columns")
-
-
-def _read_own(source: object, where: str, seed: int, read_lazily: _LazyReader | None) -> RawData | LazyData:
+        return Read(read_ours(_read_digits()), source)
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and not names_code(source)):
+        return read_path(source, settings, is_for_testing=is_for_testing)
+    where = source if isinstance(source, str) else getattr(source, "__qualname__", "the data source")
     with _as_data_error(where):
         source = user_code.resolve(source) if isinstance(source, str) else source
-        with _opened(source, seed) as value:
+        with _opened(source, settings.seed) as value:
             if isinstance(value, Dataset):
-                return read_ours(value)
+                return Read(read_ours(value), where)
+            if tables := tables_of(value, where):
+                return tables
             given = Given.of(value, where)
-            reopen = None if value is source else partial(_reopen, source, where, seed)
+            reopen = None if value is source else partial(_reopen, source, where, settings.seed)
             if read_lazily is None or (lazy := read_lazily(given, reopen)) is None:
-                return given.read()
+                return Read(given.read(), where)
     return dataclasses.replace(lazy, for_stubs=_as_data_error(where)(lazy.for_stubs))
 
 

@@ -104,7 +104,7 @@ def _group_keys(dataset: Dataset | LazyData, config: Config, partition: str) -> 
     if partition == "natural":
         if dataset.owners is None:
             raise DataError(
-                'data.partition is "natural", but the data names no owners; set data.client to a column of a CSV, '
+                'data.partition is "natural", but the data names no owners; set data.client to a column of a table, '
                 'give an .npz a "clients" array, or return a list or dict of data sets, one a client'
             )
         if (count := int(dataset.owners.max()) + 1) != total:

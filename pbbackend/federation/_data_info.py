@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pbbackend._runfolder.model_file import ModelInfo
+from pbbackend._util.wording import printable
 from pbbackend.config import Config
 from pbbackend.config.paths import names_code
 from pbbackend.data import Dataset
@@ -41,6 +42,7 @@ class DataInfo:
     first_batch: Callable[["Components"], Any]  # The start of the test set.
     checksum: str
     client_names: tuple[str, ...] | None
+    notes: tuple[str, ...]  # What was read, a line each.
 
 
 def share(
@@ -54,7 +56,10 @@ def share(
         dataset = load_as_first_release(config, source)
         config = _with_partition(config, "iid") if config.data.partition == "auto" else config
     else:
-        dataset = load_for(config, source, has_collate=has_collate, needs_classes=not has_own_model)
+        dataset = load_for(
+            config, source, has_collate=has_collate, has_own_model=has_own_model, has_own_loss="loss" in given
+        )
+    notes = _log_what_was_read(dataset, log)
     if config.train.patience is not None and config.data.validation_share == 0:
         log.warning("with no validation part, train.patience stops by the test set, which flatters the test score")
     if isinstance(dataset, Dataset) and not dataset.classes and config.train.target_accuracy is not None:
@@ -105,6 +110,7 @@ def share(
         first_batch=partial(_first_batch, first if isinstance(dataset, Dataset) else dataset.sets, scale),
         checksum=f"{len(dataset.train_y)} + {test_rows} samples with checksum {checksum:08x}",
         client_names=dataset.owner_names if isinstance(dataset, Dataset) and split.partition == "natural" else None,
+        notes=notes,
     )
 
 
@@ -115,6 +121,16 @@ def share_no_data(config: Config, executor: Executor, log: Logger) -> DataInfo:
     data = share(one_each, Dataset(x, y, x, y, scale=1.0, classes=1), {}, executor, log, is_old=False)
     unknown = ModelInfo(input_shape=(), input_dtype="", scale=1.0, outputs=0)
     return replace(data, config=config, model_info=unknown, first_batch=lambda _: None, checksum="none")
+
+
+def _log_what_was_read(dataset: Dataset | LazyData, log: Logger) -> tuple[str, ...]:
+    if isinstance(dataset, LazyData):
+        return ()
+    for note in dataset.notes:
+        log.info("%s", note)
+    for warning in dataset.warnings:
+        log.warning("%s", warning)
+    return tuple(map(printable, dataset.notes))
 
 
 def _count_validation_rows(dataset: Dataset | LazyData) -> int:
@@ -129,6 +145,8 @@ def _has_owners_by_chance(dataset: Dataset | LazyData, config: Config, source: o
     is_file = isinstance(source, os.PathLike) or (isinstance(source, str) and not names_code(source))
     if not is_file or dataset.owners is None or data.partition != "auto" or data.client is not None:
         return False
+    if isinstance(dataset, Dataset) and dataset.owner_names and dataset.columns is None:
+        return False  # LEAF's users are what its layout is for.
     return int(dataset.owners.max()) + 1 != config.clients.total
 
 
@@ -144,6 +162,7 @@ def _details(dataset: Dataset) -> dict[str, Any]:
         "y_scaling": dataset.y_scaling and [array.tolist() for array in dataset.y_scaling],
         "class_names": dataset.class_names or None,
         "feature_names": dataset.feature_names or None,
+        "columns": dataset.columns and dataset.columns.to_json(),
     }
 
 

@@ -174,6 +174,7 @@ class Federation:
             data = share_no_data(self.config, executor, log)
         else:
             data = share(self.config, self._data, self._given, executor, log, is_old=self._began_in_format_1)
+        observer.on_data(data.notes)
         config = data.config
         built = executor.build()  # The stubs build the model while this process imports torch.
 

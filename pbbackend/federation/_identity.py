@@ -27,6 +27,11 @@ _MAY_CHANGE = (
     "clients.retries",
     "clients.timeout_s",
     "data.source",
+    "data.encoding",
+    "data.separator",
+    "data.decimal",
+    "data.header",
+    "data.sheet",
     "model.weights",
 )
 _HELD_OUT_KEYS = ("data.seed", "data.validation_share")  # A run that began before they existed has no value for them.

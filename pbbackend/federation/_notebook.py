@@ -4,6 +4,7 @@ import html
 import importlib
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from pbbackend._runfolder.tables import RoundRow
@@ -24,6 +25,10 @@ class NotebookBar(Observer):
         self._measures = ""
         self._handle: Any = None
         self._drawn_at = 0.0
+
+    def on_data(self, notes: Sequence[str]) -> None:
+        for note in notes:
+            print(note)
 
     def on_begin(self) -> None:
         self._handle = importlib.import_module("IPython.display").display(self._content(), raw=True, display_id=True)

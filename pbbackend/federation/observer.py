@@ -12,6 +12,9 @@ class Observer:
     sinks: Sequence[ConsoleSink] = ()  # They get the run's records too.
     warnings: Sequence[str] = ()  # About the config, from before the run had a log. They become its first records.
 
+    def on_data(self, notes: Sequence[str]) -> None:
+        """The data has been read. `notes` say what a file held, a line each."""
+
     def on_begin(self) -> None:
         """The run has written its settings. Its folder and its log stay, even if it fails."""
 

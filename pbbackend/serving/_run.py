@@ -7,6 +7,7 @@ from pbbackend._runfolder import names, settings
 from pbbackend._runfolder.formats import parsing
 from pbbackend._runfolder.model_file import read_model_info
 from pbbackend._runfolder.summary import read_summary
+from pbbackend.data.columns import Columns
 from pbbackend.errors import ConfigError
 from pbbackend.serving._source import Source, StoredRun
 from pbbackend.serving.triton.config import instance_args, parse_config
@@ -34,6 +35,8 @@ def run_source(folder: Path) -> Source:
         raise ConfigError(f"its model's input is not one array: write a model.py that loads {names.MODEL}")
     with parsing(folder / names.MODEL):
         data_type, dims = _DATA_TYPES[info.input_dtype], [-1, *info.input_shape]
+        if info.columns is not None and Columns.from_json(info.columns).needs_text:
+            data_type, dims = "TYPE_STRING", [-1, -1]
     config["input"] = [{"name": "input", "data_type": data_type, "dims": dims}]
     with parsing(folder / names.CONFIG):
         section = settings.read_config(folder)["model"] | {"weights": None, "fresh": []}  # That file may be gone.

@@ -7,7 +7,10 @@ import zipfile
 import numpy as np
 import pytest
 
+from pbbackend._runfolder.model_file import ModelInfo
+from pbbackend.config import Config
 from pbbackend.data import _limits, load
+from pbbackend.data.sources import load_as_trained, load_for
 from pbbackend.errors import DataError
 
 X = np.arange(300, dtype=np.float64).reshape(100, 3)
@@ -43,6 +46,66 @@ def test_both_parts_are_read_under_their_usual_names(save, names):
 def test_inputs_are_bytes_floats_or_token_ids(save, given, stored, scale):
     data = load(save(x=Y.astype(given), y=Y))
     assert (data.train_x.dtype, data.test_x.dtype, data.scale, data.train_y.dtype) == (stored, stored, scale, np.int64)
+
+
+def for_run(path, *overrides, **use):
+    return load_for(Config.from_dict({"data": {"source": str(path)}}, overrides), **{"has_own_model": False} | use)
+
+
+def test_medmnist_keeps_its_three_parts_and_gets_a_channel_for_the_cnn(save):
+    images = np.arange(100 * 64, dtype=np.uint8).reshape(100, 8, 8)
+    parts = {"train": slice(60), "val": slice(60, 70), "test": slice(70, 100)}
+    arrays = {f"{part}_images": images[rows] for part, rows in parts.items()}
+    data = for_run(
+        save(**arrays, **{f"{part}_labels": Y[rows, None] for part, rows in parts.items()}), "model.name=cnn"
+    )
+    assert np.array_equal(np.concatenate([data.train_x, data.val_x, data.test_x]), images[:, None])
+    assert (len(data.val_y), data.test_y.tolist()) == (10, Y[70:].tolist())
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int64", "int16"])
+def test_channels_go_first_and_wide_pixels_become_bytes(save, dtype):
+    images = np.random.default_rng(0).integers(0, 256, (100, 8, 9, 3)).astype(dtype)
+    path = save(x_train=images, y_train=Y, x_test=images[:5], y_test=Y[:5])
+    data = for_run(path)
+    np.testing.assert_array_equal(data.train_x, images.transpose(0, 3, 1, 2).astype("u1"), strict=True)
+    assert "channels moved first" in data.notes[-1]
+    assert for_run(path, "data.channels_last=false").train_x.shape == images.shape
+    assert for_run(path, has_own_model=True).train_x.dtype == ("uint8" if dtype == "uint8" else "int64")
+    assert for_run(path, "data.scale=255", has_own_model=True).train_x.dtype == "uint8"
+    info = ModelInfo(input_shape=(3, 8, 9), input_dtype="uint8", scale=255, outputs=5)
+    np.testing.assert_array_equal(load_as_trained(path, info, Config())[0], data.test_x, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("labels", "names"),
+    [
+        (Y % 2 * 1.0, None),
+        ((Y % 2 * 1.0)[:, None], None),
+        (Y % 2 == 1, None),
+        (np.eye(2)[Y % 2], None),
+        (Y.astype(int) % 2 * 2 - 1, ("-1", "1")),
+        (np.array(["no", "yes"])[Y % 2], ("no", "yes")),
+    ],
+)
+def test_labels_of_any_type_become_classes_and_counts_become_floats(save, labels, names):
+    data = for_run(save(x_train=X.astype("i2"), y_train=labels, x_test=X[:4].astype("i2"), y_test=labels[:4]))
+    np.testing.assert_array_equal(data.train_y, (Y % 2).astype(np.int64), strict=True)
+    np.testing.assert_array_equal(data.train_x, X.astype(np.float32), strict=True)
+    assert (data.classes, data.class_names) == (2, names)
+
+
+def test_whole_floats_stay_floats_for_any_other_loss_and_fractions_ask_for_one(save):
+    path = save(x=X, y=Y * 1.0)
+    assert for_run(path, "train.loss=mse").classes == for_run(path, has_own_loss=True).classes == 0
+    with pytest.raises(DataError, match=r'set train\.loss = "mse"'):
+        for_run(save(x=X, y=Y * 0.5))
+
+
+def test_a_test_file_is_numbered_as_the_training_file_is(save, tmp_path):
+    np.savez(tmp_path / "test.npz", x_test=X[:2], y_test=["c", "b"])
+    data = load(save(x=X, y=np.array(list("abcde"))[Y]), test=tmp_path / "test.npz")
+    assert (len(data.train_y), data.test_y.tolist()) == (100, [2, 1])
 
 
 def test_float_targets_have_no_classes(save):
@@ -81,13 +144,13 @@ def test_owners_are_numbered_and_each_keeps_a_row(save):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"images": X}, "it holds images, but needs train_x"),
+        ({"pictures": X}, "it holds pictures, but needs train_x"),
         ({"x": X}, "it holds x, but no y"),
         ({"x": X, "y": Y, "x_test": X}, "it holds x_test, but no y_test"),
         ({"x": X, "y": Y[:9]}, "100 rows, but its y has 9"),
         ({"x": X[:0], "y": Y[:0]}, "holds no samples"),
         ({"x": X[:1], "y": Y[:1]}, "only one sample"),
-        ({"x": X, "y": Y.astype(str)}, "y holds text"),
+        ({"x": X.astype(str), "y": Y}, "x holds text"),
         ({"x": X, "y": Y.astype(int) - 1}, "label is -1"),
         ({"x": X, "y": np.where(Y == 3, np.nan, 0)}, "NaN or infinity, first in row 3"),
         ({"x": X, "y": Y.astype(int) * 10**12}, "the limit is 1,000,000 classes"),

@@ -297,7 +297,7 @@ def test_a_flower_client_finds_the_mean(code, overrides, monkeypatch):
     assert execute(*code)["result"].load_weights()["0"].item() == pytest.approx(5, abs=0.2)
 
 
-@runs("data: [data]")
+@runs("tables: [data]")
 def test_the_csv_config_is_that_of_the_example(code):
     assert code[0] in (manual.ROOT / "examples/pumps.toml").read_text()
     assert Config.load(manual.ROOT / "examples/pumps.toml").data.label == "condition"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from tritonclient.http import InferenceServerClient, InferInput
-from tritonclient.utils import np_to_triton_dtype
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import pbbackend as pb
 from pbbackend import data
@@ -56,6 +56,32 @@ def test_a_run_on_a_csv_takes_and_gives_numbers_in_the_files_units(tmp_path):
     ):
         predicted = client.infer("table", [samples]).as_numpy("output")
     assert np.abs(predicted.ravel() - y).mean() < y.std() / 10
+
+
+def test_a_run_on_a_table_with_text_and_gaps_takes_its_rows_as_the_file_has_them(tmp_path):
+    rows = [
+        [f"K{at}", ["grün", "rot", ""][at % 3], "" if at % 7 == 0 else f"{at % 5},5", "ab"[at % 3 == 0]]
+        for at in range(90)
+    ]
+    path = tmp_path / "t.csv"
+    path.write_text("\n".join(map(";".join, [["id", "colour", "size", "label"], *rows])), "utf-8")
+    overrides = [f"data.source={path}", f"data.test={path}", "train.batch_size=5"]
+    result = Federation(Config.from_dict(CONFIG.to_dict(), overrides), out=tmp_path / "table").run()
+    with (
+        serving(tmp_path, result.out) as host,
+        InferenceServerClient(f"127.0.0.1:{host.port}", network_timeout=WAIT_S) as client,
+    ):
+
+        def infer(cells):
+            cells = np.array(cells, object)
+            return client.infer("table", [InferInput("input", list(cells.shape), "BYTES").set_data_from_numpy(cells)])
+
+        scores = infer(rows).as_numpy("output")
+        assert np.array_equal(infer([row[1:3] for row in rows]).as_numpy("output"), scores)
+        with pytest.raises(InferenceServerException, match=r'\[400\] size is "big"'):
+            infer([["rot", "big"]])
+    loss = torch.nn.functional.cross_entropy(torch.tensor(scores), torch.tensor([int(row[3] == "b") for row in rows]))
+    assert float(loss) == pytest.approx(result.loss, rel=1e-5)
 
 
 def test_a_run_whose_model_came_from_python_is_refused(tmp_path):

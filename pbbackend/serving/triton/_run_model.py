@@ -10,10 +10,11 @@ from pbbackend._runfolder import names
 from pbbackend._runfolder.formats import Damaged
 from pbbackend._runfolder.model_file import ModelInfo, read_weights
 from pbbackend.config import Config
-from pbbackend.errors import ConfigError
+from pbbackend.data.columns import Columns
+from pbbackend.errors import BadValue, ConfigError
 from pbbackend.serving._source import StoredRun
 from pbbackend.serving.triton._requests import InferenceRequest
-from pbbackend.serving.triton._responses import InferenceResponse
+from pbbackend.serving.triton._responses import InferenceResponse, TritonError
 from pbbackend.serving.triton._tensor import Tensor
 from pbbackend.training.batch import type_for_bytes
 from pbbackend.training.components import Components
@@ -24,6 +25,7 @@ class RunModel:
 
     def __init__(self, folder: Path, run: StoredRun) -> None:
         self._info = info = ModelInfo(**run.info)
+        self._columns = None if info.columns is None else Columns.from_json(info.columns)
         components = Components(Config.from_dict({"model": run.model_section}), {})
         self._model = components.model(info.input_shape, info.outputs)
         try:
@@ -54,5 +56,12 @@ class RunModel:
         return output
 
     def execute(self, requests: Sequence[InferenceRequest]) -> list[InferenceResponse]:
-        outputs = [self._predict(torch.from_numpy(request.inputs()[0].as_numpy())) for request in requests]
-        return [InferenceResponse([Tensor("output", output.numpy())]) for output in outputs]
+        return list(map(self._answer, requests))
+
+    def _answer(self, request: InferenceRequest) -> InferenceResponse:
+        x = request.inputs()[0].as_numpy()
+        try:
+            x = x if self._columns is None else self._columns.encode_request(x)
+        except BadValue as error:
+            return InferenceResponse(error=TritonError(str(error), TritonError.INVALID_ARG))
+        return InferenceResponse([Tensor("output", self._predict(torch.from_numpy(x)).numpy())])

@@ -1,12 +1,16 @@
-"""What a CSV file is read as, however it was saved."""
+"""What a table is read as, however it was saved."""
 
 import gzip
 import json
 import re
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from safetensors import safe_open
 
@@ -21,7 +25,6 @@ CLEAN = "Länge,price,label\n" + "".join(
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 FORMS = {
     "byte order mark": CLEAN.encode("utf-8-sig"),
-    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-16", "utf-16-be", "utf-32", "cp1252", "cp850")},
     "gzip": gzip.compress(CLEAN.encode()),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
@@ -45,6 +48,23 @@ FORMS = {
     "no header and decimal commas": GERMAN.partition("\n")[2],
     "title and no header": "Results\n" + CLEAN.partition("\n")[2],
     "numbers in the header": CLEAN.replace("Länge,price", "400,410"),
+    "single spaces": CLEAN.replace(",", " "),
+    "aligned with spaces": re.sub(r"([^,\n]+),?", lambda cell: cell[1].rjust(12), CLEAN),
+    "spaces and decimal commas": GERMAN.replace(";", " "),
+    "doubled tabs": CLEAN.replace(",", "\t").replace("\tgrün", "\t\tgrün"),
+    "numpy.savetxt": "# " + CLEAN.replace(",", " "),
+    "title above spaces": "Results of the first three trials\n" + CLEAN.replace(",", " "),
+    "R's write.table": "".join(
+        f"{row or ''} {line}".lstrip() for row, line in enumerate(CLEAN.replace(",", " ").splitlines(keepends=True))
+    ),
+    "quotes after spaces": re.sub(r",(\D+)\n", r', "\1"\n', CLEAN),
+    "separators after some rows": CLEAN.replace("café\n", "café,,\n"),
+    "a line of spaces": CLEAN.replace("café\n", "café\n  \n"),
+    "the end mark of DOS": CLEAN + "\x1a",
+    "units": CLEAN.replace("label\n", "label\nmm,EUR,\n"),
+    "totals": CLEAN + "72,28503,Total\n",
+    "totals with no word": CLEAN + "72,28503,\n",
+    "a note below": CLEAN + ",,\nSource: our own,,\n",
     "row names": "".join(f"{row or ''},{line}" for row, line in enumerate(CLEAN.splitlines(keepends=True))),
 }
 
@@ -87,6 +107,43 @@ def test_file_reads_the_same_however_it_was_saved(read, form):
     assert data.class_names == clean.class_names
     for name in ("train_x", "train_y", "test_x", "test_y"):
         np.testing.assert_array_equal(getattr(data, name), getattr(clean, name), strict=True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "cp1252", "cp850", "UTF-8-SIG"])
+@pytest.mark.parametrize("text", [GERMAN, FORMS["aligned with spaces"]], ids=["regular", "aligned"])
+def test_other_encodings_are_read_when_they_are_named(read, text, encoding):
+    assert samples(read(text.encode(encoding), encoding=encoding)) == samples(read(CLEAN))
+
+
+def test_every_format_gives_the_same_numbers(tmp_path):
+    colours = ["red", "blue", "", "red", "blue"]
+    rows = [
+        f"{at % 3},{at * 1.125 if at % 7 else ''},{colours[at % 5]},{at % 4 > 0},{'ny'[at % 2]}" for at in range(60)
+    ]
+    (tmp_path / "a.csv").write_text("\n".join(["site,size,colour,fits,label", *rows]))
+    frame, clean = pd.read_csv(tmp_path / "a.csv"), load(tmp_path / "a.csv", client="site")
+    assert clean.feature_names == ("size", "fits", "size=", "colour=blue", "colour=red", "colour=")
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.set_axis(frame.index.to_numpy()[::-1] ** 2).to_parquet(tmp_path / "index.parquet")
+    frame.to_feather(tmp_path / "a.feather")
+    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    frame.to_excel(tmp_path / "a.xlsx", startrow=2, startcol=1)
+    files = [tmp_path / name for name in ("a.parquet", "index.parquet", "a.feather", "a.jsonl", "a.xlsx")]
+    typed = frame.astype({"colour": "category", "site": str, "size": "Float32"})
+    for source in *files, frame, typed, frame.set_index("site"), pa.Table.from_pandas(frame), lambda: frame:
+        data = load(source, client="site")
+        for name in "feature_names", "class_names", "owner_names", "train_x", "train_y", "test_x", "owners":
+            np.testing.assert_array_equal(getattr(data, name), getattr(clean, name), err_msg=f"{name} of {source}")
+
+
+def test_a_run_with_no_table_imports_no_table_library(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.eye(9), y=np.arange(9) % 2)
+    code = "import sys, pbbackend.federation._data_info, pbbackend.data as d; d.load('digits'); d.load('a.npz'); "
+    code += "print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert {"pbbackend.data.columns", "pyarrow", "openpyxl", "pandas"} & set(loaded.stdout.split()) == {
+        "pbbackend.data.columns"
+    }
 
 
 def test_held_out_rows_follow_the_seed(read):
@@ -196,6 +253,6 @@ def test_a_rare_class_with_a_name_of_its_own_is_kept(read):
 
 def test_quantity_asks_for_its_loss_and_then_trains_whatever_its_units(tmp_path):
     overrides = ["data.label=speed_rpm", 'data.ignore=[1, "condition"]']
-    with pytest.raises(DataError, match=r'pumps\.csv: its labels are quantities, .* set train\.loss = "mse"'):
+    with pytest.raises(DataError, match=r'pumps\.csv: its labels are quantities: .* set train\.loss = "mse"'):
         train(tmp_path, *overrides)
     assert train(tmp_path, *overrides, "train.loss=mse").loss < 0.5

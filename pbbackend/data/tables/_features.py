@@ -1,0 +1,165 @@
+"""Whether a column is numbers, categories, or of no use to a model."""
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pbbackend._util.wording import normalize_name, show
+from pbbackend.data._arrays import Array
+from pbbackend.data._cells import is_number
+from pbbackend.data._errors import data_error
+from pbbackend.data._settings import Settings
+from pbbackend.data.tables._numbers import FEW, are_amounts, word_error
+from pbbackend.data.tables._roles import Roles
+from pbbackend.data.tables._table import MOST_CATEGORIES, Column, setting
+
+_ID = re.compile(r"(?i:(.*[ _.-])?(id|uuid|guid)|id[ _.-].*|unnamed: 0(\.\d)?)|.*[a-z0-9]I[dD]")
+# These may also name a measurement, so their values must differ from row to row.
+_PERHAPS_AN_ID = re.compile(
+    r".*id|index|idx|#|row|(.*[ _.-]|row|sample|case)?(n[°º]|no|nr|num|number|num[eé]ro|key)\.?"
+)
+_DATE = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])(\d\d?|\w{3})\3(\d\d|\d{4}))([ T].*)?|\d\d?:\d\d(:\d\d\S*)?")
+_FIRST_ROWS = 200
+_LONGEST_CATEGORY = 30  # Characters, on average, where there are many.
+_EXPECTED_REPEATS = 10
+
+
+@dataclass
+class Features:
+    numbers: list[Column] = field(default_factory=list)
+    categories: list[Column] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def is_named_like_an_id(column: Column) -> bool:
+    return _ID.fullmatch(column.name) is not None or (column.table.has_header and not column.name and not column.place)
+
+
+def choose_features(roles: Roles, labels: Array, settings: Settings) -> Features:
+    found = Features()
+    for column in roles.features:
+        if column in roles.categories:
+            found.categories.append(column)
+        elif column in roles.numbers or settings.is_first_release:
+            found.numbers.append(column)
+        elif why := _why_unfit(column, labels, settings, is_only=len(roles.features) == 1):
+            found.warnings.append(f"left out {column}: {why}")
+        elif column.class_names or (column.words and _are_categories(column)) or _has_no_number(column):
+            found.categories.append(column)
+            found.warnings += _spelling_warnings(column)
+        else:
+            found.numbers.append(column)
+    if not found.numbers and not found.categories:
+        raise data_error(roles.label.table.where, f"no column is left for the features: {found.warnings[0]}")
+    return found
+
+
+def _why_unfit(column: Column, labels: Array, settings: Settings, *, is_only: bool) -> str | None:
+    def keep_as(key: str) -> str:
+        return f"; to keep it, set {setting(key, getattr(settings, key), column.in_config)}"
+
+    if column.is_compound:
+        return "its cells are not single values"
+    if column.is_dates:
+        return "it holds dates or times; to use them, add a column of numbers, such as the month"
+    if is_named_like_an_id(column) and not _has_fractions(column):
+        has_few = not column.is_varied_text and len(set(column.sample)) <= min(10 * FEW, len(column.sample) // 4)
+        return f"it is named like an id{keep_as('categories') if has_few else ''}"
+    if not column.is_varied_text and not column.words:
+        why = None if is_only else _why_counter(column, labels)
+        return why and why + keep_as("numbers")
+    texts = [text for text in dict.fromkeys(column.sample) if not column.table.gaps.among_names(text)]
+    if texts and sum(_DATE.fullmatch(text) is not None for text in texts) > 0.9 * len(texts):
+        return "it holds dates or times; to use them, add a column of numbers, such as the month"
+    if not column.is_varied_text and (_are_mostly_numbers(column) or not _is_free_text(column)):
+        return None
+    words = [text for text in texts if not is_number(text)] or [column.cells.texts[at] for at in column.words]
+    if are_amounts(words):
+        raise word_error(column)
+    count = f"over {MOST_CATEGORIES:,}" if column.is_varied_text else f"{len(column.cells.texts):,}"
+    repeats = not column.is_varied_text and 2 * len(column.cells.texts) <= _filled_rows(column)
+    found = f"it is free text or an id, with {count} different values such as {show(words[0])}"
+    return found + (keep_as("categories") if repeats else "")
+
+
+def _has_fractions(column: Column) -> bool:
+    return column.is_typed_number and bool((np.nan_to_num(_first_numbers(column), posinf=0, neginf=0) % 1).any())
+
+
+def _has_no_number(column: Column) -> bool:
+    return not column.is_typed_number and bool(np.isnan(column.cell_values).all())
+
+
+def _first_numbers(column: Column) -> Array:
+    if not column.is_typed_number:
+        return column.numbers()[:_FIRST_ROWS]
+    return np.asarray(column.values.slice(0, _FIRST_ROWS).combine_chunks().to_numpy(zero_copy_only=False), np.float64)
+
+
+def _why_counter(column: Column, labels: Array) -> str | None:
+    """A model would learn from it where a row stands in the file, and so its label if the file is sorted."""
+    first = _first_numbers(column)
+    if not np.isfinite(first).all() or (first % 1).any() or len(np.unique(first)) < max(len(first), 2):
+        return None
+    values, rows = column.numbers(), len(column.values)
+    steps = np.diff(values)
+    is_in_order = (steps > 0).all() or (steps < 0).all()
+    if (values != np.rint(values)).any() or not (is_in_order or (np.diff(np.sort(values)) > 0).all()):
+        return None
+    span = values.max() - values.min() + 1
+    if _PERHAPS_AN_ID.fullmatch(normalize_name(column.name)) or (span == rows >= _EXPECTED_REPEATS):
+        return "it numbers the rows"
+    if rows * rows > 2 * _EXPECTED_REPEATS * span:
+        return "it looks like an id, since no value repeats though they lie close"
+    is_sorted_by_label = labels.dtype == np.int64 and np.count_nonzero(np.diff(labels)) < 2 * len(np.unique(labels))
+    if is_in_order and rows >= FEW and is_sorted_by_label:
+        return "it follows the order of the rows, which gives the label away"
+    return None
+
+
+def _filled_rows(column: Column) -> int:
+    cells, is_gap = column.cells, column.table.gaps.among_names
+    return sum(int(count) for text, count in zip(cells.texts, cells.counts, strict=True) if not is_gap(text))
+
+
+def _are_mostly_numbers(column: Column) -> bool:
+    """Whether its words are strays. Codes such as "A/5 21171" and "3101282" have many of both."""
+    cells, is_numeral = column.cells, ~np.isnan(column.cell_values)
+    words = [at for at in column.words if not is_number(cells.texts[at])]
+    if not words:
+        return True
+    word_rows, number_rows = cells.counts[words].sum(), cells.counts[is_numeral].sum()
+    if len(words) > FEW and 10 * word_rows > number_rows:
+        return False
+    return bool(number_rows >= word_rows or is_numeral.sum() > max(FEW, len(words)))
+
+
+def _are_categories(column: Column) -> bool:
+    """Raises for numbers with stray words. A few numbers and a common word, as in 1, 2 and "more", are categories."""
+    cells = column.cells
+    words = [cells.texts[at] for at in column.words]
+    if not _are_mostly_numbers(column):
+        if len(words) > FEW and are_amounts(words):
+            raise word_error(column)
+        return True
+    are_common = cells.counts[column.words].min() >= max(5, len(column.values) / 20)
+    if len(cells.texts) <= FEW / 2 and are_common and not any(map(is_number, words)):
+        return True
+    raise word_error(column, may_be_categories=True)
+
+
+def _is_free_text(column: Column) -> bool:
+    texts, rows = [text for text in column.cells.texts if text], _filled_rows(column)
+    if len(texts) <= FEW:
+        return len(texts) >= max(3, 0.9 * rows)
+    return len(texts) > min(MOST_CATEGORIES, rows / 2) or sum(map(len, texts)) > _LONGEST_CATEGORY * len(texts)
+
+
+def _spelling_warnings(column: Column) -> list[str]:
+    seen: dict[str, str] = {}
+    for text in column.cells.texts:
+        other = seen.setdefault(text.casefold(), text)
+        if other != text and len(text) > 1 and not column.table.gaps.among_names(text):
+            return [f"{column} has both {show(other)} and {show(text)}, which are two categories"]
+    return []
