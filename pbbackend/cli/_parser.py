@@ -40,5 +40,5 @@ def app(first_word: str = "") -> typer.Typer:
         if name == "exec":
             made.command(name, cls=Command, context_settings={"allow_interspersed_args": False})(module.exec_command)
         else:
-            made.command(name, cls=Command)(getattr(module, name))
+            made.command(name, cls=module.ServeCommand if name == "serve" else Command)(getattr(module, name))
     return made

@@ -1,72 +1,160 @@
 """pbbackend serve"""
 
 import contextlib
+import gc
 import logging
+import resource
 import signal
-import socket
+import threading
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 import typer
 
 import pbbackend.serving
+from pbbackend.cli._triton_flags import ServeCommand as ServeCommand
+from pbbackend.cli._triton_flags import switch
 from pbbackend.errors import ConfigError
-from pbbackend.log import ConsoleSink, Handler, LogHub, Style, get_logger
+from pbbackend.log import ConsoleSink, FileSink, Handler, LogHub, Style
 from pbbackend.serving import limits
 
-_DRAIN_S = 30
+_LOG_FORMATS = {"default": "triton", "iso8601": "triton-iso8601"}
+
+
+def _port(help: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar="N", min=0, max=65535, help=help)
+
+
+def _number(help: str) -> Any:
+    return typer.Option(metavar="N", help=help)
+
+
+def _address(help: str) -> Any:
+    return typer.Option(metavar="ADDRESS", help=help)
+
+
+def _switch(help: str) -> Any:
+    return typer.Option(metavar="BOOL", help=help)
 
 
 def serve(
     repository: Annotated[
-        Path, typer.Argument(metavar="MODEL_REPOSITORY", help="A folder of Triton-style models, or a run's folder.")
-    ],
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="The address to listen on. There is no authentication.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free port.")] = 8000,
-    max_body_bytes: Annotated[
-        int, typer.Option(metavar="N", help="A larger request is refused.")
-    ] = limits.MAX_BODY_BYTES,
-    max_queue: Annotated[
-        int, typer.Option(metavar="N", help="How many requests may wait for each model.")
-    ] = limits.MAX_QUEUE,
+        Path | None,
+        typer.Argument(metavar="MODEL_REPOSITORY", help="A folder of Triton-style models, or a run's folder."),
+    ] = None,
+    model_repository: Annotated[
+        list[Path] | None,
+        typer.Option("--model-repository", "--model-store", metavar="DIR", help="The same, and repeatable."),
+    ] = None,
+    host: Annotated[str, _address("The address to listen on. There is no authentication.")] = "127.0.0.1",
+    port: Annotated[int, _port("For HTTP. 0 takes any free port.", "--port", "--http-port")] = 8000,
+    grpc_port: Annotated[int | None, _port("For gRPC, which this turns on. Otherwise 8001.")] = None,
+    metrics_port: Annotated[int | None, _port("For /metrics alone, besides the HTTP port. Otherwise 8002.")] = None,
+    http_address: Annotated[str | None, _address("In place of --host, for HTTP.")] = None,
+    grpc_address: Annotated[str | None, _address("In place of --host, for gRPC.")] = None,
+    metrics_address: Annotated[str | None, _address("In place of --host, for the metrics' port.")] = None,
+    allow_http: Annotated[str, _switch("Whether to listen for HTTP.")] = "true",
+    allow_grpc: Annotated[str | None, _switch("Whether to listen for gRPC. On with --model-repository.")] = None,
+    allow_metrics: Annotated[str | None, _switch("true opens the metrics' port, false removes the page.")] = None,
+    max_body_bytes: Annotated[int, _number("A larger request is refused.")] = limits.MAX_BODY_BYTES,
+    max_queue: Annotated[int, _number("How many requests may wait for each model.")] = limits.MAX_QUEUE,
+    max_connections: Annotated[int, _number("For each port.")] = limits.MAX_CONNECTIONS,
     timeout_s: Annotated[
         float, typer.Option(metavar="SECONDS", help="The time for a request, with its wait.")
     ] = limits.TIMEOUT_S,
+    exit_timeout_secs: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="The time to finish requests and finalize at the end.")
+    ] = 30,
+    model_control_mode: Annotated[
+        str, typer.Option(metavar="MODE", help="none, or explicit to let clients load and unload models.")
+    ] = "none",
+    load_model: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="To load at the start in explicit mode. * is all.")
+    ] = None,
+    exit_on_error: Annotated[str, _switch("Whether a model that cannot load at the start ends the server.")] = "true",
+    strict_readiness: Annotated[str, _switch("Whether the server is ready only while all models are.")] = "true",
+    model_config_name: Annotated[
+        str, typer.Option(metavar="NAME", help="Use a model's configs/NAME.pbtxt, if it has one.")
+    ] = "",
+    disable_auto_complete_config: Annotated[
+        bool, typer.Option("--disable-auto-complete-config", help="Do not call auto_complete_config.")
+    ] = False,
+    strict_model_config: Annotated[str, _switch("true does the same.")] = "false",
     log_style: Annotated[
-        str, typer.Option(metavar="STYLE", help="text, json, ecs, otel, triton or triton-iso8601.")
-    ] = "text",
+        str | None, typer.Option(metavar="STYLE", help="text (the default), json, ecs, otel, triton or triton-iso8601.")
+    ] = None,
+    log_format: Annotated[str | None, typer.Option(metavar="FORMAT", help="Triton's default or ISO8601.")] = None,
+    log_file: Annotated[Path | None, typer.Option(metavar="PATH", help="In place of standard error.")] = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show the models' verbose records too.")] = False,
+    log_verbose: Annotated[int, _number("From 1 up, the same.")] = 0,
+    log_info: Annotated[str, _switch("Whether to show the models' log_info records.")] = "true",
+    log_warning: Annotated[str, _switch("The same for log_warn.")] = "true",
+    log_error: Annotated[str, _switch("The same for log_error.")] = "true",
 ) -> None:
-    """Serve models over HTTP, by the KServe v2 protocol."""
-    hub = LogHub([ConsoleSink(style=cast(Style, log_style))])
+    """Serve models over HTTP and gRPC, by the KServe v2 protocol. It takes tritonserver's flags where they apply."""
+    repositories = [*([] if repository is None else [repository]), *(model_repository or ())]
+    if not repositories:
+        raise typer.BadParameter("give a folder of models, or --model-repository", param_hint="MODEL_REPOSITORY")
+
+    def listening(allowed: bool | None, address: str | None, port: int | None, usual: int) -> tuple[str, int] | None:
+        is_on = (address, port) != (None, None) if allowed is None else allowed
+        return (host if address is None else address, usual if port is None else port) if is_on else None
+
+    # A launch script of Triton's expects gRPC. A command line of our own gets no port that it did not ask for.
+    has_grpc = switch("--allow-grpc", allow_grpc or ("true" if model_repository else None))
+    has_metrics = switch("--allow-metrics", allow_metrics)
+    http = listening(switch("--allow-http", allow_http), http_address, port, 8000)
+    grpc = listening(has_grpc, grpc_address, grpc_port, 8001)
+    if http is None and grpc is None:
+        raise ConfigError("both HTTP and gRPC are off: use --allow-http=true or --allow-grpc=true")
+
+    style = _style(log_style, log_format)
+    hub = LogHub([ConsoleSink(style=style) if log_file is None else FileSink(log_file, style=style)])
     server = pbbackend.serving.ModelServer(
-        repository, hub=hub, max_body_bytes=max_body_bytes, max_queue=max_queue, timeout_s=timeout_s, verbose=verbose
+        repositories,
+        hub=hub,
+        http=http,
+        grpc=grpc,
+        metrics=listening(has_metrics, metrics_address, metrics_port, 8002) or has_metrics is None,
+        max_body_bytes=max_body_bytes,
+        max_queue=max_queue,
+        max_connections=max_connections,
+        timeout_s=timeout_s,
+        log_settings={
+            "log_verbose_level": log_verbose or int(verbose),
+            "log_info": switch("--log-info", log_info),
+            "log_warning": switch("--log-warning", log_warning),
+            "log_error": switch("--log-error", log_error),
+        },
+        model_control_mode=model_control_mode.lower(),
+        load_models=load_model or (),
+        exit_on_error=bool(switch("--exit-on-error", exit_on_error)),
+        strict_readiness=bool(switch("--strict-readiness", strict_readiness)),
+        model_config_name=model_config_name,
+        auto_complete_config=not (switch("--strict-model-config", strict_model_config) or disable_auto_complete_config),
     )
-
-    import uvicorn
-
-    config = uvicorn.Config(
-        server, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=_DRAIN_S
-    )
+    _allow_descriptors(4 * max_connections)
     logging.getLogger().addHandler(Handler())
-    # uvicorn raises a signal again once it has drained, and by default that would end the process before finalize().
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), _listen(host, port) as listener, hub, server:
-        address, port = listener.getsockname()[:2]
-        shown = f"[{address}]" if ":" in address else address
-        get_logger("pbbackend.serving").info("listening on http://%s:%d", shown, port)
-        uvicorn.Server(config).run([listener])
+    with contextlib.suppress(KeyboardInterrupt), hub, contextlib.ExitStack() as stack:
+        stack.callback(server.close, timeout_s=exit_timeout_secs)
+        server.start()
+        gc.freeze()  # A full collection of all that has been imported would hold up a request for tens of milliseconds.
+        while not threading.Event().wait(1):  # Another thread may get the signal, and then no wait is interrupted.
+            pass
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    """Called before the models load, so that a port in use is reported at once."""
-    if not host:  # The socket would take that for every address.
-        raise ConfigError("--host is empty: use 127.0.0.1 for this machine alone, or 0.0.0.0 for every address")
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, TypeError) as error:
-        raise ConfigError(f"cannot listen on {host} port {port}: {error}. Choose another --host or --port") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on sockets of its own making.
-    return listener
+def _style(log_style: str | None, log_format: str | None) -> Style:
+    if log_format is None:
+        return cast(Style, "text" if log_style is None else log_style)
+    if log_style is not None:
+        raise typer.BadParameter("--log-style also chooses the lines: give only one", param_hint="--log-format")
+    if log_format.lower() not in _LOG_FORMATS:
+        raise typer.BadParameter(f"{log_format!r} is neither default nor ISO8601", param_hint="--log-format")
+    return cast(Style, _LOG_FORMATS[log_format.lower()])
+
+
+def _allow_descriptors(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard), hard))

@@ -1,4 +1,4 @@
-"""Serving: a model that is still in training, and a repository of Triton-style models over HTTP."""
+"""Serving: a model that is still in training, and a repository of Triton-style models over HTTP and gRPC."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +13,13 @@ __all__ = ["LiveModel", "ModelServer", "load_version"]
 _SERVE_EXTRA = (
     "google.protobuf",
     "grpc",
+    "httptools",
     "ml_dtypes",
+    "msgspec",
     "packaging",
     "prometheus_client",
-    "starlette",
     "tritonclient",
-    "uvicorn",
+    "uvloop",
 )
 
 

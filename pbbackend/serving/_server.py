@@ -1,96 +1,97 @@
-"""ModelServer, which starts and closes a repository's models and their front end."""
+"""ModelServer, which starts and closes a repository's models and their front ends."""
 
 import asyncio
-import contextlib
 import os
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from starlette.applications import Starlette
-from starlette.types import ASGIApp, Receive, Scope, Send
-
 from pbbackend._util.deadline import Deadline
-from pbbackend.errors import PoolClosed
+from pbbackend.errors import BadValue, PoolClosed
 from pbbackend.log import LogHub
 from pbbackend.serving import limits
+from pbbackend.serving._addresses import Address, check_address
 from pbbackend.serving._control import Control
+from pbbackend.serving._errors import RequestError
 from pbbackend.serving._log_settings import LogSettings
-from pbbackend.serving._models import ModelSet
-from pbbackend.serving.frontends.http.codec import Codec
-from pbbackend.serving.frontends.http.routes import error_response, http_app
+from pbbackend.serving._running import Running, Settings
+from pbbackend.serving.frontends.http.asgi import AsgiApp, Receive, Scope, Send, send_error
 
-_NOT_RUNNING = error_response("the model server is not running: a host that mounts it must start it, as by `with`", 503)
-
-
-class _Running:
-    """The models and their front end, on an event loop that has a thread of its own."""
-
-    def __init__(self, models: ModelSet, limits: limits.Limits, hub: LogHub | None) -> None:
-        self._models, self._limits, self._hub = models, limits, hub
-        self._codec: Codec | None = None
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="pbbackend-server", daemon=True)
-        self._thread.start()
-        self.started = asyncio.run_coroutine_threadsafe(self._start(), self._loop)
-
-    async def _start(self) -> ASGIApp:
-        await self._models.start()
-        self._codec = Codec(list(self._models), limits=self._limits, hub=self._hub)
-        self._codec.launch()
-        await asyncio.to_thread(self._codec.wait_until_ready)
-        app = http_app(self._models, self._codec, max_body_bytes=self._limits.max_body_bytes)
-
-        async def call(scope: Scope, receive: Receive, send: Send) -> None:
-            host = asyncio.get_running_loop()
-            await _on(self._loop, app(scope, lambda: _on(host, receive()), lambda message: _on(host, send(message))))
-
-        return call
-
-    def close(self, deadline: Deadline) -> None:
-        asyncio.run_coroutine_threadsafe(self._models.close(timeout_s=deadline.left_s), self._loop).result()
-        self.started.exception()
-        if self._codec is not None:
-            self._codec.close(timeout_s=deadline.left_s)
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-
-def _on(loop: asyncio.AbstractEventLoop, work: Any) -> asyncio.Future[Any]:
-    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+_Folder = str | os.PathLike[str]
 
 
 class ModelServer:
-    """An ASGI app that serves a Triton-style model repository, or a run's folder, by KServe v2.
+    """Serves Triton-style model repositories, or a run's folder, by KServe v2. It has no authentication.
 
-    Run as the whole app, it starts and closes with the lifespan. Mounted, it gets no lifespan: use `with` in the
-    host's. Each model lets `max_queue` requests wait, and has `timeout_s` for one, the wait included. Its stubs log
-    to `hub`; by default, to wherever this process logs. `verbose` turns on the models' `log_verbose` records. It has
-    no authentication.
+    It is an ASGI app. Run as the whole app, it starts and closes with the lifespan. Mounted, it gets no lifespan: use
+    `with` in the host's. It also listens by itself on `http` and `grpc`, each a host and a port, if they are given.
+    `metrics` is such an address for /metrics as well, or False to have no such page.
+
+    Each model lets `max_queue` requests wait, and has `timeout_s` for one, the wait included. Its stubs log to `hub`;
+    by default, to wherever this process logs. `verbose` turns on the models' `log_verbose` records, and `log_settings`
+    are the first values of those at v2/logging. The other options are those of `pbbackend serve`.
     """
 
     def __init__(
         self,
-        repository: str | os.PathLike[str],
+        repository: _Folder | Sequence[_Folder],
         *,
         hub: LogHub | None = None,
+        http: Address | None = None,
+        grpc: Address | None = None,
+        metrics: Address | bool = True,
         max_body_bytes: int = limits.MAX_BODY_BYTES,
         max_queue: int = limits.MAX_QUEUE,
+        max_connections: int = limits.MAX_CONNECTIONS,
         timeout_s: float = limits.TIMEOUT_S,
         verbose: bool = False,
-        control: Control | None = None,
+        log_settings: Mapping[str, Any] | None = None,
+        model_control_mode: str = "none",
+        load_models: Sequence[str] = (),
+        exit_on_error: bool = True,
+        strict_readiness: bool = True,
+        model_config_name: str = "",
+        auto_complete_config: bool = True,
     ) -> None:
-        self._repository = Path(os.path.abspath(os.path.expanduser(repository)))
-        self._hub = hub
-        self._control = control or Control()
-        self._limits = limits.Limits(max_body_bytes=max_body_bytes, max_queue=max_queue, timeout_s=timeout_s)
-        self._log_settings = LogSettings(verbose=verbose)
-        self._running: _Running | None = None
-        self._app: ASGIApp = _NOT_RUNNING
+        folders = [repository] if isinstance(repository, str | os.PathLike) else repository
+        if not folders:
+            raise BadValue("there is no model repository to serve")
+        given = {"http": http, "grpc": grpc, "metrics": None if isinstance(metrics, bool) else metrics}
+        addresses = {name: address for name, address in given.items() if address is not None}
+        for name, address in addresses.items():
+            check_address(name, address)
+        self._settings = Settings(
+            repositories=[Path(os.path.abspath(os.path.expanduser(folder))) for folder in folders],
+            hub=hub,
+            control=Control(
+                mode=model_control_mode,
+                load_models=load_models,
+                exit_on_error=exit_on_error,
+                strict_readiness=strict_readiness,
+                config_name=model_config_name,
+                auto_complete=auto_complete_config,
+            ),
+            limits=limits.Limits(
+                max_body_bytes=max_body_bytes, max_queue=max_queue, max_connections=max_connections, timeout_s=timeout_s
+            ),
+            log_settings=LogSettings(verbose=verbose),
+            addresses=addresses,
+            has_metrics=metrics is not False,
+        )
+        try:
+            self._settings.log_settings.change(log_settings or {})
+        except RequestError as error:
+            raise BadValue(str(error)) from None
+        self._running: Running | None = None
+        self._app: AsgiApp | None = None
         self._lock = threading.Lock()  # Not held while models initialize, so that they can be closed meanwhile.
-        self._start_lock = threading.Lock()
+
+    @property
+    def ports(self) -> dict[str, int]:
+        """Where it listens by itself while it runs, under the keys "http", "grpc" and "metrics"."""
+        running = self._running
+        return {} if running is None else dict(running.ports)
 
     def start(self) -> Self:
         """Blocks until every model is ready. If one cannot be, raises ConfigError and leaves nothing running.
@@ -100,31 +101,28 @@ class ModelServer:
         return self._start(lambda: True)
 
     def _start(self, is_wanted: Callable[[], bool]) -> Self:
-        with self._start_lock:
-            if self._running is not None:
-                return self
-            options = {"limits": self._limits, "log_settings": self._log_settings, "hub": self._hub}
-            models = ModelSet([self._repository], control=self._control, **options)  # type: ignore[arg-type]
-            try:
-                with self._lock:
-                    running = self._running = _Running(models, self._limits, self._hub) if is_wanted() else None
-                app = None if running is None else running.started.result()
-                with self._lock:
-                    if app is None or self._running is not running:
-                        raise PoolClosed("the model server was closed while it was starting")
-                    self._app = app
-            except BaseException:
-                self.close()
-                raise
-            return self
+        try:
+            with self._lock:
+                if self._running is None and is_wanted():
+                    self._running = Running(self._settings)
+                running = self._running
+            app = None if running is None else running.started.result()
+            with self._lock:
+                if app is None or self._running is not running:
+                    raise PoolClosed("the model server was closed while it was starting")
+                self._app = app
+        except BaseException:
+            self.close()
+            raise
+        return self
 
     def close(self, *, timeout_s: float | None = 30.0) -> None:
-        """Finishes the requests that the models have, and lets them finalize. What runs after `timeout_s` is killed."""
+        """Finishes the requests that have arrived, and lets the models finalize. `timeout_s` ends all of that."""
         deadline = Deadline(timeout_s)
         with self._lock:
-            running, self._running, self._app = self._running, None, _NOT_RUNNING
+            running, self._running, self._app = self._running, None, None
             if running is not None:
-                running.close(deadline)
+                running.close(timeout_s=deadline.left_s)
 
     def __enter__(self) -> Self:
         return self.start()
@@ -133,15 +131,28 @@ class ModelServer:
         self.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = Starlette(lifespan=self._lifespan) if scope["type"] == "lifespan" else self._app
-        await app(scope, receive, send)
+        if scope["type"] == "lifespan":
+            await self._lifespan(receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        elif (app := self._app) is not None:
+            await app(scope, receive, send)
+        else:
+            message = "the model server is not running: a host that mounts it must start it, as by `with`"
+            await send_error(send, message, 503)
 
-    @contextlib.asynccontextmanager
-    async def _lifespan(self, _: object) -> AsyncIterator[None]:
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
         is_wanted = True
+        await receive()
         try:
-            await asyncio.to_thread(self._start, lambda: is_wanted)
-            yield
+            try:
+                await asyncio.to_thread(self._start, lambda: is_wanted)
+            except Exception as error:
+                await send({"type": "lifespan.startup.failed", "message": str(error)})
+                raise
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
         finally:
             is_wanted = False  # The start's thread outlives a cancellation, and may not have launched anything yet.
             await asyncio.to_thread(self.close)
+        await send({"type": "lifespan.shutdown.complete"})

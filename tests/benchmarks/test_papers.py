@@ -5,8 +5,8 @@ import numpy as np
 import papers
 import pytest
 from fedbench import idx
-
 from paperbench.claims import CLAIMS, Score, configs_of, score_of, verdict
+
 from pbbackend.config import Config
 from pbbackend.federation import strategies
 

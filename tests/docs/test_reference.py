@@ -176,14 +176,20 @@ def data_limits():
     yield f"Numbers go up to {power_of_ten(constant('data', 'LARGEST'))}"
 
 
-def triton_limits():
+def serving_limits():
     flags = {parameter.opts[0]: parameter.default for parameter in manual.parsers()["serve"].params}
     yield f"`--host`, `--port` | {flags['--host']}, {flags['--port']}"
     yield f"`--max-body-bytes` | {size(flags['--max-body-bytes'])}"
     yield f"`--max-queue` | {flags['--max-queue']}"
     yield f"`--timeout-s` | {flags['--timeout-s']:g}"
-    yield f"`count` up to {constant('serving', 'MAX_INSTANCES'):,}"
+    yield f"`--max-connections` | {flags['--max-connections']:,}"
+    yield f"over {size(constant('serving', 'SMALL_BODY_BYTES'))}"
+    yield f"{constant('serving', 'MAX_FIELDS'):,} keys"
     yield f"{size(constant('serving', 'TABLE_BYTES'))} of shared memory"
+
+
+def triton_limits():
+    yield f"`count` up to {constant('serving', 'MAX_INSTANCES'):,}"
 
 
 def report_limits():
@@ -211,6 +217,7 @@ LIMITS = {
     "ipc": ipc_limits,
     "config": config_limits,
     "data": data_limits,
+    "serving": serving_limits,
     "triton": triton_limits,
     "report": report_limits,
     "ray": ray_limits,

@@ -131,9 +131,7 @@ def test_an_async_model_with_no_config_file_completes_its_own(client):
 
 def test_unsupported_extensions_are_named(client):
     inputs = [tensor("FP32", np.zeros((1, 2), np.float32))]
-    with pytest.raises(InferenceServerException, match="output 'FP32' asks for the classification extension"):
-        client.infer("echo", inputs, outputs=[InferRequestedOutput("FP32", class_count=1)])
     with pytest.raises(InferenceServerException, match="input 'FP32' asks for the shared-memory extension"):
         client.infer("echo", [inputs[0].set_shared_memory("region", 8)])
-    with pytest.raises(InferenceServerException, match="/v2/repository/models/echo/unload' is not supported"):
-        client.unload_model("echo")
+    with pytest.raises(InferenceServerException, match="asks for the trace extension"):
+        client.get_trace_settings()

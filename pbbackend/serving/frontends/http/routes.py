@@ -1,169 +1,149 @@
-"""The paths of the HTTP front end, and the status of each error."""
+"""The paths of the HTTP front end."""
 
 import asyncio
-import importlib.metadata
-import json
-import time
-from collections.abc import Mapping, Sequence
-
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+import inspect
+import re
+import urllib.parse
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from pbbackend.serving import _metrics
 from pbbackend.serving._errors import ErrorCode, RequestError, brief
-from pbbackend.serving._models import Model, ModelSet
-from pbbackend.serving.frontends.http._bodies import HEAD_LENGTH_HEADER, read_raw_request
-from pbbackend.serving.frontends.http._schema import parse_object
-from pbbackend.serving.frontends.http._upload import HttpError, length_header, read_body
+from pbbackend.serving.frontends.http import _json, _schema
+from pbbackend.serving.frontends.http._compression import inflate_body
+from pbbackend.serving.frontends.http._exchange import SMALL_BODY_BYTES, Exchange, HttpError
+from pbbackend.serving.frontends.http._generate import generate, generate_stream
+from pbbackend.serving.frontends.http._infer import infer
 from pbbackend.serving.frontends.http.codec import Codec
+from pbbackend.serving.frontends.service import Service, unsupported_extension
 
-_MAX_SETTINGS_BYTES = 4096
-_STATUSES = {  # Any other code is a 400, as in Triton.
-    ErrorCode.NOT_FOUND: 404,
-    ErrorCode.INTERNAL: 500,
-    ErrorCode.UNSUPPORTED: 501,
-    ErrorCode.UNAVAILABLE: 503,
-    ErrorCode.DEADLINE_EXCEEDED: 504,
-}
+_GET, _POST = (b"GET", b"HEAD"), (b"POST",)
+_MODEL = "/v2/models/([^/]+)(?:/versions/([^/]+))?"
 
 
-def http_app(models: ModelSet, codec: Codec, *, max_body_bytes: int) -> Starlette:
-    handlers = _Handlers(models, codec, max_body_bytes)
-    routes = []
-    for model in "/v2/models/{name}", "/v2/models/{name}/versions/{version}":
-        routes += [
-            Route(f"{model}/infer", handlers.infer, methods=["POST"]),
-            Route(f"{model}/ready", handlers.model_ready),
-            Route(f"{model}/config", handlers.config),
-            Route(model, handlers.model_metadata),
+class _Route(NamedTuple):
+    pattern: re.Pattern[str]
+    methods: tuple[bytes, ...]
+    handler: Callable[..., Any]  # It gets the exchange and the pattern's groups, and sends the response.
+    is_async: bool
+
+
+class HttpApi:
+    """With `inference` off it has only /metrics, for a port of their own."""
+
+    def __init__(self, service: Service, codec: Codec, *, inference: bool = True, metrics: bool = True) -> None:
+        self.service, self.codec = service, codec
+        self.models, self.limits = service.models, service.limits
+        self._places_taken: Counter[str] = Counter()  # By model.
+        table = [*(self._table() if inference else ()), *([("/metrics", _GET, self._metrics)] if metrics else ())]
+        self._routes = [
+            _Route(re.compile(pattern), methods, handler, inspect.iscoroutinefunction(handler))
+            for pattern, methods, handler in table
         ]
-    routes += [
-        Route("/v2", handlers.server_metadata),
-        Route("/v2/health/live", handlers.live),
-        Route("/v2/health/ready", handlers.ready),
-        Route("/v2/logging", handlers.logging, methods=["GET", "POST"]),
-        Route("/v2/repository/index", handlers.index, methods=["POST"]),
-        Route("/metrics", handlers.metrics),
-    ]
-    errors = RequestError, HttpError, HTTPException
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _response_to_error))
 
+    def _table(self) -> Iterator[tuple[str, tuple[bytes, ...], Callable[..., Any]]]:
+        yield f"{_MODEL}/infer", _POST, infer
+        yield f"{_MODEL}/generate", _POST, generate
+        yield f"{_MODEL}/generate_stream", _POST, generate_stream
+        yield f"{_MODEL}/ready", _GET, self._model_ready
+        yield f"{_MODEL}/config", _GET, self._config
+        yield f"{_MODEL}/stats", _GET, self._statistics
+        yield "/v2/models/stats", _GET, self._statistics
+        yield _MODEL, _GET, self._model_metadata
+        yield "/v2", _GET, lambda exchange: exchange.send_json(self.service.server_metadata())
+        yield "/v2/health/live", _GET, lambda exchange: exchange.send_json({"live": True})
+        yield "/v2/health/ready", _GET, self._ready
+        yield "/v2/logging", _GET + _POST, self._logging
+        yield "/v2/repository/index", _POST, self._index
+        yield "/v2/repository/models/([^/]+)/(load|unload)", _POST, self._control
+        yield "/v2/(?:system|cuda)sharedmemory(?:/region/[^/]+)?/(status|unregister|register)", _GET + _POST, _regions
+        yield "/v2(?:/models/[^/]+)?/trace/setting", _GET + _POST, _trace
 
-def error_response(message: str, status: int, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(json.dumps({"error": message}), status, headers, "application/json")
-
-
-def _response_to_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestError):
-        return error_response(str(error), _STATUSES.get(error.code, 400))
-    if isinstance(error, HttpError):
-        return error_response(str(error), error.status)
-    assert isinstance(error, HTTPException)  # Starlette's, for a path or a method that has no route.
-    message = f"{request.method} {brief(request.scope['path'])} is not supported"
-    return error_response(message, error.status_code, error.headers)
-
-
-class _Handlers:
-    def __init__(self, models: ModelSet, codec: Codec, max_body_bytes: int) -> None:
-        self._models = models
-        self._codec = codec
-        self._metrics = _metrics.Metrics(models.metric_table, models)
-        self._max_body_bytes = max_body_bytes
-        self._server_metadata = {
-            "name": "pbbackend",
-            "version": importlib.metadata.version("pbbackend"),
-            "extensions": ["binary_tensor_data", "logging", "model_configuration", "parameters"],
-        }
-
-    def _model(self, request: Request) -> Model:
-        return self._models.find(request.path_params["name"], request.path_params.get("version"))
-
-    async def server_metadata(self, request: Request) -> Response:
-        return JSONResponse(self._server_metadata)
-
-    async def live(self, request: Request) -> Response:
-        return JSONResponse({"live": True})
-
-    async def ready(self, request: Request) -> Response:
-        return await _readiness(list(self._models), {"live": True})
-
-    async def model_ready(self, request: Request) -> Response:
-        model = self._model(request)
-        return await _readiness([model], {"name": model.name})
-
-    async def index(self, request: Request) -> Response:
-        states = await asyncio.gather(*(model.is_ready() for model in self._models))
-        return JSONResponse(
-            [
-                {"name": model.name, "version": model.version, "state": "READY" if is_ready else "UNAVAILABLE"}
-                for model, is_ready in zip(self._models, states, strict=True)
-            ]
-        )
-
-    async def config(self, request: Request) -> Response:
-        return JSONResponse(self._model(request).config)
-
-    async def model_metadata(self, request: Request) -> Response:
-        model = self._model(request)
-        return JSONResponse(
-            {
-                "name": model.name,
-                "versions": [model.version] if "version" in request.path_params else self._models.versions(model.name),
-                "platform": "python",
-                "inputs": [spec.describe() for spec in model.signature.inputs.values()],
-                "outputs": [spec.describe() for spec in model.signature.outputs.values()],
-            }
-        )
-
-    async def logging(self, request: Request) -> Response:
-        if request.method == "POST":
-            body = await read_body(request, max_bytes=_MAX_SETTINGS_BYTES)
-            self._models.log_settings.change(parse_object(memoryview(body)))
-        return JSONResponse(self._models.log_settings)
-
-    def metrics(self, request: Request) -> Response:
-        """Not async, so Starlette runs it on a thread: it takes a lock that stubs take too."""
-        return Response(self._metrics.page(), media_type=_metrics.CONTENT_TYPE)
-
-    async def infer(self, request: Request) -> Response:
-        model, began_at = self._model(request), time.monotonic()
-        try:
-            response = await self._infer(model, request)
-        except (RequestError, HttpError) as error:
-            response = _response_to_error(request, error)
-        seconds = time.monotonic() - began_at
-        self._metrics.count(model.name, model.version, status=response.status_code, seconds=seconds)
-        return response
-
-    async def _infer(self, model: Model, http_request: Request) -> Response:
-        head_bytes = length_header(http_request, HEAD_LENGTH_HEADER)
-        body = await read_body(http_request, max_bytes=self._max_body_bytes)
-        if head_bytes == 0:
-            request, formats = read_raw_request(body, model.signature)
-        elif head_bytes is not None and head_bytes > len(body):
-            raise RequestError(f"{HEAD_LENGTH_HEADER} is {head_bytes}, but the body has only {len(body)} bytes")
+    def handle(self, exchange: Exchange) -> None:
+        route, arguments = self._route(exchange)
+        if b"content-encoding" in exchange.headers:
+            exchange.spawn(self._handle_compressed, exchange)
+        elif route.is_async:
+            exchange.spawn(route.handler, exchange, *arguments)
         else:
-            request, formats = await self._codec.read_request(body, head_bytes or len(body))
-        del body  # Its JSON need not stay in memory while the request waits.
+            route.handler(exchange, *arguments)
 
-        response = await model.infer_one(request)
+    def take_place(self, exchange: Exchange) -> Callable[[], None]:
+        """A model has as many places for large bodies as it can hold requests. Returns what frees this one."""
+        route, arguments = self._route(exchange)
+        if route.handler not in (infer, generate, generate_stream):
+            raise HttpError(f"the body has more than the limit of {SMALL_BODY_BYTES:,} bytes for this path", 413)
+        model = exchange.model = self.models.find(*arguments)
+        key = str(model)
+        if self._places_taken[key] >= model.capacity:
+            message = f"{model} is busy: it is receiving or holds {model.capacity} large requests, which is its limit"
+            raise RequestError(message, ErrorCode.UNAVAILABLE)
+        self._places_taken[key] += 1
+        return lambda: self._places_taken.subtract([key])
 
-        identity = {"model_name": model.name, "model_version": model.version}
-        head = await self._codec.write_head(identity | ({"id": request.id} if request.id else {}), response, formats)
-        binary = [tensor.data for tensor in response.outputs if formats.is_binary(tensor)]
-        body = b"".join([head, *binary])
-        if not binary:
-            return Response(body, media_type="application/json")
-        return Response(body, headers={HEAD_LENGTH_HEADER: str(len(head))}, media_type="application/octet-stream")
+    def _route(self, exchange: Exchange) -> tuple[_Route, tuple[Any, ...]]:
+        path = urllib.parse.unquote(exchange.path.decode(errors="replace"))
+        status, headers = 404, b""
+        for route in self._routes:
+            if found := route.pattern.fullmatch(path):
+                if exchange.method in route.methods:
+                    return route, found.groups()
+                status, headers = 405, b"Allow: %s\r\n" % b", ".join(route.methods)
+        raise HttpError(f"{exchange.method.decode()} {brief(path)} is not supported", status, headers)
+
+    async def _handle_compressed(self, exchange: Exchange) -> None:
+        await inflate_body(exchange)
+        self.handle(exchange)
+
+    async def _ready(self, exchange: Exchange) -> None:
+        _send_readiness(exchange, {"live": True}, "; ".join(await self.models.unready()))
+
+    async def _model_ready(self, exchange: Exchange, name: str, version: str | None) -> None:
+        _send_readiness(exchange, {"name": name}, await self.service.why_unready(name, version))
+
+    def _config(self, exchange: Exchange, name: str, version: str | None) -> None:
+        exchange.send_json(self.models.find(name, version).config)
+
+    def _model_metadata(self, exchange: Exchange, name: str, version: str | None) -> None:
+        exchange.send_json(self.service.model_metadata(name, version))
+
+    def _statistics(self, exchange: Exchange, name: str | None = None, version: str | None = None) -> None:
+        exchange.send_json(self.service.statistics(name, version))
+
+    def _logging(self, exchange: Exchange) -> None:
+        if exchange.method == b"POST":
+            self.models.log_settings.change(_json.parameters(_json.decode(_schema.OBJECT, exchange.body)))
+        exchange.send_json(self.models.log_settings)
+
+    async def _index(self, exchange: Exchange) -> None:
+        asked = _json.decode(_schema.INDEX, exchange.body or b"{}")
+        exchange.send_json(await self.models.index(ready_only=bool(asked.ready)))
+
+    async def _control(self, exchange: Exchange, name: str, action: str) -> None:
+        parameters = _json.parameters(_json.decode(_schema.MODEL_CONTROL, exchange.body or b"{}").parameters or {})
+        await self.service.control(action, name, parameters)
+        exchange.send(200, b"", [])
+
+    async def _metrics(self, exchange: Exchange) -> None:
+        page = await asyncio.to_thread(self.service.metrics.page)  # It takes a lock that stubs take too.
+        exchange.send(200, b"Content-Type: %s\r\n" % _metrics.CONTENT_TYPE.encode(), [page])
 
 
-async def _readiness(models: Sequence[Model], body: dict[str, object]) -> Response:
+def _send_readiness(exchange: Exchange, body: dict[str, object], why_not: str | None) -> None:
     """Triton's clients read the status, where a 4xx means not ready. KServe's protocol also has it in the body."""
-    states = await asyncio.gather(*(model.is_ready() for model in models))
-    unready = [f"{model} is not ready" for model, is_ready in zip(models, states, strict=True) if not is_ready]
-    if unready:
-        return JSONResponse(body | {"ready": False, "error": "; ".join(unready)}, 400)
-    return JSONResponse(body | {"ready": True})
+    if why_not:
+        exchange.send_json(body | {"ready": False, "error": why_not}, 400)
+    else:
+        exchange.send_json(body | {"ready": True})
+
+
+def _regions(exchange: Exchange, action: str) -> None:
+    """There is never a region. Clients often list and clear them at their start, without using any."""
+    if action == "register":
+        raise unsupported_extension("shared-memory")
+    exchange.send_json([])
+
+
+def _trace(exchange: Exchange) -> None:
+    raise unsupported_extension("trace")
