@@ -10,7 +10,7 @@ C_FILES := $(wildcard $(CORE)/*.c $(CORE)/*/*.[ch])
 WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 
 .PHONY: demo test test-wheel test-git test-oldest lint soak install
-.PHONY: bench bench-calls bench-tracking bench-federation bench-papers bench-ray bench-scaling
+.PHONY: bench bench-calls bench-tracking bench-federation bench-papers bench-ray bench-scaling bench-serving
 .NOTPARALLEL:
 
 demo: install
@@ -62,6 +62,9 @@ bench-papers: $(VENV)/.dev install
 bench-scaling: $(VENV)/.dev install
 	$(BIN)/python benchmarks/scaling.py
 
+bench-serving: $(VENV)/.dev install .venv-triton/.installed
+	$(BIN)/python benchmarks/serving.py --triton .venv-triton
+
 bench-federation: .venv-peers/.installed install
 	$(BIN)/python benchmarks/federation.py
 
@@ -112,4 +115,10 @@ $(VENV)/.dev: $(VENV)/.torch pyproject.toml constraints-flower.txt
 # One cluster serves Flower and pbbackend, so they need one environment.
 .venv-peers/.with-ours: .venv-peers/.installed pyproject.toml setup.py $(C_FILES)
 	.venv-peers/bin/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+# NVIDIA's wheel holds the real Triton server, whose Python backend needs numpy 1 and a Python with a shared library.
+.venv-triton/.installed:
+	$(PYTHON) -m venv .venv-triton
+	.venv-triton/bin/pip install --quiet --no-deps nvidia-pytriton==0.7.0 'numpy<2'
 	touch $@

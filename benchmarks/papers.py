@@ -17,10 +17,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from paperbench.claims import CLAIMS, Measure, Score, configs_of, score_of, verdict
+
 from common import show_progress
 from common.command import Parser, count, existing_folder, invocation, positive_number
 from common.tables import print_table
-from paperbench.claims import CLAIMS, Measure, Score, configs_of, score_of, verdict
 from pbbackend.data import load
 from pbbackend.errors import RunError
 from pbbackend.federation import Config, Federation
