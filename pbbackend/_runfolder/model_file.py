@@ -78,6 +78,19 @@ def _local_path(folder: Path, client: int) -> Path:
     return folder / names.LOCAL_MODELS / f"client-{client}.safetensors"
 
 
+def clients_with_local(folder: Path) -> list[int]:
+    numbers = (path.stem.removeprefix("client-") for path in (folder / names.LOCAL_MODELS).glob("client-*.safetensors"))
+    return sorted(int(number) for number in numbers if number.isdecimal())
+
+
+def read_local(folder: Path, client: int) -> dict[str, Tensor]:
+    """Empty for a client that never trained."""
+    from pbbackend._runfolder.state_files import load_weights
+
+    path = _local_path(folder, client)
+    return load_weights(path) if path.exists() else {}
+
+
 def read_weights(folder: Path, client: int | None = None) -> dict[str, Tensor]:
     """With `client`, that client's own model. One that never trained has the local tensors as they were built."""
     from pbbackend._runfolder.state_files import load_weights
@@ -88,5 +101,4 @@ def read_weights(folder: Path, client: int | None = None) -> dict[str, Tensor]:
     total = read_config(folder)["clients"]["total"]
     if client not in range(total):
         raise BadValue(f"client is {client!r}, but the run's clients are numbered from 0 to {total - 1}")
-    path = _local_path(folder, int(client))
-    return weights | load_weights(path) if path.exists() else weights
+    return weights | read_local(folder, int(client))

@@ -25,6 +25,11 @@ TENSORBOARD = "tensorboard"
 WANDB = "wandb"
 REPORT = "report.html"
 
+# In a sweep's folder, beside its runs.
+SWEEP = "sweep.json"
+SWEEP_TABLE = "sweep.csv"
+SWEEP_LOG = "sweep.log"
+
 # What every run that ends leaves at the top of its folder.
 WRITTEN_BY_EVERY_RUN = (
     CONFIG,
@@ -44,6 +49,10 @@ WRITTEN_BY_EVERY_RUN = (
 
 def names_present(folder: Path) -> set[str]:
     return {name for name in WRITTEN_BY_EVERY_RUN if os.path.exists(folder / name)}
+
+
+def is_sweep(folder: Path) -> bool:
+    return os.path.exists(folder / SWEEP)
 
 
 def is_run(folder: Path) -> bool:

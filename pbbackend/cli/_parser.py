@@ -8,7 +8,20 @@ import typer
 from pbbackend.cli._help import Command
 from pbbackend.cli._stdout import say
 
-_COMMANDS = "demo", "run", "report", "serve", "logs", "level", "doctor", "recover", "replay", "exec"
+_COMMANDS = (
+    "demo",
+    "run",
+    "sweep",
+    "evaluate",
+    "report",
+    "serve",
+    "logs",
+    "level",
+    "doctor",
+    "recover",
+    "replay",
+    "exec",
+)
 
 
 def _show_version(asked: bool) -> None:

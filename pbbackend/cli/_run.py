@@ -5,7 +5,7 @@ import gc
 import shlex
 import signal
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,7 +19,7 @@ from pbbackend.cli._stdout import say
 from pbbackend.errors import Error
 
 if TYPE_CHECKING:
-    from pbbackend.federation import Config, Federation, Result
+    from pbbackend.federation import Config, Result
 
 
 def run(
@@ -45,7 +45,7 @@ def execute(config: "Config", out: Path, *, resume: bool = False, config_warning
     from pbbackend.federation import Federation
 
     federation = Federation(config, out=out, resume=resume)
-    with _stopping_on_signals(federation) as received, showing_progress(config.train.rounds) as progress:
+    with stopping_on_signals(federation.stop) as received, showing_progress(config.train.rounds) as progress:
         progress.warnings = config_warnings
         try:
             result = federation.run(observer=progress)
@@ -59,13 +59,13 @@ def execute(config: "Config", out: Path, *, resume: bool = False, config_warning
 
 
 @contextlib.contextmanager
-def _stopping_on_signals(federation: "Federation") -> Iterator[list[int]]:
+def stopping_on_signals(stop: Callable[[], None]) -> Iterator[list[int]]:
     """The first signal stops the run, which writes its results. A second exits at once."""
     received: list[int] = []
 
     def handle(number: int, _: object) -> None:
         received.append(number)
-        federation.stop()
+        stop()
         if len(received) > 1:
             raise KeyboardInterrupt
 

@@ -35,7 +35,7 @@ USED_BY = {
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The first fields are the config's `data` keys. The last three say what the run will do with the data."""
+    """The first fields are the config's `data` keys. The others say what the run will do with the data."""
 
     seed: int
     test_share: float
@@ -57,6 +57,7 @@ class Settings:
 
     target: Literal["classes", "quantity"] | None = None  # What the loss needs, if that is known.
     builtin_model: str | None = None
+    may_have_new_labels: bool = False  # Some of the first weights are not loaded, and they may be the output layer.
     is_first_release: bool = False  # Read as 0.1.0 did, for a run that it began.
 
     @classmethod

@@ -87,6 +87,7 @@ def load_for(
 
     target = {"mse": "quantity", "cross_entropy": None if has_own_loss else "classes"}.get(config.train.loss)
     settings = _settings_of(config, target=target, builtin_model=None if has_own_model else config.model.name)
+    settings = dataclasses.replace(settings, may_have_new_labels=bool(config.model.fresh))
     source = config.data.source if given is None else given
     return _load(source, config.data.test, settings, read_lazily=read_lazily, trained=trained)
 
@@ -121,6 +122,21 @@ def load_as_trained(source: object, info: ModelInfo, config: Config) -> Part:
     if read.kind == "arrays" and info.y_scaling is not None:
         y = (y.reshape(len(y)).astype(np.float32) - np.float32(info.y_scaling[0])) / np.float32(info.y_scaling[1])
     return x, y
+
+
+def load_lazy_test_set(source: object, config: Config) -> LazyData:
+    """As `load_as_trained`, for a run whose samples were not plain arrays. The training part is the same samples."""
+
+    def read_lazily(sets: Given, _: object) -> LazyData:
+        part = sets.test or sets.train
+        sets = Given(sets.where, part, part, (), ())
+        return survey(sets, seed=config.data.seed, test_share=0, validation_share=0, needs_labels=False, reopen=None)
+
+    is_file = isinstance(source, os.PathLike) or (isinstance(source, str) and not names_code(source))
+    read = None if is_file else _read(source, _settings_of(config), read_lazily=read_lazily)
+    if not isinstance(read, LazyData):
+        raise DataError("the run's samples were not plain arrays, so give a data set or code that makes one")
+    return read
 
 
 def code_of(source: object) -> list[str]:

@@ -22,6 +22,7 @@ def tasks_named_by(state: ClientsState) -> set[int]:
 
 class ClientStore:
     def __init__(self, clients: int, folder: Path) -> None:
+        self.total = clients
         self.losses = np.full(clients, FIRST_LOSS)
         self.global_steps = np.zeros(clients, np.int64)
         self.files = ClientStateFiles(folder)

@@ -17,9 +17,10 @@ from pbbackend.config import Config
 from pbbackend.config.paths import names_code
 from pbbackend.data import Dataset
 from pbbackend.data.lazy import LazyData, LazySets
-from pbbackend.data.sources import load_as_first_release, load_for
+from pbbackend.data.sources import load_as_first_release
 from pbbackend.data.split import Split
 from pbbackend.errors import ConfigError, DataError
+from pbbackend.federation import _loading
 from pbbackend.federation.executors import Executor
 from pbbackend.log import Logger
 
@@ -46,19 +47,27 @@ class DataInfo:
 
 
 def share(
-    config: Config, source: Any, given: Mapping[str, Any], executor: Executor, log: Logger, *, is_old: bool
+    config: Config,
+    source: Any,
+    given: Mapping[str, Any],
+    executor: Executor,
+    log: Logger,
+    *,
+    is_old: bool,
+    trained: ModelInfo | None = None,
+    loaded: Dataset | LazyData | None = None,
 ) -> DataInfo:
-    """Fills the executor's arena for the Runner's SharedData. `is_old` is for a run that the first release began."""
-    has_collate = "collate" in given or config.data.collate is not None
-    has_own_model = "model" in given or ":" in config.model.name
+    """Fills the executor's arena for the Runner's SharedData. `is_old` is for a run that the first release began.
+
+    `trained` is of the weights that the run starts from, and `loaded` is the data, if it has been read already.
+    """
+    has_collate, has_own_model = _loading.has_collate(config, given), _loading.has_own_model(config, given)
     dataset: Dataset | LazyData
     if is_old:
         dataset = load_as_first_release(config, source)
         config = _with_partition(config, "iid") if config.data.partition == "auto" else config
     else:
-        dataset = load_for(
-            config, source, has_collate=has_collate, has_own_model=has_own_model, has_own_loss="loss" in given
-        )
+        dataset = loaded or _loading.load_data(config, source, given, trained)
     notes = _log_what_was_read(dataset, log)
     if config.train.patience is not None and config.data.validation_share == 0:
         log.warning("with no validation part, train.patience stops by the test set, which flatters the test score")
@@ -89,7 +98,10 @@ def share(
         details, lazy = {"outputs": dataset.outputs}, executor.send_lazy(dataset.sets, dataset.for_stubs)
     is_one_array = isinstance(dataset, Dataset) or (dataset.is_pairs and not has_collate)
     dtype = inputs.dtype.name if is_one_array else ""
-    scale = _choose_scale(config, inputs if dtype == "uint8" else None, scale, log, has_own_model=has_own_model)
+    if trained is not None and dtype == trained.input_dtype and scale == 1 and config.data.scale is None:
+        scale = trained.scale
+    else:
+        scale = _choose_scale(config, inputs if dtype == "uint8" else None, scale, log, has_own_model=has_own_model)
     info = ModelInfo(input_shape=inputs.shape[1:], input_dtype=dtype, scale=scale, **details)
 
     form = {name: getattr(info, name) for name in ("input_shape", "input_dtype", "scale", "outputs")}

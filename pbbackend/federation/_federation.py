@@ -30,6 +30,7 @@ from pbbackend.tracking import runs
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from pbbackend.data import Dataset
     from pbbackend.federation._selection import Candidates, Selection
     from pbbackend.federation._strategy import Strategy
     from pbbackend.training import Callback, Client
@@ -47,6 +48,10 @@ class Federation:
     the stubs, with what they refer to. `metrics` has functions of `(output, target)` and torchmetrics objects, by name.
     `flower` is a Flower ClientApp or `client_fn`. It is copied too, as are the two functions that make its configs.
     """
+
+    # For the runs of a sweep, which each have a process to themselves.
+    _takes_over_logging = False  # Even if the process has a hub.
+    _loaded: Dataset | None = None  # The data, read once for all of them.
 
     def __init__(
         self,
@@ -118,7 +123,7 @@ class Federation:
             self.config = as_without_data_seed(self.config, self.out)
         folder.claim(resume=self._resume)
         try:
-            with hub.start(attach=not has_hub()), _recording_failure(folder, hub):
+            with hub.start(attach=self._takes_over_logging or not has_hub()), _recording_failure(folder, hub):
                 for warning in observer.warnings:
                     hub.get_logger("pbbackend.config").warning("%s", warning)
                 executor = self._launch(hub)
@@ -128,7 +133,7 @@ class Federation:
                     executor.close(at_once=True)
                     raise
                 executor.close(at_once=not result.finished)
-                return result
+                return result._remember(self._given | ({} if self._data is None else {"data": self._data}))
         except Stopped:
             raise RunError("the run was stopped before its first round") from None
         except OSError as error:
@@ -164,18 +169,28 @@ class Federation:
             given["data_code"] = code_of(self.config.data.source if self._data is None else self._data)
             given["strategy_code"] = code_of(self._given.get("strategy"))  # For its client half.
         kind = EXECUTORS[self.config.runtime.executor]
-        return kind(self.config, given, hub=hub, out=self.out, should_stop=lambda: self._stop_asked)
+        return kind(self.config, given, hub=hub, out=self.out, should_stop=self._should_stop)
+
+    def _should_stop(self) -> bool:
+        return self._stop_asked
+
+    def _earlier_result(self) -> Result | None:
+        """What to return in place of a resume, once the folder's run is known to have the same settings."""
+        return None
 
     def _serve(self, executor: Executor, folder: RunFolder, hub: LogHub, observer: Observer, began_at: float) -> Result:
         from pbbackend.federation._data_info import share, share_no_data
+        from pbbackend.federation._loading import check_held_out_rows, info_of_first_weights
 
         log = hub.get_logger("pbbackend.data")
         if is_flower(self.config, self._given):
             data = share_no_data(self.config, executor, log)
         else:
-            data = share(self.config, self._data, self._given, executor, log, is_old=self._began_in_format_1)
+            known: dict[str, Any] = {"trained": info_of_first_weights(self.config), "loaded": self._loaded}
+            data = share(self.config, self._data, self._given, executor, log, is_old=self._began_in_format_1, **known)
         observer.on_data(data.notes)
         config = data.config
+        check_held_out_rows(config, data.checksum, log)
         built = executor.build()  # The stubs build the model while this process imports torch.
 
         from pbbackend.federation._server import Server
@@ -183,7 +198,7 @@ class Federation:
 
         identity = Identity(config, self._given, data_checksum=data.checksum)
         with torch_threads(self.config.runtime.threads):
-            with _as_config_error():
+            with as_config_error():
                 given = self._given | {"began_in_format_1": self._began_in_format_1}
                 server = Server(config, given, executor=executor, data=data, built=built, began_at=began_at)
             if self._began_in_format_1:
@@ -198,6 +213,8 @@ class Federation:
                 identity.name_strategy_as_selection()
             if folder.is_resumed:
                 identity.check_resume(self.out)
+                if (earlier := self._earlier_result()) is not None:
+                    return earlier
             folder.write_settings(identity.saved_config(self._data), identity.settings)
             observer.on_begin()
             return server.run(folder, hub, observer, resume=folder.is_resumed)
@@ -225,16 +242,16 @@ def _recording_failure(folder: RunFolder, hub: LogHub) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _as_config_error() -> Iterator[None]:
+def as_config_error(part: str | None = None) -> Iterator[None]:
     """Turns an exception from setting up users' code into a one-line ConfigError."""
     try:
         yield
     except StubError as error:
         if not error.traceback:
             raise RunError(str(error)) from error
-        cause = f"the clients cannot be set up: {error.type_name}: {error.text} ({error.file}:{error.line})"
+        cause = f"{part or 'the clients'} cannot be set up: {error.type_name}: {error.text} ({error.file}:{error.line})"
         raise ConfigError(one_line(error.text if error.type_name == "ConfigError" else cause)) from error
     except (Error, Stopped):
         raise
     except Exception as error:
-        raise ConfigError(one_line(f"the server cannot be set up: {Raised.of(error)}")) from error
+        raise ConfigError(one_line(f"{part or 'the server'} cannot be set up: {Raised.of(error)}")) from error

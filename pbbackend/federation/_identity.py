@@ -98,13 +98,17 @@ class Identity:
             new: Any = self.settings.get(key)
             is_same = key in replaced or old in (new, self._as_in_format_1.get(key))
             has_grown = key == "train.rounds" and may_grow and new > old
-            if not is_same and not key.startswith(_MAY_CHANGE) and not has_grown:
+            if not is_same and not may_change(key) and not has_grown:
                 raise ConfigError(
                     f"cannot resume {folder}: {key} was {hide_in_text(json.dumps(old))}, and is now {json.dumps(new)}. "
                     f"The run's settings are in {names.IDENTITY}, and in {names.CONFIG} unless that has changed"
                 )
         if MODEL_KEY in stored:
             _check_model(folder, stored[MODEL_KEY], self.settings[MODEL_KEY])
+
+
+def may_change(key: str) -> bool:
+    return key.startswith(_MAY_CHANGE)
 
 
 def began_in_format_1(folder: Path) -> bool:

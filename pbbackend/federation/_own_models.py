@@ -3,10 +3,10 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 
-from pbbackend.federation._client_store import ClientStore
 from pbbackend.federation._evaluation import ScoreReader, start_scoring
 from pbbackend.federation.executors import Executor, Version
 from pbbackend.training.evaluator import Score
@@ -14,10 +14,21 @@ from pbbackend.training.evaluator import Score
 _CLIENTS_PER_WORKER = 4  # Scored at once. Each has its state in memory meanwhile.
 
 
+class Clients(Protocol):
+    """A ClientStore, or the files that a run left."""
+
+    @property
+    def total(self) -> int: ...
+
+    def with_state(self) -> list[int]: ...
+
+    def state_of(self, client: int) -> bytes | None: ...
+
+
 class OwnModels:
     """Each measure comes with its spread over clients, as `name_std`, `name_min` and `name_max`."""
 
-    def __init__(self, executor: Executor, clients: ClientStore, reader: ScoreReader, *, retries: int) -> None:
+    def __init__(self, executor: Executor, clients: Clients, reader: ScoreReader, *, retries: int) -> None:
         self._executor = executor
         self._clients = clients
         self._reader = reader
@@ -33,7 +44,7 @@ class OwnModels:
         """The measures are means over all clients. Those that have not trained have one model, which is scored once."""
         clients: list[int | None] = [*self._clients.with_state()]
         counts = [1] * len(clients)
-        if untrained := len(self._clients.losses) - len(clients):
+        if untrained := self._clients.total - len(clients):
             clients, counts = [*clients, None], [*counts, untrained]
         by_client = list(map(self._reader.read, self._scores(version, ((client, rows, None) for client in clients))))
         means = {}

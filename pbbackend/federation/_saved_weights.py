@@ -9,10 +9,11 @@ import torch
 
 from pbbackend._runfolder import state_files
 from pbbackend._runfolder.formats import Damaged
-from pbbackend._runfolder.model_file import weights_file
+from pbbackend._runfolder.model_file import ModelInfo, weights_file
 from pbbackend._util.wording import shorten, show
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError
+from pbbackend.federation._loading import check_encoding, info_of_first_weights
 from pbbackend.ipc import Arena
 from pbbackend.training.exchange import Exchange, Initial
 from pbbackend.training.task import Rejected
@@ -20,7 +21,7 @@ from pbbackend.training.task import Rejected
 _ADVICE = "Name the tensors that are not to be loaded in model.fresh"
 
 
-def start_from_weights(config: Config, arena: Arena, exchange: Exchange) -> str | None:
+def start_from_weights(config: Config, arena: Arena, exchange: Exchange, info: ModelInfo) -> str | None:
     """Loads `model.weights`, if it is set, into the Initial that `arena` holds. Returns words that identify them."""
     if config.model.weights is None:
         return None
@@ -34,6 +35,10 @@ def start_from_weights(config: Config, arena: Arena, exchange: Exchange) -> str 
         ) from None
     except OSError as error:
         raise ConfigError(f"model.weights names {path}, which cannot be read: {error.strerror or error}") from None
+    if (trained := info_of_first_weights(config)) is not None:
+        forms = exchange.entries | exchange.staying
+        fresh = _matching(config.model.fresh, [*forms, *saved]) & forms.keys()
+        check_encoding(trained, info, has_new_head=any(info.outputs in forms[name].shape[:1] for name in fresh))
     try:
         put_weights(saved, arena, exchange, fresh=config.model.fresh)
     except Misfit as error:

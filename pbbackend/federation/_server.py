@@ -85,7 +85,7 @@ class Server:
         self._schedule = Schedule(config)
         executor.start()
         self.exchange = Exchange.from_message(built())
-        self.first_weights = start_from_weights(config, executor.initial, self.exchange)
+        self.first_weights = start_from_weights(config, executor.initial, self.exchange, data.model_info)
         self._model = GlobalModel(executor.initial, self.exchange, strategy, seed=config.seed)
         strategy._run_exchange = self.exchange
         with self._model.seeded("strategy.start", 0):

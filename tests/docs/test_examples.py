@@ -37,6 +37,7 @@ NOT_RUN = {
     "flower: [flower]": "needs a Flower project; tests/federation/test_flower.py runs these keys",
     "ray: ray start --head": "needs a cluster",
     "report: for name in": "needs Fashion-MNIST",
+    "sweeps: --vary": "tests/cli/test_sweep.py runs the command, and tests/report draws a sweep",
     "serving: uvicorn --app-dir": "installs; tests/serving runs this example under uvicorn",
     "embedding: logconfig_dict": "tests/serving runs the example that it is a part of",
     "logging: class: pbbackend.Handler": "tests/log/test_dict_config.py runs it",
@@ -339,6 +340,16 @@ def test_a_run_folder_gives_a_report_a_log_and_a_label_mix(code, shell, override
     assert {str(path) for path in Path().rglob("*.html")} == {"runs/a/report.html", "compare.html"}
     assert shell(logs) == ""  # The run has no warnings.
     assert execute(labels)["table"].samples.sum() == len(load("digits").train_y)
+
+
+@runs(["validation: pbbackend evaluate", "validation: Result.open"])
+def test_a_saved_run_is_scored_and_opened(code, shell):
+    commands, source = code
+    Path("new.npz").symlink_to(manual.ROOT / "pbbackend/data/digits.npz")
+    shell("pbbackend run run.toml --out runs/a --set train.rounds=2")
+    assert json.loads(shell(commands).splitlines()[-1]).keys() == {"accuracy", "loss"}
+    names = execute(source)
+    assert names["losses"][-1] == names["scores"]["loss"] == summary("a")["loss"]
 
 
 @runs(["serving: LiveModel()", "serving: class Predictor"])

@@ -75,6 +75,7 @@ def test_commands_and_flags_that_the_text_names_exist():
         ("logs", "log-files", "Reading a log"),
         ("replay", "tracking", "Outages"),
         ("serve", "serving", "The command"),
+        ("sweep", "sweeps", "Options"),
     ],
 )
 def test_the_section_on_a_command_has_its_flags_and_no_others(name, page, heading):

@@ -1,5 +1,6 @@
 """From tables to a Dataset: read, hold out, and only then fit."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -34,6 +35,7 @@ from pbbackend.data.tables._roles import choose_roles, likely_names
 from pbbackend.data.tables._rows import leave_out_summaries, leave_out_unlabelled
 from pbbackend.data.tables._table import Column, Table
 from pbbackend.data.tables._whole_inputs import holds_images, input_column, read_inputs
+from pbbackend.errors import DataError
 
 
 def load_tables(tables: Tables, settings: Settings, trained: ModelInfo | None) -> Dataset:
@@ -70,6 +72,7 @@ class _Loader:
     def __init__(self, tables: Tables, settings: Settings, trained: ModelInfo | None) -> None:
         self._settings = settings
         self._trained = trained
+        self._labelled_as = trained  # None if the labels are new to it.
         self._saved = None if trained is None or trained.columns is None else Columns.from_json(trained.columns)
         self._warnings = list(tables.warnings)
         self._train = train = _read(tables, "train", settings, _header_of(trained))
@@ -116,7 +119,11 @@ class _Loader:
                 check_assumed_label(roles)
             leave_out_unlabelled(table, label, gaps_in(label, () if trained is None else trained.class_names or ()))
         if trained is not None:
-            return Labels(_labels_as_trained(label, trained), tuple(trained.class_names or ()) or None)
+            is_other_kind = settings.target == "classes" and trained.y_scaling is not None
+            with contextlib.suppress(*[DataError] * settings.may_have_new_labels):
+                if not (is_other_kind and settings.may_have_new_labels):
+                    return Labels(_labels_as_trained(label, trained), tuple(trained.class_names or ()) or None)
+            self._labelled_as = None
         declared = {"are_categories": label in roles.categories, "are_numbers": label in roles.numbers}
         labels = read_labels(label, settings, **declared)
         check_fits_loss(roles, labels, settings)
@@ -133,7 +140,7 @@ class _Loader:
         return found
 
     def _raw(self, xs: Mapping[str, Array], labels: Labels, other_labels: Mapping[str, Column]) -> RawData:
-        roles, trained = self._roles, self._trained
+        roles, trained = self._roles, self._labelled_as
         parts = {"train": (xs["train"], labels.values)}
         for part, column in other_labels.items():
             if trained is None:
@@ -169,7 +176,7 @@ class _Loader:
         settings = self._settings
         shares = {"test_share": settings.test_share, "validation_share": settings.validation_share}
         dataset = build(raw, self._train.where, seed=settings.seed, **shares)
-        if self._trained is not None:
+        if self._labelled_as is not None:
             return dataset
         ys = [y for y in (dataset.train_y, dataset.test_y, dataset.val_y) if y is not None]
         return dataclasses.replace(dataset, y_scaling=standardize(*ys))

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from pbbackend.federation.executors._base import Executor, Stopped, Version
+from pbbackend.federation.executors._base import Executor, PoolSettings, Stopped, Version
 from pbbackend.federation.executors._inline import InlineExecutor
 from pbbackend.federation.executors._stubs import StubExecutor
 from pbbackend.federation.executors.ray.executor import RayExecutor
 
-__all__ = ["EXECUTORS", "Executor", "Stopped", "Version"]
+__all__ = ["EXECUTORS", "Executor", "PoolSettings", "Stopped", "Version"]
 
 EXECUTORS: dict[str, Callable[..., Executor]] = {"stubs": StubExecutor, "inline": InlineExecutor, "ray": RayExecutor}
