@@ -111,11 +111,12 @@ def main() -> None:
             name: [Arm(config, CLAIMS[name].measure) for config in configs_of(name, overrides)]
             for name in options.strategies
         }
-        run_all = functools.partial(map, functools.partial(_run, run.folder))
+        map_runs: Callable[..., Iterable[Score]] = map
         if options.jobs > 1:
             pool = ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork"))
             stack.callback(pool.shutdown, cancel_futures=True)
-            run_all = functools.partial(pool.map, *run_all.args)
+            map_runs = pool.map
+        run_all = functools.partial(map_runs, functools.partial(_run, run.folder))
         arms = [arm for pair in pairs.values() for arm in pair]
         results = _compare(arms, options.rates, range(1, options.seeds + 1), run_all)
         rows, figures = [], {}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 from pbbackend._runfolder import names
 from pbbackend._runfolder.formats import FORMAT, parsing, read_json, write_json
@@ -44,5 +45,5 @@ def read_summary(folder: Path) -> Summary:
         stored = values.get("metrics", {})
         metrics = {name: math.nan if value is None else float(value) for name, value in stored.items()}
         epsilon = math.inf if values.get("epsilon", 0) is None else values.get("epsilon")
-        optional = {"best_round": values.get("best_round"), "epsilon": epsilon}
+        optional: dict[str, Any] = {"best_round": values.get("best_round"), "epsilon": epsilon}
         return Summary(**{key: values[key] for key in _KEYS}, metrics=metrics, **optional)
