@@ -15,7 +15,7 @@ from tripbench.contenders import CONTENDERS, Contender, open_pool
 MB = 1_000_000
 SIZES = {"empty": 0, "1 kB": 1000, "64 kB": 64_000, "1 MB": MB, "16 MB": 16 * MB, "100 MB": 100 * MB}
 OURS, BASELINE = "pb-array", "executor"
-_TARGET_SIZES = ["empty", "16 MB"]
+_TARGETS = {"empty": 8, "1 kB": 8, "16 MB": 5}  # Times the speed of the baseline.
 _WARM_UP_CALLS = 2
 _LEAST_CALLS = 3
 
@@ -92,8 +92,8 @@ def _judge(times: Times, recoveries_s: list[float]) -> list[Target]:
     recovery = f"A killed stub serves again, torch preloaded (the slowest in {_duration(max(recoveries_s))})"
     return [
         *(
-            target(f"Speed over ProcessPoolExecutor, {size}", "at least", 5, ratio(theirs.get(size), ours.get(size)))
-            for size in _TARGET_SIZES
+            target(f"Speed over ProcessPoolExecutor, {size}", "at least", n, ratio(theirs.get(size), ours.get(size)))
+            for size, n in _TARGETS.items()
         ),
         target(recovery, "at most", 250, statistics.median(recoveries_s) * 1000, unit=" ms"),
     ]
@@ -108,7 +108,7 @@ def _parse_options() -> argparse.Namespace:
     add("--repeats", type=count(), default=5, metavar="N", help="trials of each contender")
     add("--kills", type=count(), default=20, metavar="N", help="how often a stub is killed")
     parser.add_json()
-    parser.add_quick(sizes=_TARGET_SIZES, seconds=0.1, repeats=1, kills=3)
+    parser.add_quick(sizes=list(_TARGETS), seconds=0.1, repeats=1, kills=3)
     return parser.parse_args()
 
 

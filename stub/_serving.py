@@ -89,6 +89,7 @@ class Server:
         channel = self._channel
         channel.send(channel.encode(pack(messages.Ready)))
         while True:
+            channel.spin()
             frame = channel.receive()
             if frame.kind is _Call or frame.kind is messages.Batch:
                 try:

@@ -107,7 +107,15 @@ class Arena(codec.Attachable):
         message, blocks = memory[message_at : message_at + message_bytes], memory[_BLOCKS_AT:message_at]
         try:
             return codec.unpack(message, blocks, attachments=attachments, copy=copy)
-        except (ValueError, TypeError, LookupError, OverflowError, RuntimeError, SyntaxError) as error:
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            ArithmeticError,
+            AttributeError,
+            RuntimeError,
+            SyntaxError,
+        ) as error:
             raise IpcError(f"the arena's value cannot be read: {error}") from error
 
     def _grown(self, size: int) -> memoryview:

@@ -1,6 +1,8 @@
 """Values as msgpack, with their arrays and tensors beside it as blocks. Reading never runs code, as pickle would."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -10,9 +12,9 @@ from pbbackend._util.lazy_types import is_instance
 from pbbackend.errors import BadType, BadValue
 from pbbackend.ipc import _blocks
 
-# Of tuples and sets. Each level is a message within a message, and msgpack reads each with 40 KB of the C stack.
+# Of tuples, sets and dataclasses. Each level is a message within a message, which takes msgpack 40 KB of the C stack.
 _MAX_DEPTH = 32
-_TOO_DEEP = f"it contains itself or is nested too deeply (tuples and sets can be {_MAX_DEPTH} deep)"
+_TOO_DEEP = f"it contains itself or is nested too deeply (tuples, sets and dataclasses can be {_MAX_DEPTH} deep)"
 
 
 class _Kind:
@@ -28,6 +30,10 @@ class _Kind:
     NUMPY_SCALAR = 8
     TENSOR = 9
     ATTACHMENT = 10
+    DATACLASS = 11
+    DATE = 12
+    UUID = 13
+    DECIMAL = 14
 
 
 class Attachable:
@@ -61,7 +67,7 @@ class Packed:
         return packer.pack(value)  # type: ignore[no-any-return]
 
     def _tagged(self, kind: int, content: object) -> object:
-        if self._depth >= _MAX_DEPTH and kind in _CONTAINERS.values():
+        if self._depth >= _MAX_DEPTH and (kind == _Kind.DATACLASS or kind in _CONTAINERS.values()):
             raise ValueError(_TOO_DEEP)
         self._depth += 1
         message = self._pack(content)
@@ -76,6 +82,8 @@ class Packed:
         return self._tagged(kind, [self._blocks[block.identity][0], dtype, list(shape)])
 
     def _convert(self, value: Any) -> object:
+        if type(value) is tuple:
+            return self._tagged(_Kind.TUPLE, [*value])
         if is_instance(value, "torch", "Tensor"):
             return self._block(_Kind.TENSOR, _blocks.TensorBlock(value))
         if is_instance(value, "numpy", "ndarray"):
@@ -97,9 +105,21 @@ class Packed:
         for base, plain in _PLAIN:
             if isinstance(value, base):
                 return plain(value)
+        if any(is_instance(value, "datetime", name) for name in ("date", "time", "timedelta")):
+            from pbbackend.ipc import _dates
+
+            return self._tagged(_Kind.DATE, _dates.describe(value))
+        if is_instance(value, "uuid", "UUID"):
+            return self._tagged(_Kind.UUID, value.bytes)
+        if is_instance(value, "decimal", "Decimal"):
+            return self._tagged(_Kind.DECIMAL, sys.modules["decimal"].Decimal.__str__(value))
+        if hasattr(type(value), "__dataclass_fields__"):
+            from pbbackend.ipc import _dataclasses
+
+            return self._tagged(_Kind.DATACLASS, _dataclasses.describe(value))
         raise BadType(
             f"cannot send a {type(value).__module__}.{type(value).__qualname__}: use None, numbers, text, bytes, "
-            "paths, arrays and tensors, in lists, tuples, sets and dicts"
+            "paths, dates, UUIDs, decimals, arrays and tensors, in lists, tuples, sets, dicts and dataclasses"
         )
 
 
@@ -119,6 +139,11 @@ _REBUILD: dict[int, Callable[[Any], object]] = {
     _Kind.BIG_INT: lambda digits: int(digits, 16),
     _Kind.COMPLEX: lambda parts: complex(*parts),
     _Kind.PATH: Path,
+    # These are imported when one first arrives. A message never names a module to import.
+    _Kind.DATACLASS: lambda parts: import_module("pbbackend.ipc._dataclasses").rebuild(parts),
+    _Kind.DATE: lambda parts: import_module("pbbackend.ipc._dates").rebuild(parts),
+    _Kind.UUID: lambda raw: import_module("uuid").UUID(bytes=raw),
+    _Kind.DECIMAL: lambda text: import_module("decimal").Decimal(text),
 }
 _NO_BLOCKS = memoryview(b"")
 

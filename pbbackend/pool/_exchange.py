@@ -50,6 +50,7 @@ class Exchange:
             if not and_receive:
                 call.leave_to_reader(self._table)
                 return
+            channel.spin()
             if call.timeout_s is None or channel.wait(call.due_at - now):
                 self._handle(call, stub, channel.receive())
                 return

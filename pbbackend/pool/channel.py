@@ -13,6 +13,7 @@ import select
 import socket
 import struct
 import sys
+import time
 import weakref
 from collections.abc import Sequence
 from typing import Any, Self
@@ -22,6 +23,7 @@ import msgpack
 from pbbackend._core import native
 from pbbackend.errors import BadValue, IpcError
 from pbbackend.ipc import Arena, codec
+from pbbackend.ipc.inline import unpack_array
 from pbbackend.pool.messages import KINDS, NUMBERS, Message
 from pbbackend.pool.outgoing import INLINE_BYTES, Outgoing, holds_tensor
 
@@ -38,8 +40,14 @@ _CONTROL_BYTES = socket.CMSG_SPACE(4 * (MAX_ARENAS + 1))
 _NO_SIGNAL, _CLOSE_ON_EXEC, _TRUNCATED = map(int, (socket.MSG_NOSIGNAL, socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC))
 _DO_NOT_WAIT = int(socket.MSG_DONTWAIT) | _CLOSE_ON_EXEC
 _SEND_NOW = int(socket.MSG_DONTWAIT) | _NO_SIGNAL
+_unpack = msgpack.unpackb
 _new = tuple.__new__  # Makes a named tuple without running Python code.
 _NO_ROOM = "this process has too many open files to receive more: raise `ulimit -n`"
+
+# Waking a process that sleeps takes longer than a short call does, so an end whose last waits were this short polls.
+_SPIN_S = 60e-6
+_MOST_SKIPPED_SPINS = 256
+_now = time.perf_counter
 
 # The words of the page that the two ends share.
 _LAST_TAKEN = 0  # The id of the last call that the stub has received. Only the stub writes it.
@@ -133,6 +141,7 @@ class Channel:
         self._theirs_unread = _PARENTS_UNREAD if is_stub else _STUBS_UNREAD
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
+        self._spins_to_skip = self._spin_penalty = 0
         # An arena that the receiver has kept arrives as the same object, with its pages already mapped.
         self._known: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
 
@@ -166,7 +175,9 @@ class Channel:
     def encode(self, message: Outgoing, call_id: int = 0) -> Encoded:
         """Send the result, or drop it, before encoding another. A call id of 0 means no call."""
         if message.plain:
-            return _pack_header(message.number, _PLAIN, False, 0, call_id) + message.plain, (), ()
+            if is_slow := message.has_arrays and not self._has_sent_array:
+                self._has_sent_array = True
+            return _pack_header(message.number, _PLAIN, is_slow, 0, call_id) + message.plain, (), ()
         packed = message.packed
         arenas, is_slow = packed.attachments, message.is_slow_to_copy
         if packed.block_bytes and not self._has_sent_tensor:
@@ -226,6 +237,20 @@ class Channel:
             frame.fds = _descriptors(control, flags) if control or flags & _TRUNCATED else ()
         return frame
 
+    def spin(self) -> None:
+        """Polls for a moment, before a wait that may be short. Each time that is in vain, it does so more rarely."""
+        if self._spins_to_skip:
+            self._spins_to_skip -= 1
+            return
+        poll, ends_at = self._poll.poll, _now() + _SPIN_S
+        while not poll(0):
+            if _now() > ends_at:
+                self._spins_to_skip = self._spin_penalty
+                self._spin_penalty = min(2 * self._spin_penalty + 1, _MOST_SKIPPED_SPINS)
+                return
+        if self._spin_penalty:
+            self._spin_penalty //= 2
+
     def receive_now(self) -> Frame | None:
         """None if nothing has arrived."""
         try:
@@ -252,7 +277,7 @@ class Channel:
     def decode_fields(self, frame: Frame) -> Any:
         """The message's fields as a list, which is quicker to make than an instance of `frame.kind`."""
         if frame.form == _PLAIN:
-            return msgpack.unpackb(frame.data, strict_map_key=False)
+            return _unpack(frame.data, strict_map_key=False, ext_hook=unpack_array)
         form, fds = frame.form, frame.fds
         try:
             if fds is None:

@@ -2,36 +2,61 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import ParamSpec
+from functools import partial
+from typing import Any, ParamSpec
 
 import msgpack
 
 from pbbackend._util.lazy_types import is_instance
-from pbbackend.ipc import codec
+from pbbackend.ipc import codec, inline
 from pbbackend.pool.messages import NUMBERS, Message, Request
 
 INLINE_BYTES = 32 << 10  # The most that a frame holds.
 _INLINE_BLOCK_BYTES = 4 << 10  # Arrays take more copies in a frame than in an arena, but fewer steps.
+_MOST_INLINE_ARRAYS = 256
 _LARGE_BYTES = 128 << 10  # Copying less takes less time than waking another thread to do it.
 _SCALAR_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 _SEQUENCE_TYPES = list, tuple, set, frozenset
-PLAIN_TYPES = _SCALAR_TYPES | {list, dict}  # Those that msgpack has.
 
 _Fields = ParamSpec("_Fields")
 
-# Packers that no thread is using. Each skips the values that msgpack has no type for, and adds them to its list.
-_idle_packers: list[tuple[msgpack.Packer, list[object]]] = []
+
+class _NotPlain(Exception):
+    pass
+
+
+class _PlainPacker:
+    def __init__(self) -> None:
+        self.arrays: dict[int, int] = {}  # The size of each array in the message so far, by its id.
+        self.pack = msgpack.Packer(default=partial(_inline, self.arrays), strict_types=True, buf_size=256).pack
+
+
+def _inline(arrays: dict[int, int], value: Any) -> object:
+    """An array that is there twice is left to the codec, with which it arrives as one."""
+    if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and (identity := id(value)) not in arrays:
+        arrays[identity] = value.nbytes
+        if (
+            sum(arrays.values()) < INLINE_BYTES
+            and len(arrays) <= _MOST_INLINE_ARRAYS
+            and (packed := inline.pack_array(value)) is not None
+        ):
+            return packed
+    raise _NotPlain
+
+
+_idle_packers: list[_PlainPacker] = []  # Those that no thread is using.
 
 
 class Outgoing:
-    """A message that is known to be sendable. Its arrays are not read until a channel encodes it."""
+    """A message that is known to be sendable. Unless it is `plain`, its arrays are read when a channel encodes it."""
 
-    __slots__ = ("fields", "fits_frame", "is_slow_to_copy", "number", "packed", "plain")
+    __slots__ = ("fields", "fits_frame", "has_arrays", "is_slow_to_copy", "number", "packed", "plain")
 
     number: int  # Of its kind.
-    plain: bytes  # All of it, if it fits a frame and holds only PLAIN_TYPES. Otherwise empty.
+    plain: bytes  # All of it, if it fits a frame and needs no codec. Otherwise empty.
+    has_arrays: bool  # Set only with `plain`.
     packed: codec.Packed  # This and `fields` are set only if `plain` is empty.
-    fields: tuple[object, ...]
+    fields: Sequence[object]
     fits_frame: bool
     is_slow_to_copy: bool
 
@@ -42,44 +67,48 @@ def pack(kind: Callable[_Fields, Message], /, *values: _Fields.args, **_: _Field
 
 
 def pack_likely_plain(kind: Callable[_Fields, Message], /, *values: _Fields.args, **_: _Fields.kwargs) -> Outgoing:
-    """Like `pack`, but quicker if the message holds only PLAIN_TYPES, and slower if it does not."""
-    try:
-        packer, skipped = idle = _idle_packers.pop()
-    except IndexError:
-        skipped = []
-        packer = msgpack.Packer(default=skipped.append, strict_types=True, buf_size=256)
-        idle = packer, skipped
-    try:
-        data = packer.pack([*values])
-    except (ValueError, RecursionError):  # The codec can pack it, or says why not.
-        skipped.append(None)
-    if skipped:
-        return _with_codec(NUMBERS[kind], values, codec.Packed([*values]))
-    if len(data) > INLINE_BYTES:  # The packer is not used again, because it would keep its large buffer.
-        packed = codec.Packed(None)
-        packed.message = data
-        return _with_codec(NUMBERS[kind], values, packed)
-    _idle_packers.append(idle)
-    message = Outgoing()
-    message.number, message.plain, message.fits_frame, message.is_slow_to_copy = NUMBERS[kind], data, True, False
-    return message
+    """Like `pack`, but quicker if it holds only msgpack's own types and small arrays, and slower if it does not."""
+    return _pack_plain(NUMBERS[kind], [*values])
 
 
 def pack_value(kind: Callable[[object], Message], value: object) -> Outgoing:
     """For a kind with one field."""
-    return (pack_likely_plain if type(value) in PLAIN_TYPES else pack)(kind, value)
+    return _pack_plain(NUMBERS[kind], [value])
 
 
 def pack_request(
     kind: type[Request], method: str, args: Sequence[object], kwargs: Mapping[str, object], fields: dict[str, object]
 ) -> Outgoing:
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if type(value) not in PLAIN_TYPES:
-            return pack(kind, method, [*args], kwargs, fields)
-    return pack_likely_plain(kind, method, [*args], kwargs, fields)
+    return _pack_plain(NUMBERS[kind], [method, [*args], kwargs, fields])
 
 
-def _with_codec(number: int, fields: tuple[object, ...], packed: codec.Packed) -> Outgoing:
+def _pack_plain(number: int, values: list[object]) -> Outgoing:
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = _PlainPacker()
+    try:
+        data = packer.pack(values)
+    except (_NotPlain, ValueError, RecursionError):  # The codec can pack it, or says why not.
+        data = b""
+    if has_arrays := bool(packer.arrays):
+        packer.arrays.clear()
+    if not data:
+        return _with_codec(number, values, codec.Packed(values))
+    if len(data) > INLINE_BYTES:  # The packer is not used again, because it would keep its large buffer.
+        if has_arrays:
+            return _with_codec(number, values, codec.Packed(values))
+        packed = codec.Packed(None)
+        packed.message = data
+        return _with_codec(number, values, packed)
+    _idle_packers.append(packer)
+    message = Outgoing()
+    message.number, message.plain, message.has_arrays = number, data, has_arrays
+    message.fits_frame, message.is_slow_to_copy = True, False
+    return message
+
+
+def _with_codec(number: int, fields: Sequence[object], packed: codec.Packed) -> Outgoing:
     message, block_bytes = Outgoing(), packed.block_bytes
     size = block_bytes + len(packed.message)
     message.number, message.plain, message.packed, message.fields = number, b"", packed, fields

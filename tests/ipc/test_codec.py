@@ -1,5 +1,4 @@
 import collections
-import datetime
 import enum
 import functools
 import struct
@@ -111,7 +110,7 @@ def test_message_that_is_nested_without_end_is_an_error_and_not_a_crash():
     ("make", "kind", "words"),
     [
         (object, TypeError, "cannot send a builtins.object"),
-        (lambda: {"deep": [(datetime.date.min,)]}, TypeError, "cannot send a datetime.date"),
+        (lambda: {"deep": [(range(3),)]}, TypeError, "cannot send a builtins.range"),
         (lambda: np.array([None]), TypeError, "dtype object"),
         (lambda: np.zeros(1, "i4,O"), TypeError, "cannot send an array of dtype"),
         (lambda: np.ma.array([1]), TypeError, "masked"),
