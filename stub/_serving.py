@@ -131,13 +131,15 @@ class Server:
             self._end.answers.clear()
 
     def _stream(self, frame: Frame) -> None:
-        def start() -> object:
+        try:
             method, args, kwargs, fields = self._channel.decode_fields(frame)
-            replace_fields(fields)
-            self._capture.follow_levels()
             self._end.link.catch_up_and_listen()
-            return self._worker.call(method, args, kwargs)
-
+        except Exception as error:
+            self._end.link.send(pack_failure(error), frame.call_id)
+            return
+        replace_fields(fields)
+        self._capture.follow_levels()
+        start = partial(self._worker.call, method, args, kwargs)
         self._end.begin_answer(frame.call_id, frame.kind).run(start, self._worker.run_async, self._after_method)
         self._end.answers.clear()
 

@@ -6,8 +6,8 @@ while the stubs are busy.
 
 import contextlib
 import copy
-import math
 import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from typing import Any
@@ -15,10 +15,11 @@ from typing import Any
 from pbbackend._util.deadline import running_time
 from pbbackend._util.raised import Raised
 from pbbackend.errors import PoolClosed, StubTimeout
-from pbbackend.pool import _metrics, messages
+from pbbackend.pool import _metrics, answers, messages
 from pbbackend.pool._call import NO_REQUEST, PendingCall
 from pbbackend.pool._exchange import Exchange
 from pbbackend.pool._stub_table import StubTable
+from pbbackend.pool._waiters import known_waiter
 from pbbackend.pool._wakeup import Wakeup
 from pbbackend.pool.batcher import Batcher, Ticket
 from pbbackend.pool.outgoing import pack_request
@@ -31,6 +32,7 @@ class Item(PendingCall):
         super().__init__(method, [[value]], {}, timeout_s)
         self.value, self.request = value, NO_REQUEST
         self.wakeup = Wakeup()
+        self.added_at = 0.0
         self.ticket: Ticket[Item] | None = None
         self.batch: _Batch | None = None
 
@@ -93,12 +95,15 @@ class Batches:
         self._batcher = Batcher[Item](max_size=max_batch, max_wait_s=max_wait_s)
         self._empty: _Batch | None = None  # The call in the queue that has no items yet.
         self._filled: dict[_Batch, None] = {}
-        self._check_at = math.inf
+        # Callers only add to these two, since Ctrl-C could leave the batcher half changed.
+        self._arrived: deque[Item] = deque()
+        self._left: deque[tuple[Item, _Batch | None]] = deque()
+        self._nested: Item | None = None  # The last item whose caller a stub may be waiting for.
 
     @property
     def extra_queued(self) -> int:
         """How many more calls are waiting than the table's queue shows."""
-        return len(self._batcher) - (self._empty is not None)
+        return len(self._batcher) + len(self._arrived) - (self._empty is not None)
 
     @contextlib.contextmanager
     def holding(self, item: Item, max_queue: int | None) -> Iterator[None]:
@@ -118,49 +123,59 @@ class Batches:
             waiting = len(table.queue) + self.extra_queued
             if max_queue is not None and waiting >= max_queue and table.is_full(waiting, max_queue, self._max_batch):
                 raise table.counted(item, table.full_error(waiting, max_queue))
-            item.queued_at, now = time.monotonic(), running_time()
-            timeout_s = None if item.timeout_s is None else item.ends_at - now
-            table.loop.check_at(item.ends_at)
-            item.ticket = self._batcher.add(item, now, key=item.method, timeout_s=timeout_s)
-            if self._empty is None and (due_at := self._batcher.due_at) < self._check_at:
-                table.loop.check_at(due_at)
-                self._check_at = due_at
+            item.queued_at, item.added_at = time.monotonic(), running_time()
+            item.made_in, item.waiter = answers.current.get(), known_waiter()
+            self._arrived.append(item)
+            if item.made_in is not None or item.waiter is not None:
+                self._nested = item
+                table.check_for_stalls()
+            table.loop.check_at(0 if self._empty is None and len(self._arrived) == 1 else item.ends_at)
 
     def _cancel(self, item: Item, error: BaseException) -> None:
-        """The batch is cancelled with the last of its items."""
         with self._table.lock:
-            if item.is_finished or not item.queued_at:
-                return
+            if item.queued_at and not item.is_finished:
+                self._left.append((item, item.batch))
+                self._table.loop.check_at(0)
+                self._table.settle(item, error=error)
+
+    def _catch_up(self, now: float) -> None:
+        """Tells the batcher of what callers have done. A batch is cancelled with the last of its items."""
+        while self._arrived:
+            item = self._arrived.popleft()
+            timeout_s = None if item.timeout_s is None else item.ends_at - item.added_at
+            item.ticket = self._batcher.add(item, item.added_at, key=item.method, timeout_s=timeout_s)
+        while self._left:
+            item, batch = self._left.popleft()
             if item.ticket is not None:
                 self._batcher.remove(item.ticket)
-            batch = item.batch
-            self._table.settle(item, error=error)
-            if batch is not None and all(other.is_finished for other in batch.items):
+            if batch in self._filled and all(other.is_finished for other in batch.items):
                 self._table.cancel(batch, CancelledError())
-
-    def check(self, now: float) -> None:
-        """On the I/O loop, and once on the thread that closes the pool."""
-        self._expire(now)
-        for batch in list(self._filled):
-            for item in batch.items:
-                if not item.is_finished and self._table.loop.is_due(item.ends_at, now):
-                    self._cancel(item, StubTimeout(item.missed_deadline(), stub=batch.stub_name))
-        if self._needs_a_call(now):
-            self._empty = _Batch(self)
-            self._table.enqueue(self._empty, is_next=False)
-
-    def _expire(self, now: float) -> None:
         for item in self._batcher.expire(now):
             self._table.settle(item, error=item.never_started(self._table.name))
         self._table.loop.check_at(self._batcher.expires_at)
 
+    def check(self, now: float) -> None:
+        """On the I/O loop."""
+        for batch in list(self._filled):
+            for item in batch.items:
+                if not item.is_finished and self._table.loop.is_due(item.ends_at, now):
+                    self._cancel(item, StubTimeout(item.missed_deadline(), stub=batch.stub_name))
+        self._catch_up(now)
+        if self._needs_a_call(now):
+            self._empty = _Batch(self)
+            self._table.enqueue(self._empty, is_next=False)
+        if self._nested is not None and (self._nested.is_finished or self._nested.started_at):
+            self._nested = None
+        if self._empty is not None:  # It waits in the items' place, so a deadlock is found through it.
+            nested = self._nested
+            self._empty.made_in, self._empty.waiter = (nested.made_in, nested.waiter) if nested else (None, None)
+            self._empty.method = nested.method if nested else ""
+
     def _needs_a_call(self, now: float) -> bool:
         """If it does not yet, asks for a check when it does."""
-        self._check_at = math.inf
         if self._empty is not None or not self._batcher:
             return False
-        self._check_at = self._batcher.due_at if self._table.is_open else now
-        return self._table.loop.is_due(self._check_at, now)
+        return not self._table.is_open or self._table.loop.is_due(self._batcher.due_at, now)
 
     def start(self, batch: _Batch) -> None:
         """It has a stub. It has its items already if an earlier stub died before it took them."""
@@ -170,7 +185,7 @@ class Batches:
             self._exchange.send_soon(batch)
             return
         self._empty = None
-        self._expire(now)
+        self._catch_up(now)
         items = [item for item in self._batcher.take(now, force=not self._table.is_open) if not item.is_finished]
         try:
             if items:
@@ -186,7 +201,8 @@ class Batches:
 
     def end(self, batch: _Batch, result: Any, error: BaseException | None) -> None:
         if batch is self._empty:  # It was refused, as every later one would be.
-            self._empty, self._check_at, batch.items = None, math.inf, self._batcher.clear()
+            self._catch_up(running_time())
+            self._empty, batch.items = None, self._batcher.clear()
         self._filled.pop(batch, None)
         items, batch.items = batch.items, []
         if error is None and items:

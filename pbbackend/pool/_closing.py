@@ -3,6 +3,7 @@
 import threading
 
 from pbbackend._util.deadline import Deadline
+from pbbackend.pool._batches import Batches
 from pbbackend.pool._call import PendingCall
 from pbbackend.pool._stub import Stub
 from pbbackend.pool._stub_table import StubTable
@@ -26,15 +27,19 @@ def stop_admitting(table: StubTable) -> list[Stub]:
         return [stub for stub in table.stubs if any(_needs(call, thread) for call in stub.calls.values())]
 
 
-def wait_until_all_taken(table: StubTable, deadline: Deadline) -> None:
+def wait_until_all_taken(table: StubTable, batches: Batches, deadline: Deadline) -> None:
     """Until a stub has begun every call. One that is only sent may yet need another stub, if its own dies."""
     thread = threading.get_ident()
 
     def are_all_taken() -> bool:
-        return not table.queue and all(
-            call.is_finished or _needs(call, thread) or table.was_taken(stub, call)
-            for stub in table.stubs
-            for call in stub.calls.values()
+        return (
+            not table.queue
+            and not batches.extra_queued
+            and all(
+                call.is_finished or _needs(call, thread) or table.was_taken(stub, call)
+                for stub in table.stubs
+                for call in stub.calls.values()
+            )
         )
 
     with table.lock:  # A stub takes a call without notifying us, so poll.

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from pbbackend.errors import PoolClosed, StubTimeout
 from pbbackend.pool._call import EITHER_LOOP, IO_LOOP, PendingCall
+from pbbackend.pool._call_queue import TICK_S
 from pbbackend.pool._stub import Phase, Stub
-from pbbackend.pool._stub_table import TICK_S, StubTable
+from pbbackend.pool._stub_table import StubTable
 
 _UNREAD_STREAM_S = 1.0  # How long closing waits for a stream's reader to take more.
 

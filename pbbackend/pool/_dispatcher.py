@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from pbbackend._util.deadline import Deadline, running_time
+from pbbackend._util.deadline import Deadline
 from pbbackend.errors import PoolClosed
 from pbbackend.log import Flushed, LogHub
 from pbbackend.log.routing import PoolHub, flush_process_hub
@@ -217,10 +217,8 @@ class Dispatcher:
             return
         try:
             self.supervisor.kill_soon(_closing.stop_admitting(self.table))
-            with self.table.lock:
-                self.batches.check(running_time())
             if drain:
-                _closing.wait_until_all_taken(self.table, deadline)
+                _closing.wait_until_all_taken(self.table, self.batches, deadline)
             self.table.close()
             if not drain:
                 self.supervisor.kill_soon([stub for stub in self.table.stubs if stub.calls])

@@ -89,7 +89,7 @@ class EventLoop:
 
     def _poll(self, wait_s: float) -> None:
         watched = self._on_readable
-        for fd, _ in self._epoll.poll(wait_s, 64):
+        for fd, _ in self._epoll.poll(0 if self._jobs else wait_s, 64):  # A `__del__` may have posted one just now.
             if fd in watched:  # An earlier event may have closed it.
                 watched[fd]()
 

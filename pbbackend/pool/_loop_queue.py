@@ -55,6 +55,6 @@ class LoopQueue:
                     break
         finally:
             self.is_scheduled = False
-            if jobs:
+            if jobs or self._has_new_task:
                 self.is_scheduled = True
                 self.loop.call_soon(self.run_jobs, context=contextvars.Context())

@@ -1,22 +1,19 @@
 """StubPool: the public class, which checks its options and leaves the work to a Dispatcher."""
 
-import math
 import os
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from pbbackend._util import short_names, user_code
+from pbbackend._util import short_names
 from pbbackend._util.deadline import Deadline
-from pbbackend._util.green_threads import refuse_green_threads
 from pbbackend._util.machine import usable_cpus
-from pbbackend.errors import BadType, BadValue, Error, HubError, PoolClosed, StubDied
+from pbbackend.errors import BadType, HubError, PoolClosed, StubDied
 from pbbackend.log import Flushed, LogHub
 from pbbackend.log.routing import current_hub, start_private_hub
-from pbbackend.pool import _environment, _metrics, messages
+from pbbackend.pool import _metrics
 from pbbackend.pool._asyncio_calls import LoopCall
 from pbbackend.pool._batches import Item
 from pbbackend.pool._call import BlockingCall
@@ -25,14 +22,13 @@ from pbbackend.pool._future import FutureCall, cancel_anyway, wait_for
 from pbbackend.pool._health import Health, StubHealth
 from pbbackend.pool._loop_queue import LoopQueue
 from pbbackend.pool._on_a_thread import await_on_a_thread
+from pbbackend.pool._options import checked_count, refuse_patched_modules, stub_settings
 from pbbackend.pool._parent_methods import public_methods
 from pbbackend.pool._slot import Slot, pool_title, stub_names
-from pbbackend.pool._starter import StubSettings
 from pbbackend.pool._stream_call import StreamCall
 from pbbackend.pool._streams import AsyncStream, Stream
 from pbbackend.pool._wakeup import set_outcome
 from pbbackend.pool._watcher import Listener
-from pbbackend.pool.outgoing import pack
 
 _Reader = TypeVar("_Reader", Stream, AsyncStream)
 
@@ -73,38 +69,21 @@ class StubPool:
     ) -> None:
         self.name = None if name is None else short_names.checked(name)
         self._title = pool_title(self.name)
-        self._stubs = _count("stubs", usable_cpus() if stubs is None else stubs, least=1)
-        self._max_restarts = _count("max_restarts", max_restarts, least=0)
-        self._max_queue = None if max_queue is None else _count("max_queue", max_queue, least=0)
-        self._concurrency = _count("concurrency", concurrency, least=1)
+        self._stubs = checked_count("stubs", usable_cpus() if stubs is None else stubs, least=1)
+        self._max_restarts = checked_count("max_restarts", max_restarts, least=0)
+        self._max_queue = None if max_queue is None else checked_count("max_queue", max_queue, least=0)
+        self._concurrency = checked_count("concurrency", concurrency, least=1)
         self._parent = public_methods(parent)
         self._listener: Listener | None = None
-        if start_timeout_s is not None and not (isinstance(start_timeout_s, int | float) and start_timeout_s > 0):
-            raise BadValue(f"start_timeout_s is {start_timeout_s!r}, but must be a number of seconds above 0, or None")
-        if not (isinstance(max_wait_s, int | float) and 0 <= max_wait_s < math.inf):
-            raise BadValue(f"max_wait_s is {max_wait_s!r}, but must be a number of seconds from 0 up")
-        if preload is None:
-            preload = [name for name in ("numpy", "torch") if name in sys.modules]
-        preload, env = [preload] if isinstance(preload, str) else list(preload), dict(env or {})
-        for text in *preload, *env, *env.values():
-            if not isinstance(text, str):
-                raise BadType(f"preload and env take only strings, not {text!r}")
-        _environment.check(env)
-        threads = None if threads is None else _count("threads", threads, least=1)
-        setup = messages.Setup(
-            target=user_code.resolve(worker),
-            torch_threads=_environment.torch_threads(env, threads),
-            thread_variables=_environment.thread_variables(env, threads),
-            concurrency=concurrency,
-            args={} if args is None else args,
-        )
-        self._settings = StubSettings(
-            setup=pack(messages.Setup, *setup),
+        self._settings = stub_settings(
+            worker,
+            args=args,
+            threads=threads,
             preload=preload,
             env=env,
-            start_timeout_s=math.inf if start_timeout_s is None else start_timeout_s,
+            start_timeout_s=start_timeout_s,
             concurrency=concurrency,
-            max_batch=_count("max_batch", max_batch, least=1),
+            max_batch=max_batch,
             max_wait_s=max_wait_s,
         )
         if hub is not None and not isinstance(hub, LogHub):
@@ -128,7 +107,7 @@ class StubPool:
             dispatcher = self._dispatcher
             if dispatcher is not None and dispatcher.table.is_open and dispatcher.pid == os.getpid():
                 return dispatcher
-            _refuse_patched_modules()
+            refuse_patched_modules()
             if self._hub is not None and not self._hub.is_open:
                 raise HubError(f"the hub of {self._title} is not open: start it first")
             shared = self._hub or current_hub()
@@ -263,7 +242,7 @@ class StubPool:
         goes back to the size that it had.
         """
         dispatcher, before = self._running_dispatcher(), self._stubs
-        new = dispatcher.resize(_count("stubs", stubs, least=1), self._max_restarts)
+        new = dispatcher.resize(checked_count("stubs", stubs, least=1), self._max_restarts)
         self._stubs = stubs
         if wait:
             try:
@@ -340,22 +319,3 @@ class StubPool:
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await await_on_a_thread(lambda: self.__exit__(kind), interrupt=self._close_at_once)
-
-
-def _refuse_patched_modules() -> None:
-    """The pool's threads need the real ones, even where threads themselves are not patched."""
-    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
-    if gevent is not None and any(map(gevent.is_module_patched, ("socket", "select", "subprocess", "queue"))):
-        library = "gevent"
-    elif eventlet is not None and any(map(eventlet.is_monkey_patched, ("socket", "select"))):
-        library = "eventlet"
-    else:
-        refuse_green_threads("a StubPool", Error)
-        return
-    raise Error(f"a StubPool cannot run where {library} has patched the standard library: use another process")
-
-
-def _count(name: str, value: object, *, least: int) -> int:
-    if not isinstance(value, int) or value < least:
-        raise BadValue(f"{name} is {value!r}, but must be a whole number from {least} up")
-    return value

@@ -22,6 +22,7 @@ class Inbox:
         self.wakeup = Wakeup()
         self.is_ended = False
         self._is_closed = False
+        self._needs_cancel = True  # Until `end`. So a `close` that Ctrl-C has cut short can be repeated.
         self._parts: deque[tuple[object, int]] = deque()
         self._error: BaseException | None = None
         self.unreported = 0  # The weight that has been taken since the last `report_taken`.
@@ -46,14 +47,15 @@ class Inbox:
 
     def end(self, error: BaseException | None) -> None:
         """The reader gets the error after the parts that came before it."""
+        self._needs_cancel = False
         if not self.is_ended:
             self._error, self.is_ended = error, True
             self.wakeup.notify()
 
     def close(self, *, in_finalizer: bool = False) -> None:
-        was_ended, self._is_closed, self.is_ended = self.is_ended, True, True
+        self._is_closed = self.is_ended = True
         self._parts.clear()
-        if not was_ended:
+        if self._needs_cancel:
             self.cancel(in_finalizer=in_finalizer)
             self.wakeup.notify()
 
@@ -94,7 +96,8 @@ class _Reader:
     cancel = close
 
     def __del__(self) -> None:
-        self._inbox.close(in_finalizer=True)
+        if hasattr(self, "_inbox"):  # Or Ctrl-C came in `__init__`.
+            self._inbox.close(in_finalizer=True)
 
 
 class Stream(_Reader):

@@ -26,6 +26,7 @@ from pbbackend.pool._exit_report import Death, describe_death
 from pbbackend.pool._log_thread import LogThread
 from pbbackend.pool._output import Output
 from pbbackend.pool._parent_methods import ParentMethods
+from pbbackend.pool._signals import REPORT_WAIT_S, Signals
 from pbbackend.pool._slot import Slot
 from pbbackend.pool._starter import Starter, StubSettings
 from pbbackend.pool._stub import Phase, Stub
@@ -34,8 +35,6 @@ from pbbackend.pool._watcher import Watcher
 from pbbackend.pool.channel import Closed, Frame
 
 _EXIT_WAIT_S = 1.0  # For a stub whose socket has closed.
-_STACK_WAIT_S = 0.5
-_REPORT_WAIT_S = 3.0  # The log thread may be waiting for a stalled hub, and a call cannot wait with it.
 _STOP_POLL_S = 0.02
 _POOL_CLOSED = "the pool closed"
 
@@ -58,7 +57,6 @@ class Supervisor:
         self._batches = batches
         self._parent = parent
         self._watcher = watcher
-        self._deadlines = CallDeadlines(table, self._kill)
         self._deadlocks = Deadlocks(table)
         self._stop_deadline: Deadline | None = None
         self._has_stopped = False
@@ -74,6 +72,8 @@ class Supervisor:
             on_fork_server_readable=self._read_fork_server,
             on_failure=self._on_start_failure,
         )
+        self._signals = Signals(table, self._starter, self._logs)
+        self._deadlines = CallDeadlines(table, self._signals.kill)
         self._thread = threading.Thread(target=self._run, name="pbbackend-pool", daemon=True)
         try:
             self._thread.start()
@@ -94,7 +94,7 @@ class Supervisor:
 
     def kill_soon(self, stubs: Sequence[Stub], reason: str = _POOL_CLOSED) -> None:
         for stub in stubs:
-            self._loop.post(partial(self._kill, stub, reason))
+            self._loop.post(partial(self._signals.kill, stub, reason))
 
     def _on_link_frame(self, stub: Stub, frame: Frame) -> None:
         (self._exchange.on_link_frame if frame.call_id > 0 else self._parent.on_frame)(stub, frame)
@@ -130,6 +130,8 @@ class Supervisor:
         finally:
             try:
                 self._table.close()
+                with self._table.lock:
+                    self._batches.check(running_time())
                 self._kill_all()
                 self._starter.close()
                 self._loop.run_jobs()
@@ -150,11 +152,11 @@ class Supervisor:
             self._deadlocks.check(now)
             _resizing.check(self._table, now)
         if not self._table.is_open:
-            self._resume_stopped()
+            self._signals.resume_stopped()
         self._check_starts(now)
         for slot in self._table.slots.values():
             if slot.stub is not None and self._loop.is_due(slot.stub.signal_at, now):
-                self._send_next_signal(slot.stub)
+                self._signals.send_next_signal(slot.stub)
             if not self._table.is_closing and self._loop.is_due(slot.start_at, now):
                 self._starter.start(slot)
         if self._stop_deadline is not None:
@@ -168,15 +170,7 @@ class Supervisor:
         for stub in self._table.stubs:
             if stub.phase is Phase.STARTING and self._loop.is_due(stub.ready_by, now):
                 stub.ready_by = math.inf
-                self._kill(stub, f"importing and initializing its worker {limit}")
-
-    def _resume_stopped(self) -> None:
-        """A process that a signal has stopped would hold up closing until its deadline."""
-        if (server := self._starter.fork_server) is not None:
-            server.resume()
-        for slot in self._table.slots.values():
-            if slot.stub is not None and slot.stub.is_suspended:
-                self._signal(slot.stub, signal.SIGCONT)
+                self._signals.kill(stub, f"importing and initializing its worker {limit}")
 
     def _check_stop(self, deadline: Deadline) -> None:
         with self._table.lock:
@@ -244,7 +238,7 @@ class Supervisor:
         try:
             stub.link.listen()
         except RuntimeError:
-            self._kill(stub, "the host could not start a thread to read its messages")
+            self._signals.kill(stub, "the host could not start a thread to read its messages")
 
     def _on_started(self, stub: Stub, message: messages.Message) -> None:
         if isinstance(message, messages.Failure):
@@ -262,31 +256,7 @@ class Supervisor:
             self._table.changed.notify_all()
         self._loop.check_at(0)  # Drops the timer of its start: the loop does more for each reply while it has one.
 
-    # Killing, and deaths.
-
-    def _kill(self, stub: Stub, reason: str) -> None:
-        """Ends the stub with its stack in the log."""
-        with self._table.lock:
-            if stub.phase not in (Phase.STARTING, Phase.SERVING, Phase.STOPPING, Phase.DISCONNECTED):
-                return
-            now = running_time()
-            stub.phase, stub.kill_reason = Phase.KILLED, reason
-            stub.signal_at, stub.fail_call_at = now + _STACK_WAIT_S, now + _REPORT_WAIT_S
-        self._loop.check_at(stub.signal_at)
-        self._signal(stub, signal.SIGKILL if self._logs.is_muted else messages.STACK_SIGNAL)
-
-    def _send_next_signal(self, stub: Stub) -> None:
-        stub.signal_at = math.inf
-        if stub.phase is Phase.DISCONNECTED:
-            self._kill(stub, "it closed its connection to the pool")
-        elif stub.phase is Phase.STOPPING:
-            self._kill(stub, f"it took more than {_resizing.FINALIZE_S:g} s to finalize")
-        elif stub.phase is Phase.KILLED:
-            self._signal(stub, signal.SIGKILL)
-
-    def _signal(self, stub: Stub, number: signal.Signals) -> None:
-        if (server := self._starter.fork_server) is not None:
-            server.send(messages.SendSignal(stub.name, number))
+    # Deaths.
 
     def _kill_all(self) -> None:
         for stub in self._table.stubs:
@@ -320,7 +290,7 @@ class Supervisor:
             slot.start_at, was_stopping = math.inf, False
             if (stub := slot.stub) is not None:
                 was_stopping, stub.phase = stub.phase is Phase.STOPPING, Phase.EXITED
-                stub.fail_call_at = min(stub.fail_call_at, running_time() + _REPORT_WAIT_S)
+                stub.fail_call_at = min(stub.fail_call_at, running_time() + REPORT_WAIT_S)
                 self._loop.check_at(stub.fail_call_at)
                 self._deadlines.take_over_calls(stub)
         if stub is not None:

@@ -5,7 +5,6 @@ calls, and calls to the parent. Its threads start only once it is used.
 """
 
 import contextlib
-import signal
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -52,8 +51,6 @@ class Link:
             self.listen()
 
     def _read_on_thread(self) -> None:
-        faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)  # They are for the main thread.
         with self._listening:  # Until `_reader` is set, after which no other thread reads.
             pass
         self._read_to_the_end()

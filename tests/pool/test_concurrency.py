@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pbbackend as pb
-from pbbackend.pool import _stub_table
+from pbbackend.pool import _call_queue
 from support.logs import until
 from support.pools import STREAM_WORKER
 
@@ -25,7 +25,7 @@ def test_calls_spread_over_the_stubs_up_to_the_limit_and_a_death_fails_only_its_
 
 
 def test_each_caller_gets_its_own_answer_fields_and_deadline(rig, monkeypatch):
-    monkeypatch.setattr(_stub_table, "_GRACE_S", 1.0)
+    monkeypatch.setattr(_call_queue, "_GRACE_S", 1.0)
     pool = rig.start(worker=STREAM_WORKER, concurrency=50)
 
     async def request(number):

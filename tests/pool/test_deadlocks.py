@@ -29,6 +29,7 @@ def test_call_that_waits_for_its_own_callers_stream_is_refused(pool):
 
     for work in (
         lambda: [pool.call("echo") for _ in pool.stream("count")],
+        lambda: [pool.call_batched("echo", part) for part in pool.stream("count")],
         lambda: list(zip(pool.stream("count"), pool.stream("count"), strict=True)),
         lambda: asyncio.run(main()),
     ):

@@ -11,7 +11,7 @@ import pytest
 
 import pbbackend as pb
 from support.logs import WAIT_S, until
-from support.pools import descendants
+from support.pools import STREAM_WORKER, descendants
 
 LARGE = bytes(200_000)
 
@@ -75,6 +75,27 @@ def test_interrupt_at_any_point_of_a_call_leaves_the_pool_whole(rig, way, value)
 
     for point in at_each_point(work):
         assert_whole(pool, point)
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_interrupt_at_any_point_of_a_stream_or_a_batch_costs_no_stub_and_no_seat(rig, concurrency):
+    pool = rig.start(worker=STREAM_WORKER, concurrency=concurrency, max_wait_s=0)
+    pid, kept = pool.call("pid"), {}
+
+    def read():
+        kept[0] = pool.stream("count", timeout_s=WAIT_S)  # Python ignores an interrupt in its finalizer.
+        with kept[0] as parts:
+            assert next(parts) == 0
+
+    works = [read, lambda: pool.call_batched("echo", 1)] + [lambda: pool.call("echo")] * (concurrency > 1)
+    for work in works:
+        work()  # It imports, and starts threads.
+        kept.clear()
+        for _ in at_each_point(work):
+            kept.clear()
+            gc.collect(1)  # The interrupt's traceback may hold the stream.
+            until(lambda: (pool.metrics().in_flight, pool.health().queued) == (0, 0))
+    assert pool.call("pid") == pid
 
 
 def test_interrupt_at_any_point_of_a_call_that_fails_leaves_the_pool_whole(rig):
