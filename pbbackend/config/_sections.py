@@ -41,6 +41,8 @@ _CLIENTS_PER_ROUND = 10
 _MOST_CLIENTS = 10_000_000
 _MOST_WORKERS = 4096
 _COMPRESSION_OPTIONS = {"topk": ("share", 0.01), "quantize": ("bits", 8)}
+_PARTITION_OPTIONS = dict.fromkeys(("primary", "secondary", "label_distribution"), "bias")
+_PARTITION_OPTIONS |= {"shards_per_client": "shard", "alpha": "dirichlet"}
 _SCHEDULES = ("constant", "exponential", "cosine")
 _SELECTIONS = (
     *("random", "short_latency_first", "high_loss_first", "short_latency_high_loss_first"),
@@ -87,6 +89,14 @@ class DataSection(Section):
     def _check_sizes(self) -> Self:
         if self.size is not None and self.size_range is not None:
             raise ValueError("data.size and data.size_range are both set; remove one")
+        return self
+
+    @model_validator(mode="after")
+    def _check_partition(self) -> Self:
+        """A partition that is named may leave the options of others unused, so that one config can compare them."""
+        for option, partition in _PARTITION_OPTIONS.items():
+            if self.partition == "auto" and getattr(self, option) != type(self).model_fields[option].default:
+                raise ValueError(f'data.{option} is set, but only data.partition = "{partition}" uses it')
         return self
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pbbackend.data import _own_generators
+from pbbackend._util import own_generators
 from pbbackend.data._row_groups import Ints
 
 
@@ -65,7 +65,7 @@ class LazySets:
 
     @cached_property
     def _generators(self) -> list[Any]:
-        return _own_generators.find(itertools.chain(*self._opened))
+        return own_generators.find(itertools.chain(*self._opened))
 
     def part(self, name: str) -> Rows:
         """The "train", "test" or "val" part."""
@@ -73,7 +73,7 @@ class LazySets:
 
     def reseed(self) -> None:
         """Seeds the generators that the data sets hold, from the global ones."""
-        _own_generators.reseed(self._generators)
+        own_generators.reseed(self._generators)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -163,6 +163,7 @@ class Federation:
     def _launch(self, hub: LogHub) -> Executor:
         given = {name: value for name, value in self._given.items() if name in _FOR_CLIENTS}
         given["began_in_format_1"] = self._began_in_format_1
+        given["in_users_process"] = self.config.runtime.executor == "inline"
         if self.config.runtime.executor == "ray":
             from pbbackend.data.sources import code_of
 
@@ -199,7 +200,7 @@ class Federation:
         identity = Identity(config, self._given, data_checksum=data.checksum)
         with torch_threads(self.config.runtime.threads):
             with as_config_error():
-                given = self._given | {"began_in_format_1": self._began_in_format_1}
+                given = self._given | {"began_in_format_1": self._began_in_format_1, "in_users_process": True}
                 server = Server(config, given, executor=executor, data=data, built=built, began_at=began_at)
             if self._began_in_format_1:
                 server.continue_format_1()

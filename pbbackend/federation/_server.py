@@ -77,6 +77,8 @@ class Server:
         self._components = Components(config, given)
         with seeds.seeded(config.seed, "server"):
             self._callbacks = make_callbacks(config, list(given.get("callbacks", ())), has_validation=data.val_rows > 0)
+            if not self._components.began_in_format_1:
+                self._callbacks.check_side(in_clients=False)
             strategy = make_strategy(
                 config, given.get("strategy"), began_in_format_1=self._components.began_in_format_1
             )

@@ -14,6 +14,7 @@ from pbbackend.training._loss_watch import OVER_CLASSES, THRESHOLDS, Term
 from pbbackend.training.batch import Loss
 
 NOT_CLASSES = "the targets are not classes"
+_FEWEST_MATCHED = 8
 
 
 class Count(NamedTuple):
@@ -37,6 +38,8 @@ def count_correct(scored: BatchLoss, loss_fn: Loss) -> Count:
         terms = terms if 0 < sum(term.targets.numel() for term in terms) <= targets.numel() else []
     elif not terms:
         terms = [term for term in scored.terms if term.function in THRESHOLDS or term.function in OVER_CLASSES]
+    if are_whole and any(_matches_samples(term, targets) for term in terms):
+        raise NoAccuracy("the loss matches a batch's samples with each other, and not with their targets")
     if len(terms) == 1:
         return _count_term(terms[0], output)
     if terms and isinstance(targets, Tensor) and sum(term.targets.numel() for term in terms) <= targets.numel():
@@ -47,6 +50,14 @@ def count_correct(scored: BatchLoss, loss_fn: Loss) -> Count:
     if not are_whole:
         raise NoAccuracy(NOT_CLASSES)
     return _count_by_trial(output, targets, loss_fn)
+
+
+def _matches_samples(term: Term, targets: Tensor) -> bool:
+    """A contrastive loss has a class for each sample, and each of those classes once."""
+    count = term.targets.numel()
+    if count < _FEWEST_MATCHED or term.scores.shape != (count, count) or not term.has_class_numbers:
+        return False
+    return len(set(term.targets.tolist())) == count and len(set(targets.flatten().tolist())) < targets.numel()
 
 
 def _count_term(term: Term, output: Any) -> Count:

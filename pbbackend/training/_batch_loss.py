@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pbbackend.training._forward import needs_targets
-from pbbackend.training._loss_watch import LossWatch, Term
+from pbbackend.training._loss_watch import THRESHOLDS, LossWatch, Term
 from pbbackend.training.batch import Batch, Loss, Pair
 
 IGNORED = -100  # The target that torch's losses leave out by default.
@@ -75,6 +75,11 @@ class BatchLoss:
         self._is_one_call = self.loss is watch.last_result
         if watch.leaves and self.loss.requires_grad:
             torch.autograd.grad(self.loss, watch.leaves, allow_unused=True)
+
+    def reads_as_logits(self, scores: object) -> bool:
+        """Whether the loss took these very values as a logit for each yes or no."""
+        read = (term.scores.flatten() for term in self.terms if THRESHOLDS.get(term.function) == 0)
+        return isinstance(scores, Tensor) and any(each.equal(scores.flatten().to(each)) for each in read)
 
     def sums(self, value: float) -> LossSums:
         """`value` is that of `loss`."""

@@ -14,6 +14,7 @@ from pbbackend._util import seeds
 from pbbackend.config import Config
 from pbbackend.log import get_logger
 from pbbackend.training import evaluator
+from pbbackend.training._own_optimizer import check_steps_model
 from pbbackend.training._samples import Samples, as_samples
 from pbbackend.training._stepper import Stepper
 from pbbackend.training._trainer import Trainer, needs_two_samples
@@ -52,6 +53,7 @@ class EngineSetup:
     out: Path = Path()
     selection_losses: dict[float, float | None] = field(default_factory=dict)  # By the loss that `train` set.
     data: Samples | None = None  # What `set_data` is called with.
+    model: nn.Module | None = None  # What `configure` made the optimizer for.
     testset: Samples | None = None  # If the user gave one for this client.
 
 
@@ -116,7 +118,7 @@ class Client:
         """Takes a model that holds the global weights, and sets `loss_fn` and a fresh `optimizer`."""
         given = self._engine_setup.components
         components = given or Components(self.config, {})
-        self.model = model
+        self.model = self._engine_setup.model = model
         self.loss_fn = components.loss()
         is_private = type(self) is Client and given is not None
         self.optimizer = components.optimizer(model.parameters(), lr=self.config.train.lr, is_private=is_private)
@@ -136,6 +138,8 @@ class Client:
 
         A strategy's own proximal term or correction needs no help: it applies in the `step` of any optimizer.
         """
+        if type(self) is not Client:
+            check_steps_model(self.optimizer, self._engine_setup.model, self.model)
         context = Context(lambda: self.model, client_id=self.client_id, out=self._engine_setup.out)
         context.round, context.global_step = self.round, self.global_step
         trainer = Trainer(

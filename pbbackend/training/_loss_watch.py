@@ -30,6 +30,11 @@ _BROADCASTING = frozenset(
 )
 _LOSSES = OVER_CLASSES | THRESHOLDS.keys() | _BROADCASTING
 _ARITHMETIC = frozenset(getattr(owner, name) for owner in (torch, Tensor) for name in ("add", "sub", "mul", "div"))
+_ELEMENTWISE = _ARITHMETIC | {
+    functional.gaussian_nll_loss,
+    functional.soft_margin_loss,
+    functional.hinge_embedding_loss,
+}
 _NEGLIGIBLE = 1e-3  # A focal loss gives a target with a loss below this no weight, though it is not padding.
 
 
@@ -98,13 +103,25 @@ class LossWatch(TorchFunctionMode):
         self.last_result: Tensor | None = None
         self.paired: list[Tensor] = []
         self._is_training = is_training
+        self._made_from: dict[int, tuple[Tensor, int]] = {}  # By id. Holding the tensor keeps that id its own.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _LOSSES and len(args) == 2:
             return self._call_loss(func, args[0], args[1], kwargs or {})
-        if self.paired and func in _ARITHMETIC and len(args) == 2:
-            self._check_operands(*args)
-        return func(*args, **(kwargs or {}))
+        if self.paired and func in _ELEMENTWISE and len(args) >= 2:
+            self._check_operands(*args[:2])
+        result = func(*args, **(kwargs or {}))
+        if self.paired and isinstance(result, Tensor):
+            sources = [each for each in args if isinstance(each, Tensor) and each.ndim]
+            if len(sources) == 1 and len(sources[0]) == result.numel() and (origin := self._origin_of(*sources)):
+                self._made_from[id(result)] = result, origin
+        return result
+
+    def _origin_of(self, tensor: Tensor) -> int | None:
+        """The id of the one of `paired` that it was computed from, value by value."""
+        if any(each is tensor for each in self.paired):
+            return id(tensor)
+        return self._made_from.get(id(tensor), (None, None))[1]
 
     def _call_loss(self, function: Any, scores: Tensor, targets: Tensor, options: Mapping[str, Any]) -> Tensor:
         if function in THRESHOLDS:  # These take neither whole numbers nor a row for a column, which is how labels come.
@@ -132,7 +149,8 @@ class LossWatch(TorchFunctionMode):
         row, column = (first, second) if first.ndim < second.ndim else (second, first)
         if row.ndim != 1 or len(row) < 2 or column.shape != (len(row), 1) or row.data_ptr() == column.data_ptr():
             return
-        if any(each is row or each is column for each in self.paired):
+        origins = {self._origin_of(row), self._origin_of(column)} - {None}
+        if len(origins) == 2 or any(each is row or each is column for each in self.paired):
             raise _broadcast_error("the loss", first, second)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from pbbackend.errors import ConfigError
+from pbbackend.errors import BadValue, ConfigError
 
 
 def with_settings(make: Callable[..., Any], settings: Mapping[str, float]) -> Callable[..., Any]:
@@ -37,3 +37,15 @@ def check_settings(
             )
     if lr_varies and (rates := values_of("lr", lr)) is not None and rates == values_of("lr", lr / 2):
         raise ConfigError("train.lr_schedule or train.warmup_rounds is set, but the optimizer ignores its keyword lr")
+
+
+def check_steps_model(optimizer: Any, configured: nn.Module | None, model: nn.Module) -> None:
+    """Raises BadValue if a client has replaced its model, but kept the optimizer of the `configured` one."""
+    if configured is None or configured is model or not hasattr(optimizer, "param_groups"):
+        return
+    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if stepped.isdisjoint(map(id, model.parameters())) and not stepped.isdisjoint(map(id, configured.parameters())):
+        raise BadValue(
+            "the client's optimizer belongs to the model that self.model replaced, so nothing would train: "
+            "pass the new model to super().configure, or make a new optimizer"
+        )

@@ -1,13 +1,14 @@
 """The data set as a stub has it: arrays that lie in shared memory once a machine, or a user's own data sets."""
 
-from collections.abc import Mapping
+import random
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pbbackend._util import portable
+from pbbackend._util import own_generators, portable
 from pbbackend.training._samples import LazySamples, Samples
 from pbbackend.training.batch import Collate, type_for_bytes
 
@@ -21,6 +22,11 @@ class SharedData:
         self._collate = collate
         self._lazy = lazy if message["lazy"] is None else portable.restore(message["lazy"])
         self._bytes_as = torch.float32
+        self._generators: list[Any] = []
+
+    def seed_with_samples(self, holders: Iterable[object]) -> None:
+        """The generators of these objects and of `collate` are then seeded whenever samples are handed out."""
+        self._generators = own_generators.find([*holders, self._collate])
 
     def fit_bytes_to(self, model: nn.Module, device: torch.device) -> None:
         """Finds the type in which the model takes inputs that are bytes. It may be left in evaluation mode."""
@@ -60,6 +66,10 @@ class SharedData:
         options = {"rows": rows, "scale": self._message["scale"], "bytes_as": self._bytes_as, "device": device}
         if self._lazy is not None:
             self._lazy.reseed()
+        if self._generators:  # From a copy, so that one that is never used changes no other draw.
+            (source := random.Random()).setstate(random.getstate())
+            own_generators.reseed(self._generators, source)
+        if self._lazy is not None:
             return LazySamples(self._lazy.part(part), collate=self._collate, **options)
         samples = Samples(*(torch.from_numpy(self._message[f"{part}_{axis}"]) for axis in "xy"), **options)
         return samples if self._collate is None else LazySamples(samples, collate=self._collate, device=device)

@@ -31,7 +31,7 @@ def same_bits(one: Tensor, other: Tensor) -> bool:
 
 
 class Snapshot:
-    """Follows attributes, containers and closures, but not classes, globals, or objects that own a lock or a file.
+    """Follows attributes, containers and closures, and tensors on classes, but not globals or a lock's or file's owner.
 
     The values of the tensors in `managed` are not recorded, because the caller sets those itself.
     """
@@ -41,6 +41,7 @@ class Snapshot:
         self._dicts: list[tuple[dict[Any, Any], list[Any], list[Any]]] = []
         self._sequences: list[tuple[Any, list[Any]]] = []
         self._slots: list[tuple[object, MemberDescriptorType, object]] = []
+        self._on_classes: list[tuple[type, str, object]] = []
         self._cells: list[tuple[CellType, object]] = []
         self._arrays: list[tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]] = []
         self._values: list[tuple[Tensor, Tensor]] = []
@@ -71,6 +72,10 @@ class Snapshot:
             cells = [(cell, _contents(cell)) for cell in value.__closure__ or ()]
             self._cells += [(cell, held) for cell, held in cells if held is not _UNSET]
             return [held for _, held in cells if isinstance(held, Tensor | nn.Module)]
+        if isinstance(value, type) and not value.__module__.startswith(("torch.", "builtins")):
+            found = {name: held for name, held in vars(value).items() if held is None or isinstance(held, Tensor)}
+            self._on_classes += [(value, name, held) for name, held in found.items() if not name.startswith("__")]
+            return found.values()
         if isinstance(value, Tensor) and not value.is_meta:
             self._record_tensor(value)
         elif type(value) is np.ndarray and value.flags.writeable:
@@ -99,7 +104,7 @@ class Snapshot:
         members = [each for names in classes for each in names.values() if isinstance(each, MemberDescriptorType)]
         slots = [(value, member, getattr(value, member.__name__, _UNSET)) for member in members]
         self._slots += slots
-        return [attributes, *(held for _, _, held in slots)]
+        return [attributes, *(held for _, _, held in slots), *type(value).__mro__]
 
     def move(self, tensor: Tensor, memory: Tensor) -> None:
         """From now on, a managed tensor is restored to this memory."""
@@ -137,6 +142,9 @@ class Snapshot:
         for owner, member, held in self._slots:
             with contextlib.suppress(AttributeError):
                 member.__delete__(owner) if held is _UNSET else member.__set__(owner, held)
+        for kind, name, held in self._on_classes:
+            if (found := vars(kind).get(name)) is not held and (held is not None or isinstance(found, Tensor)):
+                setattr(kind, name, held)
         for cell, held in self._cells:
             if isinstance(held, Tensor) or isinstance(_contents(cell), Tensor):
                 cell.cell_contents = held

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pbbackend.errors import BadType, BadValue
+from pbbackend.errors import BadType, BadValue, ConfigError
 from pbbackend.log import Logger
 
 
@@ -168,6 +168,19 @@ class Callbacks:
         for name, callback in self._by_name.items():
             if isinstance(callback, CounterCallback) and callback.event in absent:
                 log.warning("the callback %s waits for %s, which never happens %s", name, callback.event.name, side)
+
+    def check_side(self, *, in_clients: bool) -> None:
+        """Raises ConfigError for a callback whose hooks are all for the other side."""
+        absent = {event.value for event in (_ON_THE_SERVER_ONLY if in_clients else _IN_CLIENTS_ONLY)}
+        hooks = [name for name in vars(Callback) if name.startswith("on_")]
+        for name, callback in self._by_name.items():
+            own = [
+                each for each in hooks if getattr(getattr(callback, each), "__func__", None) is not vars(Callback)[each]
+            ]
+            if own and absent.issuperset(own):
+                remedy = "callbacks= or train.callbacks" if in_clients else "client_callbacks= or clients.callbacks"
+                side = "in clients" if in_clients else "on the server"
+                raise ConfigError(f"the callback {name} has no hook that is called {side}: give it in {remedy}")
 
     def new_version(self, version: int, state_dict: Callable[[], Mapping[str, Tensor]]) -> None:
         for callback in self._by_name.values():

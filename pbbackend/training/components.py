@@ -14,6 +14,7 @@ from pbbackend.config import Config
 from pbbackend.config.paths import FROM_FLOWER
 from pbbackend.errors import ConfigError
 from pbbackend.training import _models
+from pbbackend.training._own_copy import build_own_copy
 from pbbackend.training._own_optimizer import check_settings, with_settings
 from pbbackend.training._sgd import PlainSgd
 from pbbackend.training.batch import Collate, Loss
@@ -52,18 +53,22 @@ class Components:
         builtins = {name: partial(make, shape, outputs) for name, make in _MODELS.items()}
         flower = self.flower if self.has_flower else None
         make = self._choose("model", self._config.model.name, builtins | {FROM_FLOWER: lambda: None})
+        build = partial(self._build, make)
+        model = build_own_copy(build) if self._given.get("in_users_process") else build()
+        model = model if flower is None else flower.model(model)
+        if not isinstance(model, nn.Module):
+            raise ConfigError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+        return model
+
+    def _build(self, make: Callable[..., Any]) -> Any:
         seeds.reseed(self._config.seed, "model")
         try:
-            model = make(**self._config.to_dict()["model"]["args"])
+            return make(**self._config.to_dict()["model"]["args"])
         except TypeError as error:
             if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                 raise  # From inside the model's own code, whose line says more.
             args = self._config.without_secrets().to_dict()["model"]["args"]
             raise ConfigError(f"model.args is {args}, which the model does not take: {error}") from None
-        model = model if flower is None else flower.model(model)
-        if not isinstance(model, nn.Module):
-            raise ConfigError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-        return model
 
     @cached_property
     def flower(self) -> "Flower":

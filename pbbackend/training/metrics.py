@@ -21,6 +21,7 @@ from pbbackend.log import Logger
 from pbbackend.training import _gathering
 from pbbackend.training._batch_loss import IGNORED, BatchLoss
 
+_YES_OR_NO = ("Binary", "Multilabel")
 _MOST_VALUES = 1000  # From one metric. Each is a column.
 
 
@@ -93,7 +94,7 @@ class Metrics:
         if not _is_stateful(metric):
             return metric(output, target)
         metric = _fresh(metric)
-        _update(metric, output, target)
+        _update(metric, output, target, has_logits=pieces[0]["has_logits"])
         return metric.compute()
 
 
@@ -104,12 +105,14 @@ class Piece:
         self._merging = merging
         self._gathers = gathers
         self._batches: list[list[Any]] = []
+        self._has_logits = False
 
     def add(self, scored: BatchLoss) -> None:
         output, targets = scored.output, scored.batch.targets
+        self._has_logits = self._has_logits or scored.reads_as_logits(_scores_in(output, targets))
         for name, metric in self._merging.items():
             try:
-                _update(metric, output, targets)
+                _update(metric, output, targets, has_logits=self._has_logits)
             except Exception as error:
                 raise _failure(name, error) from error
         if self._gathers:
@@ -118,7 +121,7 @@ class Piece:
 
     def to_message(self) -> dict[str, Any]:
         states = {name: _gathering.as_data(metric.metric_state) for name, metric in self._merging.items()}
-        return {"states": states, "batches": self._batches}
+        return {"states": states, "batches": self._batches, "has_logits": self._has_logits}
 
 
 def reported_numbers(values: object, *, source: str, log: Logger) -> dict[str, float]:
@@ -178,16 +181,29 @@ def _merges_states(metric: Any) -> bool:
     return all(not isinstance(old, Tensor) or old.equal(merged.metric_state[name]) for name, old in empty.items())
 
 
-def _update(metric: Any, output: Any, target: Any) -> None:
-    """torchmetrics takes the logits alone, and no column where the targets are a row."""
-    output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
-    if isinstance(output, tuple | list) and isinstance(target, Tensor):
-        output = output[0]
+def _update(metric: Any, output: Any, target: Any, *, has_logits: bool) -> None:
+    """torchmetrics takes the logits alone, and no column where the targets are a row.
+
+    It would take a batch of logits that all lie in 0..1 for probabilities, so its classifiers get probabilities.
+    """
+    output = _scores_in(output, target)
     if isinstance(output, Tensor) and isinstance(target, Tensor):
         output = (output.squeeze(-1) if output.shape == (*target.shape, 1) else output).detach()
+        if has_logits and _takes_probabilities(metric):
+            output = output.sigmoid()
         if isinstance(metric, torch.nn.Module):
             metric.to(output.device)
     metric.update(output, target)
+
+
+def _scores_in(output: Any, target: Any) -> Any:
+    output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
+    return output[0] if isinstance(output, tuple | list) and output and isinstance(target, Tensor) else output
+
+
+def _takes_probabilities(metric: object) -> bool:
+    kind = next(each for each in type(metric).__mro__ if "update" in vars(each) or each is object)
+    return kind.__module__.startswith("torchmetrics.classification.") and kind.__name__.startswith(_YES_OR_NO)
 
 
 def _failure(name: str, error: Exception) -> MetricFailed:

@@ -72,7 +72,9 @@ class Runner:
             )
         self._components.loss()
         self._metrics = self._components.metrics
-        self._components.client_callbacks()
+        callbacks = self._components.client_callbacks()
+        if not self._components.began_in_format_1:
+            callbacks.check_side(in_clients=True)
 
     @cached_property
     def _workspace(self) -> Workspace:
@@ -83,6 +85,7 @@ class Runner:
         section, loss = self._config.model, self._components.loss()
         reusable = ReusableModel(model, local=section.local, unfrozen=section.unfrozen, beside=[loss])
         data.fit_bytes_to(model, self._device)
+        data.seed_with_samples([*model.modules(), loss])
         return Workspace(
             config=self._config,
             components=self._components,

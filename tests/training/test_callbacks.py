@@ -67,14 +67,14 @@ def test_the_server_fires_rounds_with_a_copy_of_the_model(run):
         context.model.train().w.data.zero_()
         return context.round, w, sorted(context.metrics)
 
-    seen, metrics = [], ["accuracy", "loss", "train_loss"]
+    seen, metrics = [], ["accuracy", "loss"]  # An Adder measures no loss of its own.
     run(
         THREE | {"train.rounds": 2, "train.eval_every": 2}, model=Number, client=Adder, callbacks=[recorder(seen, look)]
     )
     assert seen == [
         ("train_start", (0, 10, [])),
         ("round_start", (1, 10, [])),
-        ("round_end", (1, 13, ["train_loss"])),
+        ("round_end", (1, 13, [])),
         ("round_start", (2, 13, [])),
         ("round_end", (2, 16, metrics)),
         ("train_end", (2, 16, metrics)),
