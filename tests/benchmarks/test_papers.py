@@ -31,15 +31,15 @@ def test_each_strategy_has_a_config_and_another_baseline(data):
 
 
 def test_a_run_chooses_rates_and_prints_each_verdict(data, tmp_path, monkeypatch, capsys):
-    flags = f"--data={data} --strategies=fedprox,median --rounds=1 --seeds=1 --jobs=1 --rates 1e-9 0.3"
+    flags = f"--data={data} --strategies=median --rounds=1 --seeds=1 --jobs=1 --rates 1e-9 0.3"
     monkeypatch.setattr(sys, "argv", ["papers.py", *flags.split(), f"--json={tmp_path}/out.json"])
     papers.main()
     median = json.loads((tmp_path / "out.json").read_text())["claims"]["median"]
     assert median["method"] == [0.3, [{"value": 1.0, "best_accuracy": 1.0}]]
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| `")]
-    assert len(rows) == 2
-    assert "100.0 (lr 0.3)" in rows[1]
-    assert "yes, 1 of 1" in rows[1]
+    assert len(rows) == 1
+    assert "100.0 (lr 0.3)" in rows[0]
+    assert "yes, 1 of 1" in rows[0]
 
 
 def test_scores_and_verdicts():

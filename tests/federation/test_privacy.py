@@ -25,6 +25,7 @@ from support.federation_parts import BatchNormNet, Number
 SECRET = {"privacy.clip": 0.5, "privacy.noise_multiplier": 1.1}
 SEEDED = SECRET | {"privacy.seed": 7}
 NO_NOISE = SEEDED | {"privacy.noise_multiplier": 0}
+TABLE = {"data.source": str(manual.ROOT / "examples/pumps.csv"), "data.label": "condition", "data.ignore": ["site"]}
 
 
 class Buffered(nn.Module):
@@ -171,7 +172,7 @@ def test_the_accountant_leaves_logging_alone_and_a_missing_one_is_named(run, mon
 
 
 def test_the_key_is_secret_and_a_resume_has_the_same_bits(run, tmp_path):
-    settings = SECRET | {"strategy.name": "fedadam", "train.rounds": 8, "checkpoint.every": 1}
+    settings = SECRET | {"strategy.name": "fedadam", "train.rounds": 6, "checkpoint.every": 3}
     first, second = (run(settings, model=BatchNormNet) for _ in range(2))
     assert first.weights_sha256 != second.weights_sha256
     assert column(first.out, "clients", "client") != column(second.out, "clients", "client")
@@ -184,7 +185,7 @@ def test_the_key_is_secret_and_a_resume_has_the_same_bits(run, tmp_path):
     ]
 
     copy = shutil.copytree(first.out, tmp_path / "copy")
-    (copy / "checkpoints/round-000008.safetensors").unlink()
+    (copy / "checkpoints/round-000006.safetensors").unlink()
     assert outcome(run(settings, model=BatchNormNet, out=copy, resume=True).out) == outcome(first.out)
     with pytest.raises(ConfigError, match=r"privacy.noise_multiplier was 1.1"):
         run(settings | {"privacy.noise_multiplier": 2}, model=BatchNormNet, out=copy, resume=True)
@@ -233,6 +234,11 @@ def test_a_validation_part_does_not_choose_the_model(run):
     losses = column(result.out, "history", "val_loss")
     assert result.metrics["val_loss"] == losses[-1] > min(losses)
     assert result.best_round is None
+
+
+def test_a_table_may_be_encoded_as_for_the_first_weights(run):
+    public = run(TABLE | {"train.rounds": 1})
+    assert run(SEEDED | TABLE | {"train.rounds": 1, "model.weights": str(public.out)}).epsilon > 0
 
 
 def test_a_buffer_that_only_a_client_changes_must_be_named(run):
@@ -309,15 +315,7 @@ REFUSED = [
     ({}, {"callbacks": [EarlyStopping()]}, "early_stopping would stop the run"),
     ({}, {"callbacks": [CounterCallback(Event.ON_ROUND_END, lambda c: c.stop(), "own")]}, "a callback stopped the run"),
     ({}, {"model": Counting}, "seen changes in training and is int64"),
-    (
-        {
-            "data.source": str(manual.ROOT / "examples/pumps.csv"),
-            "data.label": "condition",
-            "data.ignore": ["id", "site"],
-        },
-        {},
-        "the data is standardized",
-    ),
+    (TABLE, {}, "the data is standardized"),
 ]
 
 

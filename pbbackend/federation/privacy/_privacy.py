@@ -15,6 +15,7 @@ from pbbackend._runfolder.privacy_key import read_key, write_key
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError, RunError
 from pbbackend.federation._buffers import BufferChanges
+from pbbackend.federation._loading import info_of_first_weights
 from pbbackend.federation._selection import Candidates, Selection
 from pbbackend.federation._strategy import Strategy
 from pbbackend.federation.privacy import _draws, _refusals
@@ -44,7 +45,7 @@ class Privacy(Selection, pure=True):
         """Raises ConfigError if the guarantee would not hold."""
         _refusals.check_strategy(strategy, given)
         _refusals.check_callbacks(callbacks)
-        _refusals.check_data(data)
+        _refusals.check_data(data, info_of_first_weights(config))
         clip, multiplier, delta = config.privacy.clip, config.privacy.noise_multiplier, config.privacy.delta
         assert clip is not None
         assert multiplier is not None

@@ -1,5 +1,6 @@
 """The parts of a run under which the guarantee would not hold. The config refuses the settings itself."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,9 +46,12 @@ def stop_refusal(what: str) -> str:
     return f"{what}, but with [privacy] only train.rounds may end it: what a callback sees has no noise"
 
 
-def check_data(info: ModelInfo) -> None:
-    if info.x_scaling is not None or info.y_scaling is not None:
-        raise ConfigError(
-            "the data is standardized by the mean and deviation of all clients' rows, which [privacy] would not cover: "
-            "scale it by constants that are public, and give it as an .npz file or from your own code"
-        )
+def check_data(info: ModelInfo, trained: ModelInfo | None) -> None:
+    """What was fitted for the first weights, which `trained` describes, is as public as they are."""
+    for field in "x_scaling", "y_scaling", *([] if info.input_dtype == "uint8" else ["columns"]):
+        fitted = getattr(info, field)
+        if fitted is not None and json.dumps(fitted) != json.dumps(getattr(trained, field, None)):
+            raise ConfigError(
+                "the data is standardized or encoded by statistics of all clients' rows, which [privacy] would not "
+                "cover: set model.weights to a run on public rows, or give arrays that you have scaled by constants"
+            )
