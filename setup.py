@@ -15,7 +15,10 @@ setup(
     packages=[*find_packages(include=["pbbackend", "pbbackend.*"]), "pbbackend.stub"],
     py_modules=["pytest_pbbackend"],
     package_dir={"pbbackend": "pbbackend", "pbbackend.stub": "stub"},
-    package_data={"": ["py.typed", "*.pyi", "*.npz", "*.LICENSE"], "pbbackend.report": ["**/*.html", "**/*.css"]},
+    package_data={
+        "": ["py.typed", "*.pyi", "*.npz", "*.LICENSE"],
+        "pbbackend.report": ["**/*.html", "**/*.css", "*.svg"],
+    },
     include_package_data=False,
     ext_modules=[
         Extension(

@@ -34,7 +34,8 @@ class Grid:
     common: dict[str, Any]  # What decides a result and is the same in every run, by dotted key.
 
     def name_of(self, setting: Setting) -> str:
-        return ", ".join(map("=".join, zip(self.keys, setting.values, strict=True))) or "all seeds"
+        pairs = zip(self.keys, setting.values, strict=True)
+        return ", ".join(f"{key}={value}" if value else f"{key} unset" for key, value in pairs) or "all seeds"
 
 
 def write_grid(folder: Path, grid: Grid) -> None:

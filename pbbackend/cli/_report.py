@@ -12,7 +12,8 @@ from pbbackend.cli._stdout import say
 
 def report(
     folders: Annotated[
-        list[Path], typer.Argument(metavar="DIR", help="A run's folder. Several are compared.", readable=False)
+        list[Path],
+        typer.Argument(metavar="DIR", help="A run's or a sweep's folder. Several are compared.", readable=False),
     ],
     out: Annotated[
         Path | None,
@@ -20,7 +21,7 @@ def report(
             "--out",
             "-o",
             metavar="FILE",
-            help=f"[default: DIR/{names.REPORT}, or ./{names.REPORT} for several runs]",
+            help=f"[default: DIR/{names.REPORT}, or ./{names.REPORT} for several folders]",
             readable=False,
         ),
     ] = None,

@@ -3,6 +3,7 @@
 import io
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,20 +62,22 @@ class _Steps:
         return [points[place] for place in sorted(places)]
 
 
-def read_gallery(path: Path, notes: list[str]) -> Gallery:
+def read_gallery(path: Path, notes: list[str], on_other: Callable[[Point], None], *, loads: bool) -> Gallery:
+    """`on_other` gets each point that is no image, so that the file is read once. Without `loads`, only counts."""
     logged = 0
     tags: dict[str, dict[str, _Steps]] = {}
     reader = Reader(path, lambda _: notes.append(f"Left out damaged lines of {path.name}."))
     while (points := reader.read()) is not None:
         for point in points:
             if point.type != "image":
+                on_other(point)
                 continue
             logged += 1
             if point.tag in tags or len(tags) < _MAX_TAGS:
                 sites = tags.setdefault(point.tag, {})
                 if point.site in sites or point.client is None or len(sites) < _MAX_SITES:
                     sites.setdefault(point.site, _Steps()).add(point)
-    return Gallery(_load(tags, path.parent, notes), logged)
+    return Gallery(_load(tags, path.parent, notes) if loads else (), logged)
 
 
 def _load(tags: dict[str, dict[str, _Steps]], folder: Path, notes: list[str]) -> tuple[Series, ...]:

@@ -12,7 +12,7 @@ from pbbackend._runfolder.labels import LabelCounts, LabelInfo, read_labels
 from pbbackend._util.text import one_line
 from pbbackend._util.wording import counted
 from pbbackend.report import _charts
-from pbbackend.report._words import cut, number, span
+from pbbackend.report._words import ClientNames, cut, number, shortened, span
 
 _MAX_CLIENTS = 100
 _COLORS = (
@@ -31,6 +31,7 @@ class LabelMix:
     colors: tuple[str, ...]
     counts: tuple[tuple[int, ...], ...]
     caption: str
+    client_names: ClientNames  # Of all clients.
 
 
 def read_label_mix(folder: Path) -> LabelMix:
@@ -69,6 +70,7 @@ def _mix(table: LabelCounts, info: LabelInfo) -> LabelMix:
         colors=_RAMP if info["kind"] == "ranges" and labels <= len(_RAMP) else _COLORS,
         counts=tuple(map(tuple, counts[order].tolist())),
         caption=caption,
+        client_names=ClientNames(tuple(map(str, info.get("client_names", ())))),
     )
 
 
@@ -88,7 +90,12 @@ def draw_label_mix(mix: LabelMix) -> _charts.Chart:
     tops = counts.cumsum(axis=1) / sizes[:, None]
     bottoms = tops - counts / sizes[:, None]
     left, right = places - 0.43, places + 0.43
-    figure, (above, below) = _charts.panels(_charts.HALF_WIDTH, 2.9, heights=(1, 4))
+    clients = list(map(mix.client_names.of, mix.clients))
+    ticks = [shortened(name, _charts.NAME_CHARACTERS) for name in clients] if len(clients) <= 20 else []
+    longest = max(map(len, ticks), default=0)
+    is_turned = longest * len(ticks) > 52
+    extra = 0.07 * longest * is_turned
+    figure, (above, below) = _charts.panels(_charts.HALF_WIDTH, 2.9 + extra, heights=(1, 4), bottom=0.48 + extra)
     _charts.boxes(above, left, right, np.zeros(len(sizes)), sizes, color="#b4bcc8", name="sizes")
     above.set(ylim=(0, sizes.max()), ylabel="samples")
     above.yaxis.set_major_locator(MaxNLocator(2, integer=True))
@@ -100,6 +107,7 @@ def draw_label_mix(mix: LabelMix) -> _charts.Chart:
         keys.append(_charts.Key(name, color))
     below.set(xlim=(-0.6, len(counts) - 0.4), ylim=(0, 1), xlabel="clients, by their commonest label", ylabel="share")
     below.yaxis.set_major_formatter(PercentFormatter(1))
-    named = places[: len(places) if len(places) <= 20 else 0]
-    below.set_xticks(named, [str(mix.clients[place]) for place in named])
-    return _charts.Chart("Label mix", _charts.svg(figure), tuple(keys), mix.caption)
+    below.set_xticks(places[: len(ticks)], ticks, rotation=90 * is_turned)
+    rows = [(client, *row) for client, row in zip(clients, mix.counts, strict=True)]
+    numbers = _charts.as_csv([("client", *mix.names), *rows])
+    return _charts.Chart("Label mix", _charts.svg(figure), numbers, tuple(keys), mix.caption)

@@ -4,7 +4,7 @@ import os
 import secrets
 from pathlib import Path
 
-from pbbackend._runfolder.names import is_run
+from pbbackend._runfolder.names import is_run, is_sweep
 from pbbackend._util.whole_files import replacing
 from pbbackend.errors import BadValue
 
@@ -15,7 +15,8 @@ def write(out: Path, page: str) -> None:
     if os.path.lexists(target) and not os.path.isfile(target):
         raise BadValue(f"cannot write {out}: it is not a regular file. Name a file with -o")
     for path in Path(os.path.abspath(out)), target:  # A run's file may be a link, or be linked to.
-        if path.suffix.lower() not in (".html", ".htm") and (run := next(filter(is_run, path.parents), None)):
+        run = next((each for each in path.parents if is_run(each) or is_sweep(each)), None)
+        if path.suffix.lower() not in (".html", ".htm") and run:
             raise BadValue(f"cannot write {out}: in the run folder {run}, the report's name must end in .html")
     try:
         with (

@@ -1,23 +1,22 @@
 """A run folder, read in whatever state it is. What cannot be read becomes a note, and the rest is still shown."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pbbackend._runfolder import names
 from pbbackend._runfolder.formats import Damaged
-from pbbackend._runfolder.names import is_run
 from pbbackend._runfolder.settings import by_dotted_key, read_config, read_identity
 from pbbackend._runfolder.status import State, Status, read_status
-from pbbackend._util.text import one_line
-from pbbackend.errors import DataError
+from pbbackend._runfolder.summary import Summary, read_summary
 from pbbackend.report._images import Gallery, read_gallery
 from pbbackend.report._labels import LabelMix, read_label_mix
 from pbbackend.report._problems import Problems, read_problems
+from pbbackend.report._scalars import Scalars
 from pbbackend.report._tables import History, Tasks, read_history, read_tasks
-from pbbackend.report._words import cut
+from pbbackend.report._traces import Trace
+from pbbackend.report._words import ClientNames, cut
 
 _MAX_REASON_CHARACTERS = 4000
 
@@ -36,33 +35,24 @@ class Run:
     gallery: Gallery
     problems: Problems
     notes: list[str]
+    summary: Summary | None
+    scalars: dict[tuple[str, bool], Trace]  # By tag, and whether clients sent it.
+    unread_scalars: set[tuple[str, bool]]
+    seeds: tuple["Run", ...] = ()  # For a setting of a sweep: its runs. Its other fields are those of the first.
+
+    @property
+    def averaged(self) -> list["Run"]:
+        """The runs that its lines are of: a setting's finished ones, or without any, those that have not failed."""
+        finished = [run for run in self.seeds if run.state is State.FINISHED]
+        return (finished or [run for run in self.seeds if run.state is not State.FAILED]) if self.seeds else [self]
+
+    @property
+    def client_names(self) -> ClientNames:
+        return self.labels.client_names if self.labels else ClientNames()
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Raises DataError for a folder that holds no run, and DataError or RunError for a newer format."""
-    distinct: dict[str, Path] = {}
-    for folder in folders:
-        try:
-            children = list(folder.iterdir())
-        except OSError as error:
-            raise DataError(f"cannot read the run folder {folder}: {error.strerror}") from None
-        if not is_run(folder):
-            advice = f"the runs in it are {folder / '*'}" if any(map(is_run, children)) else "give the --out of a run"
-            raise DataError(f"{folder} holds no run: {advice}")
-        distinct.setdefault(os.path.realpath(folder), Path(os.path.abspath(folder)))
-    paths = list(distinct.values())
-    return [_read(path, _name(path, paths)) for path in paths]
-
-
-def _name(path: Path, among: Sequence[Path]) -> str:
-    """The shortest end of the path that no other has."""
-    depth = 1
-    while any(other != path and other.parts[-depth:] == path.parts[-depth:] for other in among):
-        depth += 1
-    return one_line(str(Path(*path.parts[-depth:])))
-
-
-def _read(folder: Path, name: str) -> Run:
+def read_run(folder: Path, name: str, *, is_whole: bool = True) -> Run:
+    """Without `is_whole`, its tasks and images are left out."""
     notes: list[str] = []
     damaged: list[Damaged] = []
 
@@ -82,17 +72,26 @@ def _read(folder: Path, name: str) -> Run:
     # The identity adds the data's checksum, and what was passed in Python.
     identity = unless_unreadable(names.IDENTITY, lambda: read_identity(folder)) or {}
     config = unless_unreadable(names.CONFIG, lambda: read_config(folder)) or {}
+    history = unless_unreadable(names.HISTORY, lambda: read_history(folder, notes))
+    scalars = Scalars(history.curves if history else ())
+    gallery = unless_unreadable(
+        names.METRICS, lambda: read_gallery(folder / names.METRICS, notes, scalars.add, loads=is_whole)
+    )
+    has_ended = status.state in (State.FINISHED, State.STOPPED)  # Otherwise any summary is from before a resume.
     return Run(
         name=name,
         state=status.state,
         reason=_sentence(status),
         settings=identity | by_dotted_key(config),
         problems=unless_unreadable(names.JSON_LOG, lambda: read_problems(folder / names.JSON_LOG, notes)) or Problems(),
-        gallery=unless_unreadable(names.METRICS, lambda: read_gallery(folder / names.METRICS, notes)) or Gallery(),
-        history=unless_unreadable(names.HISTORY, lambda: read_history(folder, notes)),
-        tasks=unless_unreadable(names.CLIENTS, lambda: read_tasks(folder, notes)),
+        gallery=gallery or Gallery(),
+        history=history,
+        scalars=scalars.traces(),
+        unread_scalars=scalars.left_out,
+        summary=unless_unreadable(names.SUMMARY, lambda: read_summary(folder)) if has_ended else None,
+        tasks=unless_unreadable(names.CLIENTS, lambda: read_tasks(folder, notes)) if is_whole else None,
         labels=unless_unreadable(names.LABELS, lambda: read_label_mix(folder)),
-        notes=[*(f"Left out {error.path.name}, which is damaged." for error in damaged), *notes],
+        notes=list(dict.fromkeys([*(f"Left out {error.path.name}, which is damaged." for error in damaged), *notes])),
     )
 
 

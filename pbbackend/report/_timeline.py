@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 
 from pbbackend.report import _charts
 from pbbackend.report._tables import OUTCOMES, Column, Tasks
-from pbbackend.report._words import duration, span
+from pbbackend.report._words import ClientNames, duration, span
 
 _MAX_ROWS = 100
-_MAX_NAMED_ROWS = 25
 _MAX_BARS = 2500
 _USED = "#7fade3"
 _STRAGGLER = "#17335f"
@@ -25,7 +24,7 @@ class Timeline(NamedTuple):
     figures: tuple[tuple[str, str], ...]
 
 
-def draw_timeline(tasks: Tasks) -> Timeline:
+def draw_timeline(tasks: Tasks, names: ClientNames) -> Timeline:
     took_s = tasks.finish_s - tasks.start_s
     clients, owner = np.unique(tasks.client, return_inverse=True)
     mean_s = np.bincount(owner, took_s) / np.bincount(owner)
@@ -37,7 +36,8 @@ def draw_timeline(tasks: Tasks) -> Timeline:
     of_listed = np.flatnonzero(rows >= 0)
     drawn = of_listed[np.argsort(tasks.start_s[of_listed], kind="stable")[:_MAX_BARS]]
 
-    figure, (axes,) = _charts.panels(_charts.FULL_WIDTH, min(1.1 + 0.13 * len(listed), 3.3 + len(listed) / 200))
+    height = min(1.1 + 0.13 * len(listed), 3.3 + len(listed) / 200)
+    figure, (axes,) = _charts.panels(_charts.FULL_WIDTH, height, left=_charts.margin_for(names))
     end_s = tasks.finish_s[drawn].max() or 1.0
     pixel_s = end_s / 1000
     # A gap keeps a client's next task apart from this one, and no task is too short to be seen.
@@ -49,9 +49,8 @@ def draw_timeline(tasks: Tasks) -> Timeline:
             bars = drawn[is_kind[drawn]]
             edges = tasks.start_s[bars], right_s[bars], rows[bars] - 0.4, rows[bars] + 0.4
             _charts.boxes(axes, *edges, color=color, name=name.replace(" ", "-"))
-    named = _charts.spread(len(listed), _MAX_NAMED_ROWS if len(listed) <= _MAX_NAMED_ROWS else 8)
-    axes.set_yticks(named, map(str, clients[listed[named]]), fontsize=8.5)
-    axes.set(xlim=(0, 1.005 * end_s), ylim=(len(listed), -1), xlabel="virtual seconds", ylabel="client, slowest first")
+    _charts.name_rows(axes, clients[listed], names)
+    axes.set(xlim=(0, 1.005 * end_s), xlabel="virtual seconds", ylabel="client, slowest first")
     axes.grid(axis="x")
 
     remarks = []
@@ -69,12 +68,20 @@ def draw_timeline(tasks: Tasks) -> Timeline:
         "Median task": duration(float(np.median(took_s))),
         "Longest task": duration(took_s.max()),
         "Slowest clients, with their mean": ", ".join(
-            f"{clients[each]} ({duration(mean_s[each])})" for each in slowest_first[:3]
+            f"{names.of(clients[each])} ({duration(mean_s[each])})" for each in slowest_first[:3]
         ),
     }
     if (staleness := tasks.staleness[tasks.outcome == OUTCOMES.index("used")]).any():
         figures["Staleness"] = f"mean {staleness.mean():.1f}, at most {staleness.max():,}"
-    chart = _charts.Chart("Timeline of clients", _charts.svg(figure), tuple(keys), " ".join(remarks))
+    columns = "round", "start_s", "finish_s", "staleness"
+    cells = zip(
+        map(names.of, tasks.client[drawn]),
+        *(getattr(tasks, each)[drawn] for each in columns),
+        np.array(OUTCOMES)[tasks.outcome[drawn]],
+        strict=True,
+    )
+    numbers = _charts.as_csv([("client", *columns, "outcome"), *cells])
+    chart = _charts.Chart("Timeline of clients", _charts.svg(figure), numbers, tuple(keys), " ".join(remarks))
     return Timeline(chart, tuple(figures.items()))
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import NamedTuple, SupportsIndex
 
 from pbbackend._util.addresses import hide_in_text
 from pbbackend._util.text import one_line
@@ -22,6 +23,20 @@ def cut(text: str, limit: int) -> str:
         return text
     half = limit // 2
     return f"{text[:half]} [{len(text) - 2 * half:,} characters left out] {text[-half:]}"
+
+
+def shortened(text: str, limit: int) -> str:
+    """For a chart, where there is room for one short line."""
+    text = visible(one_line(text))
+    return text if len(text) <= limit else f"{text[: (limit - 1) // 2]}\N{HORIZONTAL ELLIPSIS}{text[-(limit // 2) :]}"
+
+
+class ClientNames(NamedTuple):
+    known: tuple[str, ...] = ()  # By number, if the data named its clients.
+
+    def of(self, client: SupportsIndex) -> str:
+        number = client.__index__()
+        return one_line(cut(self.known[number], 200)) if 0 <= number < len(self.known) else str(number)
 
 
 def span(low: int, high: int) -> str:

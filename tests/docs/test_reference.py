@@ -197,6 +197,9 @@ def report_limits():
     yield f"{constant('report', 'MAX_TABLE_ROWS')} rows of its table"
     yield f"timeline of {constant('report', 'MAX_ROWS')} clients"
     yield f"first {constant('report', 'MAX_BARS'):,} tasks"
+    yield f"{constant('report', 'MAX_SCALARS')} scalars of yours, the spread of {constant('report', 'MAX_SPREADS')}"
+    yield f"last scores of {constant('report', 'MAX_DOTS')} clients"
+    yield f"of a sweep {constant('report', 'PENS')} settings"
     yield f"label mix of {constant('report', 'MAX_CLIENTS', '*label*.py')} clients"
     yield f"{constant('report', 'MAX_TAGS')} tags, from the server and {constant('report', 'MAX_SITES')} clients"
     yield f"at {constant('report', 'MAX_STEPS')} steps, in {constant('report', 'MAX_SIDE')} pixels a side"
@@ -220,6 +223,7 @@ LIMITS = {
     "serving": serving_limits,
     "triton": triton_limits,
     "report": report_limits,
+    "sweeps": lambda: [f"may have {constant('federation/sweep', 'MOST_RUNS'):,} runs"],
     "ray": ray_limits,
 }
 

@@ -1,6 +1,7 @@
 """Making reports, and reading the page and its charts back."""
 
 import base64
+import csv
 import io
 import json
 import re
@@ -98,6 +99,14 @@ class Page(HTMLParser):
 
     def charts(self, title):
         return [Chart(svg) for svg in self._embedded(f".//img[@alt='{title}']")]
+
+    def saved(self, name):
+        """What each link with this file name gives: a Chart, or a CSV's rows."""
+        links = self.root.findall(f".//a[@download='{name}']")
+        files = [base64.b64decode(link.get("href").partition(",")[2]) for link in links]
+        if name.endswith(".svg"):
+            return list(map(Chart, files))
+        return [list(csv.DictReader(io.StringIO(file.decode()))) for file in files]
 
     def images(self):
         return [Image.open(io.BytesIO(png)) for png in self._embedded(".//*[@id='images']//img")]

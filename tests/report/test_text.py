@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from xml.etree import ElementTree
 
 import pytest
 import safetensors
@@ -70,13 +71,18 @@ def test_in_chromium_no_script_runs_no_request_leaves_and_every_image_decodes(aw
         assert page.locator("script, [onerror]").count() == 0
         assert page.locator(".reason").inner_text() == MARKUP + SPELT
         widths = page.evaluate("Promise.all([...document.images].map(i => i.decode().then(() => i.naturalWidth)))")
-        assert len(widths) == 6 + 2 + 2 + 2
+        assert len(widths) == 6 + 2 + 2 + 2 + 2 + 2
         assert min(widths) > 0
         for width in 1280, 360:
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert complaints == []
         assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+
+        with page.expect_download() as download:
+            page.locator("#learning a", has_text="SVG").first.click()
+        saved = ElementTree.parse(download.value.path())
+        assert r"<script>$x^$\n\udcff\u202e" in [each.text for each in saved.findall(".//{*}text")]
 
         # The policy would hold even if markup did get in.
         refused = page.evaluate("""new Promise(resolve => {
