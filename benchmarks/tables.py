@@ -22,8 +22,7 @@ _BLOCK_ROWS = 100_000
 _NUMBERS = 8
 _TRIAL = """
 import json, re, sys, time
-import numpy, pyarrow.compute, pyarrow.csv, pandas
-from pbbackend.data import load, tables
+{imports}
 
 def memory(field):
     with open("/proc/self/status") as status:
@@ -34,11 +33,17 @@ result = {call}
 seconds, peak = time.perf_counter() - start, memory("VmHWM") - before
 print(json.dumps([seconds, peak, {rows}, float({total})]))
 """
-# The call, and then its number of rows and the sum of its first column.
+# The imports, the call, and then its number of rows and the sum of its first column.
 CONTENDERS = {
-    "pyarrow": ("pyarrow.csv.read_csv(path)", "len(result)", "result['x0'].to_numpy().sum()"),
-    "pandas": ("pandas.read_csv(path)", "len(result)", "result['x0'].sum()"),
+    "pyarrow": (
+        "import pyarrow.compute, pyarrow.csv",
+        "pyarrow.csv.read_csv(path)",
+        "len(result)",
+        "pyarrow.compute.sum(result['x0']).as_py()",
+    ),
+    "pandas": ("import pandas", "pandas.read_csv(path)", "len(result)", "result['x0'].sum()"),
     "pbbackend": (
+        "from pbbackend.data import load, tables",
         "load(path)",
         "len(result.train_y) + len(result.test_y)",
         "sum((x[:, 0].astype(float) * result.x_scaling[1][0] + result.x_scaling[0][0]).sum() "
@@ -73,8 +78,8 @@ def write_table(path: Path, rows: int, *, is_mixed: bool) -> float:
 
 
 def run_trial(name: str, path: Path, rows: int, total: float) -> Trial:
-    call, counted, summed = CONTENDERS[name]
-    code = _TRIAL.format(call=call, rows=counted, total=summed)
+    imports, call, counted, summed = CONTENDERS[name]
+    code = _TRIAL.format(imports=imports, call=call, rows=counted, total=summed)
     ended = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, cwd=path.parent)
     if ended.returncode:
         raise BenchmarkError(f"{name} failed: {ended.stderr.strip()}")

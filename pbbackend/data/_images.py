@@ -107,12 +107,12 @@ def _suggested(size: tuple[int, int]) -> list[int]:
 
 @contextlib.contextmanager
 def _opened(file: ImageFile) -> Iterator["Image.Image"]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     try:
         with Image.open(file.content, formats=_FORMATS) as image:
             yield image
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise data_error(file.name, "it is not an image, or a damaged one") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         if isinstance(error, DataError):

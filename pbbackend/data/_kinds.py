@@ -61,7 +61,7 @@ def format_of(path: Path) -> Format:
         return found
     with unpacked(path) as stream:
         text = stream.read(4096).removeprefix(b"\xef\xbb\xbf").lstrip()
-    if re.match(rb'\{\s*"[^\n]*\}\s*\n\s*\{', text) or (text[:1] == b"{" and ".jsonl" in path.name.lower()):
+    if re.match(rb'\{\s*"[^\n]*\}\s*\n\s*\{', text) or ".jsonl" in map(str.lower, path.suffixes[-2:]):
         return "json lines"
     is_json = re.match(rb'\{\s*"|\[\s*[\[{]', text) or path.name.lower().endswith((".json", ".json.gz"))
     return "json" if is_json else "text"

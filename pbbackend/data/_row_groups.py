@@ -24,8 +24,15 @@ class RowGroups:
 
     def __init__(self, labels: NDArray[Any], rng: np.random.Generator) -> None:
         shuffled = rng.permutation(len(labels))
-        self.labels, self.sizes = np.unique(labels, return_counts=True)
-        self.rows = shuffled[np.argsort(labels[shuffled], kind="stable")]
+        if labels.dtype.kind == "i" and len(labels) and labels.min() >= 0 and (most := labels.max()) < 1 << 16:
+            sizes = np.bincount(labels) if most else np.array([len(labels)])
+            self.labels = np.flatnonzero(sizes)
+            self.sizes = sizes[self.labels]
+            labels = labels.astype(np.min_scalar_type(most))  # numpy sorts so narrow a type by its digits.
+        else:
+            self.labels, self.sizes = np.unique(labels, return_counts=True)
+        is_one_group = len(self.sizes) == 1
+        self.rows = shuffled if is_one_group else shuffled.take(np.argsort(labels.take(shuffled), kind="stable"))
         self._starts = np.cumsum(self.sizes) - self.sizes
 
     def __len__(self) -> int:

@@ -1,7 +1,7 @@
 """How a source is to be read."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from pbbackend.config import Config
@@ -62,8 +62,7 @@ class Settings:
 
     @classmethod
     def of(cls, config: Config, **others: Any) -> Self:
-        values = {each.name: getattr(config.data, each.name) for each in fields(cls) if each.name in READING_KEYS}
-        return cls(**values | {"test_share": config.data.test_share, "scale": config.data.scale} | others)
+        return cls(**{key: getattr(config.data, key) for key in (*READING_KEYS, "test_share", "scale")} | others)
 
     def refuse_unused(self, where: object, kinds: Iterable[str]) -> None:
         """Raises if a key is set that none of these kinds of source uses."""

@@ -136,7 +136,7 @@ class Columns:
         if x.dtype == np.uint8:
             return x
         if x.dtype == np.float32:
-            return np.where(np.isnan(x) | np.isin(x, np.float32(self._gaps.values)), self._fills.T, x)
+            return np.where(np.isnan(x) | np.isin(x, np.array(self._gaps.values, np.float32)), self._fills.T, x)
         try:
             return self.encode_rows([[cell.decode() for cell in row] for row in x.tolist()])
         except UnicodeError:

@@ -144,6 +144,8 @@ def code_of(source: object) -> list[str]:
     if isinstance(source, str) and names_code(source):
         with _as_data_error(source):
             return [user_code.resolve(source).rpartition(":")[0]]
+    if tables_of(source, "") is not None:  # It is read here, so no other machine needs pandas.
+        return []
     return [where for each in portable.sources_of(source) for where in each]
 
 

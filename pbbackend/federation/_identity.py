@@ -108,7 +108,7 @@ class Identity:
 
 
 def may_change(key: str) -> bool:
-    return key.startswith(_MAY_CHANGE)
+    return key.startswith(_MAY_CHANGE) or key == "data.test"
 
 
 def began_in_format_1(folder: Path) -> bool:

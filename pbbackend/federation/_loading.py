@@ -40,7 +40,14 @@ def load_data(
 def loading_key(config: Config) -> object:
     """Equal for two configs if `load_data` gives both the same Dataset."""
     reading = config.data.model_dump_json(exclude=_PARTITION_KEYS)
-    return reading, config.validation_share, config.train.loss, config.model.name, config.model.weights
+    return (
+        reading,
+        config.validation_share,
+        config.train.loss,
+        config.model.name,
+        config.model.weights,
+        bool(config.model.fresh),
+    )
 
 
 def info_of_first_weights(config: Config) -> ModelInfo | None:

@@ -170,6 +170,8 @@ def test_the_user_may_declare_what_a_column_is():
     data = load("a.csv", numbers="t", categories=["store_id", "zip"], missing=[-999])
     assert data.feature_names == ("t", "depth", "depth=", "store_id=0", "store_id=1", "zip=001", "zip=011", "zip=021")
     assert (data.columns.numbers[1].fill, data.warnings) == (pytest.approx(2, abs=0.2), ())
+    frame = pd.read_csv("a.csv")[["zip", "label"]].astype({"zip": "category"})
+    assert load(frame, label=None).feature_names == ("zip=1", "zip=11", "zip=21")
 
 
 @pytest.mark.parametrize(

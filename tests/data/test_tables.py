@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.csv
 import pytest
 from safetensors import safe_open
 
@@ -52,6 +53,9 @@ FORMS = {
     "aligned with spaces": re.sub(r"([^,\n]+),?", lambda cell: cell[1].rjust(12), CLEAN),
     "spaces and decimal commas": GERMAN.replace(";", " "),
     "doubled tabs": CLEAN.replace(",", "\t").replace("\tgrün", "\t\tgrün"),
+    "tabs, some at the end, and thousands with spaces": re.sub(
+        r"\t(\d)(\d{3})", r"\t\1 \2", CLEAN.partition("\n")[2].replace(",", "\t").replace("café", "café\t")
+    ),
     "numpy.savetxt": "# " + CLEAN.replace(",", " "),
     "title above spaces": "Results of the first three trials\n" + CLEAN.replace(",", " "),
     "R's write.table": "".join(
@@ -144,6 +148,25 @@ def test_a_run_with_no_table_imports_no_table_library(tmp_path):
     assert {"pbbackend.data.columns", "pyarrow", "openpyxl", "pandas"} & set(loaded.stdout.split()) == {
         "pbbackend.data.columns"
     }
+
+
+def test_a_long_table_has_the_values_of_its_file_in_every_part(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = np.arange(70_000)
+    frame = pd.DataFrame({"row": rows, "note": [f"n{row}" for row in rows], "kind": rng.choice(list("abc"), len(rows))})
+    frame = frame.assign(size=np.where(rows % 11, rows % 13, np.nan), label=np.where(rows % 1000, rows % 2, np.nan))
+    pyarrow.csv.write_csv(pa.Table.from_pandas(frame), tmp_path / "a.csv")
+    data = load(tmp_path / "a.csv", numbers="row", validation_share=0.1)
+    x = np.concatenate([data.train_x, data.test_x, data.val_x]).astype(float) * data.x_scaling[1] + data.x_scaling[0]
+    found = frame.loc[x[:, 0].round().astype(int)]
+    assert sorted(found.row) == list(frame.row[frame.label.notna()])
+    expected = [
+        found["size"].fillna(data.columns.numbers[1].fill),
+        found["size"].isna(),
+        *(found.kind == k for k in "abc"),
+    ]
+    np.testing.assert_allclose(x[:, 1:], np.column_stack(expected), atol=1e-5)
+    assert np.array_equal(np.concatenate([data.train_y, data.test_y, data.val_y]), found.label)
 
 
 def test_held_out_rows_follow_the_seed(read):

@@ -16,8 +16,9 @@ from pbbackend.data.columns import CategoryFeature, Columns, Floats, NumberFeatu
 from pbbackend.data.tables._labels import sort_key
 from pbbackend.data.tables._numbers import read_numbers
 from pbbackend.data.tables._table import Column
+from pbbackend.data.tables._threads import in_threads
 
-_BLOCK_CELLS = 1 << 17  # Of the input. So many stay in the processor's cache.
+_BLOCK_CELLS = 1 << 18  # Of the input. So many stay in the processor's cache.
 _SMALLEST_IMAGE_SIDE = 8
 _PIXEL_NAME = re.compile(r"((.*[ _.])?(pixels?|pix|px|p)[ _.-]?)?\d+([x_,]\d+)?|", re.IGNORECASE)
 
@@ -32,8 +33,7 @@ class Cells:
     @classmethod
     def read(cls, numbers: Sequence[Column], categories: Sequence[Column]) -> "Cells":
         matrix = np.empty((len(numbers), len([*numbers, *categories][0].values)), np.float32)
-        for column, row in zip(numbers, matrix, strict=True):
-            read_numbers(column, row)
+        in_threads(lambda at: read_numbers(numbers[at], matrix[at]), range(len(numbers)), rows=matrix.shape[1])
         return cls(matrix, categories)
 
     def image_side(self, columns: Sequence[Column], *, by_any_name: bool) -> int | None:
@@ -53,7 +53,8 @@ def are_bytes(values: Array) -> bool:
 def fit(cells: Cells, numbers: Sequence[Column], label: Column, rows: Array) -> tuple[Columns, Scaling]:
     """`rows` are the training rows. A gap is filled with the mean, and flags are not scaled."""
     table = label.table
-    moments = [_moments(values.take(rows)) for values in cells.numbers]
+    moments = in_threads(lambda values: _moments(values.take(rows)), list(cells.numbers), rows=len(rows))
+    names = in_threads(lambda column: _names_in(column, rows), cells.categories, rows=len(rows))
     columns = Columns(
         header=[column.name for column in table.columns],
         label=label.place,
@@ -61,7 +62,10 @@ def fit(cells: Cells, numbers: Sequence[Column], label: Column, rows: Array) -> 
             NumberFeature(place=column.place, fill=mean, has_gaps=has_gaps)
             for column, (mean, _, has_gaps) in zip(numbers, moments, strict=True)
         ],
-        categories=[CategoryFeature(place=column.place, names=_names_in(column, rows)) for column in cells.categories],
+        categories=[
+            CategoryFeature(place=column.place, names=each)
+            for column, each in zip(cells.categories, names, strict=True)
+        ],
         decimal=table.decimal,
         missing=table.gaps.extra,
     )
@@ -109,13 +113,16 @@ class Encoder:
         x = np.zeros((len(rows), columns.width), np.float32)
         step = max(_BLOCK_CELLS // columns.width, 64)
         scaling = self._scaling and (self._scaling[0][:count, None], self._scaling[1][:count, None])
-        for start in range(0, len(rows), step):
+
+        def encode(start: int) -> None:
             block = rows[start : start + step]
             codes = [
                 lookup.take(column.cells.codes.take(block))
                 for lookup, column in zip(self._lookups, self._cells.categories, strict=True)
             ]
             columns.encode(self._cells.numbers.take(block, axis=1), codes, x[start : start + step], scaling)
+
+        in_threads(encode, range(0, len(rows), step), rows=len(rows))
         return x
 
     def pixels(self, rows: Array, shape: Sequence[int]) -> Array:

@@ -12,7 +12,7 @@ from pbbackend.data._errors import data_error
 from pbbackend.data._settings import Settings
 from pbbackend.data.tables._numbers import FEW, are_amounts, word_error
 from pbbackend.data.tables._roles import Roles
-from pbbackend.data.tables._table import MOST_CATEGORIES, Column, setting
+from pbbackend.data.tables._table import MOST_CATEGORIES, Column, copy_numbers, setting
 
 _ID = re.compile(r"(?i:(.*[ _.-])?(id|uuid|guid)|id[ _.-].*|unnamed: 0(\.\d)?)|.*[a-z0-9]I[dD]")
 # These may also name a measurement, so their values must differ from row to row.
@@ -45,7 +45,7 @@ def choose_features(roles: Roles, labels: Array, settings: Settings) -> Features
             found.numbers.append(column)
         elif why := _why_unfit(column, labels, settings, is_only=len(roles.features) == 1):
             found.warnings.append(f"left out {column}: {why}")
-        elif column.class_names or (column.words and _are_categories(column)) or _has_no_number(column):
+        elif column.is_typed_category or (column.words and _are_categories(column)) or _has_no_number(column):
             found.categories.append(column)
             found.warnings += _spelling_warnings(column)
         else:
@@ -94,7 +94,9 @@ def _has_no_number(column: Column) -> bool:
 def _first_numbers(column: Column) -> Array:
     if not column.is_typed_number:
         return column.numbers()[:_FIRST_ROWS]
-    return np.asarray(column.values.slice(0, _FIRST_ROWS).combine_chunks().to_numpy(zero_copy_only=False), np.float64)
+    first = np.empty(min(len(column.values), _FIRST_ROWS))
+    copy_numbers(column.values.slice(0, _FIRST_ROWS), first)
+    return first
 
 
 def _why_counter(column: Column, labels: Array) -> str | None:
@@ -103,8 +105,7 @@ def _why_counter(column: Column, labels: Array) -> str | None:
     if not np.isfinite(first).all() or (first % 1).any() or len(np.unique(first)) < max(len(first), 2):
         return None
     values, rows = column.numbers(), len(column.values)
-    steps = np.diff(values)
-    is_in_order = (steps > 0).all() or (steps < 0).all()
+    is_in_order = (values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all()
     if (values != np.rint(values)).any() or not (is_in_order or (np.diff(np.sort(values)) > 0).all()):
         return None
     span = values.max() - values.min() + 1

@@ -15,9 +15,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from pbbackend._util.wording import normalize_name, show
+from pbbackend.data import _limits
 from pbbackend.data._cells import Gaps, is_number, mark_shown_by
 from pbbackend.data._errors import data_error
 from pbbackend.data._settings import Settings
@@ -172,7 +174,7 @@ class _Reader:
         return columns[: self._width]
 
     def _tidy(self) -> bytes:
-        content = io.BytesIO()
+        content, size = io.BytesIO(), 0
         with io.TextIOWrapper(content, "utf-8", newline="") as text:
             writer = csv.writer(text, lineterminator="\n")
             for row in self._body():
@@ -182,6 +184,8 @@ class _Reader:
                     self._layout.check_width(row)
                 cells = row.cells[: self._width]
                 joined = "".join(cells)
+                if (size := size + len(joined)) > _limits.CSV_BYTES:  # A workbook holds a repeated text only once.
+                    raise data_error(self._grid.where, f"it holds more than the limit of {_limits.CSV_BYTES:,} bytes")
                 writer.writerow([" ".join(cell.split()) for cell in cells] if not joined.isprintable() else cells)
             text.flush()
             return content.getvalue()
@@ -204,8 +208,6 @@ class _Reader:
 
 def _as_numbers_if_plain(column: Any, mark: str) -> Any:
     """Spares the other columns a look at each cell, if one column has a word."""
-    import pyarrow.compute as pc
-
     text = column.cast(pa.string())
     if not pc.all(pc.match_substring_regex(text, f"^{_PLAIN[mark].pattern}$")).as_py():
         return column

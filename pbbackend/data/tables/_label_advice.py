@@ -25,7 +25,12 @@ def check_assumed_label(roles: Roles) -> None:
     label = roles.label
     if not is_named_like_a_label(label) and any(map(is_named_like_a_label, roles.features)):
         raise _refusal(roles, "is not the one that is named like a label", may_be_label=True)
-    if label.is_varied_text or label.is_dates or is_named_like_an_id(label):
+    if empty := next((each for each in roles.left_out if is_named_like_a_label(each) and each.is_empty), None):
+        raise data_error(
+            label.table.where, f"the label, {empty}, is empty in every row; if it is another, set data.label"
+        )
+    is_id = is_named_like_an_id(label) and 2 * len(set(label.sample)) > len(label.sample)
+    if label.is_varied_text or label.is_dates or is_id:
         raise _refusal(roles, "is an id, a date or free text", may_be_label=True)
     if label.is_short_text and len(label.words) > max(FEW, len(label.values) / 2):
         raise _refusal(roles, f"has {len(label.words):,} different texts, hardly classes")

@@ -52,7 +52,7 @@ def gaps_in(column: Column, class_names: Sequence[str] = ()) -> NDArray[np.bool_
 def read_names(column: Column) -> Labels:
     """Numbered in sorted order, so that the order of the rows does not matter. Numerals sort by their value."""
     texts, seen = column.cells.texts, dict[str, str]()
-    for text in texts:
+    for text in (texts[at] for at in np.argsort(-column.cells.counts, kind="stable")):  # The rarer is the typo.
         if not text:
             raise column.error(column.first_row_of(text), "but needs a name; fill it in, or remove the row")
         if (other := seen.setdefault(_plain(text), text)) != text:
@@ -73,7 +73,8 @@ def read_labels(column: Column, settings: Settings, *, are_categories: bool, are
         return read_names(column)
     texts = [] if column.is_typed_number or are_numbers else column.cells.texts
     if words := [text for text in texts if not is_number(text) or text.isalpha()]:
-        _check_words(column, words, wants_quantity=settings.target == "quantity")
+        if not settings.is_first_release:  # Its run has begun, so they passed its checks.
+            _check_words(column, words, wants_quantity=settings.target == "quantity")
         return read_names(column)
     values = read_numbers(column)
     if settings.target == "quantity" or are_numbers or (values != np.rint(values)).any():
@@ -111,8 +112,15 @@ def _plain(text: str) -> str:
 def _check_words(column: Column, words: list[str], *, wants_quantity: bool) -> None:
     """Refuse text that would become a class by accident."""
     texts, counts, rows = column.cells.texts, column.cells.counts, len(column.values)
+    if column.name in texts:
+        row = column.first_row_of(column.name)
+        if all(each.text_at(row) == each.name for each in column.table.columns if each.name):
+            raise column.error(row, "the header again; remove the row")
     if len(words) < len(texts) and column.words:
         has_fractions = any(is_number(text) and ("." in text or "," in text) for text in texts)
+        first = texts[column.cells.codes[0]]
+        if not column.table.has_header and words == [first] and counts[column.words].sum() == 1 and first != "inf":
+            raise column.error(0, f"not a number, unlike the cells below it; {column.table.header_advice()}")
         if has_fractions or 4 * counts[column.words].sum() < rows:
             raise word_error(column, may_be_categories=True)
     if (wants_quantity or len(texts) > FEW) and are_amounts(words):
@@ -124,8 +132,6 @@ def _check_words(column: Column, words: list[str], *, wants_quantity: bool) -> N
         return
     if counts[column.cells.codes[0]] == 1 and not column.table.has_header:
         raise column.error(0, f"in no other row; {column.table.header_advice()}")
-    if column.name in texts and counts[texts.index(column.name)] < _ROWS_A_CLASS:
-        raise column.error(column.first_row_of(column.name), "the header again; remove the row")
     if len(texts) <= _MOST_COMPARED:
         common = [text for text, count in zip(texts, counts, strict=True) if count >= _ROWS_A_CLASS]
         for text in (text for text, count in zip(texts, counts, strict=True) if count == 1):

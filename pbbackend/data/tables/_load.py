@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from pbbackend.data._adapt import adapt_inputs, as_trained
 from pbbackend.data._arrays import Array, Part, RawData, build, standardize
 from pbbackend.data._cells import is_number
 from pbbackend.data._dataset import Dataset, Scaling
-from pbbackend.data._errors import format_shape
+from pbbackend.data._errors import data_error, format_shape
 from pbbackend.data._kinds import Tables
 from pbbackend.data._settings import Settings
 from pbbackend.data.columns import Columns
@@ -94,6 +95,10 @@ class _Loader:
         if self._trained is not None:
             saved = self._saved or columns_of_older_model(self._trained, roles)
             features = find_again(self._train, saved.header, _places(saved))
+            if unwanted := next((each for each in features if each not in roles.features and not each.is_empty), None):
+                raise data_error(
+                    self._train.where, f"{unwanted} is an input of the trained model, so must be a feature"
+                )
             roles.left_out |= {each: "the model has no use for it" for each in roles.features if each not in features}
             return self._load_features(features[: len(saved.numbers)], features[len(saved.numbers) :], labels, saved)
         found = choose_features(roles, labels.values, settings)
@@ -198,10 +203,13 @@ class _Loader:
         self, numbers: list[Column], categories: list[Column], labels: Labels, saved: Columns | None
     ) -> Dataset:
         settings, trained = self._settings, self._trained
-        cells, others = Cells.read(numbers, categories), self._other_parts([*numbers, *categories])
+        others = self._other_parts([*numbers, *categories])
         # The rows are held out by their numbers, so that what is fitted sees only those that are left.
         numbered = {part: np.arange(len(table)) for part, table in {"train": self._train, **self._others}.items()}
-        dataset = self._build(self._raw(numbered, labels, {part: label for part, (label, _) in others.items()}))
+        raw = self._raw(numbered, labels, {part: label for part, (label, _) in others.items()})
+        with ThreadPoolExecutor(1) as pool:
+            reading = pool.submit(Cells.read, numbers, categories)
+            dataset, cells = self._build(raw), reading.result()
         rows = {"train": dataset.train_x, "test": dataset.test_x, "validation": dataset.val_x}
         scaling: Scaling | None
         shape: Sequence[int] | None

@@ -71,11 +71,9 @@ def word_error(column: Column, *, may_be_categories: bool = False) -> DataError:
         return column.error(row, _wrong_mark(column, text))
     if text == column.name:
         return column.error(row, "the header again; remove the row")
-    if row == 0 and not table.has_header and cells.counts[cells.codes[0]] == 1:
-        return column.error(row, f"not a number, as the cells below it are; {table.header_advice()}")
     if are_amounts(words) and 2 * cells.counts[column.words].sum() > len(table):
         return column.error(row, "a number with its unit; save the column as plain numbers")
-    what = f"not a number, as {counted(int(cells.counts[~np.isnan(column.cell_values)].sum()), 'cell')} of the column"
+    what = f"not a number, unlike {counted(int(cells.counts[~np.isnan(column.cell_values)].sum()), 'other cell')}"
     remedies = []
     if len(words) <= _MOST_SUGGESTED:
         remedies.append(f"if it stands for no value, set {_as_missing(column, words)}")
@@ -83,7 +81,7 @@ def word_error(column: Column, *, may_be_categories: bool = False) -> DataError:
         as_categories = setting("categories", table.settings.categories, column.in_config)
         # A word such as "3+" is a value, and not the lack of one.
         remedies.insert(0 if re.search(r"\d", text) else 1, f"if the values are categories, set {as_categories}")
-    return column.error(row, f"{what} are; {'; '.join(['correct it', *remedies])}")
+    return column.error(row, f"{what}; {'; '.join(['correct it', *remedies])}")
 
 
 def _as_missing(column: Column, words: list[str]) -> str:

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pbbackend._util.wording import counted, show
@@ -96,7 +97,7 @@ def _is_sum_of_the_others(numeric: list[Column], row: int) -> bool:
     for column, value in filled.items():
         if _is_near(value, _sum(column) - value):
             others = np.abs(np.nan_to_num(np.delete(column.numbers(), row)))
-            stands_out = stands_out or (np.count_nonzero(others) > 3 and abs(value) > others.max())
+            stands_out = stands_out or bool(np.count_nonzero(others) > 3 and abs(value) > others.max())
         elif 2 * (misses := misses + 1) > len(filled):
             return False
     return stands_out
@@ -104,10 +105,10 @@ def _is_sum_of_the_others(numeric: list[Column], row: int) -> bool:
 
 def _number_at(column: Column, row: int) -> float | None:
     value = column.values[row].as_py()
-    return value if column.is_typed_number else read_number(as_text(value), column.table.decimal)  # type: ignore[no-any-return]
+    return value if column.is_typed_number else read_number(as_text(value), column.table.decimal)
 
 
 def _sum(column: Column) -> float:
     if not column.is_typed_number:
         return float(np.nansum(column.numbers()))
-    return sum(float(chunk.drop_null().to_numpy().sum(dtype=np.float64)) for chunk in column.values.chunks)
+    return float(pc.sum(column.values).as_py() or 0)

@@ -27,6 +27,19 @@ class Cells(NamedTuple):
     counts: NDArray[np.intp]
 
 
+def copy_numbers(values: Any, out: Array, *, gap: float = np.nan) -> None:
+    """From a pyarrow array, chunked or not. Its own `to_numpy` would import pandas, which takes longer than reading."""
+    dtype, start = np.dtype(values.type.to_pandas_dtype()), 0
+    for chunk in filter(len, getattr(values, "chunks", [values])):
+        (validity, content), part = chunk.buffers(), out[start : (start := start + len(chunk))]
+        part[:] = np.frombuffer(content, dtype, len(chunk), chunk.offset * dtype.itemsize)
+        if chunk.null_count:
+            is_valid = np.unpackbits(
+                np.frombuffer(validity, np.uint8), count=chunk.offset + len(chunk), bitorder="little"
+            )
+            part[is_valid[chunk.offset :] == 0] = gap
+
+
 class Column:
     """`values` is a pyarrow ChunkedArray. `class_names` are those of a Hugging Face ClassLabel."""
 
@@ -38,6 +51,9 @@ class Column:
         self.class_names = class_names
         kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
         self.is_typed_number = pa.types.is_floating(values.type) or pa.types.is_integer(values.type)
+        # Text is stored so to save space, but numbers only if they were declared to be categories.
+        is_coded = pa.types.is_dictionary(values.type) and pa.types.is_integer(kind)
+        self.is_typed_category = is_coded or bool(class_names)
         self.is_dates = pa.types.is_temporal(kind)
         self.is_compound = pa.types.is_nested(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
@@ -81,14 +97,20 @@ class Column:
         """Whether a sample has more words than there may be categories. `cells` would take long, and tell no more."""
         if self.is_typed_number or self.is_compound or len(self.values) <= _SAMPLE_ROWS:
             return False
+        if pa.types.is_dictionary(self.values.type) and len(self._encoded.dictionary) <= MOST_CATEGORIES:
+            return False
         return sum(not is_number(text) for text in set(self.sample)) > MOST_CATEGORIES
 
     @cached_property
+    def _encoded(self) -> Any:
+        return self.values.dictionary_encode().unify_dictionaries().combine_chunks()
+
+    @cached_property
     def cells(self) -> Cells:
-        encoded = self.values.dictionary_encode().unify_dictionaries().combine_chunks()
+        encoded = self._encoded
         raw = [*encoded.dictionary.to_pylist(), None]
-        indices = encoded.indices.cast(pa.int32())
-        codes = (indices.fill_null(len(raw) - 1) if indices.null_count else indices).to_numpy()
+        codes = np.empty(len(encoded), np.int32)
+        copy_numbers(encoded.indices, codes, gap=len(raw) - 1)
         raw_counts = np.bincount(codes, minlength=len(raw))
         numbered: dict[str, int] = {}
         renumbered = np.zeros(len(raw), np.int32)
@@ -114,10 +136,9 @@ class Column:
     def numbers(self, out: Array | None = None) -> Array:
         """Each row's, with NaN for a gap or a word."""
         out = np.empty(len(self.values)) if out is None else out
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             if self.is_typed_number:
-                chunks = [chunk.to_numpy(zero_copy_only=False) for chunk in self.values.chunks]
-                np.concatenate(chunks, out=out, casting="unsafe")
+                copy_numbers(self.values, out)
             else:
                 out[:] = self.cell_values[self.cells.codes]
         for value in self.table.gaps.values:
@@ -193,7 +214,7 @@ class Table:
         is_start = kept[-1] + 1 == len(kept)
         for column in self.columns:
             column.values = column.values.slice(0, len(kept)) if is_start else column.values.take(kept)
-            for cached in "sample", "cells", "cell_values", "words":
+            for cached in "sample", "_encoded", "cells", "cell_values", "words":
                 vars(column).pop(cached, None)
         self._kept = kept if self._kept is None else self._kept[kept]
 

@@ -207,6 +207,7 @@ def _choose_separator(lines: list[str], settings: Settings) -> str:
         return separator
     best, spaces = fits.get(separator, _Fit(0, 0, 0, False)), fit(map(_spaced, lines), " ")
     has_more_numbers = spaces.numbers > best.numbers and spaces.words < best.words
-    has_doubled_tabs = separator == "\t" and not best.is_even and spaces.numbers >= best.numbers
+    has_doubled_tabs = separator == "\t" and not best.is_even and any("\t\t" in line.strip() for line in lines)
+    has_doubled_tabs = has_doubled_tabs and (spaces.numbers, spaces.words) == (best.numbers, best.words)
     is_spaces = 2 * best.split_lines < spaces.split_lines or (spaces.is_even and (has_more_numbers or has_doubled_tabs))
     return " " if is_spaces else separator

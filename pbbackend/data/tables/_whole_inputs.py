@@ -58,7 +58,7 @@ def _holds_arrays(column: Column) -> bool:
     kind = column.values.type
     while _is_list(kind):
         kind = kind.value_type
-    return column.is_compound and (pa.types.is_integer(kind) or pa.types.is_floating(kind))
+    return column.is_compound and bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def _read_arrays(column: Column) -> Array:
