@@ -52,6 +52,7 @@ class RemoteClient:
     def start(self) -> "_Process":
         """Does nothing if the process is running and prepared."""
         if self._process is None or self._process.has_ended():
+            self._context.before_local_work()
             self.close()
             self._process = _Process(self._tracker, self._file)
         if not self._is_prepared:
