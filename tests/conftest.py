@@ -2,12 +2,14 @@ import contextlib
 import gc
 import importlib
 import os
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
 from pytest_pbbackend import pb_log, pb_no_leaks  # noqa: F401  Also where the package is not installed anew.
+from support import preloaded
 from support.logs import Box
 
 collect_ignore = ["install"]  # They download packages, and have make targets of their own.
@@ -19,6 +21,8 @@ _SLOW_FIRST += ["pool", "serving", "report", "training"]
 _STARTUP = Path(__file__).parent / "support" / "startup"
 # The folders whose programs spend much of their time importing torch, Ray or a tracker.
 _WITH_STARTUP = {"benchmarks", "cli", "data", "docs", "federation", "ray", "released", "report", "serving", "tracking"}
+# The folders in which a run's stubs and MLflow's client are forked with their libraries already imported.
+_WITH_PRELOADED_HELPERS = {"cli", "docs", "federation", "ray", "tracking", "training"}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -43,7 +47,15 @@ def _startup(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.path.parent.name in _WITH_STARTUP:
             patch.setenv("PYTHONPATH", str(_STARTUP), prepend=os.pathsep if os.getenv("PYTHONPATH") else None)
+        if request.path.parent.name in _WITH_PRELOADED_HELPERS:
+            patch.setattr(subprocess, "Popen", preloaded.Popen)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _stop_servers():
+    yield
+    preloaded.stop_servers()
 
 
 @pytest.fixture

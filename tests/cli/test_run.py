@@ -36,7 +36,9 @@ from support.logs import records, until
 @pytest.fixture
 def pbbackend(box):
     def start(*args, env=None, **options):
-        return box.command(sys.executable, "-m", "pbbackend", *args, env=FINDS_PARTS | (env or {}), **options)
+        """Only `run` is preloaded, so `demo` covers the start of a run as users have it."""
+        options |= {"env": FINDS_PARTS | (env or {}), "preloaded": "torch" if args[0] == "run" else None}
+        return box.command(sys.executable, "-m", "pbbackend", *args, **options)
 
     return start
 

@@ -112,9 +112,9 @@ def execute(*sources, **given):
     return names
 
 
-def as_a_script(box, source):
+def as_a_script(box, source, **options):
     (box / "app.py").write_text(source)
-    return box.command(sys.executable, "app.py").finish()
+    return box.command(sys.executable, "app.py", **options).finish()
 
 
 def finished_runs():
@@ -199,7 +199,7 @@ def test_the_first_federation_learns(code, overrides, capsys):
 def test_a_script_trains_its_own_model_and_client_on_real_stubs(code, box):
     from safetensors.torch import load_file
 
-    done = as_a_script(box, *code)
+    done = as_a_script(box, *code, preloaded="torch")
     assert done.stdout + done.stderr == ""
     assert load_file("runs/own/model.safetensors")["1.weight"].shape == (10, 64)
 

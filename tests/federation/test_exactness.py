@@ -1,7 +1,6 @@
 """The same bits at any number of stubs, after a crash, and after a resume."""
 
 import concurrent.futures
-import contextlib
 import json
 import signal
 from collections import defaultdict
@@ -13,7 +12,6 @@ from pbbackend.errors import ConfigError, RunError
 from pbbackend.federation import Strategy
 from pbbackend.training import CounterCallback, Event
 from support.federation import ALL_FEATURES, FINDS_PARTS, ON_STUBS, curves, logged, outcome, said, table, write_config
-from support.logs import Box
 
 TRACKED = {"tracking.tensorboard": True}
 
@@ -92,35 +90,18 @@ KILLED_TWICE = """
     def to_the_end():
         Federation(Config.load("out/config.json", ["runtime.executor=inline"]), out="out", resume=True).run()
 
-    import torch._dynamo
-    import support.federation_parts
-    for folder in sys.stdin:
-        os.chdir(json.loads(folder))
-        endings = []
-        for stage in in_round_4, while_saving_round_6, to_the_end:
-            if not os.fork():
-                stage()
-                os._exit(0)
-            endings.append(os.waitstatus_to_exitcode(os.wait()[1]))
-        say(endings)
+    globals()[sys.argv[1]]()
 """
 
 
-@pytest.fixture(scope="module")
-def killer(tmp_path_factory):
-    """Runs the config in each folder that it is told of."""
-    with contextlib.closing(Box(tmp_path_factory.mktemp("killer"))) as box:
-        box.isolate()
-        yield box.start(KILLED_TWICE, env=FINDS_PARTS)
-
-
 @pytest.mark.parametrize("strategy", ["scaffold", "fedbuff"])
-def test_a_run_killed_mid_round_and_mid_save_ends_as_an_unbroken_one(run, killer, tmp_path, strategy):
-    write_config(tmp_path / "run.json", ALL_FEATURES[strategy] | TRACKED | ON_STUBS)
-    print(json.dumps(str(tmp_path)), file=killer.stdin, flush=True)
-    unbroken, out = run(ALL_FEATURES[strategy] | TRACKED).out, tmp_path / "out"
-    assert killer.hear() == [-signal.SIGKILL, -signal.SIGKILL, 0]
+def test_a_run_killed_mid_round_and_mid_save_ends_as_an_unbroken_one(run, box, strategy):
+    box.isolate()
+    write_config(box / "run.json", ALL_FEATURES[strategy] | TRACKED | ON_STUBS)
+    for stage, status in ("in_round_4", -signal.SIGKILL), ("while_saving_round_6", -signal.SIGKILL), ("to_the_end", 0):
+        box.start(KILLED_TWICE, stage, env=FINDS_PARTS, preloaded="torch").finish(status)
 
+    unbroken, out = run(ALL_FEATURES[strategy] | TRACKED).out, box / "out"
     assert outcome(out) == outcome(unbroken)
     assert [text for text in said(out, "INFO") if "resuming" in text] == [f"resuming after round {n}" for n in (2, 4)]
     times = [row["wall_s"] for row in table(out, "history")]

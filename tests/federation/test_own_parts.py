@@ -81,7 +81,7 @@ def test_every_part_can_be_defined_in_a_guarded_script(box):
             result = Federation(config, out="out", model=functools.partial(Net, 10.0), **parts).run()
             say(result.load_weights()["w"].item())
     """
-    assert box.ask(OWN + textwrap.dedent(main)) == pytest.approx(9.6)
+    assert box.ask(OWN + textwrap.dedent(main), preloaded="torch") == pytest.approx(9.6)
 
 
 UNGUARDED = """
@@ -105,7 +105,7 @@ say(Federation(config, out="out", model=lambda: Net(start.item()), **parts).run(
 
 def test_every_part_can_be_defined_in_an_unguarded_script_and_keeps_its_file_and_line(box):
     script = box.write(OWN + UNGUARDED)
-    assert json.loads(box.command(sys.executable, script).finish().stdout) == pytest.approx(9.6)
+    assert json.loads(box.command(sys.executable, script, preloaded="torch").finish().stdout) == pytest.approx(9.6)
     logs = records(box / "out/log.jsonl")
     for text in "by pb", "by logging":
         places = [(record["file"], record["line"]) for record in logs if record["message"] == text]

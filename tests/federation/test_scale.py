@@ -43,7 +43,7 @@ def test_memory_and_descriptors_grow_with_neither_clients_nor_rounds(box):
     write_config(box / "few.json", settings | {"clients.total": 10, "train.rounds": 10})
     write_config(box / "many.json", settings)
     write_config(box / "asynchronous.json", settings | {"strategy.name": "fedasync"})
-    program = box.start(WATCHED, "few", "many", "asynchronous", env=FINDS_PARTS)
+    program = box.start(WATCHED, "few", "many", "asynchronous", env=FINDS_PARTS, preloaded="torch")
     (few,), (early, late), (early_async, late_async) = program.hear(), program.hear(), program.hear()
     for (before_mb, before_fds), (after_mb, after_fds) in (few, early), (early, late), (early_async, late_async):
         assert after_mb < before_mb + 20
@@ -63,6 +63,7 @@ def test_eight_stubs_train_a_100_mb_model_with_64_mb_of_shared_memory(box):
         say([weights.nbytes, bool((weights[:10] != 1).all())])
         """,
         env=FINDS_PARTS,
+        preloaded="torch",
     )
     assert program.hear() == [100_000_000, True]
     assert program.finish().stderr == ""

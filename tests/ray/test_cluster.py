@@ -243,7 +243,7 @@ def interrupted(two_nodes, plain, project, tmp_path_factory):
     before = site.nodes[worker].traffic()[0]
     holds = {round: site.hold(round) for round in range(1, last_round + 1)}
     command = [sys.executable, "-P", "-c", INTERRUPTED, config, folder / "out", library]
-    parent = site.cluster.head.start(command, cwd=project, stdout=subprocess.PIPE, text=True)
+    parent = site.cluster.head.start(command, cwd=project, stdout=subprocess.PIPE, text=True, preloaded="torch")
     for round, hold in holds.items():
         until(lambda round=round: site.is_held(round, 0) and site.is_held(round, worker))
         if round != last_round:

@@ -204,7 +204,8 @@ def test_a_full_disk_is_named_with_its_file_and_the_run_resumes_once_there_is_ro
     box.isolate(shm_bytes=8 << 20)
     settings = {"strategy.name": "scaffold", "checkpoint.every": 1, "clients.total": 3}
     write_config(box / "run.json", settings)
-    program = box.start("""
+    program = box.start(
+        """
         from pathlib import Path
         from pbbackend.federation import Config, Federation
         from pbbackend.training import CounterCallback, Event
@@ -221,7 +222,9 @@ def test_a_full_disk_is_named_with_its_file_and_the_run_resumes_once_there_is_ro
                 say(str(error))
             os.remove("/dev/shm/filler")
         say(Federation(Config.load("run.json"), out="/dev/shm/run", resume=True).run().weights_sha256)
-    """)
+    """,
+        preloaded="torch",
+    )
     for name in "clients/4.safetensors", "round-000002.safetensors":
         message = program.hear()
         assert message.startswith(f"cannot write /dev/shm/run/checkpoints/{name}: ")

@@ -31,7 +31,9 @@ class Parent:
         command = [sys.executable, "-m", "pbbackend", "run", config, "--out", out, *flags]
         command = [sys.executable, "-c", program, config, out] if program else command
         with self._output.open("wb") as errors:
-            self.process = machine.start(command, env=_BARE_RAY, stdout=subprocess.DEVNULL, stderr=errors)
+            self.process = machine.start(
+                command, env=_BARE_RAY, stdout=subprocess.DEVNULL, stderr=errors, preloaded="torch"
+            )
 
     def until(self, condition):
         def check():

@@ -18,6 +18,7 @@ from typing import Any
 
 import pbbackend as pb
 from pbbackend.testing import Collector
+from support import preloaded
 
 WAIT_S = 60
 
@@ -98,7 +99,7 @@ class Hanging(Collector):
         super().emit(records)
 
 
-class Program(subprocess.Popen[str]):
+class Program(preloaded.Popen):
     def hear(self) -> Any:
         """The next value that the program gave to `say`."""
         line = self.stdout.readline()

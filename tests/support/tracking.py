@@ -61,7 +61,7 @@ def client_processes(parent_pid: int) -> list[int]:
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if (process / "cmdline").read_bytes().endswith(f"_mlflow_client.py\0{parent_pid}\0".encode()):
+            if (process / "cmdline").read_bytes().rstrip(b"\0").endswith(f"_mlflow_client.py\0{parent_pid}".encode()):
                 found.append(int(process.name))
     return found
 

@@ -6,13 +6,14 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+from support import preloaded
 
 _START_S = 110
 
@@ -26,7 +27,7 @@ def _is_healthy(port: int) -> bool:
 
 @contextlib.contextmanager
 def mlflow_server(folder: Path) -> Iterator[int]:
-    """Yields its port."""
+    """Its store is server.db in that folder. Yields its port."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -34,7 +35,9 @@ def mlflow_server(folder: Path) -> Iterator[int]:
     command += [f"--backend-store-uri=sqlite:///{folder}/server.db", f"--artifacts-destination={folder}/artifacts"]
     output = folder / "server.log"
     with output.open("wb") as log:
-        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, start_new_session=True)
+        server = preloaded.Popen(
+            command, cwd=folder, stdout=log, stderr=log, start_new_session=True, preloaded="mlflow"
+        )
     try:
         deadline = time.monotonic() + _START_S
         while "running on" not in output.read_text() or not _is_healthy(port):

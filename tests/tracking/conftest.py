@@ -1,4 +1,7 @@
 import contextlib
+import fcntl
+import os
+import shutil
 import uuid
 
 import pytest
@@ -52,8 +55,23 @@ def name():
 
 
 @pytest.fixture(scope="session")
-def store(tmp_path_factory):
-    return f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
+def empty_store(tmp_path_factory):
+    """A file to copy. Making its tables takes seconds, so the first of xdist's workers does that for all."""
+    folder = tmp_path_factory.getbasetemp()
+    made = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "empty-store.db"
+    with made.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not made.exists():
+            import mlflow
+
+            mlflow.MlflowClient(f"sqlite:///{folder}/new-store.db")
+            os.replace(shutil.copy(folder / "new-store.db", made.with_suffix(".part")), made)
+    return made
+
+
+@pytest.fixture(scope="session")
+def store(empty_store, tmp_path_factory):
+    return f"sqlite:///{shutil.copy(empty_store, tmp_path_factory.mktemp('store') / 'mlflow.db')}"
 
 
 @pytest.fixture
@@ -62,8 +80,10 @@ def all_receivers(path, store, name):
 
 
 @pytest.fixture(scope="module")
-def server_port(tmp_path_factory):
-    with mlflow_server(tmp_path_factory.mktemp("server")) as port:
+def server_port(empty_store, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    shutil.copy(empty_store, folder / "server.db")
+    with mlflow_server(folder) as port:
         yield port
 
 

@@ -141,7 +141,7 @@ def test_a_server_that_hangs_holds_up_neither_writers_nor_the_close(proxy, path,
     proxy.outage = None
     (path.parent / "config.json").write_text(json.dumps({"tracking": {"mlflow": proxy.uri.replace("//", "//me@")}}))
     replay = sys.executable, "-m", "pbbackend", "replay", "run", "--name", name
-    done = box.command("env", f"MLFLOW_TRACKING_PASSWORD={PASSWORD}", *replay).finish()
+    done = box.command(*replay, env={"MLFLOW_TRACKING_PASSWORD": PASSWORD}, preloaded="mlflow").finish()
     assert proxy.authorization == LOGIN
     assert "sent 1,500 points" in done.stderr
     assert_has_each_once(proxy, name, 1500)

@@ -37,7 +37,8 @@ def sending(path, receivers, *sinks):
 
 def start_many_clients(box, count, *, descriptors=256, tensorboard=False, mlflow=None, wandb=None, name="run"):
     """It may open only `descriptors`. After 10 clients and after all, it says its number of threads and waits."""
-    return box.start(f"""
+    return box.start(
+        f"""
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, ({descriptors}, {descriptors}))
         from pathlib import Path
@@ -57,7 +58,9 @@ def start_many_clients(box, count, *, descriptors=256, tensorboard=False, mlflow
                 time.sleep(0.05)
             say(threading.active_count()), input()
         hub.close(timeout_s=None)
-    """)
+    """,
+        preloaded="mlflow" if mlflow else None,
+    )
 
 
 def test_a_thousand_clients_need_few_descriptors_and_no_more_threads(box):

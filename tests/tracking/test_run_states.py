@@ -44,7 +44,7 @@ def test_a_replay_of_a_killed_run_goes_to_its_experiment_and_does_not_show_it_as
         runs.resumed(process_route, round=1)
     (path.parent / "config.json").write_text(json.dumps({"tracking": {"mlflow_experiment": name}}))
     (path.parent / "log.jsonl").touch()
-    box.command(sys.executable, "-m", "pbbackend", "replay", "run", "--mlflow", store).finish()
+    box.command(sys.executable, "-m", "pbbackend", "replay", "run", "--mlflow", store, preloaded="mlflow").finish()
     assert MLflowRuns(store, "run", experiment=name).statuses() == {"server": "KILLED", "client-1": "KILLED"}
 
 
@@ -61,6 +61,6 @@ def test_a_replay_shows_a_hub_that_was_killed_as_killed(box, store, name):
         TBWriter().add_scalar("loss", 1.0, 1)
         os.kill(os.getpid(), signal.SIGKILL)
     """).finish(-signal.SIGKILL)
-    options = "--mlflow", store, "--experiment", name
-    box.command(sys.executable, "-m", "pbbackend", "replay", "metrics.jsonl", *options, "--name", name).finish()
+    options = "--mlflow", store, "--experiment", name, "--name", name
+    box.command(sys.executable, "-m", "pbbackend", "replay", "metrics.jsonl", *options, preloaded="mlflow").finish()
     assert MLflowRuns(store, name, experiment=name).statuses() == {"server": "KILLED"}
