@@ -56,7 +56,11 @@ class GlobalModel:
         return self.exchange.state_dict(self.weights, self.fixed)
 
     def add(self, update: Update, weight: float) -> None:
+        before = self.strategy._total_weight
         self.strategy.add(update, weight)
+        follows_sum = self.strategy.buffers_rule is None and self._buffer_changes.kept is not None
+        if follows_sum and self.strategy._total_weight != before + weight:  # `add` reweighted it, or left it out.
+            weight = self.strategy._total_weight - before
         rule = self.strategy.buffers_rule or ("mean" if self.strategy._total_weight else "median")
         self._buffer_changes.add(update.buffers, weight, for_median=rule == "median")
         self.pending += 1

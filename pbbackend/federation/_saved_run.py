@@ -53,7 +53,7 @@ class SavedRun:
         """`passed` is by Federation's arguments. The files that the run read need not exist any more."""
         self._folder = folder
         self._passed = passed
-        self._given = {name: passed[name] for name in _FOR_SCORING if name in passed}
+        self._given = {name: passed[name] for name in _FOR_SCORING if name in passed} | {"in_users_process": True}
         try:
             sections = read_config(folder)
             self._config = Config.from_checked_dict(sections)

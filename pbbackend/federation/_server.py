@@ -41,7 +41,7 @@ from pbbackend.federation._schedule import Schedule
 from pbbackend.federation._scorer import Scorer
 from pbbackend.federation._selection import Selection
 from pbbackend.federation._server_components import make_callbacks, make_selection, make_strategy
-from pbbackend.federation._server_part import overrides, unsaved_attributes
+from pbbackend.federation._server_part import note_start, overrides, unsaved_attributes
 from pbbackend.federation._strategy import Strategy
 from pbbackend.federation._tasks import Tasks
 from pbbackend.federation.executors import Executor, Stopped
@@ -103,6 +103,8 @@ class Server:
             )
         with seeds.seeded(config.seed, "selection.start"):
             self._selection.start(self._model.weights.parameters, config)
+        for part in strategy, self._selection:
+            note_start(part, self._model.weights.parameters)
         self._counts_bytes = True
         self._round = 0
         self._metrics: dict[str, float] = {}

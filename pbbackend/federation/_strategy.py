@@ -89,7 +89,11 @@ class Strategy(ServerPart, pure=True):
 
     def step(self, weights: Tensor) -> None:
         """Changes `weights` in place by the updates added since the last step. There is at least one."""
-        assert self._sum is not None
+        if self._sum is None or not self._total_weight:
+            raise BadValue(
+                f"{type(self).__name__}.add put none of this version's updates into the mean: override step too, "
+                "or leave updates out by giving them a weight of 0"
+            )
         mean_delta, self._total_weight = self._sum.div_(self._total_weight), 0.0
         if not self._is_pure:
             self._sum = None  # `apply` may keep it.

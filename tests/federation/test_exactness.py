@@ -147,12 +147,12 @@ def test_a_strategy_that_draws_at_random_repeats_and_resumes(run, interrupted_ru
 
 
 def test_a_resume_names_strategy_state_that_it_could_not_bring_back(run):
-    class UnsavedSet(Strategy):
+    class Unsaved(Strategy):
         def start(self, weights, config):
-            self.config, self.met = config, set()
+            self.config, self.met = config, iter(range(9))
 
-    out = run(strategy=UnsavedSet).out
-    run({"train.rounds": 4}, out=out, resume=True, strategy=UnsavedSet)
+    out = run(strategy=Unsaved).out
+    run({"train.rounds": 4}, out=out, resume=True, strategy=Unsaved)
     (warning,) = said(out, "WARNING")
     assert warning.startswith("checkpoints do not hold the strategy's met: override state_dict")
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import deque
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset, default_collate
 
-from pbbackend.errors import ConfigError, RunError
+from pbbackend.errors import BadValue, ConfigError, RunError
+from pbbackend.federation import Strategy
 from pbbackend.tracking import read_metrics
 from pbbackend.training import Callback, Client, Report
 from support.federation import column, said
@@ -101,6 +103,7 @@ def test_a_module_that_the_user_holds_is_left_as_it_was(run):
     backbone, looks = nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5)), Looks()
     before = copy.deepcopy(backbone.state_dict())
     result = run(data=data(), model=lambda: nn.Sequential(backbone, linear()), callbacks=[looks])
+    result.load_model()
     torch.testing.assert_close(backbone.state_dict(), before, rtol=0, atol=0)
     torch.testing.assert_close(dict(looks.model.state_dict()), result.load_weights(), rtol=0, atol=0)
     assert not torch.equal(result.load_weights()["0.0.weight"], before["0.weight"])
@@ -162,3 +165,62 @@ def test_what_would_have_no_effect_is_refused(run):
         run(client_callbacks=[ForTheServer])
     with pytest.raises(ConfigError, match='alpha is set, but only data\\.partition = "dirichlet" uses it'):
         run({"data.alpha": 0.1})
+
+
+class WithObjects(Strategy):
+    def start(self, weights, config):
+        self.parameter = nn.Parameter(weights)
+        self.adam = torch.optim.Adam([self.parameter], lr=0.1)
+        self.decay = torch.optim.lr_scheduler.StepLR(self.adam, 1)
+        self.recent, self.met = deque(maxlen=2), set()
+        self.first, self.second, self.third = np.random.default_rng(0), random.Random(0), torch.Generator()
+
+    def weight(self, update):
+        self.met.add(update.client_id)
+        return len(self.met) + self.first.random() + self.second.random() + torch.rand(1, generator=self.third).item()
+
+    def apply(self, weights, mean_delta):
+        self.recent.append(mean_delta)
+        self.parameter.grad = -sum(self.recent)
+        self.adam.step()
+        self.decay.step()
+
+
+class WithViews(Strategy):
+    def start(self, weights, config):
+        self.layers, self.previous, self.velocity = self.named_parameters(weights), weights, torch.zeros_like(weights)
+        self.velocities = list(self.named_parameters(self.velocity).values())
+
+    def apply(self, weights, mean_delta):
+        self.velocity.add_(mean_delta + 0.1 * (weights - self.previous))
+        for layer, velocity in zip(self.layers.values(), self.velocities, strict=True):
+            layer.add_(velocity)
+        self.previous = weights / 2  # No longer the weights themselves.
+
+
+@pytest.mark.parametrize("strategy", [WithObjects, WithViews])
+def test_a_strategys_objects_and_views_survive_resumes(run, strategy):
+    given, out = {"data": data(), "model": linear, "strategy": strategy}, None
+    for rounds in 2, 3, 5:
+        resumed = run({"train.rounds": rounds}, out=out, resume=True, **given)
+        out = resumed.out
+    assert resumed.weights_sha256 == run({"train.rounds": 5}, **given).weights_sha256
+    assert said(out, "WARNING") == []
+
+
+def test_buffers_count_as_add_counts_their_update(run):
+    class Marking(Client):
+        def train(self, reg=None):
+            self.model[1].running_mean.fill_([1000, 1, 4][self.client_id])
+
+    class Filtering(Strategy):
+        def add(self, update, weight):
+            if update.client_id:
+                super().add(update, update.client_id)
+
+    given = {"data": data(), "model": lambda: nn.Sequential(linear(), nn.BatchNorm1d(3)), "strategy": Filtering}
+    for order in [0, 1, 2], [2, 0, 1]:
+        result = run({"train.rounds": 1}, client=Marking, selection=lambda *_, order=order: order, **given)
+        assert result.load_weights()["1.running_mean"].tolist() == [(1 * 1 + 2 * 4) / 3] * 3
+    with pytest.raises(BadValue, match="put none of this version's updates into the mean"):
+        run(selection=lambda *_: [0], **given)
