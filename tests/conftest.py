@@ -12,6 +12,9 @@ from pytest_pbbackend import pb_log, pb_no_leaks  # noqa: F401  Also where the p
 from support import preloaded
 from support.logs import Box
 
+# Otherwise the idle threads of OpenMP and OpenBLAS spin for a while, on cores that other tests need.
+os.environ.update(GOMP_SPINCOUNT="0", OPENBLAS_THREAD_TIMEOUT="4")
+
 collect_ignore = ["install"]  # They download packages, and have make targets of their own.
 
 # The folders whose files take longest. They start first, so that no process is left alone with one at the end.

@@ -16,6 +16,8 @@ log = pb.get_logger("test_logs")
 
 
 def logs(*arguments, **options):
+    if "env" not in options:  # Python reads some variables, such as the locale's, only as it starts.
+        options |= {"preloaded": "typer", "start_new_session": True}
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, encoding="utf-8", **options)
 
 

@@ -98,7 +98,7 @@ def test_recovery_that_is_killed_again_and_again_is_finished_by_the_next(isolate
         return status.st_ino, status.st_mtime_ns
 
     for _ in range(8):
-        before, recoverer = state(), box.start(RECOVER)
+        before, recoverer = state(), box.start(RECOVER, preloaded="typer")
         until(lambda before=before, recoverer=recoverer: state() != before or recoverer.poll() is not None)
         time.sleep(chance.uniform(0, 0.001))
         recoverer.kill()

@@ -215,7 +215,7 @@ class Box:
 
     def recover(self) -> subprocess.CompletedProcess[str]:
         """Its status is not checked: on a shared /dev/shm it also depends on what others left."""
-        return self.command(sys.executable, "-m", "pbbackend", "recover").finish(None)
+        return self.command(sys.executable, "-m", "pbbackend", "recover", preloaded="typer").finish(None)
 
     def segments(self, hub: str) -> list[str]:
         return sorted(name for name in os.listdir(self.shm) if name.startswith(hub))

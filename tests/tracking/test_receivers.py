@@ -190,7 +190,7 @@ def test_a_project_that_wandb_would_refuse_is_refused_at_once():
 
 
 def replay(box, *arguments, status=0):
-    return box.command(sys.executable, "-m", "pbbackend", "replay", *arguments).finish(status).stderr
+    return box.command(sys.executable, "-m", "pbbackend", "replay", *arguments, preloaded="typer").finish(status).stderr
 
 
 def test_replay_shares_its_cursor_with_the_live_run(box, path):

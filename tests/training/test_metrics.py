@@ -21,19 +21,11 @@ from pbbackend.training.evaluator import Score, evaluate
 from pbbackend.training.metrics import Metrics
 from support.federation import ON_STUBS, by_round, column, outcome, said, table
 from support.logs import records
+from support.scores import macro_f1
 
 _random = torch.Generator().manual_seed(0)
 X = torch.randn(2600, 3, generator=_random)  # More rows than one piece of an evaluation has.
 Y = (X + torch.randn(2600, 3, generator=_random)).argmax(1).sort().values
-
-
-def macro_f1(output, target):
-    predicted = output.argmax(1)
-    both, either = (
-        (lambda c: (predicted == c) & (target == c)),
-        (lambda c: (predicted == c).sum() + (target == c).sum()),
-    )
-    return sum(2 * both(c).sum().item() / either(c).item() for c in range(3)) / 3
 
 
 def points(out, tag):

@@ -1,4 +1,4 @@
-"""Starts Python programs by forking a server that has imported torch or MLflow, which saves seconds for each.
+"""Starts Python programs by forking a server that has imported their slow libraries, such as torch.
 
 Such a program is a child of the process that starts it, as any other. It has its own arguments, environment, folder,
 descriptors, limits, namespaces and random seeds, and it imports pbbackend itself. It differs in that the libraries are
@@ -18,8 +18,10 @@ import sys
 import threading
 from pathlib import Path
 
+_FOR_COMMANDS = ["typer", "pydantic.main", "pydantic.type_adapter", "pydantic.types", "importlib.metadata", "logging"]
 LIBRARIES = {
-    "torch": ["torch", "torch._dynamo", "numpy.random", "safetensors.torch", "pydantic.main", "typer", "rich.progress"],
+    "typer": _FOR_COMMANDS,
+    "torch": ["torch", "torch._dynamo", "numpy.random", "safetensors.torch", "rich.progress", *_FOR_COMMANDS],
     "mlflow": ["mlflow", "mlflow.store.tracking.sqlalchemy_store", "mlflow.store.model_registry.sqlalchemy_store"],
 }
 _AT_START = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
@@ -54,10 +56,11 @@ class Popen(_ColdPopen):
         at = words.index(sys.executable) + 1
         while words[at].startswith("-") and words[at] not in ("-m", "-c"):
             at += 1
+        may_start_helpers = preloaded in ("torch", "mlflow")
         with _lock:
             server = _server(library)
             # The messenger starts as the program would have, and sends the server all that it finds itself with.
-            words[at:at] = [str(_HERE / "messenger.py"), json.dumps([server.fileno(), passed, bool(preloaded)])]
+            words[at:at] = [str(_HERE / "messenger.py"), json.dumps([server.fileno(), passed, may_start_helpers])]
             with _adopting_orphans():
                 super().__init__(words, *positional, **options | {"pass_fds": [*passed, server.fileno()]})
                 assert self.wait() == 0, f"the messenger failed: {words}"
