@@ -14,13 +14,15 @@ from common import BenchmarkError, in_child, show_progress
 from common.command import Parser, count, invocation
 from common.tables import print_targets
 
+_WITH_MEMORY = {"small", "large", "thousand", "tenfold"}  # The workloads that have a target for it.
+
 
 def _parse_options() -> argparse.Namespace:
     parser = Parser(__doc__)
     add = parser.add_argument
     parser.add_names("--workloads", WORKLOADS)
     parser.add_names("--contenders", CONTENDERS)
-    add("--repeats", type=count(), default=3, metavar="N", help="timed trials of each contender on each workload")
+    add("--repeats", type=count(), default=3, metavar="N", help="timed trials of each, with seeds from 1")
     add("--memory", action=argparse.BooleanOptionalAction, default=True, help="a further trial, for peak memory")
     add("--stock", action="store_true", help="set the others up as their tutorials do, and not at their best")
     add("--data", type=fashion_mnist_folder, default=FASHION_MNIST, help="Fashion-MNIST's folder")
@@ -64,7 +66,7 @@ def _cells(keys: Sequence[str], contenders: Sequence[Contender]) -> list[tuple[W
         for contender in contenders:
             if contender.key == "pb" and variants:
                 cells += [(workload, contender) for workload in (*variants, original)]
-            elif original.key in keys:
+            elif original.key in keys and contender.key in original.contenders:
                 cells.append((original, contender))
     return cells
 
@@ -72,26 +74,24 @@ def _cells(keys: Sequence[str], contenders: Sequence[Contender]) -> list[tuple[W
 def _measure(cells: Sequence[tuple[Workload, Contender]], options: argparse.Namespace, folder: Path) -> list[Trial]:
     data = {workload.key: data_for(workload, options.data, scratch=folder) for workload, _ in cells}
 
-    def run(workload: Workload, contender: Contender, stage: str) -> Trial:
-        show_progress(f"{stage}: {contender.label} on the {workload.key} workload")
+    def run(workload: Workload, contender: Contender, seed: int, *, for_memory: bool = False) -> Trial:
+        show_progress(f"{'memory' if for_memory else f'seed {seed}'}: {contender.label} on the {workload.key} workload")
         return trial.run(
-            contender, workload, data=data[workload.key], stock=options.stock, for_memory=stage == "memory"
+            contender, workload, data=data[workload.key], stock=options.stock, for_memory=for_memory, seed=seed
         )
 
-    trials: list[Trial] = []
-    plain: dict[str, Trial] = {}
-    stages = [f"trial {number + 1} of {options.repeats}" for number in range(options.repeats)]
-    for number, stage in enumerate(["memory", *stages] if options.memory else stages):
+    trials = [run(*cell, 1, for_memory=True) for cell in cells if options.memory and cell[0].key in _WITH_MEMORY]
+    seeds = range(1, options.repeats + 1)
+    for seed in seeds:
         # The order alternates, so that a drift in the machine's speed favours nobody.
-        latest = [run(*cell, stage) for cell in (cells[::-1] if number % 2 else cells)]
-        plain = {each.workload: each for each in latest if each.contender.startswith("plain")} | plain
-        for each in latest:
-            workload = WORKLOADS[each.workload]
-            original = workload.variant_of or workload.key
-            if original not in plain:
-                plain[original] = run(WORKLOADS[original], CONTENDERS["plain-2"], "for the check")
-            trial.check(each, workload, plain=plain[original])
-        trials += latest
+        trials += [run(*cell, seed) for cell in (cells[::-1] if seed % 2 else cells)]
+    figures = report.summarise(trials)
+    plain = {each.workload: each for each in figures if each.contender.startswith("plain")}
+    for each in figures:
+        original = WORKLOADS[each.workload].variant_of or each.workload
+        if original not in plain:
+            (plain[original],) = report.summarise([run(WORKLOADS[original], CONTENDERS["plain-2"], it) for it in seeds])
+        trial.check(each, WORKLOADS[each.workload], plain=plain[original])
     return trials
 
 
@@ -107,7 +107,7 @@ def main() -> None:
         targets = report.judge(figures)
         report.print_figures(figures)
         print_targets(targets)
-        checked = "Every result was checked against the plain loop's."
+        checked = "Every mean result was checked against the plain loop's."
         run.finish(checked, options.json, figures=figures, trials=trials, targets=targets)
 
 

@@ -9,7 +9,7 @@ from raybench import machines, report, trials
 from common import BenchmarkError
 from common.command import Parser, count, invocation
 
-_CHOICES = {"workloads": ["small", "large"], "layouts": ["one", "two", "apart"], "contenders": ["pb", "flower"]}
+_CHOICES = {"workloads": ["small", "large", "many"], "layouts": ["one", "two", "apart"], "contenders": ["pb", "flower"]}
 
 
 def _parse_options() -> argparse.Namespace:

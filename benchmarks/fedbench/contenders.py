@@ -35,8 +35,9 @@ def our_commands(job: Job, python: Path = Path(sys.executable)) -> list[Command]
     """Runs the pbbackend of `python`'s environment. The config gives the workload and nothing else."""
     workload, path = job.workload, Path(job.folder, "config.json")
     config = {
+        "seed": job.seed,
         "data": {"source": job.data, "size": workload.client_samples},
-        "model": {"name": "fedbench.net:make_net", "args": {"hidden": workload.hidden}},
+        "model": {"name": "fedbench.net:make_net", "args": {"kind": workload.net, "hidden": workload.hidden}},
         "clients": {"total": workload.clients, "per_round": workload.per_round},
         "train": {
             "rounds": workload.rounds,

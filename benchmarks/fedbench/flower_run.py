@@ -37,7 +37,7 @@ def make_client(job: Job) -> ClientApp:
 
 def make_server(job: Job) -> ServerApp:
     app, workload = ServerApp(), job.workload
-    schedule = cohorts(workload)
+    schedule = cohorts(job)
     round_ends: list[float] = []
 
     class TimedFedAvg(FedAvg):
@@ -66,8 +66,10 @@ def make_server(job: Job) -> ServerApp:
             min_train_nodes=workload.per_round,
             min_available_nodes=workload.clients,
         )
-        result = strategy.start(grid, ArrayRecord(make_net(workload.hidden).state_dict()), workload.rounds)
-        net = make_net(workload.hidden)
+        result = strategy.start(
+            grid, ArrayRecord(make_net(workload.net, workload.hidden).state_dict()), workload.rounds
+        )
+        net = make_net(workload.net, workload.hidden)
         net.load_state_dict(result.arrays.to_torch_state_dict())
         evaluate_and_save(job, net, round_ends)
 

@@ -55,7 +55,7 @@ def main(job: Job) -> None:
 
     # For each client that a worker trains, pfl draws one for every worker and keeps this worker's.
     rank, workers = distributed.global_rank, distributed.world_size
-    draws = (client for cohort in cohorts(workload) for client in cohort[rank::workers] for _ in range(workers))
+    draws = (client for cohort in cohorts(job) for client in cohort[rank::workers] for _ in range(workers))
     clients = FederatedDataset(lambda client: Dataset(worker.samples(client)), draws.__next__)
     FedAvgWithoutEvaluation().run(
         NNAlgorithmParams(

@@ -14,7 +14,7 @@ def main(job: Job) -> None:
     weights = [each.clone() for each in local]
     sums = [torch.empty_like(each) for each in local]
     round_ends = []
-    for cohort in cohorts(job.workload):
+    for cohort in cohorts(job):
         for client in cohort:
             torch._foreach_copy_(local, weights)
             worker.train(client)

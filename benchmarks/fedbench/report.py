@@ -9,10 +9,18 @@ from fedbench.contenders import CONTENDERS
 from fedbench.trial import Trial
 from fedbench.workloads import WORKLOADS
 
+_NAMES = {
+    "small": "Small model",
+    "large": "Large model",
+    "many": "Many small clients",
+    "cnn": "Convolutions",
+    "hooked": "Reference engine",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Figures:
-    """One contender on one workload. Times and results are medians over the timed trials."""
+    """One contender on one workload. Times are medians over the timed trials, and results are means."""
 
     workload: str
     contender: str
@@ -34,8 +42,8 @@ def _summarise_cell(trials: Sequence[Trial]) -> Figures:
         round_range_s=(min(rounds_s), max(rounds_s)),
         first_round_ends_s=statistics.median(trial.round_ends_s[0] for trial in timed),
         peak_bytes=max((trial.peak_bytes for trial in trials if trial.peak_bytes is not None), default=None),
-        accuracy=statistics.median(trial.accuracy for trial in timed),
-        loss=statistics.median(trial.loss for trial in timed),
+        accuracy=statistics.fmean(trial.accuracy for trial in timed),
+        loss=statistics.fmean(trial.loss for trial in timed),
     )
 
 
@@ -59,25 +67,33 @@ def judge(figures: Sequence[Figures]) -> list[Target]:
 
     plain = ["plain-1", "plain-2"]
     for workload, whose, keys, relation, bound in (
-        ("small", "the one-thread plain loop's", ["plain-1"], "at least", 1.6),
-        ("small", "pfl's", ["pfl"], "over", 1),
+        ("small", "the one-thread plain loop's", ["plain-1"], "at least", 2.7),
+        ("small", "pfl's", ["pfl"], "at least", 1.8),
         ("small", "Flower's", ["flower"], "at least", 2.5),
         ("large", "the faster plain loop's", plain, "over", 1),
         ("large", "pfl's", ["pfl"], "at least", 2),
         ("large", "Flower's", ["flower"], "at least", 4),
+        ("many", "the one-thread plain loop's", ["plain-1"], "at least", 8),
+        ("many", "pfl's", ["pfl"], "at least", 4),
+        ("cnn", "the one-thread plain loop's", ["plain-1"], "at least", 2.5),
+        ("cnn", "pfl's", ["pfl"], "at least", 1.3),
+        ("hooked", "pfl's", ["pfl"], "at least", 1),
     ):
-        name = f"{workload.capitalize()} model, speed of a round over {whose}"
+        name = f"{_NAMES[workload]}, speed of a round over {whose}"
         add(name, relation, bound, best("round_s", workload, *keys), best("round_s", workload, "pb"))
     for workload, what, figure, keys, relation, bound in (
         ("small", "time to the end of round 1 over the plain loop's", "first_round_ends_s", plain, "at most", 1.3),
         ("large", "time to the end of round 1 over the plain loop's", "first_round_ends_s", plain, "at most", 1.3),
         ("small", "peak memory over pfl's", "peak_bytes", ["pfl"], "at most", 0.7),
-        ("large", "peak memory over pfl's", "peak_bytes", ["pfl"], "under", 1),
+        ("large", "peak memory over pfl's", "peak_bytes", ["pfl"], "at most", 0.7),
     ):
-        name = f"{workload.capitalize()} model, {what}"
+        name = f"{_NAMES[workload]}, {what}"
         add(name, relation, bound, best(figure, workload, "pb"), best(figure, workload, *keys))
     name = "Time of a round with 100,000 clients over that with 100"
     add(name, "at most", 1.1, best("round_s", "crowd", "pb"), best("round_s", "small", "pb"))
+    for what, figure, bound in ("time of a round", "round_s", 10), ("peak memory", "peak_bytes", 1.2):
+        name = f"Ten times the clients in a round, {what}"
+        add(name, "at most", bound, best(figure, "tenfold", "pb"), best(figure, "thousand", "pb"))
     return targets
 
 

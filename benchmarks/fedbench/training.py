@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from fedbench import idx
 from fedbench.net import make_net
-from fedbench.workloads import Job, Outcome, Workload
+from fedbench.workloads import Job, Outcome
 
 
 class BareSgd:
@@ -37,9 +37,9 @@ def optimizer_for(job: Job) -> type[BareSgd] | type[torch.optim.SGD]:
     return torch.optim.SGD if job.stock else BareSgd
 
 
-def cohorts(workload: Workload) -> Iterator[list[int]]:
+def cohorts(job: Job) -> Iterator[list[int]]:
     """Each round's clients."""
-    draws = random.Random(1)
+    draws, workload = random.Random(job.seed), job.workload
     return (draws.sample(range(workload.clients), workload.per_round) for _ in range(workload.rounds))
 
 
@@ -50,7 +50,7 @@ class Worker:
         torch.set_num_threads(job.threads)
         self._job = job
         self._x, self._y = map(torch.from_numpy, idx.read(Path(job.data), "train"))
-        self.net = make_net(job.workload.hidden)
+        self.net = make_net(job.workload.net, job.workload.hidden)
 
     def samples(self, client: int) -> tuple[Tensor, Tensor]:
         """In an order that is the same in any process. The set comes shuffled, so a run of its rows is IID."""

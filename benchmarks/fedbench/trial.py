@@ -6,13 +6,13 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from common import BenchmarkError, in_child, process_tree
 from fedbench import loopback
 from fedbench.contenders import Contender
 from fedbench.workloads import Job, Workload
 
-ACCURACY_TOLERANCE = 0.02
 LOSS_TOLERANCE = 0.001
 
 _TIMEOUT_S = 600
@@ -38,11 +38,17 @@ class Trial:
         return (self.round_ends_s[-2] - self.round_ends_s[0]) / (len(self.round_ends_s) - 2)
 
 
-def run(contender: Contender, workload: Workload, *, data: Path, stock: bool, for_memory: bool) -> Trial:
+def run(contender: Contender, workload: Workload, *, data: Path, stock: bool, for_memory: bool, seed: int = 1) -> Trial:
     with tempfile.TemporaryDirectory(prefix="fed-") as folder:  # A short name, because Ray keeps sockets in it.
         workers = min(len(os.sched_getaffinity(0)), workload.per_round)
         job = Job(
-            workload=workload, data=str(data), folder=folder, workers=workers, threads=contender.threads, stock=stock
+            workload=workload,
+            data=str(data),
+            folder=folder,
+            workers=workers,
+            threads=contender.threads,
+            stock=stock,
+            seed=seed,
         )
         try:
             return in_child(lambda: _supervise(contender, job, for_memory=for_memory))
@@ -102,12 +108,23 @@ def _watch(processes: list[subprocess.Popen[bytes]], *, for_memory: bool) -> int
     return peak_bytes if for_memory else None
 
 
-def check(trial: Trial, workload: Workload, *, plain: Trial) -> None:
+class Scored(Protocol):
+    """A trial, or the mean of some."""
+
+    @property
+    def contender(self) -> str: ...
+    @property
+    def accuracy(self) -> float: ...
+    @property
+    def loss(self) -> float: ...
+
+
+def check(trial: Scored, workload: Workload, *, plain: Scored) -> None:
     """Raises BenchmarkError unless the trial learnt what the plain loop did."""
     if workload.is_exact:
         name, found, expected, tolerance = "loss", trial.loss, plain.loss, LOSS_TOLERANCE
     else:
-        name, found, expected, tolerance = "accuracy", trial.accuracy, plain.accuracy, ACCURACY_TOLERANCE
+        name, found, expected, tolerance = "accuracy", trial.accuracy, plain.accuracy, workload.accuracy_tolerance
     if not abs(found - expected) <= tolerance:
         raise BenchmarkError(
             f"{trial.contender}, on the {workload.key} workload: its {name} is {found:.4f}, "

@@ -19,6 +19,7 @@ class Workload:
 
     key: str
     title: str
+    net: str = "mlp"
     hidden: int
     clients: int
     per_round: int
@@ -26,6 +27,8 @@ class Workload:
     batch_size: int
     rounds: int
     lr: float = 0.1
+    contenders: tuple[str, ...] = ("pb", "plain-1", "plain-2", "pfl", "flower")
+    accuracy_tolerance: float = 0.02
     variant_of: str | None = None  # Only pbbackend runs a variant, and is compared with itself on the original.
 
     @property
@@ -54,8 +57,43 @@ _LARGE = Workload(
     batch_size=8,
     rounds=5,
 )
-_MANY = replace(_SMALL, key="crowd", title="The small model with 100,000 clients", clients=100_000, variant_of="small")
-WORKLOADS = {workload.key: workload for workload in (_SMALL, _LARGE, _MANY)}
+_AGAINST_PFL = "pb", "plain-1", "pfl"
+_MANY = Workload(
+    key="many",
+    title="Many small clients: 784-10, 3,000 clients of 20 samples, 1,000 a round",
+    net="linear",
+    hidden=0,
+    clients=3000,
+    per_round=1000,
+    client_samples=20,
+    batch_size=10,
+    rounds=20,
+    contenders=_AGAINST_PFL,
+)
+_OTHERS = (
+    replace(
+        _SMALL,
+        key="cnn",
+        title="Convolutions: the small model's clients, with FLSim's net",
+        net="cnn",
+        hidden=500,
+        rounds=8,
+        contenders=_AGAINST_PFL,
+        accuracy_tolerance=0.03,  # So early in its training, its accuracy swings more.
+    ),
+    replace(_SMALL, key="hooked", title="The small model with a hook", net="hooked", contenders=_AGAINST_PFL),
+    replace(_SMALL, key="crowd", title="The small model with 100,000 clients", clients=100_000, variant_of="small"),
+    replace(_MANY, key="thousand", title="1,000 a round of 30,000 small clients", clients=30_000, variant_of="many"),
+    replace(
+        _MANY,
+        key="tenfold",
+        title="10,000 a round of 30,000 small clients",
+        clients=30_000,
+        per_round=10_000,
+        variant_of="many",
+    ),
+)
+WORKLOADS = {workload.key: workload for workload in (_SMALL, _LARGE, _MANY, *_OTHERS)}
 
 
 def fashion_mnist_folder(text: str) -> Path:
@@ -91,6 +129,7 @@ class Job:
     workers: int
     threads: int
     stock: bool
+    seed: int = 1  # Of the choice of clients, and for pbbackend of the partition and the batches too.
     ray_address: str | None = None  # Of a cluster on machines that the benchmark has made.
 
     def as_argument(self) -> str:
@@ -99,7 +138,8 @@ class Job:
     @classmethod
     def from_arguments(cls) -> Self:
         fields = json.loads(sys.argv[1])
-        return cls(**fields | {"workload": Workload(**fields["workload"])})
+        workload = fields["workload"] | {"contenders": tuple(fields["workload"]["contenders"])}
+        return cls(**fields | {"workload": Workload(**workload)})
 
     def write_outcome(self, outcome: Outcome) -> None:
         Path(self.folder, "outcome.json").write_text(json.dumps(asdict(outcome)))

@@ -93,7 +93,11 @@ def judge(figures: Figures) -> list[Target]:
             lead = time_ratio((workload, layout.key, "flower"), (workload, layout.key, "pb"))
             name = f"{workload.capitalize()} model, {layout.title}, speed of a round over Flower's"
             targets.append(target(name, "over", 1, lead))
-    return targets
+    cost = time_ratio(("many", "two", "pb"), ("many", "local", "pb"))
+    return [
+        *targets,
+        target("Many small clients, two nodes, time of a round over the local one's", "at most", 1.3, cost),
+    ]
 
 
 def print_all(trials: Sequence[Measured]) -> None:

@@ -64,7 +64,9 @@ def run_layout(layout: Layout, data: Mapping[str, Path], contenders: Sequence[st
             head, address = cluster.head, cluster.address
             worker = cluster.add_node(cpus=layout.worker_cpus) if layout.worker_cpus else None
         for workload, source in data.items():
-            for contender in (key for key in contenders if key in layout.contenders):
+            for contender in (
+                key for key in contenders if key in layout.contenders and key in WORKLOADS[workload].contenders
+            ):
                 show_progress(f"{CONTENDERS[contender].label} on the {workload} workload, with {layout.title}")
                 with tempfile.TemporaryDirectory() as folder:
                     job = Job(

@@ -10,6 +10,7 @@ from pbbackend._runfolder import names
 from pbbackend._runfolder.formats import FORMAT, check_checksum, parsing, read_json, write_json
 
 DATA_KEY = "the data"  # In the identity: the data set's sizes and checksum.
+ENGINE_KEY = "the engine"  # The most clients in a cohort of the fused engine. None, or absent, for the reference.
 MODEL_KEY = "the model"  # Its tensors by name, each in words. A run that began in format 1 has none.
 WEIGHTS_KEY = "the first weights"  # The checksum of what model.weights names, if it is set.
 

@@ -237,6 +237,7 @@ class RuntimeSection(Section):
     stubs: Annotated[Count, Field(le=_MOST_WORKERS)] | None = None
     threads: Annotated[Count, Field(le=_MOST_WORKERS)] = 1
     device: Literal["cpu", "cuda", "auto"] = "cpu"
+    engine: Literal["auto", "reference"] = "auto"
     address: Name | None = None
     wait_s: Positive = 30.0
     files: Paths = ()

@@ -1,6 +1,6 @@
 """Which training samples each client holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -45,6 +45,25 @@ class Split:
         """How many samples the client holds, at every selection."""
         self._check(client)
         return int(self._partition.sizes[client])
+
+    def sizes(self, clients: Sequence[int]) -> Ints:
+        return self._partition.sizes[clients].astype(np.int64)
+
+    def packed_indices(self, clients: Sequence[int], draw: int) -> list[bytes]:
+        """Each one's `indices`, as int64."""
+        if max(clients) >= len(self._assigned_ends):
+            return [self.indices(client, draw).tobytes() for client in clients]
+        rows, ends = self._assigned_rows.data, self._assigned_ends[clients]
+        return [
+            rows[start:end].tobytes()
+            for start, end in zip((ends - self.sizes(clients)).tolist(), ends.tolist(), strict=True)
+        ]
+
+    def hints(self, clients: Sequence[int], draw: int) -> tuple[Sequence[int | None], Sequence[list[int] | None]]:
+        """Each one's `preferred` and `shards`."""
+        if not isinstance(self._partition, Bias | Shard):
+            return [None] * len(clients), [None] * len(clients)
+        return list(map(self.preferred, clients)), [self.shards(client, draw) for client in clients]
 
     def indices(self, client: int, draw: int) -> Ints:
         """The client's training rows in random order, as a new array. Only dynamic loading looks at `draw`."""

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from pbbackend.training.exchange import changes_from
+
 
 class BufferChanges:
     """Each is measured from the current buffers, not the downloaded: a stale change could make a variance negative."""
@@ -14,7 +16,7 @@ class BufferChanges:
         self._buffers = buffers
 
     def add(self, values: Tensor, weight: float, *, for_median: bool) -> None:
-        change = torch.where(values == self._buffers, 0.0, values - self._buffers)  # A mask may hold infinities.
+        change = changes_from(self._buffers, values)
         self.sum.add_(change, alpha=weight)
         self.total_weight += weight
         if for_median and self.kept is not None and change.numel():

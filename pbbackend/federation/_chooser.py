@@ -47,7 +47,7 @@ class Chooser:
         self._clients = clients
         self._population = population
         self._outputs = outputs
-        self._observes = overrides(selection, Selection, "observe")
+        self.observes = overrides(selection, Selection, "observe")
 
     def _seeded(self, purpose: str, number: int) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.selection._is_pure else seeds.seeded(self._seed, purpose, number)
@@ -94,7 +94,7 @@ class Chooser:
         return None
 
     def observe(self, update: Update, *, task: int) -> None:
-        if self._observes:
+        if self.observes:
             with self._seeded("selection.observe", task):
                 self.selection.observe(update if self.selection._is_pure else _copy_of(update))
 

@@ -37,6 +37,9 @@ class ClientStore:
         task = int(self._state_tasks[client])
         return None if task == _NO_STATE else self.files.read(task, int(self._checksums[client]))
 
+    def states_of(self, clients: list[int]) -> list[bytes | None]:
+        return list(map(self.state_of, clients)) if self._state_tasks[clients].any() else [None] * len(clients)
+
     def with_state(self) -> list[int]:
         return np.flatnonzero(self._state_tasks != _NO_STATE).tolist()
 

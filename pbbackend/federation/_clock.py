@@ -1,5 +1,6 @@
 """How long clients take, in virtual seconds. Nothing here sleeps."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -7,8 +8,7 @@ from numpy.typing import NDArray
 
 from pbbackend._util import seeds
 from pbbackend.config import Config
-from pbbackend.data.split import Split
-from pbbackend.training import Link
+from pbbackend.data.split import Ints, Split
 
 
 class Links:
@@ -27,20 +27,27 @@ class Links:
             speeds = seeds.generator(self._seed, "compute").uniform(settings.min_compute, settings.max_compute, total)
             self._seconds_per_sample = self._epochs / speeds
 
-    def link(self, client: int, samples: int) -> Link:
-        mean = float(self._mean_speeds[client])
-        return Link(mean, self._delay(client, samples, mean))
+    def links(self, clients: Sequence[int], samples: Ints) -> tuple[list[float], list[float]]:
+        """The fields of each one's Link."""
+        means = self._mean_speeds[clients]
+        return means.tolist(), self._delays(clients, samples, means).tolist()
 
-    def est_delays(self, samples: NDArray[np.int64]) -> NDArray[np.float64]:
-        return self._moved_kb / self._mean_speeds + samples * self._seconds_per_sample
+    def est_delays(self, samples: Ints) -> NDArray[np.float64]:
+        return self._delays(slice(None), samples, self._mean_speeds)
 
-    def draw_delay(self, client: int, samples: int, draw: int) -> float:
+    def draw_delays(self, clients: Sequence[int], samples: Ints, draw: int) -> list[float]:
         settings = self._settings
-        speed = seeds.generator(self._seed, "speed", draw, client).normal(self._mean_speeds[client], settings.std)
-        return self._delay(client, samples, min(max(speed, settings.min_speed), settings.max_speed))
+        generators = (seeds.generator(self._seed, "speed", draw, client) for client in clients)
+        speeds = [
+            each.normal(mean, settings.std)
+            for each, mean in zip(generators, self._mean_speeds[clients].tolist(), strict=True)
+        ]
+        return list(self._delays(clients, samples, np.clip(speeds, settings.min_speed, settings.max_speed)).tolist())
 
-    def _delay(self, client: int, samples: int, speed: float) -> float:
-        return float(self._moved_kb / speed + samples * self._seconds_per_sample[client])
+    def _delays(
+        self, clients: Sequence[int] | slice, samples: Ints, speeds: NDArray[np.float64]
+    ) -> NDArray[np.float64]:
+        return self._moved_kb / speeds + samples * self._seconds_per_sample[clients]
 
 
 class Population:
@@ -51,7 +58,7 @@ class Population:
 
     @cached_property
     def samples(self) -> NDArray[np.int64]:
-        samples = np.fromiter(map(self._split.size, range(self._total)), np.int64)
+        samples = self._split.sizes(range(self._total))
         samples.flags.writeable = False
         return samples
 

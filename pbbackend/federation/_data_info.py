@@ -41,6 +41,7 @@ class DataInfo:
     val_rows: int
     own_val_rows: list[int] | None  # By client, if each also has a test set of its own.
     first_batch: Callable[["Components"], Any]  # The start of the test set.
+    is_lazy: bool
     checksum: str
     client_names: tuple[str, ...] | None
     notes: tuple[str, ...]  # What was read, a line each.
@@ -120,6 +121,7 @@ def share(
         val_rows=val_rows,
         own_val_rows=None if val_owners is None else np.bincount(val_owners, minlength=config.clients.total).tolist(),
         first_batch=partial(_first_batch, first if isinstance(dataset, Dataset) else dataset.sets, scale),
+        is_lazy=isinstance(dataset, LazyData),
         checksum=f"{len(dataset.train_y)} + {test_rows} samples with checksum {checksum:08x}",
         client_names=dataset.owner_names if isinstance(dataset, Dataset) and split.partition == "natural" else None,
         notes=notes,

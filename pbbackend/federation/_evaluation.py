@@ -10,7 +10,15 @@ from pbbackend.log import Logger
 from pbbackend.training.evaluator import NOT_CLASSES, Score
 from pbbackend.training.metrics import Metrics
 
-_PIECE_ROWS = 2500  # Fixed, so that the sums do not depend on the number of stubs.
+# Pieces do not depend on the number of stubs, and so neither do their sums.
+LARGEST_PIECE = 2500
+_SMALLEST_PIECE = 250
+_PIECES = 8
+
+
+def small_piece(rows: range) -> int:
+    """The rows in a piece, if even a small test set is to be spread over the stubs."""
+    return min(-(-len(rows) // (_PIECES * _SMALLEST_PIECE)) * _SMALLEST_PIECE, LARGEST_PIECE)
 
 
 def start_scoring(
@@ -19,6 +27,7 @@ def start_scoring(
     rows: range,
     retries: int,
     *,
+    piece_rows: int = LARGEST_PIECE,
     state: bytes | None = None,
     owner: int | None = None,
 ) -> Callable[[], Score]:
@@ -33,7 +42,7 @@ def start_scoring(
                     raise RunError(f"the model cannot be evaluated: {error}") from error
             wait, retries_left = executor.evaluate(version, start, stop, state, owner), retries_left - 1
 
-    pieces = [(start, min(start + _PIECE_ROWS, rows.stop)) for start in rows[::_PIECE_ROWS]]
+    pieces = [(start, min(start + piece_rows, rows.stop)) for start in rows[::piece_rows]]
     waits = [executor.evaluate(version, *piece, state, owner) for piece in pieces]
     return lambda: Score.total(result(wait, *piece, retries) for wait, piece in zip(waits, pieces, strict=True))
 

@@ -212,8 +212,10 @@ class Federation:
                 identity.add_first_weights(server.first_weights)
             if server.strategy_chooses:
                 identity.name_strategy_as_selection()
+            identity.add_engine(server.engine)
             if folder.is_resumed:
                 identity.check_resume(self.out)
+                server.engine = identity.engine
                 if (earlier := self._earlier_result()) is not None:
                     return earlier
             folder.write_settings(identity.saved_config(self._data), identity.settings)

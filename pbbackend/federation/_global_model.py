@@ -8,11 +8,14 @@ from pbbackend._runfolder.checkpoints import ModelState
 from pbbackend._util import seeds
 from pbbackend.errors import BadType
 from pbbackend.federation._buffers import BufferChanges
+from pbbackend.federation._server_part import overrides
 from pbbackend.federation._strategy import Strategy, Update, call_in_place
 from pbbackend.federation._versions import Versions
 from pbbackend.federation.privacy import Privacy
 from pbbackend.ipc import Arena
 from pbbackend.training.exchange import Download, Exchange, Initial, Weights
+
+_UPDATE_METHODS = "weight", "add", "add_to_mean"
 
 
 def checked_instructions(instructions: object, method: str) -> dict[str, Any]:
@@ -34,6 +37,7 @@ class GlobalModel:
         self.on_version: Callable[[], None] = lambda: None
         self.privacy: Privacy | None = None
         self.pending = 0  # Updates added since the last version.
+        self._borrows_sum = False
         self._buffer_changes = BufferChanges(weights.buffers)
         self.versions = Versions(self.download, spare=None if self.keeps_initial else arena)
 
@@ -65,6 +69,22 @@ class GlobalModel:
         self._buffer_changes.add(update.buffers, weight, for_median=rule == "median")
         self.pending += 1
 
+    @property
+    def weighting_of_sums(self) -> str | None:
+        """How stubs may weight the updates that they add up. None if the strategy must see each one."""
+        strategy = self.strategy
+        sees_updates = any(overrides(strategy, Strategy, name) or name in vars(strategy) for name in _UPDATE_METHODS)
+        is_plain_mean = strategy.weighting in ("samples", "uniform") and strategy.buffers_rule != "median"
+        return strategy.weighting if is_plain_mean and not sees_updates else None
+
+    def take_sum(self, total: Weights, weight: float, *, count: int) -> None:
+        """In place of `add` for each of a round's updates. `total` is used, and changed, until the end of `step`."""
+        self._borrows_sum = self.strategy._is_pure
+        self.strategy._sum = total.parameters if self._borrows_sum else total.parameters.clone()
+        self._buffer_changes.sum.copy_(total.buffers)
+        self.strategy._total_weight = self._buffer_changes.total_weight = weight
+        self.pending = count
+
     def step(self) -> None:
         if self.privacy:
             self.privacy.add_noise(self.weights, self._buffer_changes, count=self.pending, version=self.version)
@@ -74,6 +94,8 @@ class GlobalModel:
         if self.privacy:
             self.privacy.keep_valid(self.weights.buffers)
         self.exchange.estimate_singular_vectors(self.weights, self.fixed)
+        if self._borrows_sum:
+            self.strategy._sum, self._borrows_sum = None, False
         self.pending = 0
         self.versions.advance()
         self.on_version()

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from pbbackend._runfolder.checkpoints import TableSizes
 from pbbackend._runfolder.tables import CLIENTS, HISTORY, TRAFFIC, Outcome, RoundRow, TaskRow
+from pbbackend.federation._assignments import Completion
 from pbbackend.federation._spread import spread
-from pbbackend.federation._tasks import Completion, ScheduledTask
+from pbbackend.federation._tasks import ScheduledTask
 from pbbackend.log import LogHub
 from pbbackend.tracking import TBWriter, runs
 from pbbackend.training.task import Trained

@@ -4,17 +4,30 @@ import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pbbackend._runfolder import names
-from pbbackend._runfolder.settings import DATA_KEY, MODEL_KEY, WEIGHTS_KEY, argument_key, by_dotted_key, read_identity
+from pbbackend._runfolder.settings import (
+    DATA_KEY,
+    ENGINE_KEY,
+    MODEL_KEY,
+    WEIGHTS_KEY,
+    argument_key,
+    by_dotted_key,
+    read_identity,
+)
 from pbbackend._util.addresses import hide_in_text
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError, RunError
 from pbbackend.federation._passed import REPLACED_KEYS, naming_passed
 
+if TYPE_CHECKING:
+    from pbbackend.training.task import EngineChoice
+
 # Changing these changes no weights. The data and the first weights are compared by content, so they may move.
 _MAY_CHANGE = (
+    "runtime.engine",  # Compared by what it stands for.
+    ENGINE_KEY,
     "runtime.stubs",
     "runtime.executor",
     "runtime.address",
@@ -52,6 +65,20 @@ class Identity:
 
     def add_model(self, tensors: Mapping[str, str]) -> None:
         self.settings[MODEL_KEY] = dict(tensors)
+
+    def add_engine(self, engine: "EngineChoice") -> None:
+        self.engine, self.settings[ENGINE_KEY] = engine, engine.cohort_size
+
+    def _keep_engine(self, folder: Path, cohort_size: int | None) -> None:
+        """A run goes on with the engine that it began with, whatever "auto" would choose now."""
+        if cohort_size is not None and self.engine.cohort_size is None:
+            raise ConfigError(f"cannot resume {folder}: it began on the fused engine, but now {self.engine.reason}")
+        if cohort_size is None and self.engine.cohort_size is not None:
+            runtime = self.config.runtime.model_copy(update={"engine": "reference"})
+            self.config = self.config.model_copy(update={"runtime": runtime})
+        self.add_engine(
+            self.engine._replace(cohort_size=cohort_size, reason=self.engine.reason or "the run began on it")
+        )
 
     def add_first_weights(self, description: str) -> None:
         self.settings[WEIGHTS_KEY] = description
@@ -105,6 +132,7 @@ class Identity:
                 )
         if MODEL_KEY in stored:
             _check_model(folder, stored[MODEL_KEY], self.settings[MODEL_KEY])
+        self._keep_engine(folder, stored.get(ENGINE_KEY))
 
 
 def may_change(key: str) -> bool:

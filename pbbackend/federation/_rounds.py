@@ -1,22 +1,26 @@
 """A round: clients are chosen, work on the virtual clock, and their updates go to the strategy."""
 
-import heapq
+import contextlib
+import copy
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pbbackend._runfolder.checkpoints import IN_FLIGHT_EXTRAS, IN_FLIGHT_KEYS, RoundsState
 from pbbackend._runfolder.tables import CLIENTS, Outcome
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError, RunError
+from pbbackend.federation._assignments import Assigner, Completion, Work
 from pbbackend.federation._chooser import Chooser
 from pbbackend.federation._client_store import ClientStore
 from pbbackend.federation._global_model import GlobalModel
 from pbbackend.federation._history_writer import HistoryWriter
-from pbbackend.federation._strategy import Update
+from pbbackend.federation._in_flight import InFlight
+from pbbackend.federation._server_part import overrides
+from pbbackend.federation._strategy import Strategy, Update
 from pbbackend.federation._tasks import ScheduledTask, Tasks
 from pbbackend.training.exchange import Weights
-from pbbackend.training.task import Failed, Trained
+from pbbackend.training.task import Failed, Trained, weight_of
 
 _TASK_KEYS = IN_FLIGHT_KEYS + IN_FLIGHT_EXTRAS
 _PROFILING_ROUND = 0
@@ -32,9 +36,22 @@ class RoundTotals:
     loss_sum: float = 0.0
     last_failure: str = ""
 
+    def add_report(self, result: Trained) -> None:
+        self.reports += 1
+        if result.has_loss:
+            self.samples += result.num_samples
+            self.loss_sum += result.loss * result.num_samples
+
     @property
     def train_loss(self) -> float | None:
         return self.loss_sum / self.samples if self.samples else None
+
+
+class _Begun(NamedTuple):
+    """A synchronous round whose clients are at work."""
+
+    tasks: list[ScheduledTask]
+    work: Work
 
 
 class Rounds:
@@ -44,6 +61,7 @@ class Rounds:
         *,
         model: GlobalModel,
         tasks: Tasks,
+        assigner: Assigner,
         chooser: Chooser,
         clients: ClientStore,
         history: HistoryWriter,
@@ -55,8 +73,32 @@ class Rounds:
         self._chooser = chooser
         self._clients = clients
         self._history = history
-        self._in_flight: list[ScheduledTask] = []  # A heap. Empty between synchronous rounds.
+        self._assigner = assigner
+        self._in_flight = InFlight(assigner)  # Empty in a synchronous run.
         self._busy: set[int] = set()  # The clients of those tasks.
+        self._next: tuple[_Begun, RoundsState] | None = None  # A round that has begun early, and the state before it.
+        self._unrecorded: list[tuple[ScheduledTask, Outcome, Completion | None, int]] = []
+
+    @property
+    def can_begin_early(self) -> bool:
+        """Whether beginning a round changes nothing that `state_dict` cannot leave out."""
+        strategy = self._model.strategy
+        asks_strategy = overrides(strategy, Strategy, "instructions_for") or (
+            overrides(strategy, Strategy, "client_instructions") and not strategy._is_pure
+        )
+        has_own_selection = not self._chooser.selection._is_pure or self._chooser.observes
+        return strategy.buffer is None and not asks_strategy and not has_own_selection
+
+    def begin_early(self, round: int) -> None:
+        """Gives the stubs the next round's work, which they do while this one is scored and recorded."""
+        state = copy.deepcopy(self.state_dict())
+        self._next = self._begin(round), state
+
+    def record(self) -> None:
+        """Call it after `run`, however that ended. Summed tasks wait for it, so as not to hold up the next."""
+        unrecorded, self._unrecorded = self._unrecorded, []
+        for task, outcome, completion, round in unrecorded:
+            self._history.add_task(task, outcome, completion, round=round, staleness=0)
 
     @property
     def busy(self) -> set[int]:
@@ -87,11 +129,17 @@ class Rounds:
             f"{totals.failed} of {totals.clients} clients failed. The last was {totals.last_failure}"
         )
 
+    def _begin(self, round: int) -> _Begun:
+        chosen = self._chooser.choose(self._config.clients.per_round, round=round, draw=round)
+        tasks = self._tasks.schedule(chosen, round=round, draw=round, now_s=self.clock_s)
+        can_sum = self._assigner.can_sum and not self._chooser.observes
+        weighting = self._model.weighting_of_sums if can_sum else None
+        return _Begun(tasks, Work(self._assigner, [task for task in tasks if task.runs], weighting=weighting))
+
     def _run_synchronously(self, totals: RoundTotals) -> None:
-        chosen = self._chooser.choose(self._config.clients.per_round, round=totals.round, draw=totals.round)
-        totals.clients = len(chosen)
-        tasks = [self._tasks.schedule(client, round=totals.round, now_s=self.clock_s) for client in chosen]
-        self._finish_all(tasks, totals)
+        begun, self._next = self._next[0] if self._next else self._begin(totals.round), None
+        totals.clients = len(begun.tasks)
+        tasks = self._finish_all(begun, totals)
         # The round lasts until its slowest client has finished, or until the deadline if a client does not report.
         deadline_s = self._config.train.deadline_s
         everyone_reports = deadline_s is None or all(task.runs for task in tasks)
@@ -99,31 +147,55 @@ class Rounds:
 
     def _profile(self) -> None:
         """Every client trains once, in what the tables call round 0. The clients themselves are told round 1."""
-        everyone = range(self._config.clients.total)
-        tasks = [self._tasks.schedule(client, round=1, now_s=self.clock_s, is_profiling=True) for client in everyone]
-        self._finish_all(tasks, RoundTotals(_PROFILING_ROUND, len(tasks)))
+        tasks = self._tasks.schedule(range(self._config.clients.total), round=1, draw=0, now_s=self.clock_s)
+        tasks = self._finish_all(_Begun(tasks, Work(self._assigner, tasks)), RoundTotals(_PROFILING_ROUND, len(tasks)))
         self.clock_s += max(task.delay_s for task in tasks)
 
-    def _finish_all(self, tasks: list[ScheduledTask], totals: RoundTotals) -> None:
-        """Replaces each task by what `_finish` returns, and makes a version of their updates."""
-        for position, task in enumerate(tasks):
-            self._tasks.start_ahead(tasks[position : position + 2 * self._tasks.window])
-            tasks[position] = self._finish(task, totals)
+    def _finish_all(self, begun: _Begun, totals: RoundTotals) -> list[ScheduledTask]:
+        """Makes a version of the updates, and returns the tasks as their clients timed them."""
+        tasks, work = begun
+        completions = work.completions()
+        if work.weighting is None:
+            tasks = [self._finish(task, next(completions) if task.runs else None, totals) for task in tasks]
+        else:
+            weight = 0.0
+            for task in tasks:
+                weight += self._finish_summed(task, next(completions) if task.runs else None, work.weighting, totals)
+        next(completions, None)  # Adds the last sums.
+        if work.weighting is not None and totals.reports:
+            self._model.take_sum(work.sum, weight, count=totals.reports)
         if self._model.pending or self._model.privacy:  # Skipping the noise would tell that nobody reported.
             self._model.step()
+        work.release()
+        return tasks
+
+    def _finish_summed(
+        self, task: ScheduledTask, completion: Completion | None, weighting: str, totals: RoundTotals
+    ) -> float:
+        """Returns its weight in the sum."""
+        if completion is None:
+            self._unrecorded.append((task, Outcome(task.plan), None, totals.round))
+            return 0.0
+        if isinstance(result := completion.result, Failed):
+            self._unrecorded.append((task, Outcome.FAILED, completion, totals.round))
+            self._count_failure(task, result, totals)
+            return 0.0
+        self._clients.commit(task.client, task.number, result)
+        totals.add_report(result)
+        if result.state is not None:  # It may be as large as the model.
+            completion = completion._replace(result=result._replace(state=None))
+        self._unrecorded.append((task, Outcome.USED, completion, totals.round))
+        return weight_of(result, weighting)
 
     def _run_asynchronously(self, totals: RoundTotals, buffer: int) -> None:
         per_round, done = self._config.clients.per_round, 0
         while done < per_round:
-            if len(self._in_flight) < per_round:
-                self._hand_out(per_round - len(self._in_flight), totals.round)
-            left = (self._config.train.rounds - totals.round + 1) * per_round - done
-            self._tasks.start_ahead(_first_of(self._in_flight, min(self._tasks.window, left)))
-            task = heapq.heappop(self._in_flight)
-            finish_s = self._finish(task, totals).finish_s
-            if finish_s > task.finish_s:
-                heapq.heappush(self._in_flight, task._replace(finish_s=finish_s))
-                continue
+            if len(self._in_flight.heap) < per_round:
+                self._hand_out(per_round - len(self._in_flight.heap), totals.round)
+            task = self._in_flight.take_first(at_most=(self._config.train.rounds - totals.round + 1) * per_round - done)
+            with self._in_flight.complete(task) if task.runs else contextlib.nullcontext() as completion:
+                if self._finish(task, completion, totals).finish_s > task.finish_s:
+                    continue
             self._busy.remove(task.client)
             self.clock_s, done = task.finish_s, done + 1
             if self._model.pending >= buffer:
@@ -132,21 +204,23 @@ class Rounds:
     def _hand_out(self, count: int, round: int) -> None:
         for client in self._chooser.choose(count, round=round, draw=self._tasks.count + 1, busy=self._busy):
             self._busy.add(client)
-            heapq.heappush(self._in_flight, self._tasks.schedule(client, round=round, now_s=self.clock_s))
+            (task,) = self._tasks.schedule([client], round=round, draw=self._tasks.count + 1, now_s=self.clock_s)
+            self._in_flight.add(task)
 
-    def _finish(self, scheduled: ScheduledTask, totals: RoundTotals) -> ScheduledTask:
+    def _finish(self, scheduled: ScheduledTask, completion: Completion | None, totals: RoundTotals) -> ScheduledTask:
         """Returns the task as its client timed it. In an asynchronous run, one that now ends later is postponed."""
         task, staleness = scheduled, self._model.version - scheduled.version
-        if not task.runs:
+        if completion is None:
             self._history.add_task(task, Outcome(task.plan), None, round=totals.round, staleness=staleness)
             return task
-        with self._tasks.complete(task) as completion, self._model.seeded("strategy.add", task.number):
-            result, outcome = completion.result, Outcome.FAILED
-            if isinstance(result, Trained):
-                task = task if result.delay_s is None else self._timed(task, result.delay_s, totals.round)
-                if task.finish_s > scheduled.finish_s and self._model.strategy.buffer is not None:
-                    self._tasks.postpone(task, completion)
-                    return task
+        result, outcome = completion.result, Outcome.FAILED
+        if isinstance(result, Trained):
+            assert completion.update is not None
+            task = task if result.delay_s is None else self._timed(task, result.delay_s, totals.round)
+            if task.finish_s > scheduled.finish_s and self._model.strategy.buffer is not None:
+                self._in_flight.postpone(task, completion)
+                return task
+            with self._model.seeded("strategy.add", task.number):
                 outcome = self._use(task, result, completion.update, staleness, totals) if task.runs else Outcome.LATE
         self._history.add_task(task, outcome, completion, round=totals.round, staleness=staleness)
         if isinstance(result, Failed):
@@ -202,17 +276,16 @@ class Rounds:
             log.warning("client %d is left out of round %d: its weight is %s", task.client, totals.round, weight)
             return Outcome.UNWEIGHTED
         self._model.add(update, weight)
-        totals.reports += 1
-        if result.has_loss:
-            totals.samples += update.num_samples
-            totals.loss_sum += update.loss * update.num_samples
+        totals.add_report(result)
         return Outcome.USED
 
     def state_dict(self) -> RoundsState:
+        if self._next is not None:
+            return self._next[1]
         return {
             "clock_s": self.clock_s,
             "tasks": self._tasks.count,
-            "in_flight": [dict(zip(_TASK_KEYS, task, strict=True)) for task in self._in_flight],
+            "in_flight": [dict(zip(_TASK_KEYS, task, strict=True)) for task in self._in_flight.heap],
             "selection": self._chooser.selection.state_dict(),
         }
 
@@ -222,15 +295,5 @@ class Rounds:
         self._chooser.selection.load_state_dict(state.get("selection", {}))
         in_format_1 = {"download_bytes": 0, "proximal": self._model.strategy.proximal, "instructions": None}
         tasks = (in_format_1 | task for task in state["in_flight"])
-        self._in_flight = [ScheduledTask._make(task[key] for key in _TASK_KEYS) for task in tasks]
-        self._busy = {task.client for task in self._in_flight}
-
-
-def _first_of(heap: list[ScheduledTask], count: int) -> Iterator[ScheduledTask]:
-    """The smallest `count`, in order. Unlike `heapq.nsmallest`, it looks only at them and their children."""
-    candidates = [(heap[0], 0)] if heap else []
-    while candidates and (count := count - 1) >= 0:
-        task, place = heapq.heappop(candidates)
-        yield task
-        for child in range(2 * place + 1, min(2 * place + 3, len(heap))):
-            heapq.heappush(candidates, (heap[child], child))
+        self._in_flight.heap = [ScheduledTask._make(task[key] for key in _TASK_KEYS) for task in tasks]
+        self._busy = {task.client for task in self._in_flight.heap}

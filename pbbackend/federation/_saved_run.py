@@ -38,6 +38,7 @@ from pbbackend.log import Logger, LogHub
 from pbbackend.log.routing import Forward, process_route
 from pbbackend.training.components import Components
 from pbbackend.training.exchange import Download, Exchange, Initial
+from pbbackend.training.task import EngineChoice
 
 _FOR_SCORING = ("model", "loss", "collate", "metrics")
 # Settings that only training uses, and that would load or check code for it.
@@ -119,7 +120,8 @@ class SavedRun:
             with as_config_error("the model"):
                 built = executor.build()
                 executor.start()
-                exchange = Exchange.from_message(built())
+                layout, engine = built()
+            exchange = Exchange.from_message(layout)
             try:
                 put_weights(read_weights(self._folder), executor.initial, exchange)
             except Misfit as error:
@@ -129,7 +131,7 @@ class SavedRun:
             reader = ScoreReader(Components(config, self._given).metrics, seed=config.seed, log=log)
             clients = _SavedClients(self._folder, config.clients.total)
             own_models = OwnModels(executor, clients, reader, retries=0) if exchange.local_names else None
-            return Scorer(executor, data, reader, own_models, retries=0).measures(version)
+            return Scorer(executor, data, reader, own_models, retries=0, engine=EngineChoice(*engine)).start(version)()
 
     def _share_own_data(self, config: Config, executor: Executor, log: Logger) -> DataInfo:
         # The run's own model has the encoding that its first weights had, and they may be gone.

@@ -21,6 +21,7 @@ from pbbackend._util.nested_passwords import with_hidden_passwords, with_passwor
 from pbbackend._util.samples import input_and_target
 from pbbackend._util.wording import shorten
 from pbbackend.config import Config
+from pbbackend.federation._assignments import Assigner
 from pbbackend.federation._best_model import BestModel
 from pbbackend.federation._checkpoints import Checkpoints
 from pbbackend.federation._chooser import Chooser
@@ -54,6 +55,7 @@ from pbbackend.training import Context, Event
 from pbbackend.training.components import Components
 from pbbackend.training.exchange import Exchange
 from pbbackend.training.metrics import reported_numbers
+from pbbackend.training.task import EngineChoice
 
 
 class Server:
@@ -69,7 +71,7 @@ class Server:
         built: Callable[[], Any],
         began_at: float,
     ) -> None:
-        """`built` waits until a stub has built the model, and returns its Exchange as a message."""
+        """`built` waits until a stub has built the model, and returns what `Runner.build` does."""
         self._config = config
         self._executor = executor
         self._data = data
@@ -86,7 +88,8 @@ class Server:
         self.strategy_chooses = overrides(strategy, Strategy, "choose_clients")
         self._schedule = Schedule(config)
         executor.start()
-        self.exchange = Exchange.from_message(built())
+        exchange, engine = built()
+        self.exchange, self.engine = Exchange.from_message(exchange), EngineChoice(*engine)
         self.first_weights = start_from_weights(config, executor.initial, self.exchange, data.model_info)
         self._model = GlobalModel(executor.initial, self.exchange, strategy, seed=config.seed)
         strategy._run_exchange = self.exchange
@@ -164,7 +167,7 @@ class Server:
         reader = ScoreReader(self._components.metrics, seed=self._config.seed, log=self._log)
         retries, has_local = self._config.clients.retries, bool(self.exchange.local_names)
         own_models = OwnModels(self._executor, self._clients, reader, retries=retries) if has_local else None
-        return Scorer(self._executor, self._data, reader, own_models, retries=retries)
+        return Scorer(self._executor, self._data, reader, own_models, retries=retries, engine=self.engine)
 
     def _make_rounds(self, stack: contextlib.ExitStack) -> Rounds:
         config, split, model_bytes = self._config, self._data.split, self.exchange.model_bytes
@@ -173,7 +176,7 @@ class Server:
             transforms.append(self._model.privacy.clip)  # Last, since compression can lengthen an update.
         upload_bytes = reduce(lambda size, each: each.upload_bytes(size, self.exchange), transforms, model_bytes)
         links = Links(config, model_bytes=model_bytes, upload_bytes=upload_bytes)
-        tasks = Tasks(
+        assigner = Assigner(
             config,
             executor=self._executor,
             model=self._model,
@@ -183,9 +186,10 @@ class Server:
             clients=self._clients,
             transforms=transforms,
             upload_bytes=upload_bytes,
+            cohort_size=self.engine.cohort_size,
             log=self._log,
         )
-        stack.callback(tasks.close)
+        stack.callback(assigner.close)
         chooser = Chooser(
             config,
             self._selection,
@@ -194,8 +198,15 @@ class Server:
             population=Population(config.clients.total, split, links),
             outputs=self._data.model_info.outputs,
         )
+        tasks = Tasks(config, model=self._model, split=split, links=links)
         return Rounds(
-            config, model=self._model, tasks=tasks, chooser=chooser, clients=self._clients, history=self._history
+            config,
+            model=self._model,
+            tasks=tasks,
+            assigner=assigner,
+            chooser=chooser,
+            clients=self._clients,
+            history=self._history,
         )
 
     def _log_start(self) -> None:
@@ -205,6 +216,7 @@ class Server:
             *(type(self._model.strategy).__name__, clients.total, clients.per_round),
             *(self._model.weights.parameters.numel(), self._executor.workers),
         )
+        self._log.info("%s", self.engine.describe())
         if names := self._data.model_info.class_names:
             self._log.info("the %d classes are %s", len(names), shorten(", ".join(names)))
         self._callbacks.warn_of_unused(self._log, in_clients=False)
@@ -258,14 +270,16 @@ class Server:
         version = self._model.version
         try:
             totals = self._rounds.run(round)
+            self._round = round
+            evaluated = round % train.eval_every == 0 or round == train.rounds
+            scores = self._start_evaluation() if evaluated else dict
+            if self._is_sure_to_go_on(evaluated=evaluated) and self._rounds.can_begin_early:
+                self._rounds.begin_early(round + 1)
         finally:
+            self._rounds.record()
             if self._model.version != version:
                 self._metrics = {}  # They were those of other weights.
-        self._round = round
-        metrics = {} if totals.train_loss is None else {"train_loss": totals.train_loss}
-        evaluated = round % train.eval_every == 0 or round == train.rounds
-        if evaluated:
-            metrics |= self._evaluate()
+        metrics = ({} if totals.train_loss is None else {"train_loss": totals.train_loss}) | scores()
         self._end_reason = self._best.reason_to_end(metrics)
         metrics |= self._history.take_client_spreads()
         if privacy := self._model.privacy:
@@ -286,6 +300,13 @@ class Server:
             out_of_patience = self._best.consider(round, metrics)
             self._end_reason = self._end_reason or out_of_patience
         return self._add_row(totals.reports, totals.failed)
+
+    def _is_sure_to_go_on(self, *, evaluated: bool) -> bool:
+        """Whether the next round follows this one, with no callback and no checkpoint between them."""
+        train = self._config.train
+        may_end = evaluated and (train.target_accuracy is not None or train.patience is not None)
+        is_between = self._callbacks or self._checkpoints.is_due(self._round)
+        return self._round < train.rounds and not may_end and not is_between
 
     def _add_row(self, reports: int, failed: int) -> RoundRow:
         accuracy, loss, train_loss = map(self._metrics.get, MEASURES)
@@ -308,10 +329,13 @@ class Server:
         self._callbacks.new_version(self._model.version, self._model.tensors)
 
     def _evaluate(self) -> dict[str, float]:
+        return self._start_evaluation()()
+
+    def _start_evaluation(self) -> Callable[[], dict[str, float]]:
         version = self._model.versions.shared(self._model.version)
         if self._components.has_flower:
-            return self._flower_scores.evaluate(version, self._round, self._rounds.busy)
-        return self._scorer.measures(version)
+            return self._flower_scores.evaluate(version, self._round, self._rounds.busy).copy
+        return self._scorer.start(version)
 
     def _model_copy(self) -> nn.Module:
         if self._copy is None:

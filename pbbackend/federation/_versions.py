@@ -21,12 +21,11 @@ class ArenaPool:
         self._all: list[Arena] = []
         self._free: list[Arena] = []
 
-    def take(self) -> tuple[Arena, bool]:
-        """An arena, and whether it is new."""
+    def take(self) -> Arena:
         if self._free:
-            return self._free.pop(), False
+            return self._free.pop()
         self._all.append(Arena())
-        return self._all[-1], True
+        return self._all[-1]
 
     def give_back(self, arena: Arena) -> None:
         self._free.append(arena)
@@ -59,21 +58,20 @@ class Versions:
         """Puts the version into shared memory, unless it is there. It must be the current one, or be held."""
         if number not in self._shared:
             assert number in self._private or number == self.current
-            self._shared[number], _ = self._arenas.take()
+            self._shared[number] = self._arenas.take()
             message = self._private.pop(number, None) or self._download().to_message()
             self._shared[number].put(message)
             if number == self.current:
                 self.instruction_bytes = bytes_in(Download.from_message(message).instructions)
         return Version(number, self._shared[number])
 
-    def hold(self) -> int:
-        """For a task that is handed out: keeps the current version until `release`, and returns its number."""
+    def hold(self) -> None:
+        """For an asynchronous task that is handed out: keeps the current version until `release`."""
         self.shared(self.current)
         self.readers[self.current] += 1
-        return self.current
 
     def start(self, number: int) -> None:
-        """For a task that goes to an executor: keeps its version in one arena until `release`."""
+        """For such a task that goes to an executor: keeps its version in one arena until `release`."""
         self._started[number] += 1
 
     def release(self, number: int) -> None:
@@ -97,7 +95,7 @@ class Versions:
         self._arenas.give_back(self._shared.pop(number))
 
     def parameters_of(self, number: int) -> Tensor:
-        """A view of shared memory. A task of this version must have been started, and not released."""
+        """A view of shared memory. It must be the current version, or that of a task which has been started."""
         return Download.from_message(self._shared[number].view()).weights.parameters
 
     def held(self, *, has_updates: bool) -> dict[int, Any]:

@@ -25,6 +25,8 @@ from pbbackend.training.task import FIRST_LOSS, Link
 
 _DEFAULTS = Config()
 
+TRAINED = "trained on %d samples: loss %.4f"
+
 
 @dataclass
 class Report:
@@ -159,7 +161,7 @@ class Client:
             self.loss = trainer.loss
         self._engine_setup.selection_losses = {trainer.loss: trainer.loss_by_samples}
         self.__add_metrics({name: value for name, value in context.metrics.items() if name != "loss"})
-        self.log.info("trained on %d samples: loss %.4f", len(self.trainset), self.loss)
+        self.log.info(TRAINED, len(self.trainset), self.loss)
 
     def __batches(self) -> Iterable[Batch]:
         size = self.config.train.batch_size

@@ -134,10 +134,7 @@ class ReusableModel:
         if not found.keys() >= staying.keys():
             saved, hidden = tensors_of(trained if isinstance(trained, nn.Module) else self._model)
             found = self.tensors | hidden | saved | found
-        frozen = {name: found[name] for name in self.exchange.frozen_names}
-        for name in self._view.changed(frozen) if self._view and frozen else ():
-            key = "model.unfrozen" if staying[name].is_saved else "model.local"
-            raise Rejected(f"it changed {name}, which is frozen in the model as built: to train it, add it to {key}")
+        self.check_frozen(found)
         local = {name: found[name] for name in self.exchange.local_names}
         for name in (name for name in local if name not in self.exchange.extra_states):
             tensor, built = local[name], self.tensors[name]
@@ -147,6 +144,16 @@ class ReusableModel:
                 raise Rejected(f"its {name} holds {'NaN' if tensor.isnan().any() else 'an infinity'}")
             local[name] = tensor.detach().to(getattr(torch, staying[name].dtype))
         return local
+
+    def check_frozen(self, found: Mapping[str, Any] | None = None) -> None:
+        """Raises Rejected if one has changed, among those tensors or else the model's own."""
+        frozen = {name: (found or self.tensors)[name] for name in self.exchange.frozen_names}
+        for name in self._view.changed(frozen) if self._view and frozen else ():
+            key = "model.unfrozen" if self.exchange.staying[name].is_saved else "model.local"
+            raise Rejected(f"it changed {name}, which is frozen in the model as built: to train it, add it to {key}")
+
+    def has_changed_attributes(self) -> bool:
+        return self._snapshot.has_changed()
 
     def drop_gradients(self) -> None:
         self._snapshot.drop_gradients()

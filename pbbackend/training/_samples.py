@@ -73,7 +73,13 @@ class Samples(Dataset[Any]):
             yield from map(Pair, *(torch.unsafe_split_with_sizes(each.to(self._device), group) for each in (x, y)))
 
     def _read(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return self._from_bytes(self._x.index_select(0, rows)), self._y.index_select(0, rows)
+        return self._inputs_of(rows), self._targets_of(rows)
+
+    def _inputs_of(self, rows: Tensor) -> Tensor:
+        return self._from_bytes(self._x.index_select(0, rows))
+
+    def _targets_of(self, rows: Tensor) -> Tensor:
+        return self._y.index_select(0, rows)
 
     def _from_bytes(self, x: Tensor) -> Tensor:
         if x.dtype != torch.uint8:

@@ -42,6 +42,15 @@ class SharedData:
         """`rows` is int64."""
         return self._samples("train", torch.frombuffer(bytearray(rows), dtype=torch.int64), device)
 
+    @property
+    def is_arrays(self) -> bool:
+        return self._lazy is None and self._collate is None
+
+    def all_train_samples(self, device: torch.device) -> Samples:
+        """For arrays. They are copied to the device, unless that is the CPU."""
+        x, y = (torch.from_numpy(self._message[f"train_{axis}"]).to(device) for axis in "xy")
+        return Samples(x, y, scale=self._message["scale"], bytes_as=self._bytes_as, device=device)
+
     def test_samples(self, start: int, stop: int, device: torch.device) -> Samples:
         return self._samples("test", torch.arange(start, min(stop, self._message["test_rows"])), device)
 

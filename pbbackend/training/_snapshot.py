@@ -52,7 +52,7 @@ class Snapshot:
                 seen[id(value)] = value
                 waiting.extend(self._record(value))
                 waiting.extend(self._record_attributes(value))
-        self._hooks = {key for tensor, _, _ in self._leaves.values() for hooks in _hooks_of(tensor) for key in hooks}
+        self._hooks = {key for tensor, _, _ in self._leaves.values() for hooks in hooks_of(tensor) for key in hooks}
 
     def _record(self, value: Any) -> Iterable[object]:
         """Returns what it holds."""
@@ -118,7 +118,7 @@ class Snapshot:
             if data is not None:
                 tensor.data = data
             tensor.requires_grad = requires_grad
-            for hooks in _hooks_of(tensor):
+            for hooks in hooks_of(tensor):
                 for key in hooks.keys() - self._hooks:
                     del hooks[key]
         with torch.no_grad():
@@ -127,6 +127,17 @@ class Snapshot:
                     target.copy_(value)
         for array, elements in self._arrays:
             array[...] = elements
+
+    def has_changed(self) -> bool:
+        """Whether anything has, but for the leaf tensors' own attributes and the managed ones' values."""
+        return not (
+            all(_same_items(held, keys) and _same_items(held.values(), values) for held, keys, values in self._dicts)
+            and all(_same_items(sequence, items) for sequence, items in self._sequences)
+            and all(getattr(owner, member.__name__, _UNSET) is held for owner, member, held in self._slots)
+            and all(_contents(cell) is held for cell, held in self._cells if isinstance(held, Tensor))
+            and all(_is_dense(target) and same_bits(target, value) for target, value in self._values)
+            and all(array.tobytes() == elements.tobytes() for array, elements in self._arrays)
+        )
 
     def _restore_containers(self) -> None:
         for mapping, keys, values in self._dicts:
@@ -176,6 +187,6 @@ def _contents(cell: CellType) -> object:
         return _UNSET
 
 
-def _hooks_of(tensor: Tensor) -> list[dict[int, Any]]:
+def hooks_of(tensor: Tensor) -> list[dict[int, Any]]:
     """torch has no public way to find a hook without its handle, and one that stayed would reach the next client."""
     return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]

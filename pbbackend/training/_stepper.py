@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -75,6 +75,11 @@ class Stepper:
         if self._correction and (isinstance(optimizer, PlainSgd) or not self._uses_hooks):
             self._correct(optimizer)
         optimizer.step()
+
+    def count_steps(self, names: Collection[str], steps: int, lr: float) -> None:
+        """For steps on those parameters that an engine has taken and corrected by itself."""
+        if self._correction:
+            self._rates = {name: [lr] * steps for name in self._parameters.places if name in names}
 
     @contextlib.contextmanager
     def in_every_step(self, *, has_own_loop: bool) -> Iterator[None]:

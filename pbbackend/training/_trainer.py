@@ -15,6 +15,8 @@ from pbbackend.training.callbacks import Callbacks, Context, Event
 
 _BATCH_NORMS = nn.BatchNorm1d.__bases__  # Every kind of batch normalisation derives from these.
 
+EPOCH_ENDED = "epoch %d: loss %.4f"
+
 
 def needs_two_samples(model: nn.Module) -> bool:
     """Batch normalisation cannot train on a batch of one."""
@@ -85,4 +87,4 @@ class Trainer:
         sums = LossSums.total(parts)
         self.loss, self.loss_by_samples = math.nan if sums.mean is None else sums.mean, sums.mean_by_samples
         context.metrics = {**context.metrics, "loss": self.loss}
-        self.log.debug("epoch %d: loss %.4f", context.epoch, self.loss)
+        self.log.debug(EPOCH_ENDED, context.epoch, self.loss)

@@ -143,6 +143,15 @@ class CounterCallback(Callback):
         return {"count": self.count}
 
 
+def _listens(callback: Callback, event: Event) -> bool:
+    hook, on_event = (getattr(getattr(callback, name), "__func__", None) for name in (event.value, "on_event"))
+    if hook is not getattr(Callback, event.value):
+        return True
+    if isinstance(callback, CounterCallback) and on_event is CounterCallback.on_event:
+        return callback.event is event
+    return on_event is not Callback.on_event
+
+
 class Callbacks:
     """The callbacks of a client or of the server, by their unique names."""
 
@@ -161,6 +170,10 @@ class Callbacks:
 
     def __iter__(self) -> Iterator[Callback]:
         return iter(self._by_name.values())
+
+    def listening_to(self, event: Event) -> list[str]:
+        """The names of those whose hook for it may do something."""
+        return [name for name, callback in self._by_name.items() if _listens(callback, event)]
 
     def warn_of_unused(self, log: Logger, *, in_clients: bool) -> None:
         """Names each counter whose event does not happen on this side."""

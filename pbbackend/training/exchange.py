@@ -18,12 +18,33 @@ from pbbackend.training._sorting import Sorting
 from pbbackend.training._spectral_norm import SingularVectors
 from pbbackend.training.task import Rejected
 
+_ALIGNMENT = 64  # In bytes. Alignment changes the last bits of sums.
+
 
 class Weights(NamedTuple):
     """All that travels, as flat vectors. In an update, `parameters` is their change and `buffers` their values."""
 
     parameters: Tensor  # float32, or float64 if the model has any.
     buffers: Tensor  # float64, which holds counters exactly.
+
+
+def rows_like(weights: Weights, count: int) -> Weights:
+    """The form of a slot for that many updates, with no memory behind it. Each row is padded, to be aligned."""
+    lengths = (-(-vector.nbytes // _ALIGNMENT) * _ALIGNMENT // vector.itemsize for vector in weights)
+    return Weights(*(each.new_empty(()).expand(count, length) for each, length in zip(weights, lengths, strict=True)))
+
+
+def rows_of(slot: Weights, like: Weights) -> list[Weights]:
+    return list(map(Weights, *(rows[:, : len(vector)].unbind() for rows, vector in zip(slot, like, strict=True))))
+
+
+def add_weights(total: Weights, other: Weights) -> None:
+    for vector, added in zip(total, other, strict=True):
+        vector.add_(added)
+
+
+def changes_from(start: Tensor, buffers: Tensor) -> Tensor:
+    return torch.where(buffers == start, 0.0, buffers - start)  # A mask may hold infinities.
 
 
 class Initial(NamedTuple):
@@ -259,6 +280,17 @@ class Exchange:
                 torch.sub(tensor.to(out), before.to(getattr(torch, entry.dtype)).to(out), out=out)
             if entry.has_infinities:  # Subtracting an infinity from itself gives NaN.
                 out[tensor.to(out) == before] = 0
+
+    def check_finite(self, update: Weights, start: Weights) -> None:
+        """Raises Rejected, naming the tensor. A buffer may keep an infinity that it had, as a mask does."""
+        if all(math.isfinite(vector.sum()) for vector in update):  # A sum finds either without a copy.
+            return
+        for name, entry in self.untied():
+            values = entry.view(update)
+            if entry.role is Role.BUFFER:
+                values = values[values != entry.view(start)]
+            if not values.isfinite().all():
+                raise Rejected(f"its {name} holds {'NaN' if values.isnan().any() else 'an infinity'}")
 
 
 def _plain_copy(name: str, state: object) -> Any:

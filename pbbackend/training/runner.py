@@ -21,10 +21,10 @@ from pbbackend.training._client import Client
 from pbbackend.training._reusable_model import ReusableModel
 from pbbackend.training._shared_data import SharedData
 from pbbackend.training.components import Components
-from pbbackend.training.engines import Engine, Job, Workspace, make_engine
+from pbbackend.training.engines import Engines, Job, Workspace
 from pbbackend.training.exchange import Download, Weights
 from pbbackend.training.metrics import MetricFailed
-from pbbackend.training.task import Task, result_to_message
+from pbbackend.training.task import Assignment, EngineChoice
 
 _MAPPED_ARENAS = 32
 _TRIAL_ROWS = 32
@@ -42,6 +42,7 @@ def _device(choice: str) -> torch.device:
 class Runner:
     _failure: BaseException | None = None
     lazy_sets: Any = None  # Set by an executor in the parent's process, which need not copy them.
+    shares_process = False  # With the parent.
 
     def initialize(self, args: Mapping[str, Any]) -> None:
         """A failure is kept for the first call, so that it is reported once and not by every stub."""
@@ -94,12 +95,12 @@ class Runner:
             device=self._device,
             route=self._route,
             log=make_logger(self._route, "pbbackend.client"),
+            shares_process=self.shares_process,
         )
 
     @cached_property
-    def _engine(self) -> Engine:
-        self._workspace.model.attach(self._initial)
-        return make_engine(self._workspace)
+    def _engines(self) -> Engines:
+        return Engines(self._workspace)
 
     def _view(self, arena: Arena) -> Any:
         if arena not in self._mapped:  # Keeping it saves mapping its pages again when it next arrives.
@@ -107,7 +108,10 @@ class Runner:
         return arena.view()
 
     def build(self, slot: Arena) -> list[Any]:
-        """Puts the Initial into the slot, tries the model, and returns its Exchange. Must be the first call."""
+        """Puts the Initial into the slot, tries the model, and returns its Exchange and the EngineChoice.
+
+        It must be the first call.
+        """
         workspace = self._workspace
         model = workspace.model
         weights = model.publish(slot, self._try_forward)
@@ -123,7 +127,11 @@ class Runner:
         self._components.client_callbacks().warn_of_unused(workspace.log, in_clients=True)
         if self._config.privacy.is_on:
             model.find_changing_buffers(weights, self._try_forward)
-        return model.exchange.to_message()
+        wants_reference = self._config.runtime.engine == "reference"
+        engine = (
+            EngineChoice(reason='runtime.engine is "reference"') if wants_reference else self._engines.choose(weights)
+        )
+        return [model.exchange.to_message(), engine]
 
     def _try_forward(self, model: torch.nn.Module) -> None:
         samples = self._workspace.data.test_samples(0, _TRIAL_ROWS, self._device)
@@ -156,9 +164,8 @@ class Runner:
         batches = samples._batches_to_score(self._config.train.batch_size)
         return evaluator.evaluate(model, self._components.loss(), batches, self._metrics)
 
-    def train(self, version: Arena, slot: Arena, task: list[Any]) -> list[Any]:
-        """Takes a Task, leaves its update in the slot, and returns its TaskResult."""
-        engine = self._engine  # Failing to build the model is not this client's failure.
-        job = Job(Task.from_message(task), Weights(*self._view(slot)))
-        (result,) = engine.train([job], Download.from_message(self._view(version)), out=self.out)
-        return result_to_message(result)
+    def train(self, version: Arena, slot: Arena, assignment: list[Any]) -> list[list[Any]]:
+        """Takes an Assignment, leaves its updates in the slot, and returns a TaskResult for each task."""
+        self._workspace.model.attach(self._initial)  # Failing to build the model is no client's failure.
+        job = Job(Assignment.from_message(assignment), Download.from_message(self._view(version)), self.out)
+        return list(map(list, self._engines.train(job, Weights(*self._view(slot)))))

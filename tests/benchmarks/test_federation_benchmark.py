@@ -49,7 +49,7 @@ def test_ours_and_the_plain_loop_learn_the_same_and_another_result_would_fail(tm
     done = benchmark(*chosen, "--data", data, "--json", tmp_path / "out.json")
     assert (done.returncode, done.stderr) == (0, "")
     assert "pfl is left out" in done.stdout
-    ours, plain = (Trial(**fields) for fields in json.loads((tmp_path / "out.json").read_text())["trials"])
+    plain, ours = (Trial(**fields) for fields in json.loads((tmp_path / "out.json").read_text())["trials"])
     assert (ours.contender, plain.contender) == ("pb", "plain-1")
     assert 0 < ours.round_ends_s[0] < ours.round_ends_s[1] < ours.round_ends_s[-1]
     assert ours.loss == pytest.approx(plain.loss, abs=1e-5)
@@ -77,7 +77,7 @@ def test_targets_take_times_from_undisturbed_trials_and_need_every_contender_tha
         made_up(contender="pfl"),
     ]
     verdicts = {target.name: (target.measured, target.met) for target in report.judge(report.summarise(trials))}
-    assert verdicts["Small model, speed of a round over the one-thread plain loop's"] == (2, True)
+    assert verdicts["Small model, speed of a round over the one-thread plain loop's"] == (2, False)
     assert verdicts["Small model, peak memory over pfl's"] == (0.71, False)
     assert verdicts["Small model, time to the end of round 1 over the plain loop's"] == (None, None)
 

@@ -70,8 +70,8 @@ KILLED_TWICE = """
         os.kill(os.getpid(), signal.SIGKILL)
 
     def in_round_4(finish=_rounds.Rounds._finish):
-        def finish_and_die(self, task, totals):
-            task = finish(self, task, totals)
+        def finish_and_die(self, task, completion, totals):
+            task = finish(self, task, completion, totals)
             if totals.round == 4 and totals.reports == 2:
                 die()
             return task

@@ -13,14 +13,14 @@ from pbbackend.federation.strategies import FedAvg
 from pbbackend.federation.transforms import transforms_for
 from pbbackend.ipc import Arena
 from pbbackend.log import get_logger
-from pbbackend.training import ClientHalf, Context, Correction, runner
+from pbbackend.training import ClientHalf, Context, Correction
 from pbbackend.training._trainer import Trainer
 from pbbackend.training.callbacks import Callbacks
 from pbbackend.training.evaluator import evaluate
 from pbbackend.training.exchange import Exchange, Role
-from pbbackend.training.task import Failed, Link, Rejected, Task, Trained, result_from_message, result_to_message
+from pbbackend.training.task import Assignment, Failed, Rejected, Task, Trained, result_from_message
 from pbbackend.training.transform import UpdateTransform
-from support.federation import ON_STUBS, column, said, table
+from support.federation import ON_STUBS, column, said
 from support.federation_parts import Adder, BatchNormNet, Number
 
 THREE = {"clients.total": 3, "clients.per_round": 3, "train.rounds": 1}
@@ -32,25 +32,18 @@ def through_shared_memory(message):
         return arena.get()
 
 
-def test_a_task_and_either_result_arrive_as_they_were_sent():
-    numbers = {"number": 9, "attempt": 2, "client": 3, "round": 4, "draw": 5, "version": 6, "global_step": 7}
-    task = Task(
-        **numbers,
-        is_asynchronous=True,
+def test_an_assignment_and_either_result_arrive_as_they_were_sent():
+    assignment = Assignment(
+        tasks=[Task(9, 3, b"rows", 0.1, None, None, [1, 8], 1.5, 2.5, 3.5, 4.5, 7, b"state")],
+        cohorts=[[1, 2], 3],
+        **{"attempt": 2, "round": 4, "draw": 5, "version": 6, "lr": 0.5, "is_fused": True, "is_asynchronous": False},
+        weighting="uniform",
         client_half=b"half",
         transforms=b"transforms",
-        rows=b"rows",
-        preferred_label=None,
-        shards=[1, 8],
-        link=Link(1.5, 2.5),
-        delay_s=3.5,
-        loss=4.5,
-        state=b"state",
     )
-    assert Task.from_message(through_shared_memory(task.to_message())) == task
-    trained = Trained(num_samples=1, loss=2.0, accuracy=None, values={"v": torch.ones(())}, global_step=3, state=None)
-    for result in trained, Failed(reason="its loss is nan"):
-        assert result_from_message(through_shared_memory(result_to_message(result))) == result
+    assert Assignment.from_message(through_shared_memory(assignment.to_message())) == assignment
+    for result in Trained(1, 2.0, None, 3, None, {}, {"v": torch.ones(())}), Failed(reason="its loss is nan"):
+        assert result_from_message(through_shared_memory(list(result))) == result
 
 
 class Keywords(NamedTuple):
@@ -139,29 +132,6 @@ def test_another_transform_changes_updates_on_both_sides_keeps_state_and_shorten
     assert result.load_weights()["w"] == 10 + 1.5 + 1.5 * 1.5
     assert said(result.out, "ERROR") == [f"client 2 is left out of round {n}: it is too large" for n in (1, 2)]
     assert column(result.out, "history", "virtual_s") == [4 + 1, 2 * (4 + 1)]
-
-
-class Constant:
-    """An engine that trains nothing: each client's update is its id, and client 0 raises."""
-
-    def __init__(self, workspace):
-        self.workspace = workspace
-
-    def train(self, cohort, download, *, out):
-        return [self.workspace.attempt(job.task, lambda job=job: self.fill(job)) for job in cohort]
-
-    def fill(self, job):
-        job.update.parameters.fill_(job.task.client)
-        loss = 1 / job.task.client
-        return Trained(num_samples=1, loss=loss, accuracy=None, values={}, global_step=0, state=None)
-
-
-def test_another_engine_trains_the_run_and_its_failing_client_fails_alone(run, monkeypatch):
-    monkeypatch.setattr(runner, "make_engine", Constant)
-    result = run(THREE, model=Number)
-    assert result.load_weights()["w"] == 11.5
-    assert {row["client"]: row["loss"] for row in table(result.out, "clients")} == {0: None, 1: 1.0, 2: 0.5}
-    assert said(result.out, "ERROR") == ["client 0 failed in round 1: ZeroDivisionError: division by zero"]
 
 
 class OwnVariate(ClientHalf):

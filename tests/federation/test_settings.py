@@ -13,7 +13,7 @@ from pbbackend.errors import ConfigError
 from pbbackend.federation import Config, Federation, Strategy
 from pbbackend.federation.strategies import FedAdam, FedAvg
 from pbbackend.training import Client
-from support.federation import small_config
+from support.federation import REFERENCE, small_config
 from support.least_squares import LR, SIZES, START, STEPS, chosen, descend
 
 BOTH = {"train.momentum": 0.9, "train.weight_decay": 0.01}
@@ -23,10 +23,10 @@ def test_a_passed_optimizer_gets_momentum_and_weight_decay(run):
     def reads_them_itself(parameters, lr):
         return torch.optim.SGD(parameters, lr=lr, momentum=0.9, weight_decay=0.01)
 
-    named = run(BOTH).weights_sha256
+    named = run(BOTH | REFERENCE).weights_sha256
     for optimizer in torch.optim.SGD, lambda parameters, **all: torch.optim.SGD(parameters, **all), reads_them_itself:
         assert run(BOTH, optimizer=optimizer).weights_sha256 == named
-    assert named != run().weights_sha256
+    assert named != run(REFERENCE).weights_sha256
 
 
 def test_a_passed_strategy_class_gets_the_weighting(run):

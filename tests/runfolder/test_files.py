@@ -56,7 +56,7 @@ def test_every_reader_gives_what_the_file_holds(run, is_released):
     for reader, name in (HISTORY, "history"), (CLIENTS, "clients"):
         rows = [dict(zip(reader.columns, row[:-1], strict=True)) | row.metrics for row in reader.read(folder)]
         assert rows == table(folder, name)
-    stored = {"metrics": {}} | json.loads((folder / "summary.json").read_text())
+    stored = {"metrics": {}, "best_round": None, "epsilon": None} | json.loads((folder / "summary.json").read_text())
     assert vars(read_summary(folder)) | {"format": 1 if is_released else 2} == stored
     assert read_identity(folder)["train.rounds"] == read_config(folder)["train"]["rounds"] == 3
     info, (counts, labels) = read_model_info(folder), read_labels(folder)

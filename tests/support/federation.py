@@ -14,6 +14,7 @@ from support.logs import records
 PARTS = "support.federation_parts"
 _IMPORT_PATH = str(Path(__file__).parents[1]), str(Path(__file__).with_name("startup")), os.getenv("PYTHONPATH")
 FINDS_PARTS = {"PYTHONPATH": os.pathsep.join(filter(None, _IMPORT_PATH))}
+REFERENCE = {"runtime.engine": "reference"}
 ON_STUBS = {"runtime.executor": "stubs", "runtime.stubs": 2}
 
 _SMALL = {
@@ -43,6 +44,16 @@ ALL_FEATURES = {
     "fedadam": _ALL_FEATURES | {"strategy.name": "fedadam", "train.momentum": 0.5},
     "fedasync": _ALL_FEATURES | {"strategy.name": "fedasync", "clients.selection": "random"},
     "fedbuff": _ALL_FEATURES | {"strategy.name": "fedbuff", "strategy.buffer": 3},
+}
+
+# For the fused engine: several stacks of unequal clients, with buffers and dropout.
+PLAIN_COHORTS = {
+    "model.name": f"{PARTS}:BatchNormNet",
+    "model.args": {"width": 600},
+    "clients.total": 80,
+    "clients.per_round": 60,
+    "data.size": None,
+    "data.size_range": [4, 25],
 }
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from pbbackend.tracking import TBWriter
-from pbbackend.training import Client, CounterCallback, Event, Report
+from pbbackend.training import Callback, Client, CounterCallback, Event, Report
 
 
 def is_first_to(action: str) -> bool:
@@ -61,8 +61,10 @@ class LeftoverChecker(Adder):
 
 
 class BatchNormNet(nn.Sequential):
-    def __init__(self) -> None:
-        super().__init__(nn.Flatten(), nn.Linear(64, 16), nn.BatchNorm1d(16), nn.Dropout(0.3), nn.Linear(16, 10))
+    def __init__(self, width: int = 16) -> None:
+        super().__init__(
+            nn.Flatten(), nn.Linear(64, width), nn.BatchNorm1d(width), nn.Dropout(0.3), nn.Linear(width, 10)
+        )
 
 
 class RandomStatefulClient(Client):
@@ -101,6 +103,19 @@ def count_batches():
 
 def count_rounds():
     return _Counter(Event.ON_ROUND_END, "rounds", 3)
+
+
+class KillsItsStub(Callback):
+    """`once` and `always` are each a round and a client."""
+
+    def __init__(self, once=None, always=None):
+        super().__init__()
+        self.once, self.always = once, always
+
+    def on_epoch_end(self, context):
+        task = context.round, context.client_id
+        if "PBBACKEND_STUB" in os.environ and (task == self.always or (task == self.once and is_first_to("die"))):
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Raiser(Adder):

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from pbbackend.errors import ConfigError, RunError
 from pbbackend.training import Callback, Client
+from support.federation import REFERENCE
 
 X = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
 Y = X[:, :3].argmax(1)
@@ -47,7 +48,7 @@ def weights(result):
 
 @pytest.fixture
 def plain(run):
-    return lambda **data: weights(run(TINY, data=sites(**data), model=lambda: nn.Linear(4, 3)))
+    return lambda **data: weights(run(TINY | REFERENCE, data=sites(**data), model=lambda: nn.Linear(4, 3)))
 
 
 FORMS = {

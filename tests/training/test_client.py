@@ -12,7 +12,7 @@ from pbbackend._runfolder import state_files
 from pbbackend.errors import BadType, RunError
 from pbbackend.training import Client, Samples, _models
 from pbbackend.training._sgd import PlainSgd
-from support.federation import column, small_config, table
+from support.federation import REFERENCE, column, small_config, table
 from support.federation_parts import BatchNormNet
 
 ONE = {"clients.total": 1, "clients.per_round": 1, "train.rounds": 1}
@@ -142,7 +142,7 @@ def test_plain_sgd_is_torchs_to_the_bit(momentum, weight_decay, dtype):
 )
 def test_named_optimizers_are_torchs(run, name, kind, options):
     options |= {"weight_decay": 0.1}
-    named = run({"train.optimizer": name} | {f"train.{key}": value for key, value in options.items()})
+    named = run(REFERENCE | {"train.optimizer": name} | {f"train.{key}": value for key, value in options.items()})
     passed = run(optimizer=lambda parameters, lr: kind(parameters, lr=lr, **options))
     assert named.weights_sha256 == passed.weights_sha256
 

@@ -33,7 +33,7 @@ class Executor:
     """Calls the Runner's methods. An exception in one comes back as StubError, and a lost worker as StubDied."""
 
     workers = 1
-    tasks_per_worker = 4  # How many tasks to keep submitted for each worker, where memory allows.
+    tasks_per_worker = 4  # How many assignments to keep submitted for each worker, where memory allows.
 
     def __init__(self, should_stop: Callable[[], bool]) -> None:
         self.data = Arena()
@@ -49,14 +49,14 @@ class Executor:
         return describe()
 
     def build(self) -> Wait:
-        """Once `data` is filled: has the model built into `initial`. The result is its layout."""
+        """Once `data` is filled: has the model built into `initial`. The result is that of `Runner.build`."""
         return self._submit("build", [], None, self.initial, None)
 
     def share_initial(self) -> None:
         """Before the first call with a version, if the workers need `initial`. It must not change afterwards."""
 
-    def train(self, task: object, version: Version, slot: Arena, *, timeout_s: float | None) -> Wait:
-        return self._submit("train", [task], version, slot, timeout_s)
+    def train(self, assignment: object, version: Version, slot: Arena, *, timeout_s: float | None) -> Wait:
+        return self._submit("train", [assignment], version, slot, timeout_s)
 
     def evaluate(self, version: Version, start: int, stop: int, state: bytes | None, owner: int | None) -> Wait:
         return self._submit("evaluate", [start, stop, state, owner], version, None, None)
@@ -140,7 +140,7 @@ class PoolSettings(NamedTuple):
             *(["torch._dynamo"] if makes_torch_optimizer else []),
         ]
         # So that a client that crashes every time fails its round, and not the pool.
-        max_restarts = (config.clients.retries + 1) * config.clients.per_round + 5
+        max_restarts = 2 * (config.clients.retries + 2) * config.clients.per_round + 5
         return cls(config.runtime.threads, preload, max_restarts)
 
     def launch(self, worker: str, *, stubs: int, hub: LogHub, args: object) -> ManagedPool:

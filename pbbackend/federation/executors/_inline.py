@@ -27,6 +27,7 @@ class InlineExecutor(Executor):
         super().__init__(should_stop)
         self._with_gradients = partial(torch.set_grad_enabled, True)  # As in a stub, even under the caller's no_grad.
         self._runner = Runner()
+        self._runner.shares_process = True
         self._set_up = partial(
             self._runner.set_up, config, given, data=self.data, initial=self.initial, out=out, route=hub.route
         )

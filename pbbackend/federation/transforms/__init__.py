@@ -2,7 +2,6 @@
 
 from pbbackend.config import Config
 from pbbackend.federation.transforms._clip import Clip
-from pbbackend.federation.transforms._finite import RequireFinite
 from pbbackend.federation.transforms._quantize import Quantize
 from pbbackend.federation.transforms._top_k import TopK
 from pbbackend.training.transform import UpdateTransform
@@ -12,7 +11,7 @@ __all__ = ["Clip", "transforms_for"]
 
 def transforms_for(config: Config) -> list[UpdateTransform]:
     """In the order in which they apply on the client."""
-    return [RequireFinite(), *_compression(config)]
+    return _compression(config)
 
 
 def _compression(config: Config) -> list[UpdateTransform]:

@@ -1,11 +1,6 @@
 """Engines: the ways in which a cohort of clients can be trained."""
 
-from pbbackend.training.engines._engine import Engine, Job, Workspace
-from pbbackend.training.engines._reference import ReferenceEngine
+from pbbackend.training.engines._assignments import Engines
+from pbbackend.training.engines._workspace import Job, Workspace
 
-__all__ = ["Engine", "Job", "Workspace", "make_engine"]
-
-
-def make_engine(workspace: Workspace) -> Engine:
-    """The choice may depend on the config and the model, and never on timing."""
-    return ReferenceEngine(workspace)
+__all__ = ["Engines", "Job", "Workspace"]

@@ -43,6 +43,8 @@ def _with_user_paths(value: object) -> object:
     """Turns the paths of the node's copies back into the user's own, in a text or in the texts of a list or tuple."""
 
     def fixed(item: object) -> object:
+        if isinstance(item, list) and item and isinstance(item[0], str):  # A task that failed.
+            return list(map(fixed, item))
         return item.replace(user_code.root, "") if isinstance(item, str) else item
 
     if isinstance(value, list | tuple):

@@ -1,0 +1,195 @@
+"""Trains a cohort as one stack, and gives its updates one by one or as their weighted sum."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from pbbackend._util import seeds
+from pbbackend._util.raised import Raised
+from pbbackend.training._client import TRAINED
+from pbbackend.training.correction import Correction
+from pbbackend.training.engines._reference import train_one_by_one
+from pbbackend.training.engines._workspace import Job, Workspace
+from pbbackend.training.engines.fused._program import Unsupported
+from pbbackend.training.engines.fused._stack import Stack
+from pbbackend.training.engines.fused._stacked_client import StackedClient
+from pbbackend.training.engines.fused._traced_model import TracedModel
+from pbbackend.training.exchange import Role, Weights, changes_from
+from pbbackend.training.task import Task, TaskResult, Trained, weight_of
+
+_ROW_BYTES = 8
+
+_Stacked = Mapping[str, Tensor]  # For each tensor that travels, a row a client: a parameter's change, a buffer's value.
+
+
+class FusedEngine:
+    """A cohort in which anything unforeseen happens is trained by the reference, which also names any culprit."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._model: TracedModel | None = None
+        self._refusal: Unsupported | None = None  # Holds for the current job.
+        self._generators: list[torch.Generator] = []
+        self._told: set[str] = set()
+
+    def prepare(self, weights: Weights) -> TracedModel:
+        """Raises Unsupported."""
+        if self._model is None:
+            self._model = TracedModel(self._workspace, weights)
+        elif self._workspace.shares_process:
+            self._workspace.model.reset_to(weights)
+            self._model.check_unchanged()
+        return self._model
+
+    def begin(self, job: Job) -> None:
+        try:
+            self.prepare(job.download.weights)
+            self._refusal = None
+        except Unsupported as refusal:
+            self._refusal = refusal
+
+    def train(self, job: Job, cohort: Sequence[Task], updates: Sequence[Weights]) -> list[TaskResult]:
+        order = _largest_first(cohort)
+        tasks, updates = [cohort[at] for at in order], [updates[at] for at in order]
+        if (trained := self._train_plainly(job, tasks)) is None:
+            return _reordered(self._train_with_clients(job, tasks, updates), order)
+        for name, entry in self._workspace.model.exchange.untied():
+            for update, row in zip(updates, trained[1][name].cpu(), strict=True):
+                entry.view(update).copy_(row)
+        return _reordered(trained[0], order)
+
+    def sum(self, job: Job, cohort: Sequence[Task], total: Weights, *, adds: bool) -> list[TaskResult]:
+        """Sets `total` to the weighted sum of the changes, the buffers' too, or with `adds` adds that to it."""
+        assert job.assignment.weighting is not None
+        order = _largest_first(cohort)
+        tasks = [cohort[at] for at in order]
+        results, stacked = self._train_plainly(job, tasks) or self._train_and_stack(job, tasks)
+        weights = [weight_of(result, job.assignment.weighting) for result in results]
+        for name, entry in self._workspace.model.exchange.untied():
+            rows, place = stacked[name], entry.view(total)
+            if entry.role is Role.BUFFER:
+                rows = changes_from(entry.view(job.download.weights), rows.to(place))
+            if len(rows) == 1 and rows.is_cpu and not adds:
+                torch.mul(rows[0], weights[0], out=place)
+                continue
+            part = rows[0].mul_(weights[0]) if len(rows) == 1 else rows.new_tensor(weights) @ rows.view(len(rows), -1)
+            (place.add_ if adds else place.copy_)(part.view(entry.shape).cpu())
+        return _reordered(results, order)
+
+    def _train_plainly(self, job: Job, tasks: Sequence[Task]) -> tuple[list[TaskResult], _Stacked] | None:
+        """With no `Client`, which would cost more than a small client's training. None if clients are needed."""
+        workspace, assignment, model = self._workspace, job.assignment, self._model
+        needs_clients = assignment.client_half or assignment.transforms or workspace.config.clients.do_test
+        if (
+            model is None
+            or self._refusal
+            or needs_clients
+            or model.has_callbacks
+            or workspace.model.exchange.local_names
+        ):
+            return None
+        start, sizes = job.download.weights, [len(task.rows) // _ROW_BYTES for task in tasks]
+        self._generators += [torch.Generator() for _ in range(len(tasks) - len(self._generators))]
+        generators = [
+            generator.manual_seed(seeds.derive(workspace.config.seed, "train", assignment.draw, task.client))
+            for task, generator in zip(tasks, self._generators, strict=False)
+        ]
+        rows = torch.frombuffer(bytearray().join([task.rows for task in tasks]), dtype=torch.int64)
+        workspace.model.reset_to(start)
+        # One client trains in the model's own memory.
+        tensors = {name: each.data.expand(len(tasks), *each.shape).contiguous() for name, each in model.own.items()}
+        try:
+            stack = Stack(model, tensors, rows=rows, sizes=sizes, generators=generators, lr=assignment.lr)
+            if any(task.proximal for task in tasks):
+                corrections = [Correction(proximal=task.proximal) for task in tasks]
+                stack.optimizer.correct(corrections, start.parameters, workspace.model.exchange)
+            epochs = [stack.train_epoch() for _ in range(workspace.config.train.epochs)]
+        except Exception:
+            return None  # It happens again with clients, and is then reported.
+        for name, entry in workspace.model.exchange.untied():
+            if entry.role is Role.PARAMETER:
+                tensors[name].sub_(entry.view(start).to(workspace.device))
+        if not math.isfinite(
+            sum(float(each.sum()) for each in tensors.values()) + sum(each.loss for each in epochs[-1])
+        ):
+            return None
+        results: list[TaskResult] = []
+        for row, (task, size, steps, mean) in enumerate(zip(tasks, sizes, stack.layout.steps, epochs[-1], strict=True)):
+            for epoch, means in enumerate(epochs, 1) if workspace.logs_epochs else ():
+                workspace.log_epoch(job, task, epoch, means[row].loss)
+            workspace.log.info(TRAINED, size, mean.loss, extra=job.fields(task))
+            results.append(Trained(size, *mean, task.global_step + steps * len(epochs), task.state, {}, {}))
+        return results, tensors
+
+    def _train_and_stack(self, job: Job, tasks: Sequence[Task]) -> tuple[list[TaskResult], _Stacked]:
+        """Gives the bits of `_train_plainly`, so that a callback which only looks changes nothing."""
+        exchange = self._workspace.model.exchange
+        updates = [exchange.empty() for _ in tasks]
+        results = self._train_with_clients(job, tasks, updates)
+        for result, update in zip(results, updates, strict=True):
+            if not isinstance(result, Trained):
+                update.parameters.zero_()
+                update.buffers.copy_(job.download.weights.buffers)
+        return results, {name: torch.stack(list(map(entry.view, updates))) for name, entry in exchange.untied()}
+
+    def _train_with_clients(self, job: Job, tasks: Sequence[Task], updates: Sequence[Weights]) -> list[TaskResult]:
+        try:
+            if self._refusal is not None:
+                raise Unsupported(*self._refusal.args)
+            return self._train_stacked_clients(job, tasks, updates)
+        except (Exception, SystemExit) as error:
+            reason = (
+                str(error) if isinstance(error, Unsupported) else f"training them together raised {Raised.of(error)}"
+            )
+        if reason not in self._told:
+            self._told.add(reason)
+            self._workspace.log.info("some clients take the reference engine, because %s", reason)
+        return train_one_by_one(self._workspace, job, tasks, updates)
+
+    def _train_stacked_clients(self, job: Job, tasks: Sequence[Task], updates: Sequence[Weights]) -> list[TaskResult]:
+        model, config = self._model, self._workspace.config
+        assert model is not None
+        tensors = {name: each.new_empty(len(tasks), *each.shape) for name, each in model.own.items()}
+        clients = []
+        for row, (task, update) in enumerate(zip(tasks, updates, strict=True)):
+            clients.append(StackedClient(model, job, task, row=row, update=update))
+            for name, tensor in model.own.items():
+                tensors[name][row].copy_(tensor.detach())
+        corrections = [client.run.correction for client in clients]
+        if any(each.needs_plain_sgd for each in corrections) and (
+            config.train.momentum or config.train.optimizer != "sgd"
+        ):
+            raise Unsupported("the strategy needs plain SGD")
+        rows = [client.run.training_rows for client in clients]
+        stack = Stack(
+            model,
+            tensors,
+            rows=torch.cat(rows),
+            sizes=list(map(len, rows)),
+            generators=[client.generator for client in clients],
+            lr=job.assignment.lr,
+            keeps_last_steps=model.has_callbacks,
+        )
+        stack.optimizer.correct(corrections, job.download.weights.parameters, self._workspace.model.exchange)
+        for client in clients:
+            client.stack = stack
+            client.begin()
+        for epoch in range(1, config.train.epochs + 1):
+            working = [(row, client) for row, client in enumerate(clients) if client.result is None]
+            for _, client in working:
+                client.begin_epoch()
+            means = stack.train_epoch() if working else []
+            for row, client in working:
+                client.end_epoch(means[row], is_last=epoch == config.train.epochs)
+        return [client.result for client in clients if client.result is not None]
+
+
+def _largest_first(cohort: Sequence[Task]) -> list[int]:
+    return sorted(range(len(cohort)), key=lambda at: -len(cohort[at].rows))
+
+
+def _reordered(results: Sequence[TaskResult], order: Sequence[int]) -> list[TaskResult]:
+    by_place = dict(zip(order, results, strict=True))
+    return [by_place[at] for at in range(len(order))]

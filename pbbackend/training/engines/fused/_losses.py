@@ -1,0 +1,133 @@
+"""The gradient of each client's loss in a step, and the clients' mean losses over an epoch."""
+
+import math
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pbbackend.training._batch_loss import IGNORED, BatchLoss, LossSums
+from pbbackend.training.batch import Loss, Pair
+from pbbackend.training.engines.fused._batches import Layout
+from pbbackend.training.engines.fused._program import Step
+from pbbackend.training.engines.fused._purity import PureCall
+from pbbackend.training.engines.fused._trace import VALUE_READS, name_of
+
+_NO_MODEL = nn.Identity()
+
+
+class MeanLoss(NamedTuple):
+    """As `Trainer` has them."""
+
+    loss: float
+    by_samples: float | None
+
+
+class EpochLoss(Protocol):
+    def gradient(self, number: int, step: Step, output: Tensor) -> Tensor:
+        """`number` counts the epoch's steps from 0."""
+
+    def means(self) -> list[MeanLoss]: ...
+
+
+def loss_for_epoch(loss_fn: Loss, layout: Layout, targets: Tensor, output: Tensor) -> EpochLoss:
+    """`targets` has an element for each row of each step. `output` is a first step's."""
+    takes_logits = _is_default(loss_fn, functional.cross_entropy, nn.CrossEntropyLoss)
+    if (
+        (takes_logits or _is_default(loss_fn, functional.nll_loss, nn.NLLLoss))
+        and (output.ndim, targets.ndim, targets.dtype) == (2, 1, torch.int64)
+        and 0 <= int(targets.min()) <= int(targets.max()) < output.shape[1]
+    ):
+        return _ClassLoss(layout, targets, output, takes_logits=takes_logits)
+    return _AnyLoss(loss_fn, layout, targets)
+
+
+def _is_default(loss_fn: Any, function: Loss, kind: type[nn.Module]) -> bool:
+    if type(loss_fn) is not kind:
+        return loss_fn is function
+    settings = loss_fn.reduction, loss_fn.ignore_index, getattr(loss_fn, "label_smoothing", 0)
+    return loss_fn.weight is None and settings == ("mean", IGNORED, 0)
+
+
+class _ClassLoss:
+    """Plain cross entropy, for all clients at once."""
+
+    def __init__(self, layout: Layout, targets: Tensor, like: Tensor, *, takes_logits: bool) -> None:
+        shares = layout.shares.to(like).unsqueeze(1)
+        self._layout = layout
+        self._takes_logits = takes_logits
+        self._steps = list(
+            zip(*(each.split(layout.rows) for each in (targets.unsqueeze(1), shares, -shares)), strict=True)
+        )
+        self._log_likelihoods: list[Tensor] = []
+
+    def gradient(self, number: int, step: Step, output: Tensor) -> Tensor:
+        classes, shares, negated_shares = self._steps[number]
+        logs = output.log_softmax(1) if self._takes_logits else output
+        self._log_likelihoods.append(logs.gather(1, classes))
+        gradient = logs.exp_().mul_(shares) if self._takes_logits else torch.zeros_like(output)
+        return gradient.scatter_add_(1, classes, negated_shares)
+
+    def means(self) -> list[MeanLoss]:
+        owners, clients = self._layout.owners, len(self._layout.steps)
+        sums = np.bincount(owners, torch.cat(self._log_likelihoods).cpu().numpy().ravel())[:clients]
+        return [MeanLoss(mean, mean) for mean in (0 - sums / np.bincount(owners)[:clients]).tolist()]
+
+
+class _AnyLoss:
+    """Calls the loss on each client's batch, as the reference does."""
+
+    def __init__(self, loss_fn: Loss, layout: Layout, targets: Tensor) -> None:
+        self._loss_fn = loss_fn
+        self._targets = targets.split(layout.rows)
+        self._sums: list[list[LossSums]] = [[] for _ in layout.steps]
+
+    def gradient(self, number: int, step: Step, output: Tensor) -> Tensor:
+        gradient = torch.zeros_like(output)
+        by_client = map(step.by_client, (output, self._targets[number], gradient))
+        for sums, (rows, targets, place) in zip(self._sums, zip(*by_client, strict=True), strict=False):
+            leaf = rows.detach().requires_grad_()
+            with torch.enable_grad():
+                batch = Pair(leaf.clone(memory_format=torch.contiguous_format), targets.clone())
+                scored = BatchLoss(batch, _NO_MODEL, self._loss_fn, is_training=True)
+                place.copy_(torch.autograd.grad(scored.loss, leaf)[0])
+            sums.append(scored.sums(scored.loss.item()))
+        return gradient
+
+    def means(self) -> list[MeanLoss]:
+        totals = map(LossSums.total, self._sums)
+        return [MeanLoss(math.nan if each.mean is None else each.mean, each.mean_by_samples) for each in totals]
+
+
+def check_loss(loss_fn: Loss, output: Tensor, targets: Tensor) -> None:
+    """Raises Unsupported unless it depends on its arguments alone, since the clients of a stack take turns with it."""
+    _LossWatcher(output, targets).run(loss_fn, output, targets)
+
+
+class _LossWatcher(PureCall):
+    def __init__(self, *arguments: Tensor) -> None:
+        super().__init__("the loss")
+        self._made = {id(tensor): tensor for tensor in arguments}
+
+    def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, is_in_place = name_of(function)
+        if name in VALUE_READS:
+            self.refuse("reads a tensor's value in Python, as control flow does")
+        if any(isinstance(each, nn.Parameter) for each in (*args, *kwargs.values())):
+            self.refuse("uses a parameter")
+        if is_in_place and id(args[0]) not in self._made:
+            self.refuse("changes a tensor that it keeps")
+        drawn = torch.get_rng_state()
+        result = function(*args, **kwargs)
+        if not torch.equal(drawn, torch.get_rng_state()):
+            torch.set_rng_state(drawn)
+            self.refuse("draws random numbers")
+        if (
+            isinstance(result, Tensor)
+            and result.is_leaf == (not result.requires_grad)
+            and name not in ("getitem", "data")
+        ):
+            self._made[id(result)] = result
+        return result

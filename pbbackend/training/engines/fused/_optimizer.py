@@ -1,0 +1,96 @@
+"""The config's optimizer for a stack of clients, with each one's correction. Plain SGD stores no gradient."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pbbackend.config import Config
+from pbbackend.training.correction import Correction
+from pbbackend.training.engines.fused._program import Step, Term
+from pbbackend.training.exchange import Exchange, Role
+
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8  # Those of torch's Adam.
+
+
+def first_clients(stacked: Tensor, count: int) -> Tensor:
+    """As a Step has it."""
+    return stacked[:count] if count > 1 else stacked[0]
+
+
+class _Pull(NamedTuple):
+    """The corrections for one parameter."""
+
+    start: Tensor
+    proximals: Tensor | None
+    shifts: Tensor | None
+
+
+class StackOptimizer:
+    def __init__(self, config: Config, lr: float, tensors: Mapping[str, Tensor]) -> None:
+        self._kind, self._momentum = config.train.optimizer, config.train.momentum
+        self._lr, self._weight_decay = lr, config.train.weight_decay
+        self._tensors = tensors
+        self._pulls: dict[str, _Pull] = {}
+        self._states: dict[tuple[str, str], Tensor] = {}
+
+    def correct(self, corrections: Sequence[Correction], start: Tensor, exchange: Exchange) -> None:
+        """Takes each client's correction to the device. `start` is the flat parameters that they downloaded."""
+        device = next(iter(self._tensors.values())).device
+        start, proximals, shifts = start.to(device), None, None
+        if any(each.proximal for each in corrections):
+            proximals = start.new_tensor([each.proximal for each in corrections])
+        if any(each.shift is not None for each in corrections):
+            shifts = torch.stack(
+                [torch.zeros_like(start) if it.shift is None else it.shift.to(start) for it in corrections]
+            )
+        for name, entry in exchange.untied() if proximals is not None or shifts is not None else ():
+            if entry.role is Role.PARAMETER:
+                self._pulls[name] = _Pull(
+                    start[entry.place].view(entry.shape),
+                    None if proximals is None else proximals.view(-1, *[1] * len(entry.shape)),
+                    None if shifts is None else shifts[:, entry.place].view(-1, *entry.shape),
+                )
+
+    def step(self, step: Step) -> None:
+        """Adds the corrections to `step.terms`. A parameter that has no terms is left alone."""
+        clients = len(step.counts)
+        for name, terms in step.terms.items():
+            weights = step.own[name]
+            if (pull := self._pulls.get(name)) is not None:
+                if pull.proximals is not None:
+                    terms.append(Term((weights - pull.start).mul_(first_clients(pull.proximals, clients))))
+                if pull.shifts is not None:
+                    terms.append(Term(first_clients(pull.shifts, clients)))
+            if self._kind != "sgd":
+                self._step_adam(name, weights, terms, clients)
+            elif self._momentum:
+                velocity = self._state("velocity", name, clients).mul_(self._momentum)
+                weights.add_(self._add_gradient(velocity, weights, terms, 1.0), alpha=-self._lr)
+            else:
+                self._add_gradient(weights, weights, terms, -self._lr)
+
+    def _add_gradient(self, target: Tensor, weights: Tensor, terms: Sequence[Term], factor: float) -> Tensor:
+        if self._weight_decay and self._kind != "adamw":
+            target.add_(weights, alpha=factor * self._weight_decay)  # First, since the target may be the weights.
+        for term in terms:
+            term.add_to(target, factor)
+        return target
+
+    def _step_adam(self, name: str, weights: Tensor, terms: Sequence[Term], clients: int) -> None:
+        gradient = self._add_gradient(torch.zeros_like(weights), weights, terms, 1.0)
+        if self._kind == "adamw":
+            weights.mul_(1 - self._lr * self._weight_decay)
+        mean = self._state("mean", name, clients).lerp_(gradient, 1 - _BETAS[0])
+        square = self._state("square", name, clients).mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
+        steps = self._state("steps", name, clients).add_(1)  # They differ between clients from the second epoch on.
+        biases = [(1 - beta**steps).to(weights) for beta in _BETAS]
+        weights.addcdiv_(mean, square.sqrt().div_(biases[1].sqrt()).add_(_EPSILON).mul_(biases[0]), value=-self._lr)
+
+    def _state(self, kind: str, name: str, clients: int) -> Tensor:
+        if (kind, name) not in self._states:
+            like = self._tensors[name]
+            counts = like.new_zeros(len(like), *[1] * (like.ndim - 1), dtype=torch.float64)
+            self._states[kind, name] = counts if kind == "steps" else torch.zeros_like(like)
+        return first_clients(self._states[kind, name], clients)

@@ -1,0 +1,191 @@
+"""Records a model's forward pass as a Program, by running it on a batch of zeros. That changes nothing in it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pbbackend.training._snapshot import hooks_of
+from pbbackend.training.engines.fused._operations import Linear, Reshape
+from pbbackend.training.engines.fused._program import (
+    Backward,
+    Operation,
+    Own,
+    Program,
+    Shared,
+    Step,
+    Unsupported,
+    Value,
+)
+from pbbackend.training.engines.fused._purity import PureCall
+from pbbackend.training.engines.fused._rules import RULES, Call, Transposed, drops_values
+
+_OPERATORS = {"add", "sub", "mul", "div", "truediv", "pow"}
+DESCRIPTIONS = {"size", "shape", "dim", "ndim", "numel", "len", "dtype", "device", "is_cuda", "is_floating_point"}
+VALUE_READS = {"bool", "int", "index", "item", "tolist", "numpy", "array", "is_nonzero", "equal", "allclose", "format"}
+
+
+def name_of(function: Any) -> tuple[str, bool]:
+    """Its name as RULES has it, and whether it changes its first argument."""
+    full = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+    name = full.strip("_")
+    if full == "__float__":
+        return "item", False
+    if name[:1] in ("i", "r") and name[1:] in _OPERATORS:
+        return name[1:], name[0] == "i"
+    return name, full.endswith("_") and not full.endswith("__")
+
+
+def trace(model: nn.Module, own: Mapping[int, str], inputs: Tensor) -> Program:
+    """`own` names the tensors that each client has for itself, by their `id`. Raises Unsupported."""
+    for name, module in model.named_modules():
+        where = name or "the model"
+        if any(held for key, held in vars(module).items() if key.endswith("_hooks") and "ward" in key):
+            raise Unsupported(f"{where} has a hook")
+        if isinstance(module, torch.jit.ScriptModule) or type(module).__module__.startswith("torch._dynamo"):
+            raise Unsupported(f"{where} is compiled")
+    for name, parameter in model.named_parameters():
+        if hooks_of(parameter):
+            raise Unsupported(f"{name} has a hook")
+    recorder = _Recorder(own, inputs)
+    return recorder.program(recorder.run(model, inputs))
+
+
+@dataclass(frozen=True)
+class _OnCopy:
+    function: Callable[..., Tensor]
+
+    def __call__(self, first: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self.function(first.clone(), *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Count:
+    """Adds a number to a buffer, as batch normalisation does."""
+
+    buffer: Own
+    amount: int
+
+    def run(self, step: Step) -> tuple[Tensor, Backward]:
+        return step.own[self.buffer.name].add_(self.amount), lambda gradient: None
+
+
+class _Recorder(PureCall):
+    def __init__(self, own: Mapping[int, str], inputs: Tensor) -> None:
+        super().__init__("the model")
+        self._own = own
+        self._rows = len(inputs)
+        self._operations: list[Operation] = []
+        self._multiplications = 0
+        self._numbers = inputs.numel()
+        # By `id`. The tensor is kept, so that no other gets that. None stands for one that can no longer be followed.
+        self._known: dict[int, tuple[Tensor, Value | Transposed | None]] = {id(inputs): (inputs, Value(0, False))}
+
+    def program(self, output: object) -> Program:
+        found = self._recorded(output, {}) if isinstance(output, Tensor) else None
+        if not isinstance(output, Tensor) or not isinstance(found, Value) or not found.needs_gradient:
+            raise Unsupported("the model's output is not one tensor that its layers have computed")
+        per_sample = self._multiplications // self._rows, self._numbers // self._rows
+        return Program(tuple(self._operations), found, tuple(output.shape[1:]), *per_sample)
+
+    def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, is_in_place = name_of(function)
+        if name in DESCRIPTIONS:
+            return function(*args, **kwargs)
+        self._check(name, function, kwargs)
+        tensors: dict[Any, Tensor] = {}
+        recorded_args = self._recorded(args, tensors)
+        recorded_kwargs = {key: self._recorded(value, tensors) for key, value in kwargs.items()}
+        if not any(isinstance(each, Value) for each in tensors):
+            return self._on_call_without_batch(name, is_in_place, recorded_args, args)
+        is_in_place = is_in_place or kwargs.get("inplace", False)
+        replayed = _OnCopy(function) if is_in_place else function
+        result = self._harmless_result(name, replayed, args, kwargs)
+        if isinstance(result, Tensor) and not result.ndim:
+            self.refuse(f"makes one number of a whole batch with {name}, as control flow does")
+        if not isinstance(result, Tensor) or result.shape[:1] != (self._rows,):
+            self.refuse(f"calls {name}, whose result is not one tensor with a row a sample")
+        call = Call(
+            name=name, function=replayed, args=recorded_args, kwargs=recorded_kwargs, tensors=tensors, result=result
+        )
+        self._add(RULES[name](call), call)
+        if is_in_place:
+            return self._replace(call.tensors[call.source], result)
+        if id(result) not in self._known:  # `contiguous` and others may give back their argument.
+            self._known[id(result)] = result, Value(len(self._operations), result.requires_grad)
+        else:
+            self._operations.pop()
+        return result
+
+    def _check(self, name: str, function: Any, kwargs: Mapping[str, Any]) -> None:
+        if name in VALUE_READS:
+            self.refuse("reads a tensor's value in Python, as control flow does")
+        module = getattr(function, "__module__", None) or "torch"
+        if (
+            (name not in RULES and name not in ("t", "T"))
+            or not module.startswith("torch")
+            or kwargs.get("out") is not None
+        ):
+            self.refuse(f"calls {name}, which the fused engine does not know")
+        if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            self.refuse("uses no_grad, autocast or an autograd function of its own")
+
+    def _recorded(self, argument: Any, tensors: dict[Any, Tensor]) -> Any:
+        if type(argument) in (tuple, list):
+            return type(argument)(self._recorded(each, tensors) for each in argument)
+        if not isinstance(argument, Tensor):
+            return argument
+        source: object
+        if id(argument) in self._known:
+            source = self._known[id(argument)][1]
+        elif id(argument) in self._own:
+            source = Own(self._own[id(argument)], argument.requires_grad)
+        else:
+            source = None if argument.requires_grad else Shared(id(argument), argument)
+        if source is None or type(argument) not in (Tensor, nn.Parameter):
+            self.refuse("uses a tensor that cannot be followed, such as a view of one that it changed in place")
+        tensors[source] = argument
+        return source
+
+    def _on_call_without_batch(self, name: str, is_in_place: bool, recorded: Any, args: tuple[Any, ...]) -> Tensor:
+        tensor: Tensor = args[0]
+        if name in ("t", "T") and isinstance(recorded[0], Own) and tensor.ndim == 2 and not is_in_place:
+            transposed = tensor.t()
+            self._known[id(transposed)] = transposed, Transposed(recorded[0])
+            return transposed
+        is_count = name == "add" and is_in_place and len(args) == 2 and type(args[1]) is int
+        if not (is_count and isinstance(recorded[0], Own) and not tensor.is_floating_point()):
+            self.refuse(f"calls {name} on its parameters or constants alone")
+        self._operations.append(_Count(recorded[0], args[1]))
+        return tensor
+
+    def _harmless_result(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """It draws no random number, and changes no buffer."""
+        if name in ("t", "T"):
+            self.refuse("transposes a batch")
+        if name == "batch_norm" or (name.startswith("dropout") and drops_values(args, kwargs)):
+            first = args[0] if args else kwargs["input"]
+            needs_gradient = any(getattr(each, "requires_grad", False) for each in (*args, *kwargs.values()))
+            return first.detach().clone().requires_grad_(needs_gradient).clone()
+        return function(*args, **(kwargs | {"max_norm": None} if name == "embedding" else kwargs))
+
+    def _add(self, operation: Operation, call: Call) -> None:
+        self._operations.append(operation)
+        self._numbers += 0 if isinstance(operation, Reshape) else call.result.numel()
+        if isinstance(operation, Linear) or call.name.startswith("conv"):
+            weight = max(
+                (each for source, each in call.tensors.items() if not isinstance(source, Value)), key=Tensor.numel
+            )
+            outputs = call.result.shape[-1 if isinstance(operation, Linear) else 1]
+            self._multiplications += weight.numel() * (call.result.numel() // max(outputs, 1))
+
+    def _replace(self, changed: Tensor, result: Tensor) -> Tensor:
+        """After an operation in place, `changed` stands for its result, and its views for nothing."""
+        memory = changed.untyped_storage().data_ptr()
+        for key, (tensor, _) in self._known.items():
+            if tensor.untyped_storage().data_ptr() == memory:
+                self._known[key] = tensor, None
+        self._known[id(changed)] = changed, Value(len(self._operations), result.requires_grad)
+        return changed.copy_(result)
