@@ -5,7 +5,7 @@ import gc
 import logging
 import resource
 import signal
-import threading
+import time
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -140,8 +140,8 @@ def serve(
         stack.callback(server.close, timeout_s=exit_timeout_secs)
         server.start()
         gc.freeze()  # A full collection of all that has been imported would hold up a request for tens of milliseconds.
-        while not threading.Event().wait(1):  # Another thread may get the signal, and then no wait is interrupted.
-            pass
+        while True:
+            time.sleep(1)  # Not for ever: another thread may get the signal, which then interrupts no wait here.
 
 
 def _style(log_style: str | None, log_format: str | None) -> Style:

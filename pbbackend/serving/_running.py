@@ -83,9 +83,9 @@ class Running:
             hub=settings.hub,
         )
         codec = Codec(timeout_s=settings.limits.timeout_s, hub=settings.hub)
-        stack.callback(codec.close, timeout_s=0)
         starting = asyncio.create_task(self._start(models, codec, stack))
         deadline = await self._deadline
+        stack.callback(lambda: codec.close(timeout_s=deadline.left_s))  # It blocks, so it runs after the loop.
         drain_s = min(deadline.left_s * _DRAIN_SHARE, 1e6)
         await asyncio.gather(*(front_end.close(timeout_s=drain_s) for front_end in self._front_ends))
         await models.close(timeout_s=deadline.left_s)

@@ -83,13 +83,23 @@ class ModelServer:
             self._settings.log_settings.change(log_settings or {})
         except RequestError as error:
             raise BadValue(str(error)) from None
+        self._reset()
+
+    def _reset(self) -> None:
+        self._pid = os.getpid()
         self._running: Running | None = None
         self._app: AsgiApp | None = None
         self._lock = threading.Lock()  # Not held while models initialize, so that they can be closed meanwhile.
 
+    def _notice_fork(self) -> None:
+        """A forked child has neither the thread nor the stubs, so there the server is not running."""
+        if self._pid != os.getpid():
+            self._reset()
+
     @property
     def ports(self) -> dict[str, int]:
         """Where it listens by itself while it runs, under the keys "http", "grpc" and "metrics"."""
+        self._notice_fork()
         running = self._running
         return {} if running is None else dict(running.ports)
 
@@ -101,6 +111,7 @@ class ModelServer:
         return self._start(lambda: True)
 
     def _start(self, is_wanted: Callable[[], bool]) -> Self:
+        self._notice_fork()
         try:
             with self._lock:
                 if self._running is None and is_wanted():
@@ -119,6 +130,7 @@ class ModelServer:
     def close(self, *, timeout_s: float | None = 30.0) -> None:
         """Finishes the requests that have arrived, and lets the models finalize. `timeout_s` ends all of that."""
         deadline = Deadline(timeout_s)
+        self._notice_fork()
         with self._lock:
             running, self._running, self._app = self._running, None, None
             if running is not None:
@@ -131,6 +143,7 @@ class ModelServer:
         self.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._notice_fork()
         if scope["type"] == "lifespan":
             await self._lifespan(receive, send)
         elif scope["type"] == "websocket":

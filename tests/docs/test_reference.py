@@ -185,6 +185,7 @@ def serving_limits():
     yield f"`--max-connections` | {flags['--max-connections']:,}"
     yield f"over {size(constant('serving', 'SMALL_BODY_BYTES'))}"
     yield f"{constant('serving', 'MAX_FIELDS'):,} keys"
+    yield f"{constant('serving', 'MAX_WIRE_FIELDS'):,} fields"
     yield f"{size(constant('serving', 'TABLE_BYTES'))} of shared memory"
 
 

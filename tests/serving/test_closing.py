@@ -68,9 +68,10 @@ def test_a_lifespan_that_is_cancelled_while_starting_leaves_no_stub(hanging):
     assert not os.path.exists(f"/proc/{asyncio.run(host())}")
 
 
-def test_close_works_from_atexit(tmp_path):
+def test_close_works_from_atexit_and_leaves_the_parents_server_alone_in_a_forked_child(tmp_path):
     repository = repository_with(tmp_path, finalize="pathlib.Path('finalized').touch()")
     source = "import atexit, sys, pbbackend.serving as s; atexit.register(s.ModelServer(sys.argv[1]).start().close)"
+    source += "; import os; os.fork() or sys.exit(); assert os.wait()[1] == 0 and not os.path.exists('finalized')"
     done = subprocess.run([sys.executable, "-c", source, repository], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0
     assert "Traceback" not in done.stderr

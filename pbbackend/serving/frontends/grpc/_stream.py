@@ -11,6 +11,7 @@ from pbbackend.serving._errors import ErrorCode, RequestError
 from pbbackend.serving._messages import InferResponse
 from pbbackend.serving._models import Model
 from pbbackend.serving.frontends.grpc import _wire
+from pbbackend.serving.frontends.grpc._parsing import parse
 from pbbackend.serving.frontends.service import ABANDONED, Service, http_status
 from pbbackend.serving.scheduler.job import Job
 
@@ -115,7 +116,7 @@ class Stream:
         request = _Request(self)
         self._open.add(request)
         try:
-            message = _wire.parse(service_pb2.ModelInferRequest, data)
+            message = parse(service_pb2.ModelInferRequest, data)
             request.id = message.id
             model = request.model = self._service.models.find(message.model_name, message.model_version)
             if _wire.EMPTY_FINAL in message.parameters:

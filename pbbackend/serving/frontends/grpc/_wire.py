@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 import grpc
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from pbbackend.serving._errors import ErrorCode, RequestError, brief
 from pbbackend.serving._messages import InferRequest, InferResponse, Tensor
@@ -36,13 +35,6 @@ _CONTENTS = {  # The field for each datatype, and its own type. FP16 and BF16 ha
 async def abort(context: Context, error: RequestError) -> NoReturn:
     details = str(error).encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
     await context.abort(grpc.StatusCode[_STATUS_NAMES.get(error.code, error.code.name)], details)
-
-
-def parse(kind: Any, data: bytes) -> Message:
-    try:
-        return kind.FromString(data)
-    except DecodeError as error:
-        raise RequestError(f"the request is not a valid {kind.__name__}: {error}") from None
 
 
 def values_of(parameters: Mapping[str, Message]) -> dict[str, Any]:

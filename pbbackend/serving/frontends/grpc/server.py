@@ -11,6 +11,7 @@ from tritonclient.grpc import service_pb2
 
 from pbbackend.serving._errors import ErrorCode, RequestError
 from pbbackend.serving.frontends.grpc import _wire
+from pbbackend.serving.frontends.grpc._parsing import parse
 from pbbackend.serving.frontends.grpc._queries import QUERIES
 from pbbackend.serving.frontends.grpc._stream import Stream
 from pbbackend.serving.frontends.service import ABANDONED, Service, http_status
@@ -92,7 +93,7 @@ class GrpcServer:
             raise RequestError(f"the request did not arrive in {timeout_s:g} s", ErrorCode.DEADLINE_EXCEEDED) from None
         if data is grpc.aio.EOF:
             raise RequestError("the call has no request")
-        return _wire.parse(kind, data)
+        return parse(kind, data)
 
     async def _infer(self, _: object, context: _wire.Context) -> bytes:
         model, status, began_at = None, ABANDONED, time.monotonic()

@@ -62,9 +62,9 @@ class Exchange:
         self.method, self.path, self.headers = method, path, headers
         self._began_at = time.monotonic()
 
-    def length(self, header: str) -> int | None:
-        if (text := self.headers.get(header.lower().encode())) is None:
-            return None
+    def length(self, header: str) -> int:
+        """0 if there is no such header."""
+        text = self.headers.get(header.lower().encode(), b"0")
         if not (text.strip().isdigit() and len(text) < 100):
             raise RequestError(f"{header} is {brief(text.decode('latin-1'))}, but must be a whole number from 0 up")
         return int(text)

@@ -11,6 +11,7 @@ from pbbackend.serving.frontends.http._bodies import HEAD_LENGTH_HEADER, OutputF
 from pbbackend.serving.frontends.http._exchange import JSON, SMALL_BODY_BYTES, Body, Exchange
 from pbbackend.serving.frontends.http.codec import MAX_ON_LOOP_BYTES
 
+_HEAD_LENGTH = HEAD_LENGTH_HEADER.lower().encode()
 _BINARY = b"Content-Type: application/octet-stream\r\n%s: %%d\r\n" % HEAD_LENGTH_HEADER.encode()
 
 
@@ -26,11 +27,10 @@ def infer(exchange: Exchange, name: str, version: str | None) -> None:
     if model.is_decoupled:
         message = f"{model} is decoupled, so infer cannot serve it: use generate_stream, or a gRPC stream"
         raise RequestError(message, ErrorCode.UNSUPPORTED)
-    body, head_bytes = exchange.take_body(), exchange.length(HEAD_LENGTH_HEADER)
-    inference = _Inference(exchange, model)
-    if head_bytes is None:
+    body, inference = exchange.take_body(), _Inference(exchange, model)
+    if _HEAD_LENGTH not in exchange.headers:
         head_bytes = len(body)
-    elif head_bytes == 0:
+    elif (head_bytes := exchange.length(HEAD_LENGTH_HEADER)) == 0:
         return inference.submit(*_bodies.read_raw_request(body, model.signature))
     elif head_bytes > len(body):
         raise RequestError(f"{HEAD_LENGTH_HEADER} is {head_bytes}, but the body has only {len(body)} bytes")

@@ -79,11 +79,11 @@ def _strings(text: bytes) -> tuple[memoryview, int]:
 def _numbers(flat: bytes, datatype: str) -> bytes:
     _, decoder, allowed = _NUMBERS[datatype]
     try:
-        values = decoder.decode(b"[%s]" % flat)
+        values = decoder.decode(b"[%s]" % (flat or b","))
     except msgspec.DecodeError:  # There is a NaN, or a fault to name.
         values = list(_elements(flat, datatype, allowed))
-    if not flat or (len(values) - 1 != flat.count(b",")):
-        raise ValueError("has an empty list among its elements")
+        if len(values) != flat.count(b",") + 1:
+            raise ValueError("has an empty list among its elements") from None
     if (data := _pack(values, datatype)) is None:
         culprit = next(value for value in values if _pack([value], datatype) is None)
         raise ValueError(f"holds {brief(culprit)}, which is outside the range of {datatype}")
@@ -112,9 +112,11 @@ def to_json(tensor: Tensor, *, unwrap_single: bool = False) -> msgspec.Raw:
             values = [string.decode() for string in _tensors.split_strings(bytes(tensor.data))]
         except UnicodeDecodeError:
             raise ValueError("holds bytes that are not UTF-8, which JSON cannot carry: ask for binary_data") from None
-    else:
+    elif tensor.datatype in ("FP16", "BF16", "BOOL"):
         array = np.frombuffer(tensor.data, DTYPES[tensor.datatype])
         values = (array.astype(np.float32) if tensor.datatype == "BF16" else array).tolist()
+    else:
+        values = memoryview(tensor.data).cast(_NUMBERS[tensor.datatype][0]).tolist()  # type: ignore[call-overload]
     content = values[0] if unwrap_single and len(values) == 1 else values
     text = msgspec.json.encode(content)
     if tensor.datatype != "BYTES" and b"n" in text:  # msgspec writes null for NaN and Infinity.

@@ -115,7 +115,7 @@ class _Client:
     def _open(self) -> None:
         try:
             if self._is_open:
-                self._exchange.admit(self._exchange.length("Content-Length") or 0)
+                self._exchange.admit(self._exchange.length("Content-Length"))
         except Exception as error:
             self.end(error)
 

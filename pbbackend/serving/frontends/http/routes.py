@@ -19,6 +19,7 @@ from pbbackend.serving.frontends.http.codec import Codec
 from pbbackend.serving.frontends.service import Service, unsupported_extension
 
 _GET, _POST = (b"GET", b"HEAD"), (b"POST",)
+_MAX_KNOWN = 500  # How many paths are remembered with their routes, and how long each may be.
 _MODEL = "/v2/models/([^/]+)(?:/versions/([^/]+))?"
 
 
@@ -36,6 +37,7 @@ class HttpApi:
         self.service, self.codec = service, codec
         self.models, self.limits = service.models, service.limits
         self._places_taken: Counter[str] = Counter()  # By model.
+        self._known: dict[tuple[bytes, bytes], tuple[_Route, tuple[Any, ...]]] = {}  # By method and path.
         table = [*(self._table() if inference else ()), *([("/metrics", _GET, self._metrics)] if metrics else ())]
         self._routes = [
             _Route(re.compile(pattern), methods, handler, inspect.iscoroutinefunction(handler))
@@ -61,7 +63,7 @@ class HttpApi:
         yield "/v2(?:/models/[^/]+)?/trace/setting", _GET + _POST, _trace
 
     def handle(self, exchange: Exchange) -> None:
-        route, arguments = self._route(exchange)
+        route, arguments = self._known.get((exchange.method, exchange.path)) or self._route(exchange)
         if b"content-encoding" in exchange.headers:
             exchange.spawn(self._handle_compressed, exchange)
         elif route.is_async:
@@ -88,6 +90,8 @@ class HttpApi:
         for route in self._routes:
             if found := route.pattern.fullmatch(path):
                 if exchange.method in route.methods:
+                    if len(self._known) < _MAX_KNOWN and len(path) < _MAX_KNOWN:
+                        self._known[exchange.method, exchange.path] = route, found.groups()
                     return route, found.groups()
                 status, headers = 405, b"Allow: %s\r\n" % b", ".join(route.methods)
         raise HttpError(f"{exchange.method.decode()} {brief(path)} is not supported", status, headers)
