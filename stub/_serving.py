@@ -152,7 +152,8 @@ class Server:
         import asyncio
 
         loop, channel = asyncio.get_running_loop(), self._channel
-        self._end.on_call = partial(loop.call_soon_threadsafe, self._start_task, context=contextvars.Context())
+        empty = contextvars.Context()
+        self._end.on_call = lambda *call: loop.call_soon_threadsafe(self._start_task, *call, context=empty)
         self._end.link.listen()
         is_readable = asyncio.Event()
         loop.add_reader(channel.socket, is_readable.set)

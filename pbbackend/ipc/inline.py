@@ -30,15 +30,15 @@ def _trailer(dtype: Any, shape: tuple[int, ...]) -> bytes:
 
 def unpack_array(_code: int, data: bytes) -> Any:
     """A copy that is aligned like a block."""
-    make, address_of, at, shape, dtype, size = _layout(data[-data[-1] :], len(data))
-    memory = bytearray(size + ALIGN_BYTES)
+    make, address_of, at, shape, dtype = _layout(data[-data[-1] :], length := len(data))
+    memory = bytearray(length + ALIGN_BYTES)
     offset = -address_of(at(memory)) % ALIGN_BYTES
-    memoryview(memory)[offset : offset + size] = data[:size]
+    memoryview(memory)[offset : offset + length] = data
     return make(shape, dtype, memory, offset)
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(trailer: bytes, length: int) -> tuple[Any, Callable[[Any], int], Any, tuple[int, ...], Any, int]:
+def _layout(trailer: bytes, length: int) -> tuple[Any, Callable[[Any], int], Any, tuple[int, ...], Any]:
     """Also the functions that make an array, so that only the first of each layout pays to import them."""
     import ctypes
 
@@ -48,4 +48,4 @@ def _layout(trailer: bytes, length: int) -> tuple[Any, Callable[[Any], int], Any
     dtype, size = np.dtype(name.rstrip(b"\0").decode()), length - len(trailer)
     if dtype.kind not in "biufc" or math.prod(shape) * dtype.itemsize != size:
         raise ValueError("an array whose bytes do not fit its description")
-    return np.ndarray, ctypes.addressof, ctypes.c_char.from_buffer, tuple(shape), dtype, size
+    return np.ndarray, ctypes.addressof, ctypes.c_char.from_buffer, tuple(shape), dtype

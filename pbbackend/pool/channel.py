@@ -45,13 +45,14 @@ _new = tuple.__new__  # Makes a named tuple without running Python code.
 _NO_ROOM = "this process has too many open files to receive more: raise `ulimit -n`"
 
 # Waking a process that sleeps takes longer than a short call does, so an end whose last waits were this short polls.
-_SPIN_S = 60e-6
+_SPIN_S = 120e-6
 _MOST_SKIPPED_SPINS = 256
 _now = time.perf_counter
 
 # The words of the page that the two ends share.
 _LAST_TAKEN = 0  # The id of the last call that the stub has received. Only the stub writes it.
 _PARENTS_UNREAD, _STUBS_UNREAD = 1, 2  # Set by the end that has filled its arena, and cleared by the one that reads it.
+_CALLER_SPINS = 3  # Set by the parent, and cleared by the stub. It is only a hint.
 
 Encoded = tuple[bytes, Sequence[codec.Attachable], Sequence[int]]  # A frame, its arenas and their descriptors.
 
@@ -134,7 +135,8 @@ class Channel:
         self._buffer = bytearray(_FRAME_BYTES)  # For receiving. Allocating one for each frame is slow.
         # The parent may have to import numpy or torch to decode the first of each, which its I/O loop must not do.
         self._has_sent_array = self._has_sent_tensor = not is_stub
-        self._outgoing, self._incoming = arenas or (None, None)
+        self._outgoing = arenas[0] if arenas else None
+        self._incoming = arenas[1] if arenas else None
         self._sends_its_arena = not arenas
         self._page = native.Mapping(page_fd, mmap.PAGESIZE).view().cast("Q")
         self._ours_unread = _STUBS_UNREAD if is_stub else _PARENTS_UNREAD
@@ -238,13 +240,20 @@ class Channel:
         return frame
 
     def spin(self) -> None:
-        """Polls for a moment, before a wait that may be short. Each time that is in vain, it does so more rarely."""
+        """Polls for a moment. A stub does only if its caller did, who is then likely to call again at once."""
+        page = self._page
+        if self._is_stub:
+            if not page[_CALLER_SPINS]:
+                return
+            page[_CALLER_SPINS] = 0
         if self._spins_to_skip:
             self._spins_to_skip -= 1
             return
+        if not self._is_stub:
+            page[_CALLER_SPINS] = 1
         poll, ends_at = self._poll.poll, _now() + _SPIN_S
         while not poll(0):
-            if _now() > ends_at:
+            if _now() > ends_at:  # Each time that it is in vain, it is tried half as often.
                 self._spins_to_skip = self._spin_penalty
                 self._spin_penalty = min(2 * self._spin_penalty + 1, _MOST_SKIPPED_SPINS)
                 return

@@ -8,12 +8,12 @@ from typing import Any, ParamSpec
 import msgpack
 
 from pbbackend._util.lazy_types import is_instance
-from pbbackend.ipc import codec, inline
+from pbbackend.ipc import codec
+from pbbackend.ipc.inline import pack_array
 from pbbackend.pool.messages import NUMBERS, Message, Request
 
 INLINE_BYTES = 32 << 10  # The most that a frame holds.
 _INLINE_BLOCK_BYTES = 4 << 10  # Arrays take more copies in a frame than in an arena, but fewer steps.
-_MOST_INLINE_ARRAYS = 256
 _LARGE_BYTES = 128 << 10  # Copying less takes less time than waking another thread to do it.
 _SCALAR_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 _SEQUENCE_TYPES = list, tuple, set, frozenset
@@ -27,19 +27,15 @@ class _NotPlain(Exception):
 
 class _PlainPacker:
     def __init__(self) -> None:
-        self.arrays: dict[int, int] = {}  # The size of each array in the message so far, by its id.
+        self.arrays: dict[int, int] = {}  # By the id of each array so far: the bytes of all up to and with it.
         self.pack = msgpack.Packer(default=partial(_inline, self.arrays), strict_types=True, buf_size=256).pack
 
 
 def _inline(arrays: dict[int, int], value: Any) -> object:
     """An array that is there twice is left to the codec, with which it arrives as one."""
     if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and (identity := id(value)) not in arrays:
-        arrays[identity] = value.nbytes
-        if (
-            sum(arrays.values()) < INLINE_BYTES
-            and len(arrays) <= _MOST_INLINE_ARRAYS
-            and (packed := inline.pack_array(value)) is not None
-        ):
+        size = arrays[identity] = value.nbytes + (next(reversed(arrays.values())) if arrays else 0)
+        if size < INLINE_BYTES and (packed := pack_array(value)) is not None:
             return packed
     raise _NotPlain
 

@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
+from typing import cast
 
 from pbbackend._util.raised import Raised
 from pbbackend.errors import Error, PoolClosed, StubError, StubTimeout
@@ -87,7 +88,7 @@ class StubEnd:
             elif kind is messages.Tell:
                 self.on_tell(messages.Request(*message))
             elif isinstance(message, messages.Request):
-                batch_size = len(message[1][0]) if kind is messages.Batch else 0
+                batch_size = len(cast(Sized, message.args[0])) if kind is messages.Batch else 0
                 self.on_call(self.begin_answer(call_id, kind, batch_size), call_id, message)
             elif kind is messages.Cancel:
                 self._on_cancel(call_id)

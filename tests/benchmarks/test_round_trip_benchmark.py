@@ -11,4 +11,4 @@ def test_round_trip_benchmark_runs_every_contender_and_judges_every_target(box):
     saved = json.loads((box / "out.json").read_text())
     assert done.stderr == ""
     assert [times["empty"] > 0 for times in saved["round_trip_s"].values()] == [True] * 7
-    assert [target["name"] in done.stdout for target in saved["targets"]] == [True] * 3
+    assert [target["name"] in done.stdout for target in saved["targets"]] == [True] * 4

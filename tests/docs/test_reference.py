@@ -151,6 +151,14 @@ def embedding_limits():
     yield f"up to {constant('pool', 'MAX_ARENAS')} at once"
 
 
+def streams_limits():
+    window = constant("pool", "WINDOW")
+    yield f"at most {window} parts ahead of its reader, or {window // constant('pool', 'LARGE_WEIGHT')} that are over"
+    yield f"running {constant('pool', 'GRACE_S'):g} s after its deadline"
+    yield f"`PoolFull` after {constant('pool', 'PATIENCE_S'):g} s"
+    yield f"held it up for {constant('pool', 'UNREAD_STREAM_S'):g} s"
+
+
 def ipc_limits():
     yield f"This is layout version {native.LAYOUT_VERSION},"
     yield f"nest {constant('ipc', 'MAX_DEPTH')} deep"
