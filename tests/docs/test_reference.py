@@ -226,6 +226,7 @@ LIMITS = {
     "logging": logging_limits,
     "tracking": tracking_limits,
     "embedding": embedding_limits,
+    "streams": streams_limits,
     "ipc": ipc_limits,
     "config": config_limits,
     "data": data_limits,
