@@ -37,7 +37,9 @@ def read_idx_folder(folder: Path) -> Dataset:
             f"but those of {train_images.name} are {format_shape(train_x.shape[2:])}",
         )
     classes = int(max(train_y.max(), test_y.max())) + 1
-    return Dataset(train_x, train_y, test_x, test_y, scale=255.0, classes=classes)
+    sizes = f"{len(train_y):,} training and {len(test_y):,} test images of {format_shape(train_x.shape[2:])}"
+    note = f"read {train_images.parent}: {sizes} in {classes} classes, which are divided by 255"
+    return Dataset(train_x, train_y, test_x, test_y, scale=255.0, classes=classes, notes=(note,))
 
 
 def has_idx_files(folder: Path) -> bool:

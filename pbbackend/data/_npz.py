@@ -53,6 +53,10 @@ class _Archive:
         owners = self._array("clients") if "clients" in self._members else None
         unused = [name for name in self._members if name not in self._used]
         notes = [f"read {self._path}: {', '.join(self._used)}, with samples of {format_shape(train[0].shape[1:])}"]
+        notes += [
+            f"label: {self._used[1]}",
+            "clients: none are named" if owners is None else "clients: the array clients",
+        ]
         notes += [f"left out: {listed(unused)} (not a known name)"] if unused else []
         return RawData(train, test, owners, validation=validation, notes=tuple(notes))
 

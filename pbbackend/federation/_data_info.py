@@ -103,6 +103,8 @@ def share(
         scale = trained.scale
     else:
         scale = _choose_scale(config, inputs if dtype == "uint8" else None, scale, log, has_own_model=has_own_model)
+    if notes and isinstance(dataset, Dataset) and scale != dataset.scale:
+        notes += (f"the uint8 inputs are divided by {scale:g}: data.scale changes that",)
     info = ModelInfo(input_shape=inputs.shape[1:], input_dtype=dtype, scale=scale, **details)
 
     form = {name: getattr(info, name) for name in ("input_shape", "input_dtype", "scale", "outputs")}

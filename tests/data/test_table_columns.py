@@ -202,6 +202,19 @@ def test_rows_that_are_no_samples_are_named():
     ]
 
 
+def test_units_and_statistics_are_named_in_a_frame_too_and_so_is_a_word_among_few_numbers():
+    rows = [[f"P{at}", at % 7, "unknown" if at % 5 == 0 else at % 3, "ab"[at % 2]] for at in range(40)]
+    rows = [["code", "cm", "points", "kind"], *rows, ["Max", 1, 1, "a"]]
+    header = ["name", "size", "grade", "label"]
+    assert len(load(pd.DataFrame(rows[1:], columns=header), test_share=0.01).train_y) == 40
+    rows[0][2], rows[-1:] = "", [["Mean", 3, 1, "a"], ["SD", 2, 1, "a"]]
+    frame = pd.DataFrame(rows, columns=header).assign(mass=["kg", *(at % 9 for at in range(42))])
+    data = load(frame)
+    assert (len(data.train_y) + len(data.test_y), data.class_names) == (40, ("a", "b"))
+    assert "row 1: a row of units or a second header: cm, kg" in data.warnings[0]
+    assert 'has numbers and "unknown", so all are categories' in data.warnings[-1]
+
+
 @pytest.mark.parametrize("labels", [["none", "mild"], ["+", "-"], ["NA", "EU", "AS"], ["total loss", "partial"]])
 def test_labels_that_look_like_gaps_or_totals_are_classes(labels):
     data = load(table("size,label", lambda at, rng: f"{rng.random()},{labels[at % len(labels)]}"))
@@ -298,7 +311,7 @@ def test_a_new_file_and_served_rows_are_encoded_as_the_test_part_was():
 
 
 def test_a_model_of_the_first_release_scores_a_new_file():
-    data = load(table("a,b,label", lambda at, rng: f"{at % 7},{rng.random()},{'xy'[at % 2]}"), test="a.csv")
+    data = load(table("a,b,label", lambda at, rng: f"{at % 7},{rng.randrange(99) / 8},{'xy'[at % 2]}"), test="a.csv")
     info = ModelInfo(**asdict(info_of(data)) | {"columns": None})
-    x, y = load_as_trained(pd.read_csv("a.csv", float_precision="round_trip")[["label", "b", "a"]], info, Config())
+    x, y = load_as_trained(pd.read_csv("a.csv")[["label", "b", "a"]], info, Config())
     assert (x.tolist(), y.tolist()) == (data.test_x.tolist(), data.test_y.tolist())

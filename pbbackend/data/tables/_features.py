@@ -47,7 +47,7 @@ def choose_features(roles: Roles, labels: Array, settings: Settings) -> Features
             found.warnings.append(f"left out {column}: {why}")
         elif column.is_typed_category or (column.words and _are_categories(column)) or _has_no_number(column):
             found.categories.append(column)
-            found.warnings += _spelling_warnings(column)
+            found.warnings += _spelling_warnings(column) + _word_warnings(column, settings)
         else:
             found.numbers.append(column)
     if not found.numbers and not found.categories:
@@ -155,6 +155,14 @@ def _is_free_text(column: Column) -> bool:
     if len(texts) <= FEW:
         return len(texts) >= max(3, 0.9 * rows)
     return len(texts) > min(MOST_CATEGORIES, rows / 2) or sum(map(len, texts)) > _LONGEST_CATEGORY * len(texts)
+
+
+def _word_warnings(column: Column, settings: Settings) -> list[str]:
+    if not 0 < len(column.words) <= 2 or _has_no_number(column):
+        return []
+    words = [show(column.cells.texts[at]) for at in column.words]
+    found = f"{column} has numbers and {' and '.join(words)}, so all are categories"
+    return [f"{found}; if that stands for no value, set {setting('missing', settings.missing, *words)}"]
 
 
 def _spelling_warnings(column: Column) -> list[str]:

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pbbackend._util.wording import counted, show
-from pbbackend.data._cells import as_text, read_number
+from pbbackend._util.wording import counted, listed, show
+from pbbackend.data._cells import as_text, is_number, read_number
 from pbbackend.data._errors import data_error
 from pbbackend.data.tables._table import Column, Table
 
@@ -15,7 +15,8 @@ _SUM_WORDS = "(sub|grand |genel |ara )?(totals?|toplam)|sum|(gesamt|zwischen)?su
 _SUM_WORDS += "|razem|suma|celkem|итого|всего|合计|总计|合計"
 _SUMMARY = re.compile(rf"({_SUM_WORDS}|mean|average|avg|median|mittelwert|durchschnitt|ortalama|moyenne)[:.]?", re.I)
 _NAMES_A_SUM = re.compile(rf"\b({_SUM_WORDS})\b", re.I)
-_LAST_ROWS = 5
+_STATISTIC = re.compile(r"(std|sd|stdev|std\.? dev|standard deviation|min(imum)?|max(imum)?|count|n)[:.]?", re.I)
+_LAST_ROWS = 8
 _MOST_SUBTOTALS = 10_000
 _TOLERANCE = 1e-3  # Totals are rounded, or are of numbers that were.
 
@@ -29,6 +30,9 @@ def leave_out(table: Table, is_dropped: NDArray[np.bool_], why: str) -> None:
 
 def leave_out_summaries(table: Table, used: list[Column]) -> None:
     """`used` are the label and the columns that may be features."""
+    for _ in range(2):
+        if units := _units_in_first_row(table, used):
+            leave_out(table, np.arange(len(table)) == 0, f"a row of units or a second header: {listed(units)}")
     for _ in range(_LAST_ROWS):
         if len(table) < 3 or not (why := _why_last_is_no_sample(table)):
             break
@@ -47,11 +51,24 @@ def leave_out_unlabelled(table: Table, label: Column, is_gap: NDArray[np.bool_])
     leave_out(table, is_gap, f"no value for the label, in {counted(int(is_gap.sum()), 'row')} of {len(table):,}")
 
 
+def _units_in_first_row(table: Table, used: list[Column]) -> list[str]:
+    """Its words above columns of numbers, if it has several of those and no number."""
+    if len(table) < 5 or any(is_number(column.text_at(0)) for column in used):
+        return []
+    texts = [column for column in used if column.is_short_text and column.cells.codes[0] in column.words]
+    numeric = [column for column in texts if not np.isnan(column.cell_values).all()]
+    units = [column.text_at(0) for column in numeric if column.cells.counts[column.words].sum() < 3]
+    return units if len(units) > 1 else []
+
+
 def _why_last_is_no_sample(table: Table) -> str | None:
     row = len(table) - 1
     texts = {column: column.text_at(row) for column in table.columns if not column.is_typed_number}
     for column, text in texts.items():
-        if _SUMMARY.fullmatch(text) and _is_alone(column, text):
+        # "Max" and "SD" may be names, unless they follow a "Mean" or a "Total".
+        above = map(column.text_at, range(max(row - _LAST_ROWS, 0), row))
+        is_summary = _SUMMARY.fullmatch(text) or (_STATISTIC.fullmatch(text) and any(map(_SUMMARY.fullmatch, above)))
+        if is_summary and _is_alone(column, text):
             return f"a summary, since it says {show(text)}"
     filled = [column for column, text in texts.items() if text]
     if len(filled) == 1 and len(table.columns) > 2 and _is_alone(filled[0], texts[filled[0]]):
