@@ -171,7 +171,8 @@ def test_subprocesses_of_subprocesses_find_the_hub(box):
 
 def test_dataloader_workers_log_each_sample_once(box):
     box.write(ORIGIN, "origin.py")
-    box.run("""
+    box.run(
+        """
         import origin, torch
         class Samples(torch.utils.data.Dataset):
             def __len__(self):
@@ -183,7 +184,9 @@ def test_dataloader_workers_log_each_sample_once(box):
         with pb.LogHub([pb.JsonSink("run.jsonl")]):
             for epoch in range(2):
                 list(torch.utils.data.DataLoader(Samples(), batch_size=4, num_workers=2))
-    """)
+    """,
+        preloaded="torch",
+    )
     found = records(box / "run.jsonl")
     assert_own_origin(found, "log_origin", 128)
     assert len({record["pid"] for record in found}) == 4

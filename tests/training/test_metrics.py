@@ -3,6 +3,7 @@
 import json
 import math
 from collections import namedtuple
+from functools import partial
 
 import numpy as np
 import pytest
@@ -35,7 +36,7 @@ def points(out, tag):
 def test_metrics_are_those_of_the_whole_test_set_on_stubs_as_inline(run):
     given = torchmetrics.F1Score("multiclass", num_classes=3, average="macro")
     metrics = {"f1": macro_f1, "merged": given, "auc": torchmetrics.AUROC("multiclass", num_classes=3)}
-    parts = {"data": (TensorDataset(X, Y),) * 2, "model": lambda: nn.Linear(3, 3), "metrics": metrics}
+    parts = {"data": (TensorDataset(X, Y),) * 2, "model": partial(nn.Linear, 3, 3), "metrics": metrics}
     result = run({"train.rounds": 1}, **parts)
     output = F.linear(X, **result.load_weights())
     auc = torchmetrics.functional.auroc(output, Y, "multiclass", num_classes=3).item()

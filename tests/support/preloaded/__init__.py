@@ -15,6 +15,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -82,15 +83,17 @@ def _server(library):
     if library not in servers:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours.setblocking(True)
-        with theirs:
+        with theirs, tempfile.TemporaryFile() as errors:
             process = _ColdPopen(
                 [sys.executable, "-P", _HERE / "server.py", library, " " * _ROOM_FOR_ARGUMENTS],
                 stdin=theirs,
-                stdout=subprocess.DEVNULL,
+                stdout=errors,
+                stderr=errors,
                 env=os.environ | _AT_START | {"PYTHONPATH": str(_HERE.with_name("startup"))},
                 start_new_session=True,
             )
-        assert ours.recv(16) == b"ready", f"the server for {library} did not start"
+            theirs.close()
+            assert ours.recv(16) == b"ready", os.pread(errors.fileno(), 1 << 16, 0).decode()
         servers[library] = ours, process
     return servers[library][0]
 
