@@ -74,6 +74,13 @@ class Loader:
         if not is_step:
             self._asked_for.add(name)
 
+    async def wait_for(self, name: str, *, waiter: str) -> None:
+        """Until a model that is not served yet has loaded or failed, if it is loading."""
+        if name in self.loading and name not in self._catalog.loaded:
+            with self._waiting(waiter, name):
+                async with self._locks[name]:
+                    pass
+
     async def unload(self, name: str, *, with_steps: bool = False, waiter: str | None = None) -> None:
         """The model takes no request once this has returned. It finishes those that it has, and then finalizes."""
         if name not in self._locks:

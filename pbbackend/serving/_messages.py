@@ -16,6 +16,7 @@ from pbbackend.serving._errors import ErrorCode, RequestError
 _MAX_INLINE_BYTES = 16 << 10
 
 SEQUENCE_START, SEQUENCE_END = 1, 2  # The bits of a request's flags.
+FILLER_ID = 0  # Of a job that only fills a sequence's empty slot. Real ones count up from it, and warmup's down.
 
 
 @dataclass(slots=True)

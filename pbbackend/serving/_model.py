@@ -114,7 +114,7 @@ class Model:
     def submit(self, request: InferRequest, reply: Reply) -> Job:
         """Like `infer`, for ensembles and BLS, which go on while the server finishes its requests."""
         for model in self._predecessors:
-            if model.jobs.scheduler.continues(request):
+            if model.jobs.scheduler.continues(request) and not self.jobs.scheduler.continues(request):
                 return model.submit(request, reply)
         if self.is_closed:
             raise RequestError(f"{self} cannot take the request: it is closed", ErrorCode.UNAVAILABLE)

@@ -82,6 +82,15 @@ class ModelSet(Catalog):
         except ConfigError as error:
             raise RequestError(str(error)) from None
 
+    async def find_for(self, waiter: str | None, name: str, version: str) -> Model:
+        """Like `find`. A `waiter` is a model that is initializing, and so may be loading beside the other."""
+        if waiter is not None:
+            try:
+                await self._loader.wait_for(name, waiter=waiter)
+            except ConfigError as error:
+                raise RequestError(str(error), ErrorCode.UNAVAILABLE) from None
+        return self.find(name, version)
+
     def _require_control(self) -> None:
         if self._control.mode != "explicit":
             message = "models can be loaded and unloaded only with --model-control-mode=explicit"

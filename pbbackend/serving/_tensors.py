@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from pbbackend.serving._errors import RequestError
 from pbbackend.serving._messages import Tensor
 
 Array = NDArray[Any]
@@ -76,6 +77,14 @@ def to_array(tensor: Tensor) -> Array:
         return array.reshape(tensor.shape)
     except ValueError:  # It has no elements, but one of its dimensions is more than numpy can hold.
         raise ValueError(f"has shape {tensor.shape}, which is too large") from None
+
+
+def input_array(tensor: Tensor) -> Array:
+    """Like `to_array`, for a tensor of a request. Raises RequestError."""
+    try:
+        return to_array(tensor)
+    except ValueError as error:
+        raise RequestError(f"input {tensor.name!r} {error}") from None
 
 
 def from_array(name: str, array: Array) -> Tensor:

@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -21,6 +22,9 @@ from support.logs import until
 
 WAIT_S = 100
 EXAMPLES = Path(__file__).parents[2] / "examples" / "serving"
+# The command line of a real tritonserver. If it is set, `either_server` runs that in place of ours.
+TRITON = shlex.split(os.environ.get("PBBACKEND_TEST_TRITON", ""))
+on_triton = bool(TRITON)
 
 
 class Answer(NamedTuple):
@@ -56,12 +60,16 @@ class Address:
 class Host(Address):
     """`python -m ARGV`, with its output in a file."""
 
+    program = (sys.executable, "-m")
+    is_triton = False
+    grpc_port = 0
+
     def __init__(self, folder: Path, *argv: object, port: int = 0, env: dict[str, str] | None = None, **options: Any):
         super().__init__(port)
         self._console = folder / "console.txt"
         with self._console.open("wb") as console:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", *map(str, argv)],
+                [*self.program, *map(str, argv)],
                 cwd=folder,
                 env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"} | (env or {}),
                 stdin=subprocess.DEVNULL,
@@ -106,6 +114,34 @@ class Host(Address):
 def serving(folder: Path, repository: Path, *options: object) -> Iterator[Host]:
     with Host(folder, "pbbackend", "serve", repository, "--port", 0, *options) as host:
         host.port = int(host.shows(r"listening on http://127\.0\.0\.1:(\d+)")[1])
+        yield host
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class _Triton(Host):
+    program = TRITON
+    is_triton = True
+
+
+@contextlib.contextmanager
+def either_server(folder: Path, repository: Path, *flags: str) -> Iterator[Host]:
+    """Ours or Triton, with HTTP and gRPC. Both get the same flags."""
+    if not on_triton:
+        with serving(folder, repository, "--grpc-port", 0, *flags) as host:
+            host.grpc_port = int(host.shows(r"listening on grpc://127\.0\.0\.1:(\d+)")[1])
+            yield host
+        return
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
+        port, grpc_port = one.getsockname()[1], two.getsockname()[1]
+    own = f"--model-repository={repository}", f"--http-port={port}", f"--grpc-port={grpc_port}", "--exit-timeout-secs=2"
+    with _Triton(folder, *own, *flags, port=port) as host:
+        host.grpc_port = grpc_port
+        host.shows("Started HTTPService")
+        until(lambda: _is_listening(port))
         yield host
 
 

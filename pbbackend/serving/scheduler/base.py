@@ -72,6 +72,7 @@ class InstanceScheduler(Scheduler):
         """The model wants to be given the request again."""
         message = "released a request with RESCHEDULE, which needs sequence_batching { iterative_sequence: true }"
         job.fail(RequestError(f"{job.table.title} {message}"))
+        job.leave_instance()
 
 
 def queue_is_full(title: str, limit: str) -> RequestError:

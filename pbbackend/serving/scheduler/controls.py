@@ -8,7 +8,7 @@ import numpy as np
 
 from pbbackend.errors import ConfigError
 from pbbackend.serving._errors import RequestError, brief
-from pbbackend.serving._messages import SEQUENCE_END, SEQUENCE_START, InferRequest, Tensor
+from pbbackend.serving._messages import FILLER_ID, SEQUENCE_END, SEQUENCE_START, InferRequest, Tensor
 from pbbackend.serving._signature import Signature
 from pbbackend.serving._tensors import CONFIG_TYPES, DTYPES, from_array
 from pbbackend.serving.scheduler.job import Job
@@ -76,4 +76,6 @@ def filler_like(job: Job) -> Job:
     for tensor in job.request.inputs:
         size = 4 * math.prod(tensor.shape) if tensor.datatype == "BYTES" else len(tensor.data)
         inputs.append(Tensor(tensor.name, tensor.datatype, tensor.shape, bytes(size)))
-    return Job(InferRequest(inputs), None, 0, job.table)
+    filler = Job(InferRequest(inputs), None, 0, job.table)
+    filler.id = FILLER_ID
+    return filler

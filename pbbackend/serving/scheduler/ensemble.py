@@ -4,15 +4,17 @@ import asyncio
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 from pbbackend._util.deadline import running_time
-from pbbackend.serving._errors import RequestError
+from pbbackend.serving._errors import ErrorCode, RequestError
 from pbbackend.serving._messages import InferRequest, InferResponse, InferResult, Tensor
 from pbbackend.serving._signature import Signature, TensorSpec, fits
 from pbbackend.serving.scheduler.base import Scheduler
 from pbbackend.serving.scheduler.ensemble_plan import FindModel, Plan, Step
 from pbbackend.serving.scheduler.job import Job
 
+_MARKS = "sequence_id", "sequence_start", "sequence_end"
 _MAX_BACKLOG = 64  # Of a decoupled step's responses that the next step has not taken, before the first is slowed.
 
 
@@ -30,11 +32,11 @@ class EnsembleScheduler(Scheduler):
         try:
             run.start_steps()
         except RequestError:
-            run.cancel()
+            run.close()
             raise
 
     def withdraw(self, job: Job) -> None:
-        job.place.cancel()
+        job.place.close()
 
     def is_waiting(self, job: Job) -> bool:
         return False
@@ -58,6 +60,13 @@ class EnsembleScheduler(Scheduler):
         return None
 
 
+class _Value(NamedTuple):
+    """One value of one of the ensemble's tensors."""
+
+    tensor: Tensor | None  # None if the request or the response left it out.
+    marks: Mapping[str, Any]  # The sequence parameters of that response, which replace the request's in later steps.
+
+
 class _Run:
     """One request. After a decoupled step, a step runs once for each response, one at a time to keep their order."""
 
@@ -68,92 +77,89 @@ class _Run:
         self._outputs = {name: name for name in request.output_names or signature.outputs}
         is_all = len(self._outputs) == len(signature.outputs)
         self._steps = scheduler.plan.steps if is_all else scheduler.plan.steps_for(self._outputs)
-        self._absent = signature.inputs.keys() - {tensor.name for tensor in request.inputs}
-        # For each step, and None for the ensemble's outputs: by the ensemble's name, the tensors it has yet to take.
-        self._waiting: dict[Step | None, dict[str, deque[Tensor]]] = {None: {name: deque() for name in self._outputs}}
-        self._takers: defaultdict[str, list[deque[Tensor]]] = defaultdict(list)
+        # For each step, and None for the ensemble's outputs: by the ensemble's name, the values it has yet to take.
+        self._waiting: dict[Step | None, dict[str, deque[_Value]]] = {None: {name: deque() for name in self._outputs}}
+        self._takers: defaultdict[str, list[deque[_Value]]] = defaultdict(list)
         for step in self._steps:
-            self._waiting[step] = {name: deque() for name in step.input_map.values() if name not in self._absent}
+            self._waiting[step] = {name: deque() for name in step.input_map.values()}
         for queues in self._waiting.values():
             for name, queue in queues.items():
                 self._takers[name].append(queue)
-        self._started: set[Step] = set()
-        self._has_responded = False
-        self._offer((tensor.name, tensor) for tensor in request.inputs)
+        self._offer(request.inputs, {name: name for name in signature.inputs}, {})
 
-    def cancel(self) -> None:
+    def close(self) -> None:
+        self._job.place = None  # A cycle would keep the tensors until the next collection.
         while self.running:
             self.running.popitem()[1].cancel()
 
-    def _offer(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        for name, tensor in tensors:
+    def _offer(self, tensors: Iterable[Tensor], names: Mapping[str, str], marks: Mapping[str, Any]) -> None:
+        given = {tensor.name: tensor for tensor in tensors}
+        for own_name, name in names.items():
             for queue in self._takers.get(name, ()):
-                queue.append(tensor)
+                queue.append(_Value(given.get(own_name), marks))
 
-    def _take(self, taker: Step | None, names: Mapping[str, str], specs: Mapping[str, TensorSpec]) -> list[Tensor]:
+    def _take(
+        self, taker: Step | None, names: Mapping[str, str], specs: Mapping[str, TensorSpec]
+    ) -> tuple[list[Tensor], Mapping[str, Any]]:
         taken = {name: queue.popleft() for name, queue in self._waiting[taker].items()}
-        return [_as(own_name, taken[name], specs.get(own_name)) for own_name, name in names.items() if name in taken]
+        tensors = {own_name: taken[name].tensor for own_name, name in names.items()}
+        present = [_as(name, tensor, specs.get(name)) for name, tensor in tensors.items() if tensor is not None]
+        return present, next((value.marks for value in taken.values() if value.marks), {})
 
     def start_steps(self) -> None:
         """Raises RequestError if a model refuses its step."""
         request = self._job.request
         for step in self._steps:
-            queues = self._waiting[step].values()
-            if step in self.running or not all(queues) or (not queues and step in self._started):
+            if step in self.running or not all(self._waiting[step].values()):
                 continue
-            self._started.add(step)
             try:
                 model = self._scheduler.find(step.model_name, step.model_version)
-                inputs = self._take(step, step.input_map, model.signature.inputs)
-                own = InferRequest(inputs, list(step.output_map), request.id, request.parameters)
-                job = self.running[step] = model.submit(own, partial(self._on_reply, step))
+                if model.is_decoupled and not self._scheduler.plan.is_decoupled:
+                    raise RequestError("it has become decoupled: load the ensemble again", ErrorCode.UNAVAILABLE)
+                inputs, marks = self._take(step, step.input_map, model.signature.inputs)
+                own = InferRequest(inputs, list(step.output_map), request.id, {**request.parameters, **marks})
+                job = self.running[step] = model.submit(own, partial(self._on_reply, step, marks))
             except RequestError as error:
                 raise self._in_step(step, error) from None
             job.parent = self._job
 
-    def _on_reply(self, step: Step, result: InferResult | None, is_final: bool) -> None:
-        job, is_decoupled = self._job, self._scheduler.plan.is_decoupled
+    def _on_reply(self, step: Step, marks: Mapping[str, Any], result: InferResult | None, is_final: bool) -> None:
+        job = self._job
         if is_final:
             del self.running[step]
         try:
             if isinstance(result, RequestError):
                 raise self._in_step(step, result)
             if result is not None:
-                self._offer((step.output_map[tensor.name], tensor) for tensor in result.outputs)
+                if own := {key: result.parameters[key] for key in _MARKS if key in result.parameters}:
+                    marks = {**marks, "sequence_start": False, "sequence_end": False, **own}
+                self._offer(result.outputs, step.output_map, marks)
             self.start_steps()
         except RequestError as error:
             job.fail(RequestError(str(error), error.code))  # A copy has no traceback to keep tensors alive.
             return
-        outputs = self._waiting[None].values()
+        outputs, is_decoupled = self._waiting[None].values(), self._scheduler.plan.is_decoupled
         while is_decoupled and outputs and all(outputs) and job.reply is not None:
-            self._has_responded = True
             job.answer(self._response(), False)
-        if job.reply is None:
-            return
         if self.running:
             self.set_pace()
             self._scheduler.on_step(job)
-            return
-        job.table.statistics.add_execution(job.rows, 1, 0.0, 0.0, running_time() - job.queued_at, 0.0)
-        if not is_decoupled and all(outputs):
-            job.answer(self._response(), True)
-        elif is_decoupled and (self._has_responded or not any(outputs)):
-            job.answer(None, True)
-        else:
-            name = next(name for name, queue in self._waiting[None].items() if not queue)
-            job.answer(RequestError(f"{job.table.title} has no output {name!r}: a step left out a tensor"), True)
+        elif job.reply is not None:
+            job.table.statistics.add_execution(job.rows, 1, 0.0, 0.0, running_time() - job.queued_at, 0.0)
+            self.close()
+            job.answer(None if is_decoupled else self._response(), True)
 
     def _response(self) -> InferResponse:
-        return InferResponse(self._take(None, self._outputs, self._scheduler.signature.outputs))
+        return InferResponse(self._take(None, self._outputs, self._scheduler.signature.outputs)[0])
 
     def set_pace(self) -> None:
         if not self._scheduler.plan.is_decoupled:
             return
-        behind = {
-            name for step in self.running for name, queue in self._waiting[step].items() if len(queue) > _MAX_BACKLOG
-        }
         for step, job in self.running.items():
-            must_wait = self._job.is_paused or not behind.isdisjoint(step.output_map.values())
+            # A later step of the same model may need the very instance that would be held up.
+            takers = (self._waiting[later] for later in self.running if later.model_name != step.model_name)
+            backlogs = (len(queues.get(name, ())) for queues in takers for name in step.output_map.values())
+            must_wait = self._job.is_paused or max(backlogs, default=0) > _MAX_BACKLOG
             if must_wait != job.is_paused:
                 (job.pause if must_wait else job.resume)()
 

@@ -66,8 +66,10 @@ class Job:
     def cancel(self) -> None:
         """No reply follows. A waiting job never runs, and for a running one the model's `is_cancelled` turns true."""
         if self.reply is not None:
-            self._end(has_failed=True)
-            self._withdraw()
+            self.end(has_failed=True)
+            if self.instance is not None:
+                self.instance.cancel(self)
+            self.table.scheduler.withdraw(self)
 
     def pause(self) -> None:
         """The client is not reading. Until `resume`, the model's `send` soon blocks."""
@@ -92,7 +94,7 @@ class Job:
     def answer(self, result: InferResult | None, is_final: bool) -> None:
         if (reply := self.reply) is not None:
             if is_final:
-                self._end(has_failed=type(result) is RequestError)
+                self.end(has_failed=type(result) is RequestError)
             else:
                 self.due_at = running_time() + self.table.timeout_s
             reply(result, is_final)
@@ -103,7 +105,8 @@ class Job:
             self.cancel()
             reply(error, True)
 
-    def _end(self, *, has_failed: bool) -> None:
+    def end(self, *, has_failed: bool) -> None:
+        """Takes it out of its table, with no reply."""
         table, seconds = self.table, running_time() - self.queued_at
         self.reply = None
         del table.jobs[self.id]
@@ -116,10 +119,11 @@ class Job:
         if not table.jobs:
             table.changed.set()
 
-    def _withdraw(self) -> None:
+    def leave_instance(self) -> None:
+        """For one that was rescheduled and will not run again: its stub must let go of it."""
         if self.instance is not None:
             self.instance.cancel(self)
-        self.table.scheduler.withdraw(self)
+            self.instance.release(self)
 
 
 def _whole_number(parameters: dict[str, Any], key: str) -> int:
@@ -147,7 +151,7 @@ class JobTable:
         try:
             self.scheduler.submit(job)
         except RequestError:
-            job._end(has_failed=True)
+            job.end(has_failed=True)
             raise
         if job.due_at < self._alarm.at:
             self._alarm.set(job.due_at)

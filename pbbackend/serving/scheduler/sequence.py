@@ -11,6 +11,7 @@ from pbbackend._util.deadline import running_time
 from pbbackend.serving._errors import ErrorCode, RequestError, brief
 from pbbackend.serving._messages import SEQUENCE_END, SEQUENCE_START, InferRequest
 from pbbackend.serving._signature import Signature
+from pbbackend.serving._tensors import input_array
 from pbbackend.serving.scheduler.alarm import Alarm
 from pbbackend.serving.scheduler.base import InstanceScheduler, queue_is_full
 from pbbackend.serving.scheduler.controls import Controls
@@ -101,6 +102,9 @@ class SequenceScheduler(InstanceScheduler):
         if not job.sequence_id:
             raise RequestError(f"{title} takes sequences, so a request needs a sequence_id that is not 0 or empty")
         self._controls.check(job.sequence_id)
+        for tensor in job.request.inputs:  # The stub would leave it out, and so move other sequences off their slots.
+            if tensor.datatype == "BYTES":
+                input_array(tensor)
         if not job.flags & SEQUENCE_START and job.sequence_id not in self._open:
             if (error := self._broken.get(job.sequence_id)) is not None:
                 raise RequestError(str(error), error.code)
@@ -115,18 +119,21 @@ class SequenceScheduler(InstanceScheduler):
     def on_rescheduled(self, job: Job) -> None:
         if not self._is_iterative:
             super().on_rescheduled(job)
-        elif job.reply is not None:
-            job.flags, job.queued_at = 0, running_time()
-            job.place.running = None
+        elif job.reply is None:
+            job.leave_instance()
+        else:
+            job.flags, job.queued_at, job.place.has_state = 0, running_time(), True
             self._put_back(job)
-            return
-        if job.instance is not None:
-            job.instance.cancel(job)
-            job.instance.release(job)
 
     def _put_back(self, job: Job) -> None:
-        job.place.slots.forget_first(job.place)
-        job.place.jobs.appendleft(job)
+        sequence = job.place
+        sequence.running = None
+        if sequence.slots is None:
+            job.fail(RequestError(f"sequence {brief(sequence.id)} has ended", ErrorCode.CANCELLED))
+            job.leave_instance()
+            return
+        sequence.slots.forget_first(sequence)
+        sequence.jobs.appendleft(job)
         self._queued += 1
 
     def on_free(self, instance: Instance) -> None:
@@ -141,7 +148,6 @@ class SequenceScheduler(InstanceScheduler):
 
     def on_lost(self, instance: Instance, unstarted: Items[Job], error: RequestError) -> None:
         for job in unstarted:
-            job.place.running = None
             self._put_back(job)
         for sequence in filter(None, self._slots[instance.index].sequences):
             if sequence.has_state or sequence.running is not None:
@@ -198,9 +204,7 @@ class SequenceScheduler(InstanceScheduler):
         sequence.jobs.clear()
         self._queued -= len(jobs)
         for job in jobs:
-            if job.instance is not None:  # It was rescheduled.
-                job.instance.cancel(job)
-                job.instance.release(job)
+            job.leave_instance()
         asyncio.get_running_loop().call_soon(_fail, jobs, error)
 
     def _release(self, sequence: Sequence) -> None:

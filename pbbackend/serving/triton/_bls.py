@@ -36,6 +36,7 @@ class Call(NamedTuple):
     model_version: str
     request: list[Any]  # Packed.
     is_blocking: bool
+    initializing: str | None
 
 
 def _response_of(packed: list[Any] | None) -> InferenceResponse:

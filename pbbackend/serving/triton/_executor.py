@@ -81,10 +81,7 @@ class Executor:
         job_id, specs, inputs = entry[0], self._signature.inputs, []
         for packed in entry[4]:
             tensor = WireTensor(*packed)
-            try:
-                array = _tensors.to_array(tensor)
-            except ValueError as error:
-                raise RequestError(f"input {tensor.name!r} {error}") from None
+            array = _tensors.input_array(tensor)
             spec = specs.get(tensor.name)  # A control input has none.
             inputs.append(Tensor._of(tensor.name, array if spec is None else spec.to_model_shape(array)))
         sender = self.rescheduled.pop(job_id, None) if self.rescheduled else None
@@ -102,8 +99,8 @@ class Executor:
         finally:
             execution.is_running = False
         returned_at = time.monotonic()
-        if (fault := self._fault_of(returned, requests)) is not None:
-            return self._fail(requests, self._outbox.failure(f"execute() of {self._outbox.title} {fault}")), returned_at
+        if (fault := self._check(returned, requests)) is not None:
+            return self._fail(requests, fault), returned_at
         return list(map(self._result_of, requests, returned or [None] * len(requests))), returned_at
 
     def _await(self, coroutine: Any, requests: list[InferenceRequest], execution: _bls.Execution) -> Any:
@@ -117,12 +114,17 @@ class Executor:
             except (Exception, SystemExit) as error:
                 self._fail(requests, self._report(error))
             else:
-                if (fault := self._fault_of(returned, requests)) is not None:
-                    self._fail(requests, self._outbox.failure(f"execute() of {self._outbox.title} {fault}"))
+                if (fault := self._check(returned, requests)) is not None:
+                    self._fail(requests, fault)
 
         execution.is_running = False
         self._coroutines.start(run())
         return None
+
+    def _check(self, returned: Any, requests: list[InferenceRequest]) -> list[Any] | None:
+        """A packed error, if `execute` must not return this."""
+        fault = self._fault_of(returned, requests)
+        return None if fault is None else self._outbox.failure(f"execute() of {self._outbox.title} {fault}")
 
     def _fault_of(self, returned: Any, requests: list[InferenceRequest]) -> str | None:
         if returned is None:
@@ -147,7 +149,7 @@ class Executor:
         sender = request.get_response_sender()
         if response is not None and not sender._has_responded:
             sender._is_closed = True
-            return self._outbox.pack(response, sender._output_names)
+            return sender._pack(response)
         if response is not None:
             self._outbox.failure(f"{self._outbox.title} returned a response for a request that it had already answered")
         elif request._release_flags == RELEASE_RESCHEDULE and not sender._is_closed:

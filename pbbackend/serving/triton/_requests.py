@@ -130,7 +130,7 @@ class InferenceRequest:
         parameters = self._parameters | {key: value for key, value in marks.items() if value}
         inputs = [_tensors.from_array(tensor._name, tensor._array) for tensor in self._inputs]
         request = InferRequest(inputs, list(self._output_names), self._id, parameters)
-        return _bls.Call(*self._model, request.pack(), _bls.is_execute_waiting())
+        return _bls.Call(*self._model, request.pack(), _bls.is_execute_waiting(), _bls.initializing)
 
 
 def _whole_number(argument: str, value: Any) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import pbbackend as pb
 from pbbackend.serving import _tensors
 from pbbackend.serving._errors import ErrorCode, RequestError
-from pbbackend.serving._messages import pack_result
+from pbbackend.serving._messages import FILLER_ID, pack_result
 from pbbackend.serving._signature import Signature
 from pbbackend.serving.triton._responses import InferenceResponse
 from pbbackend.serving.triton._tensor import TritonModelException
@@ -60,7 +60,7 @@ class Outbox:
     def send(self, job_id: int, packed: list[Any] | None, is_final: bool) -> None:
         if job_id < 0:
             self.warmup_results.put((packed, is_final))
-        else:
+        elif job_id != FILLER_ID:
             pb.parent.tell("respond", job_id, packed, is_final)
 
     def _fail_dropped(self) -> None:
@@ -69,7 +69,8 @@ class Outbox:
         message = f"{self.title} dropped a request that it had not finished: it must {how} for each request"
         while True:
             job_id = self.dropped.get()
-            self.send(job_id, None if job_id in self.cancelled else self.failure(message), True)
+            is_awaited = job_id != FILLER_ID and job_id not in self.cancelled
+            self.send(job_id, self.failure(message) if is_awaited else None, True)
 
 
 class InferenceResponseSender:
@@ -92,7 +93,7 @@ class InferenceResponseSender:
         if not isinstance(response, InferenceResponse) and (response is not None or not flags):
             raise TritonModelException(f"send() needs an InferenceResponse or the final flag, not {response!r}")
         outbox = self._outbox
-        packed = None if response is None else outbox.pack(response, self._output_names)
+        packed = None if response is None else self._pack(response)
         with outbox.lock:
             if self._is_closed:
                 raise TritonModelException("the response sender has been closed: its final response was sent")
@@ -106,6 +107,9 @@ class InferenceResponseSender:
             if self._sent_bytes >= _WINDOW_BYTES:
                 sent_bytes, self._sent_bytes = self._sent_bytes, 0
                 pb.parent.call("wait_for_room", self._job_id, sent_bytes)
+
+    def _pack(self, response: InferenceResponse) -> list[Any] | None:
+        return self._outbox.pack(response, () if self._job_id == FILLER_ID else self._output_names)
 
     def _fail(self, packed: list[Any] | None) -> None:
         """Ends the request with this error, after what has been sent, unless it has ended."""
