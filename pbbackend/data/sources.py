@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib import resources
 from typing import Any
@@ -40,6 +40,9 @@ def load(
     test_share: float = 0.2,
     validation_share: float = 0.0,
     test: object = None,
+    label: str | int | None = None,
+    client: str | int | None = None,
+    ignore: Iterable[str | int] = (),
     **keys: Any,
 ) -> Dataset:
     """Read a data set into arrays, once. Bad data, or an error in its code, is a one-line DataError.
@@ -48,7 +51,8 @@ def load(
     Dataset of (x, y), a list or dict of those with one a client, a tuple (train, test), or a Dataset of ours.
     Without a test part or a `test` source, `test_share` of the samples are held out. `seed` decides which, and seeds
     the user's code. Without a validation part, `validation_share` of the rest are held out too.
-    `keys` are those of a config's `data` section that say how to read it, such as `label` and `encoding`.
+    `label`, `client` and `ignore` are columns of a table, by name or by number from 1. `keys` are the other keys of a
+    config's `data` section that say how to read, such as `encoding`.
     """
     if not 0 < test_share < 1:
         raise BadValue(f"test_share is {test_share}, but must lie between 0 and 1")
@@ -56,6 +60,7 @@ def load(
         raise BadValue(f"validation_share is {validation_share}, but must be at least 0 and less than 1")
     if unknown := sorted(keys.keys() - READING_KEYS):
         raise BadType(f"load() has no argument {unknown[0]}{suggestion(unknown[0], READING_KEYS)}")
+    keys |= {"label": label, "client": client, "ignore": ignore}
     for key in keys.keys() & {"ignore", "categories", "numbers", "missing"}:
         keys[key] = [keys[key]] if isinstance(keys[key], str | int) else list(keys[key])
     shares = {"test_share": test_share, "validation_share": validation_share}
