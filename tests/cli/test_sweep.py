@@ -13,6 +13,7 @@ from pbbackend._runfolder.sweep import best_of, table_as_csv, tabulate
 from pbbackend.errors import ConfigError
 from pbbackend.federation import Result
 from pbbackend.federation.sweep import Plan
+from pbbackend.federation.sweep._queue import RunQueue
 from support.federation import ON_STUBS, Runs, is_running, outcome, said, write_config
 from support.logs import until
 
@@ -157,6 +158,22 @@ def test_a_sweep_may_gain_values_seeds_and_rounds_but_no_other_key(plan, tmp_pat
     plan("clients.total=5", seeds=3, sets=["train.rounds=31", "runtime.stubs=1"]).check_continues(earlier, tmp_path)
     with pytest.raises(ConfigError, match=r"varies clients\.total"):
         plan("train.lr=1").check_continues(earlier, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("data", "finished", "elapsed_s", "expected"),
+    [
+        ("aa", [], 0, [(0, 2), (1, 2)]),
+        ("ababa", [], 1, [(0, 1), (2, 1), (4, 1), (1, 1), (3, 1)]),
+        ("aaaaa", [], 60, [(0, 1), (1, 1), (2, 1), (3, 1), (4, 4)]),
+        ("aaaa", [], 60, [(0, 1), (1, 1), (2, 1), (3, 1)]),
+        ("aaa", [1, 2], 0, [(1, 1), (2, 1), (0, 4)]),
+    ],
+)
+def test_runs_go_by_their_data_and_the_last_share_out_four_cpus(data, finished, elapsed_s, expected):
+    queue = RunQueue(data, finished, workers=4)
+    assert [queue.take(elapsed_s) for _ in data] == expected
+    assert not queue.has_next(0)
 
 
 def test_a_diverged_seed_shows_in_the_mean_and_the_test_score_selects_nothing(plan, tmp_path):

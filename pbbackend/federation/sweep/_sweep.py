@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import contextlib
-from collections import deque
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,8 @@ from pbbackend.federation._flower import is_flower
 from pbbackend.federation._loading import info_of_first_weights, load_data, loading_key
 from pbbackend.federation.executors import PoolSettings
 from pbbackend.federation.sweep._plan import Plan, PlannedRun
+from pbbackend.federation.sweep._queue import RunQueue
+from pbbackend.federation.sweep._worker import finished_result
 from pbbackend.ipc import Arena
 from pbbackend.log import FileSink, LogHub
 from pbbackend.pool.managed import ManagedPool
@@ -69,14 +71,14 @@ class Sweep:
         runs, configs = self.plan.runs, [run.config for run in self.plan.runs]
         threads = max(config.runtime.threads for config in configs)
         workers = configs[0].runtime.stubs or max(usable_cpus() // threads, 1)
-        at_once = 1 if any(config.runtime.executor == "ray" for config in configs) else min(workers, len(runs))
+        workers = 1 if any(config.runtime.executor == "ray" for config in configs) else workers
         preload = {module for config in configs for module in PoolSettings.of(config, {}).preload}
         settings = PoolSettings(threads, [*sorted(preload), "pbbackend.federation._server", _WORKER], len(runs))
         with self._claimed() as hub, Arena() as board:
             board.put({"rounds": np.zeros(len(runs), np.int64), "stop": np.zeros(1, np.int64)})
-            pool = settings.launch(f"{_WORKER}:Worker", stubs=at_once, hub=hub, args={"board": board})
+            pool = settings.launch(f"{_WORKER}:Worker", stubs=min(workers, len(runs)), hub=hub, args={"board": board})
             try:
-                self._run_all(pool, board.view(), observer, at_once=at_once, stubs_each=workers // at_once)
+                self._run_all(pool, board.view(), observer, workers)
             finally:
                 pool.abort()  # The stubs hold nothing: each run has closed its own files.
             # A run that was refused or not reached may have left a result that this plan would not give.
@@ -103,12 +105,10 @@ class Sweep:
             self._log = hub.get_logger("pbbackend.sweep")
             yield hub
 
-    def _run_all(
-        self, pool: ManagedPool, board: Any, observer: SweepObserver, *, at_once: int, stubs_each: int
-    ) -> None:
+    def _run_all(self, pool: ManagedPool, board: Any, observer: SweepObserver, workers: int) -> None:
         runs, keys = self.plan.runs, [loading_key(run.config) for run in self.plan.runs]
-        firsts = {key: number for number, key in reversed(list(enumerate(keys)))}
-        waiting = deque(sorted(range(len(runs)), key=lambda number: firsts[keys[number]]))  # One data set at a time.
+        finished = {number for number, run in enumerate(runs) if finished_result(self.out / run.name, run.config)}
+        queue, began_at = RunQueue(keys, finished, workers=workers), time.monotonic()
         going: dict[concurrent.futures.Future[Any], int] = {}
 
         def record(number: int, outcome: Outcome) -> None:
@@ -118,14 +118,14 @@ class Sweep:
                 self._log.error("%s failed: %s", run.name, outcome.error)
             observer.on_outcome(run, outcome)
 
-        while going or (waiting and not self._stop_asked):
-            # One more than can run, so that its data is ready when a stub is free.
-            while waiting and len(going) <= at_once and not self._stop_asked:
-                run = runs[number := waiting.popleft()]
+        while going or (queue.has_next(0) and not self._stop_asked):
+            while queue.has_next(len(going)) and not self._stop_asked:
+                number, cpus = queue.take(time.monotonic() - began_at)
+                run = runs[number]
                 if isinstance(data := self._data_of(run.config, keys[number], observer), Error):
                     record(number, Outcome(error=str(data)))
                 else:
-                    sections = _as_swept(run.config, stubs_each).to_dict()
+                    sections = _as_swept(run.config, cpus).to_dict()
                     going[pool.begin("run", [number, sections, self.out / run.name, data])] = number
             board["stop"][0] = self._stop_asked
             for future in concurrent.futures.wait(going, _POLL_S, concurrent.futures.FIRST_COMPLETED).done:

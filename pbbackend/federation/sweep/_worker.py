@@ -52,6 +52,14 @@ class Worker:
         return {"error": f"its process {describe_exit(outcome)}"}
 
 
+def finished_result(out: Path, config: Config) -> Result | None:
+    """That of the folder's run, if it has finished and is to get no more rounds. Other settings are not compared."""
+    with contextlib.suppress(OSError, Error):
+        if read_identity(out)["train.rounds"] == config.train.rounds and read_status(out, []).state is State.FINISHED:
+            return Result.open(out)
+    return None
+
+
 def _in_a_new_process(function: Callable[[], dict[str, Any]]) -> dict[str, Any] | int:
     """What it returns, or else the process's exit code. This stub has imported torch, but never computes with it."""
     stub = os.getpid()
@@ -91,11 +99,7 @@ class _SweptRun(Federation):
         return bool(self._board["stop"][0])
 
     def _earlier_result(self) -> Result | None:
-        with contextlib.suppress(OSError, Error):
-            is_same = read_identity(self.out)["train.rounds"] == self.config.train.rounds
-            if is_same and read_status(self.out, []).state is State.FINISHED:
-                return Result.open(self.out)
-        return None
+        return finished_result(self.out, self.config)
 
     def outcome(self) -> dict[str, Any]:
         try:
