@@ -18,12 +18,13 @@ from flwr.clientapp import ClientApp
 from flwr.common import ndarrays_to_parameters
 from flwr.server.strategy.aggregate import aggregate, aggregate_krum, aggregate_median, weighted_loss_avg
 
+from pbbackend import get_logger
 from pbbackend.errors import ConfigError, RunError
 from pbbackend.federation import Config, Federation, Strategy
 from pbbackend.federation.strategies import FedProx, Scaffold
 from pbbackend.training import CounterCallback, Event
 from support import flower_clients as theirs
-from support.federation import ON_STUBS, column, outcome, said, table
+from support.federation import ON_STUBS, column, logged, outcome, said, table
 
 THEIRS = "support.flower_clients"
 TORCH = {"flower.run_config.local-epochs": 2, "flower.fit_config.lr": 0.1}
@@ -208,6 +209,7 @@ def test_instructions_values_mods_and_nested_settings_arrive(run):
             return parameters, 1, {"echo": f"{config['word']} {config['a.b']}"}
 
         def evaluate(self, parameters, config):
+            get_logger("app").info("scoring")
             return 1.0, self.number, {"accuracy": 50.0 * self.number}
 
     def mod(message, context, call_next):
@@ -219,6 +221,8 @@ def test_instructions_values_mods_and_nested_settings_arrive(run):
     result = run(settings, flower=app, strategy=Instructing)
     assert Counter(seen) == {"for 0 7": 1, "for 1 7": 1, "for 2 7": 1, "mod": 2 + 3 + 3}  # Parameters, fits, scores.
     assert (result.accuracy, result.metrics["own_accuracy"]) == (None, pytest.approx(250 / 3))
+    fields = [each["fields"] for each in logged(result.out, "INFO") if each["message"] == "scoring"]
+    assert fields == [{"client": client, "round": 1} for client in range(3)]
 
 
 def returning(*arrays):

@@ -11,7 +11,7 @@ from pbbackend._runfolder.client_states import ClientState
 from pbbackend._util import seeds
 from pbbackend.config import Config
 from pbbackend.errors import BadType, ConfigError
-from pbbackend.log import Logger
+from pbbackend.log import Logger, context
 from pbbackend.training._client import Client, Report
 from pbbackend.training._samples import Samples
 from pbbackend.training.flower import _arrays
@@ -83,7 +83,8 @@ class Flower:
         """Returns the client's count of examples, its measures, and its state. Empty if it has no evaluate."""
         arrays, config = _arrays.arrays_of(model), self.config_for("evaluate", round)
         seeds.reseed(self._seed, "flower.evaluate", round, client)
-        reply = self.app.call("evaluate", client, round=round, arrays=arrays, config=config, state=kept.state or {})
+        with context(client=client, round=round):
+            reply = self.app.call("evaluate", client, round=round, arrays=arrays, config=config, state=kept.state or {})
         if reply is None:
             return []
         if not (isinstance(reply.examples, numbers.Real) and 0 <= float(reply.examples) < math.inf):
