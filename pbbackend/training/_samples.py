@@ -18,7 +18,30 @@ _GATHERED_VALUES = 1 << 18
 _SCORED_TOGETHER = 500
 
 
-class Samples(Dataset[Any]):
+class _ChosenRows(Dataset[Any]):
+    """Which rows of a source are meant, and in what form they are handed out."""
+
+    def __init__(self, rows: Tensor, *, scale: float, bytes_as: torch.dtype, device: torch.device | str) -> None:
+        self._rows = rows
+        self._scale = scale
+        self._bytes_as = bytes_as
+        self._device = device
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def _from_bytes(self, x: Tensor) -> Tensor:
+        if x.dtype != torch.uint8:
+            return x
+        return x.to(self._bytes_as) if self._scale == 1 else x.float().div_(self._scale)
+
+    def _subset(self, rows: Tensor | slice) -> Self:
+        subset = copy.copy(self)
+        subset._rows = self._rows[rows]
+        return subset
+
+
+class Samples(_ChosenRows):
     """Some rows of inputs and targets, and a torch Dataset of them. All that it hands out is a copy.
 
     Inputs that are bytes come out as `bytes_as`, divided by `scale`.
@@ -34,15 +57,9 @@ class Samples(Dataset[Any]):
         bytes_as: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
     ) -> None:
+        super().__init__(torch.arange(len(y)) if rows is None else rows, scale=scale, bytes_as=bytes_as, device=device)
         self._x = x
         self._y = y
-        self._rows = torch.arange(len(y)) if rows is None else rows
-        self._scale = scale
-        self._bytes_as = bytes_as
-        self._device = device
-
-    def __len__(self) -> int:
-        return len(self._rows)
 
     def __getitem__(self, index: int | slice) -> Any:
         rows = self._rows[index]
@@ -81,16 +98,6 @@ class Samples(Dataset[Any]):
     def _targets_of(self, rows: Tensor) -> Tensor:
         return self._y.index_select(0, rows)
 
-    def _from_bytes(self, x: Tensor) -> Tensor:
-        if x.dtype != torch.uint8:
-            return x
-        return x.to(self._bytes_as) if self._scale == 1 else x.float().div_(self._scale)
-
-    def _subset(self, rows: Tensor | slice) -> Self:
-        subset = copy.copy(self)
-        subset._rows = self._rows[rows]
-        return subset
-
 
 class LazySamples(Samples):
     """Some rows of a user's data set, which is asked for a sample each time that one is needed.
@@ -108,12 +115,10 @@ class LazySamples(Samples):
         bytes_as: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
     ) -> None:
+        rows = torch.arange(len(source)) if rows is None else rows
+        _ChosenRows.__init__(self, rows, scale=scale, bytes_as=bytes_as, device=device)  # It has no arrays.
         self._source = source
         self._collate = collate
-        self._rows = torch.arange(len(source)) if rows is None else rows
-        self._scale = scale
-        self._bytes_as = bytes_as
-        self._device = device
 
     def __getitem__(self, index: int | slice) -> Any:
         rows = self._rows[index]
