@@ -196,6 +196,10 @@ class TrainSection(Section):
     deadline_s: Positive | None = None
     callbacks: Callbacks = ()
 
+    @property
+    def lr_varies(self) -> bool:
+        return self.lr_schedule != "constant" or self.warmup_rounds > 0
+
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:
         schedule = show(self.lr_schedule)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pbbackend._runfolder.checkpoints import IN_FLIGHT_EXTRAS, IN_FLIGHT_KEYS, RoundsState
@@ -35,9 +35,12 @@ class RoundTotals:
     samples: float = 0.0
     loss_sum: float = 0.0
     last_failure: str = ""
+    rates: list[tuple[float, float]] = field(default_factory=list)  # As in `Trained`.
 
     def add_report(self, result: Trained) -> None:
         self.reports += 1
+        if result.rates:
+            self.rates.append(result.rates)
         if result.has_loss:
             self.samples += result.num_samples
             self.loss_sum += result.loss * result.num_samples

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from pbbackend._util import seeds, user_code
 from pbbackend.config import Config
@@ -18,11 +18,24 @@ class Schedule:
         if ":" in train.lr_schedule:
             self._own = user_code.load(train.lr_schedule)
         self._latest = 1, self._compute(1)
+        self._scheduled: set[float] = set()
+        self._used: set[float] = set()
 
     def rate(self, round: int) -> float:
         if self._latest[0] != round:
             self._latest = round, self._compute(round)
         return self._latest[1]
+
+    def check_followed(self, rates: Iterable[tuple[float, float]]) -> None:
+        """Takes a round's `Trained.rates`. Raises ConfigError if the rate has changed, and no client's with it."""
+        for scheduled, used in rates if len(self._used) < 2 else ():
+            self._scheduled.add(scheduled)
+            self._used.add(used)
+        if len(self._used) == 1 < len(self._scheduled):
+            raise ConfigError(
+                "train.lr_schedule or train.warmup_rounds is set, but the client's optimizer keeps one rate: "
+                "make it with lr=self.config.train.lr"
+            )
 
     def _compute(self, round: int) -> float:
         train = self._train

@@ -270,6 +270,7 @@ class Server:
         version = self._model.version
         try:
             totals = self._rounds.run(round)
+            self._schedule.check_followed(totals.rates)
             self._round = round
             evaluated = round % train.eval_every == 0 or round == train.rounds
             scores = self._start_evaluation() if evaluated else dict

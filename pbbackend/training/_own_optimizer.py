@@ -1,11 +1,14 @@
 """Gives a user's optimizer the config's settings, and checks that it has taken them."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pbbackend.errors import BadValue, ConfigError
 
@@ -49,3 +52,17 @@ def check_steps_model(optimizer: Any, configured: nn.Module | None, model: nn.Mo
             "the client's optimizer belongs to the model that self.model replaced, so nothing would train: "
             "pass the new model to super().configure, or make a new optimizer"
         )
+
+
+@contextlib.contextmanager
+def noting_rates(rates: set[float], parameter_ids: Container[int]) -> Iterator[None]:
+    """Adds to `rates` each rate at which one of torch's optimizers steps those parameters, on this thread."""
+    thread = threading.get_ident()
+
+    def note(optimizer: Any, *_: object) -> None:
+        for group in optimizer.param_groups if threading.get_ident() == thread else ():
+            if group.get("lr") is not None and any(id(each) in parameter_ids for each in group["params"]):
+                rates.add(float(group["lr"]))
+
+    with register_optimizer_step_pre_hook(note):
+        yield

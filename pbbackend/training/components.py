@@ -132,8 +132,7 @@ class Components:
         train, settings = self._config.train, self._optimizer_settings
         self.optimizer(model.parameters(), lr=train.lr, is_private=True)
         if self.has_own_optimizer():
-            lr_varies = train.lr_schedule != "constant" or train.warmup_rounds > 0
-            check_settings(self._own_optimizer, model, settings, lr=train.lr, lr_varies=lr_varies)
+            check_settings(self._own_optimizer, model, settings, lr=train.lr, lr_varies=train.lr_varies)
         elif "momentum" in settings and train.optimizer != "sgd":
             raise ConfigError(
                 f'train.momentum is {train.momentum:g}, but train.optimizer is "{train.optimizer}", which has none'

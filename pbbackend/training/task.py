@@ -93,6 +93,9 @@ class Trained(NamedTuple):
     accuracy: float | None = None
     delay_s: float | None = None  # If the client reported another than it was told.
     has_loss: bool = True  # False if the client measured none, so that `loss` is an earlier one or FIRST_LOSS.
+    rates: tuple[float, float] | None = (
+        None  # Of a user's client: the scheduled one, and the sum of those that it used.
+    )
 
 
 class Failed(NamedTuple):

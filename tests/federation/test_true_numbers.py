@@ -224,3 +224,17 @@ def test_buffers_count_as_add_counts_their_update(run):
         assert result.load_weights()["1.running_mean"].tolist() == [(1 * 1 + 2 * 4) / 3] * 3
     with pytest.raises(BadValue, match="put none of this version's updates into the mean"):
         run(selection=lambda *_: [0], **given)
+
+
+def test_a_schedule_that_no_clients_optimizer_follows_is_refused(run):
+    class Fixed(Client):
+        def configure(self, model):
+            super().configure(model)
+            if self.client_id in fixed:
+                self.optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    settings, fixed = {"clients.total": 3, "train.lr_schedule": "cosine"}, {0, 1}
+    assert run(settings, data=data(), model=linear, client=Fixed).rounds == 3
+    fixed.add(2)
+    with pytest.raises(ConfigError, match="the client's optimizer keeps one rate"):
+        run(settings, data=data(), model=linear, client=Fixed)

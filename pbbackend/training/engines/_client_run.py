@@ -15,6 +15,7 @@ from pbbackend._runfolder.client_states import ClientState
 from pbbackend._util import portable, seeds
 from pbbackend.errors import BadType
 from pbbackend.training._client import TRAINED, Client, EngineSetup, Report
+from pbbackend.training._own_optimizer import noting_rates
 from pbbackend.training._stepper import Stepper
 from pbbackend.training.correction import ClientHalf
 from pbbackend.training.engines._workspace import Job, Workspace
@@ -53,6 +54,7 @@ class ClientRun:
         if task.proximal:
             correction = dataclasses.replace(correction, proximal=correction.proximal + task.proximal)
         self.correction = correction
+        self._rates: set[float] = set()
         self._stepper = self._setup.stepper = Stepper(correction, start.parameters, workspace.parameters)
 
     def _make_client(self, instructions: dict[str, Any]) -> Client:
@@ -86,7 +88,11 @@ class ClientRun:
     def train(self) -> None:
         has_own_loop = type(self._client) is not Client
         runs_own_code = has_own_loop or self.callbacks or self._workspace.components.has_own_optimizer()
-        with self._stepper.in_every_step(has_own_loop=has_own_loop) if runs_own_code else contextlib.nullcontext():
+        with contextlib.ExitStack() as hooks:
+            if runs_own_code:
+                hooks.enter_context(self._stepper.in_every_step(has_own_loop=has_own_loop))
+            if has_own_loop and self._workspace.config.train.lr_varies:
+                hooks.enter_context(noting_rates(self._rates, self._workspace.parameters.names))
             self._client.run()
 
     @property
@@ -121,6 +127,8 @@ class ClientRun:
             stepper.check_reached(update.parameters)
             measures["delay_s"] = _checked_delay(report, self._task)
             measures["has_loss"] = report.loss is not self._task.loss and report.loss is not Report.loss
+        if self._rates:
+            measures["rates"] = self._job.assignment.lr, math.fsum(self._rates)
         lr = stepper.mean_rate() if stepper.steps else client.config.train.lr
         values = _checked_values(report) | self._half.end(update.parameters, steps=stepper.steps, lr=lr)
         exchange.check_finite(update, start)
