@@ -8,7 +8,7 @@ import csv
 import enum
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -154,15 +154,16 @@ class TableWriter(Generic[_Row]):
             if keep_bytes is None:
                 self._length = self._file.write(",".join(columns).encode() + b"\n")
 
-    def append(self, row: _Row) -> None:
-        """The names of its metrics must pass `fault_of_name`."""
-        fixed = ",".join(["" if cell is None else str(cell) for cell in row[:-1]])
+    def extend(self, rows: Iterable[_Row]) -> None:
+        """The names of their metrics must pass `fault_of_name`."""
         with writing(self._path):
-            if new := [name for name in row.metrics if name not in self._added]:
-                self._add_columns(new)
-            added = "".join([f",{row.metrics.get(name, '')}" for name in self._added])
-            self._file.write(f"{fixed}{added}\n".encode())
-        self._length += len(fixed) + 1
+            for row in rows:
+                fixed = ",".join(["" if cell is None else str(cell) for cell in row[:-1]])
+                if row.metrics and (new := [name for name in row.metrics if name not in self._added]):
+                    self._add_columns(new)
+                added = "".join([f",{row.metrics.get(name, '')}" for name in self._added]) if self._added else ""
+                self._file.write(f"{fixed}{added}\n".encode())
+                self._length += len(fixed) + 1
 
     def _add_columns(self, new: list[str]) -> None:
         self._file.close()

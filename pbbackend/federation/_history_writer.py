@@ -1,7 +1,9 @@
 """Records each task and each round in the run's tables, its log and its trackers."""
 
 import contextlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from pbbackend._runfolder.checkpoints import TableSizes
 from pbbackend._runfolder.tables import CLIENTS, HISTORY, TRAFFIC, Outcome, RoundRow, TaskRow
@@ -13,6 +15,13 @@ from pbbackend.tracking import TBWriter, runs
 from pbbackend.training.task import Trained
 
 
+class EndedTask(NamedTuple):
+    task: ScheduledTask
+    outcome: Outcome
+    completion: Completion | None  # None if it was never run.
+    staleness: int = 0
+
+
 class HistoryWriter:
     def __init__(
         self, folder: Path, hub: LogHub, *, is_asynchronous: bool, counts_bytes: bool, sizes: TableSizes | None
@@ -22,6 +31,7 @@ class HistoryWriter:
         self._route = hub.route
         self._is_asynchronous = is_asynchronous
         self._writer = TBWriter()
+        self._task_points = runs.TaskPoints(hub.route)
         self._reported: dict[str, dict[int, float]] = {}  # In this round, by name and client.
         self._counts_bytes = counts_bytes
         self._bytes_up = self._bytes_down = 0  # In this round.
@@ -43,35 +53,36 @@ class HistoryWriter:
     def add_end(self, *, finished: bool) -> None:
         runs.ended(self._route, state="finished" if finished else "stopped")
 
-    def add_task(
-        self, task: ScheduledTask, outcome: Outcome, completion: Completion | None, *, round: int, staleness: int
-    ) -> None:
-        """`completion` is None for a task that was never run. `round` is the one in which it ended."""
-        row = TaskRow(task.number, round, task.client, task.start_s, task.finish_s, staleness, outcome)
-        self._bytes_up += 0 if completion is None else completion.upload_bytes
-        self._bytes_down += task.download_bytes
-        if completion is None:
-            self.log.info("client %d is %s", task.client, outcome.value, extra={"client": task.client, "round": round})
-        elif isinstance(result := completion.result, Trained):
-            metrics = CLIENTS.with_free_names(result.metrics)
-            loss = result.loss if result.has_loss else None
-            row = row._replace(samples=result.num_samples, loss=loss, accuracy=result.accuracy, metrics=metrics)
-            self._track(task, result, attempt=completion.attempt, round=round)
-            runs.settle(self._route, round=round, task=task.number, attempt=completion.attempt)
-        else:
-            runs.settle(self._route, round=round, task=task.number, attempt=None)
-        self._tasks.append(row)
+    def add_tasks(self, ended: Iterable[EndedTask], *, round: int) -> None:
+        """`round` is the one in which they ended."""
+        rows = []
+        for task, outcome, completion, staleness in ended:
+            report: tuple[Any, ...] = ()
+            self._bytes_down += task.download_bytes
+            if completion is None:
+                fields = {"client": task.client, "round": round}
+                self.log.info("client %d is %s", task.client, outcome.value, extra=fields)
+            elif isinstance(result := completion.result, Trained):
+                self._bytes_up += completion.upload_bytes
+                metrics = result.metrics and CLIENTS.with_free_names(result.metrics)
+                report = result.num_samples, result.loss if result.has_loss else None, result.accuracy, metrics
+                self._track(task, result, metrics, attempt=completion.attempt, round=round)
+            else:
+                runs.settle(self._route, round=round, task=task.number, attempt=None)
+            rows.append(
+                TaskRow(task.number, round, task.client, task.start_s, task.finish_s, staleness, outcome, *report)
+            )
+        self._tasks.extend(rows)
 
-    def _track(self, task: ScheduledTask, result: Trained, *, attempt: int, round: int) -> None:
+    def _track(
+        self, task: ScheduledTask, result: Trained, metrics: Mapping[str, float], *, attempt: int, round: int
+    ) -> None:
+        scalars = {"client/loss": result.loss} if result.has_loss else {}
+        for name, value in (metrics if result.accuracy is None else {"accuracy": result.accuracy, **metrics}).items():
+            scalars[f"client/{name}"] = self._reported.setdefault(name, {})[task.client] = value
+        labels = {"client": task.client, "round": task.round, "task": task.number, "attempt": attempt}
         # An asynchronous client can report twice in a round, and a curve takes one value a step.
-        step = task.number if self._is_asynchronous else round
-        with runs.scope(round=task.round, client=task.client, task=task.number, attempt=attempt, route=self._route):
-            if result.has_loss:
-                self._writer.add_scalar("client/loss", result.loss, step)
-            accuracy = {} if result.accuracy is None else {"accuracy": result.accuracy}
-            for name, value in {**accuracy, **CLIENTS.with_free_names(result.metrics)}.items():
-                self._writer.add_scalar(f"client/{name}", value, step)
-                self._reported.setdefault(name, {})[task.client] = value
+        self._task_points.send(labels, scalars, step=task.number if self._is_asynchronous else round, ended_in=round)
 
     def take_client_spreads(self) -> dict[str, float]:
         """How the clients' accuracy and metrics are spread, in their latest reports since the last call."""
@@ -82,7 +93,7 @@ class HistoryWriter:
     def add_round(self, row: RoundRow, *, of: int) -> None:
         traffic = dict(zip(TRAFFIC, (self._bytes_up, self._bytes_down), strict=True)) if self._counts_bytes else {}
         self._bytes_up = self._bytes_down = 0
-        self._rounds.append(row._replace(metrics={**traffic, **row.metrics}))
+        self._rounds.extend([row._replace(metrics={**traffic, **row.metrics})])
         self._rounds.flush()
         self._tasks.flush()
         with self.scope(row.round):

@@ -14,7 +14,7 @@ from pbbackend.federation._assignments import Assigner, Completion, Work
 from pbbackend.federation._chooser import Chooser
 from pbbackend.federation._client_store import ClientStore
 from pbbackend.federation._global_model import GlobalModel
-from pbbackend.federation._history_writer import HistoryWriter
+from pbbackend.federation._history_writer import EndedTask, HistoryWriter
 from pbbackend.federation._in_flight import InFlight
 from pbbackend.federation._server_part import overrides
 from pbbackend.federation._strategy import Strategy, Update
@@ -80,7 +80,7 @@ class Rounds:
         self._in_flight = InFlight(assigner)  # Empty in a synchronous run.
         self._busy: set[int] = set()  # The clients of those tasks.
         self._next: tuple[_Begun, RoundsState] | None = None  # A round that has begun early, and the state before it.
-        self._unrecorded: list[tuple[ScheduledTask, Outcome, Completion | None, int]] = []
+        self._unrecorded: list[EndedTask] = []
 
     @property
     def can_begin_early(self) -> bool:
@@ -97,11 +97,10 @@ class Rounds:
         state = copy.deepcopy(self.state_dict())
         self._next = self._begin(round), state
 
-    def record(self) -> None:
+    def record(self, round: int) -> None:
         """Call it after `run`, however that ended. Summed tasks wait for it, so as not to hold up the next."""
         unrecorded, self._unrecorded = self._unrecorded, []
-        for task, outcome, completion, round in unrecorded:
-            self._history.add_task(task, outcome, completion, round=round, staleness=0)
+        self._history.add_tasks(unrecorded, round=round)
 
     @property
     def busy(self) -> set[int]:
@@ -177,17 +176,17 @@ class Rounds:
     ) -> float:
         """Returns its weight in the sum."""
         if completion is None:
-            self._unrecorded.append((task, Outcome(task.plan), None, totals.round))
+            self._unrecorded.append(EndedTask(task, Outcome(task.plan), None))
             return 0.0
         if isinstance(result := completion.result, Failed):
-            self._unrecorded.append((task, Outcome.FAILED, completion, totals.round))
+            self._unrecorded.append(EndedTask(task, Outcome.FAILED, completion))
             self._count_failure(task, result, totals)
             return 0.0
         self._clients.commit(task.client, task.number, result)
         totals.add_report(result)
         if result.state is not None:  # It may be as large as the model.
             completion = completion._replace(result=result._replace(state=None))
-        self._unrecorded.append((task, Outcome.USED, completion, totals.round))
+        self._unrecorded.append(EndedTask(task, Outcome.USED, completion))
         return weight_of(result, weighting)
 
     def _run_asynchronously(self, totals: RoundTotals, buffer: int) -> None:
@@ -214,7 +213,7 @@ class Rounds:
         """Returns the task as its client timed it. In an asynchronous run, one that now ends later is postponed."""
         task, staleness = scheduled, self._model.version - scheduled.version
         if completion is None:
-            self._history.add_task(task, Outcome(task.plan), None, round=totals.round, staleness=staleness)
+            self._history.add_tasks([EndedTask(task, Outcome(task.plan), None, staleness)], round=totals.round)
             return task
         result, outcome = completion.result, Outcome.FAILED
         if isinstance(result, Trained):
@@ -225,7 +224,7 @@ class Rounds:
                 return task
             with self._model.seeded("strategy.add", task.number):
                 outcome = self._use(task, result, completion.update, staleness, totals) if task.runs else Outcome.LATE
-        self._history.add_task(task, outcome, completion, round=totals.round, staleness=staleness)
+        self._history.add_tasks([EndedTask(task, outcome, completion, staleness)], round=totals.round)
         if isinstance(result, Failed):
             self._count_failure(task, result, totals)
         return task

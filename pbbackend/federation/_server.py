@@ -277,7 +277,7 @@ class Server:
             if self._is_sure_to_go_on(evaluated=evaluated) and self._rounds.can_begin_early:
                 self._rounds.begin_early(round + 1)
         finally:
-            self._rounds.record()
+            self._rounds.record(round)
             if self._model.version != version:
                 self._metrics = {}  # They were those of other weights.
         metrics = ({} if totals.train_loss is None else {"train_loss": totals.train_loss}) | scores()

@@ -4,6 +4,8 @@ import contextlib
 import operator
 from collections.abc import Iterator, Mapping
 
+import msgpack
+
 from pbbackend.errors import BadValue
 from pbbackend.log import points
 from pbbackend.log.fields import pack_fields
@@ -13,7 +15,7 @@ from pbbackend.tracking._receiver import Receiver
 from pbbackend.tracking._sending import Scope, current_scope
 from pbbackend.tracking._threads import replay
 
-__all__ = ["Receiver", "RunState", "ended", "replay", "resumed", "scope", "settle"]
+__all__ = ["Receiver", "RunState", "TaskPoints", "ended", "replay", "resumed", "scope", "settle"]
 
 
 def _labels(**numbers: int | None) -> dict[str, int]:
@@ -39,6 +41,23 @@ def scope(
 def settle(route: Route, *, round: int, task: int, attempt: int | None) -> None:
     """Records which attempt at the task was used, and in which round. None means that every attempt failed."""
     _send_mark(route, "settle", _labels(round=round, task=task, attempt=attempt))
+
+
+class TaskPoints:
+    """Sends a task's last scalars and settles it, for a fraction of what a scope and a writer cost for each task."""
+
+    def __init__(self, route: Route) -> None:
+        self._route = route
+        self._pack = msgpack.Packer(unicode_errors="surrogatepass").pack
+
+    def send(self, labels: Mapping[str, int], scalars: Mapping[str, float], *, step: int, ended_in: int) -> None:
+        """`labels` has the arguments of `scope`, and the tags must be valid."""
+        for tag, value in scalars.items():
+            points.send(
+                self._route, self._pack({**labels, "tag": tag, "type": "scalar", "value": float(value), "step": step})
+            )
+        mark = {"round": ended_in, "task": labels["task"], "attempt": labels["attempt"], "type": "settle"}
+        points.send(self._route, self._pack(mark))
 
 
 def resumed(route: Route, *, round: int) -> None:

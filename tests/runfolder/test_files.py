@@ -90,7 +90,7 @@ def test_a_table_gains_columns_and_is_cut_back_to_what_it_was_at_any_length(tmp_
     path, writer, earlier = tmp_path / names.HISTORY, HISTORY.writer(tmp_path, keep_bytes=None), []
     for row in rows:
         earlier.append((writer.sync(), path.read_bytes()))
-        writer.append(row)
+        writer.extend([row])
     writer.close()
     whole = path.read_bytes()
     assert list(HISTORY.read(tmp_path)) == rows
@@ -98,7 +98,7 @@ def test_a_table_gains_columns_and_is_cut_back_to_what_it_was_at_any_length(tmp_
         writer = HISTORY.writer(tmp_path, keep_bytes=length)
         assert path.read_bytes() == content
         for row in rows[done:]:
-            writer.append(row)
+            writer.extend([row])
         writer.close()
         assert path.read_bytes() == whole
 
