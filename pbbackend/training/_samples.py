@@ -92,8 +92,14 @@ class Samples(_ChosenRows):
     def _read(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return self._inputs_of(rows), self._targets_of(rows)
 
-    def _inputs_of(self, rows: Tensor) -> Tensor:
-        return self._from_bytes(self._x.index_select(0, rows))
+    def _inputs_of(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        """`out` is an earlier result, to be used again."""
+        if out is None:
+            return self._from_bytes(self._x.index_select(0, rows))
+        if self._x.dtype != torch.uint8:
+            return torch.index_select(self._x, 0, rows, out=out)
+        out.copy_(self._x.index_select(0, rows))
+        return out if self._scale == 1 else out.div_(self._scale)
 
     def _targets_of(self, rows: Tensor) -> Tensor:
         return self._y.index_select(0, rows)

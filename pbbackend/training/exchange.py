@@ -193,6 +193,15 @@ class Exchange:
         """Each tensor that travels, once, under its first name."""
         return ((name, entry) for name, entry in self.entries.items() if not entry.is_tied)
 
+    @cached_property
+    def _sizes(self) -> list[dict[str, int]]:
+        return [{name: math.prod(each.shape) for name, each in self.untied() if each.role is role} for role in Role]
+
+    def pieces(self, weights: Weights, role: Role) -> dict[str, Tensor]:
+        """Flat views of the tensors of that role. It is quicker than a `view` of each."""
+        sizes = self._sizes[role]
+        return dict(zip(sizes, weights[role].split_with_sizes([*sizes.values()]), strict=True)) if sizes else {}
+
     @property
     def model_bytes(self) -> int:
         """Of what travels."""

@@ -1,7 +1,7 @@
 """Which samples each step of an epoch takes, for a stack of clients that come largest first."""
 
 import functools
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Layout:
     """A step has a batch from each client that still has samples, all padded to the longest."""
 
     counts: list[list[int]]  # By step and client.
@@ -22,6 +23,13 @@ class Layout(NamedTuple):
     shares: Tensor  # Of its batch, or 0 for padding.
 
     offsets: Tensor  # For each of those shuffled samples, where its client's begin.
+    _converted_shares: dict[object, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
+
+    def shares_like(self, like: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """By step, a column of the shares and one of their negatives."""
+        if (key := (like.dtype, like.device)) not in self._converted_shares:
+            self._converted_shares[key] = [(each, -each) for each in self.shares.to(like).unsqueeze(1).split(self.rows)]
+        return self._converted_shares[key]
 
 
 @functools.lru_cache(maxsize=8)

@@ -21,7 +21,9 @@ from pbbackend.training.task import Task, TaskResult, Trained, weight_of
 
 _ROW_BYTES = 8
 
-_Stacked = Mapping[str, Tensor]  # For each tensor that travels, a row a client: a parameter's change, a buffer's value.
+_Stacked = Mapping[
+    str, Tensor
+]  # For each tensor that travels, a flat row a client: a parameter's change, a buffer's value.
 
 
 class FusedEngine:
@@ -38,14 +40,17 @@ class FusedEngine:
         """Raises Unsupported."""
         if self._model is None:
             self._model = TracedModel(self._workspace, weights)
-        elif self._workspace.shares_process:
-            self._workspace.model.reset_to(weights)
+        elif self._workspace.shares_process or self._workspace.model.exchange.frozen_names:
+            self._workspace.model.reset_to(weights)  # The run's frozen values need not be those that were built here.
             self._model.check_unchanged()
         return self._model
 
     def begin(self, job: Job) -> None:
         try:
             self.prepare(job.download.weights)
+            self._start = job.download.weights._replace(
+                parameters=job.download.weights.parameters.to(self._workspace.device)
+            )
             self._refusal = None
         except Unsupported as refusal:
             self._refusal = refusal
@@ -55,9 +60,10 @@ class FusedEngine:
         tasks, updates = [cohort[at] for at in order], [updates[at] for at in order]
         if (trained := self._train_plainly(job, tasks)) is None:
             return _reordered(self._train_with_clients(job, tasks, updates), order)
-        for name, entry in self._workspace.model.exchange.untied():
-            for update, row in zip(updates, trained[1][name].cpu(), strict=True):
-                entry.view(update).copy_(row)
+        for row, update in enumerate(updates):
+            for role in Role:
+                for name, piece in self._workspace.model.exchange.pieces(update, role).items():
+                    piece.copy_(trained[1][name][row])
         return _reordered(trained[0], order)
 
     def sum(self, job: Job, cohort: Sequence[Task], total: Weights, *, adds: bool) -> list[TaskResult]:
@@ -67,15 +73,15 @@ class FusedEngine:
         tasks = [cohort[at] for at in order]
         results, stacked = self._train_plainly(job, tasks) or self._train_and_stack(job, tasks)
         weights = [weight_of(result, job.assignment.weighting) for result in results]
-        for name, entry in self._workspace.model.exchange.untied():
-            rows, place = stacked[name], entry.view(total)
-            if entry.role is Role.BUFFER:
-                rows = changes_from(entry.view(job.download.weights), rows.to(place))
-            if len(rows) == 1 and rows.is_cpu and not adds:
+        exchange = self._workspace.model.exchange
+        starts = exchange.pieces(job.download.weights, Role.BUFFER)
+        for name, place in (exchange.pieces(total, Role.PARAMETER) | exchange.pieces(total, Role.BUFFER)).items():
+            rows = changes_from(starts[name], stacked[name].to(place)) if name in starts else stacked[name]
+            if len(weights) == 1 and rows.is_cpu and not adds:
                 torch.mul(rows[0], weights[0], out=place)
-                continue
-            part = rows[0].mul_(weights[0]) if len(rows) == 1 else rows.new_tensor(weights) @ rows.view(len(rows), -1)
-            (place.add_ if adds else place.copy_)(part.view(entry.shape).cpu())
+            else:
+                part = rows[0].mul_(weights[0]) if len(weights) == 1 else rows.new_tensor(weights) @ rows
+                (place.add_ if adds else place.copy_)(part.cpu())
         return _reordered(results, order)
 
     def _train_plainly(self, job: Job, tasks: Sequence[Task]) -> tuple[list[TaskResult], _Stacked] | None:
@@ -97,23 +103,22 @@ class FusedEngine:
             for task, generator in zip(tasks, self._generators, strict=False)
         ]
         rows = torch.frombuffer(bytearray().join([task.rows for task in tasks]), dtype=torch.int64)
-        workspace.model.reset_to(start)
-        # One client trains in the model's own memory.
-        tensors = {name: each.data.expand(len(tasks), *each.shape).contiguous() for name, each in model.own.items()}
+        tensors, flat = model.stacked(len(tasks))
+        parameters = workspace.model.exchange.pieces(self._start, Role.PARAMETER)
+        for name, values in (parameters | workspace.model.exchange.pieces(start, Role.BUFFER)).items():
+            flat[name].copy_(values if flat[name].is_floating_point() else values.round())
         try:
             stack = Stack(model, tensors, rows=rows, sizes=sizes, generators=generators, lr=assignment.lr)
             if any(task.proximal for task in tasks):
                 corrections = [Correction(proximal=task.proximal) for task in tasks]
-                stack.optimizer.correct(corrections, start.parameters, workspace.model.exchange)
+                stack.optimizer.correct(corrections, self._start.parameters, workspace.model.exchange)
             epochs = [stack.train_epoch() for _ in range(workspace.config.train.epochs)]
         except Exception:
             return None  # It happens again with clients, and is then reported.
-        for name, entry in workspace.model.exchange.untied():
-            if entry.role is Role.PARAMETER:
-                tensors[name].sub_(entry.view(start).to(workspace.device))
-        if not math.isfinite(
-            sum(float(each.sum()) for each in tensors.values()) + sum(each.loss for each in epochs[-1])
-        ):
+        for name, values in parameters.items():
+            flat[name].sub_(values)
+        sums = [*(float(each.sum()) for each in flat.values()), *(each.loss for each in epochs[-1])]
+        if not math.isfinite(sum(sums)):
             return None
         results: list[TaskResult] = []
         for row, (task, size, steps, mean) in enumerate(zip(tasks, sizes, stack.layout.steps, epochs[-1], strict=True)):
@@ -121,7 +126,7 @@ class FusedEngine:
                 workspace.log_epoch(job, task, epoch, means[row].loss)
             workspace.log.info(TRAINED, size, mean.loss, extra=job.fields(task))
             results.append(Trained(size, *mean, task.global_step + steps * len(epochs), task.state, {}, {}))
-        return results, tensors
+        return results, flat
 
     def _train_and_stack(self, job: Job, tasks: Sequence[Task]) -> tuple[list[TaskResult], _Stacked]:
         """Gives the bits of `_train_plainly`, so that a callback which only looks changes nothing."""
@@ -132,7 +137,9 @@ class FusedEngine:
             if not isinstance(result, Trained):
                 update.parameters.zero_()
                 update.buffers.copy_(job.download.weights.buffers)
-        return results, {name: torch.stack(list(map(entry.view, updates))) for name, entry in exchange.untied()}
+        return results, {
+            name: torch.stack([each[entry.role][entry.place] for each in updates]) for name, entry in exchange.untied()
+        }
 
     def _train_with_clients(self, job: Job, tasks: Sequence[Task], updates: Sequence[Weights]) -> list[TaskResult]:
         try:
@@ -172,7 +179,7 @@ class FusedEngine:
             lr=job.assignment.lr,
             keeps_last_steps=model.has_callbacks,
         )
-        stack.optimizer.correct(corrections, job.download.weights.parameters, self._workspace.model.exchange)
+        stack.optimizer.correct(corrections, self._start.parameters, self._workspace.model.exchange)
         for client in clients:
             client.stack = stack
             client.begin()

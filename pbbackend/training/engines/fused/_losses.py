@@ -1,6 +1,7 @@
 """The gradient of each client's loss in a step, and the clients' mean losses over an epoch."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -26,21 +27,23 @@ class MeanLoss(NamedTuple):
 
 
 class EpochLoss(Protocol):
+    needs_autograd: bool
+
     def gradient(self, number: int, step: Step, output: Tensor) -> Tensor:
         """`number` counts the epoch's steps from 0."""
 
     def means(self) -> list[MeanLoss]: ...
 
 
-def loss_for_epoch(loss_fn: Loss, layout: Layout, targets: Tensor, output: Tensor) -> EpochLoss:
-    """`targets` has an element for each row of each step. `output` is a first step's."""
+def loss_for_epoch(loss_fn: Loss, layout: Layout, targets: Tensor, output_shape: tuple[int, ...]) -> EpochLoss:
+    """`targets` has an element for each row of each step. `output_shape` is that of a sample."""
     takes_logits = _is_default(loss_fn, functional.cross_entropy, nn.CrossEntropyLoss)
     if (
         (takes_logits or _is_default(loss_fn, functional.nll_loss, nn.NLLLoss))
-        and (output.ndim, targets.ndim, targets.dtype) == (2, 1, torch.int64)
-        and 0 <= int(targets.min()) <= int(targets.max()) < output.shape[1]
+        and (len(output_shape), targets.ndim, targets.dtype) == (1, 1, torch.int64)
+        and 0 <= int(targets.min()) <= int(targets.max()) < output_shape[0]
     ):
-        return _ClassLoss(layout, targets, output, takes_logits=takes_logits)
+        return _ClassLoss(layout, targets, takes_logits=takes_logits)
     return _AnyLoss(loss_fn, layout, targets)
 
 
@@ -51,24 +54,31 @@ def _is_default(loss_fn: Any, function: Loss, kind: type[nn.Module]) -> bool:
     return loss_fn.weight is None and settings == ("mean", IGNORED, 0)
 
 
+def _take_next(tensors: Iterator[Tensor], out: Tensor | None = None) -> Tensor:
+    return next(tensors) if out is None else out.copy_(next(tensors))
+
+
 class _ClassLoss:
     """Plain cross entropy, for all clients at once."""
 
-    def __init__(self, layout: Layout, targets: Tensor, like: Tensor, *, takes_logits: bool) -> None:
-        shares = layout.shares.to(like).unsqueeze(1)
+    needs_autograd = False
+
+    def __init__(self, layout: Layout, targets: Tensor, *, takes_logits: bool) -> None:
         self._layout = layout
         self._takes_logits = takes_logits
-        self._steps = list(
-            zip(*(each.split(layout.rows) for each in (targets.unsqueeze(1), shares, -shares)), strict=True)
-        )
+        self._classes = iter(targets.unsqueeze(1).split_with_sizes(layout.rows))
         self._log_likelihoods: list[Tensor] = []
 
     def gradient(self, number: int, step: Step, output: Tensor) -> Tensor:
-        classes, shares, negated_shares = self._steps[number]
-        logs = output.log_softmax(1) if self._takes_logits else output
-        self._log_likelihoods.append(logs.gather(1, classes))
-        gradient = logs.exp_().mul_(shares) if self._takes_logits else torch.zeros_like(output)
-        return gradient.scatter_add_(1, classes, negated_shares)
+        shares, negated_shares = self._layout.shares_like(output)[number]
+        classes = step.compute(_take_next, self._classes)
+        logs = step.compute(torch.log_softmax, output, 1) if self._takes_logits else output
+        step.change(lambda: self._log_likelihoods.append(logs.gather(1, classes)))
+        gradient = logs if self._takes_logits else torch.empty_like(output)
+        step.change(gradient.exp_ if self._takes_logits else gradient.zero_)
+        step.change(gradient.mul_, shares)
+        step.change(gradient.scatter_add_, 1, classes, negated_shares)
+        return gradient
 
     def means(self) -> list[MeanLoss]:
         owners, clients = self._layout.owners, len(self._layout.steps)
@@ -78,6 +88,8 @@ class _ClassLoss:
 
 class _AnyLoss:
     """Calls the loss on each client's batch, as the reference does."""
+
+    needs_autograd = True
 
     def __init__(self, loss_fn: Loss, layout: Layout, targets: Tensor) -> None:
         self._loss_fn = loss_fn

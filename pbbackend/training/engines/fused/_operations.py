@@ -1,5 +1,6 @@
 """The operations of a Program. The commonest have their gradients written out, and the rest are left to autograd."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,7 +10,10 @@ from torch import Tensor
 
 from pbbackend.training.engines.fused._program import Backward, Own, Shared, Step, Term, Value
 
-_relu_gradient = torch.ops.aten.threshold_backward.default
+
+@functools.lru_cache(maxsize=16)
+def _ones(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.ones(count, dtype=dtype, device=device)
 
 
 @dataclass(frozen=True)
@@ -23,24 +27,35 @@ class Linear:
 
     def run(self, step: Step) -> tuple[Tensor, Backward]:
         source, weight = step.values[self.source.index], step.own[self.weight.name]
-        matrix = weight if self.is_transposed else weight.mT
+        bias = None if self.bias is None else step.own[self.bias.name]
+        weight = weight.mT if self.is_transposed else weight
         is_flat = not step.stacked and source.ndim == 2
         rows = source if is_flat else source.reshape(*step.stacked, -1, source.shape[-1])
-        result = rows @ matrix
-        if self.bias is not None:
-            bias = step.own[self.bias.name]
-            result.add_(bias.unsqueeze(1) if step.stacked else bias)
+        multiply = torch.bmm if step.stacked else torch.mm
+        if bias is None:
+            result = step.compute(multiply, rows, weight.mT)
+        elif step.stacked:
+            result = step.compute(torch.baddbmm, bias.unsqueeze(1), rows, weight.mT)
+        else:
+            result = step.compute(torch.addmm, bias, rows, weight.mT)
 
         def backward(gradient: Tensor) -> None:
             gradient = gradient if is_flat else gradient.reshape(result.shape)
             if self.source.needs_gradient:
-                passed = gradient @ matrix.mT
+                passed = step.compute(multiply, gradient, weight)
                 step.send_back(self.source, passed if is_flat else passed.view(source.shape))
+            columns = gradient.mT
             if self.weight.needs_gradient:
-                term = Term(rows.mT, gradient) if self.is_transposed else Term(gradient.mT, rows)
-                step.terms.setdefault(self.weight.name, []).append(term)
+                step.terms[self.weight.name].append(
+                    Term(rows.mT, gradient) if self.is_transposed else Term(columns, rows)
+                )
             if self.bias is not None and self.bias.needs_gradient:
-                step.send_back(self.bias, gradient.sum(-2))
+                term = (
+                    Term(step.compute(torch.sum, gradient, 1))
+                    if step.stacked
+                    else Term(columns, _ones(rows.shape[0], rows.dtype, rows.device))
+                )
+                step.terms[self.bias.name].append(term)
 
         return result if is_flat else result.view(*source.shape[:-1], -1), backward
 
@@ -50,8 +65,12 @@ class Relu:
     source: Value
 
     def run(self, step: Step) -> tuple[Tensor, Backward]:
-        result = step.values[self.source.index].relu()
-        return result, lambda gradient: step.send_back(self.source, _relu_gradient(gradient, result, 0))
+        result = step.compute(torch.clamp_min, step.values[self.source.index], 0)
+
+        def backward(gradient: Tensor) -> None:
+            step.send_back(self.source, step.compute(torch.mul, gradient, step.compute(torch.sign, result)))
+
+        return result, backward
 
 
 @dataclass(frozen=True)
@@ -75,11 +94,15 @@ class Dropout:
 
     def run(self, step: Step) -> tuple[Tensor, Backward]:
         source = step.values[self.source.index]
-        mask = source.new_ones(source.shape[0], *self.mask_shape)
-        for rows, generator in zip(step.by_client(mask), step.generators, strict=False):
-            rows.bernoulli_(1 - self.share, generator=generator)
-        mask.div_(1 - self.share)
-        return source * mask, lambda gradient: step.send_back(self.source, gradient * mask)
+        kept = source.new_ones(source.shape[0], *self.mask_shape)
+        for rows, generator in zip(step.by_client(kept), step.generators, strict=False):
+            step.change(rows.bernoulli_, 1 - self.share, generator=generator)
+        mask = step.compute(torch.div, kept, 1 - self.share)
+
+        def backward(gradient: Tensor) -> None:
+            step.send_back(self.source, step.compute(torch.mul, gradient, mask))
+
+        return step.compute(torch.mul, source, mask), backward
 
 
 @dataclass(frozen=True)

@@ -36,9 +36,8 @@ class StackOptimizer:
         self._states: dict[tuple[str, str], Tensor] = {}
 
     def correct(self, corrections: Sequence[Correction], start: Tensor, exchange: Exchange) -> None:
-        """Takes each client's correction to the device. `start` is the flat parameters that they downloaded."""
-        device = next(iter(self._tensors.values())).device
-        start, proximals, shifts = start.to(device), None, None
+        """`start` is the flat parameters that the clients downloaded, on the device. Their corrections go there too."""
+        proximals = shifts = None
         if any(each.proximal for each in corrections):
             proximals = start.new_tensor([each.proximal for each in corrections])
         if any(each.shift is not None for each in corrections):
@@ -60,33 +59,42 @@ class StackOptimizer:
             weights = step.own[name]
             if (pull := self._pulls.get(name)) is not None:
                 if pull.proximals is not None:
-                    terms.append(Term((weights - pull.start).mul_(first_clients(pull.proximals, clients))))
+                    terms.append(Term(distance := step.compute(torch.sub, weights, pull.start)))
+                    step.change(distance.mul_, first_clients(pull.proximals, clients))
                 if pull.shifts is not None:
                     terms.append(Term(first_clients(pull.shifts, clients)))
             if self._kind != "sgd":
-                self._step_adam(name, weights, terms, clients)
+                self._step_adam(step, name, weights, terms)
             elif self._momentum:
-                velocity = self._state("velocity", name, clients).mul_(self._momentum)
-                weights.add_(self._add_gradient(velocity, weights, terms, 1.0), alpha=-self._lr)
+                step.change((velocity := self._state("velocity", name, clients)).mul_, self._momentum)
+                self._add_gradient(step, velocity, weights, terms, 1.0)
+                step.change(weights.add_, velocity, alpha=-self._lr)
             else:
-                self._add_gradient(weights, weights, terms, -self._lr)
+                self._add_gradient(step, weights, weights, terms, -self._lr)
 
-    def _add_gradient(self, target: Tensor, weights: Tensor, terms: Sequence[Term], factor: float) -> Tensor:
-        if self._weight_decay and self._kind != "adamw":
-            target.add_(weights, alpha=factor * self._weight_decay)  # First, since the target may be the weights.
+    def _add_gradient(self, step: Step, target: Tensor, weights: Tensor, terms: Sequence[Term], factor: float) -> None:
+        if self._weight_decay and self._kind != "adamw":  # First, since the target may be the weights.
+            step.change(target.add_, weights, alpha=factor * self._weight_decay)
         for term in terms:
-            term.add_to(target, factor)
-        return target
+            term.add_to(target, factor, step)
 
-    def _step_adam(self, name: str, weights: Tensor, terms: Sequence[Term], clients: int) -> None:
-        gradient = self._add_gradient(torch.zeros_like(weights), weights, terms, 1.0)
-        if self._kind == "adamw":
-            weights.mul_(1 - self._lr * self._weight_decay)
-        mean = self._state("mean", name, clients).lerp_(gradient, 1 - _BETAS[0])
-        square = self._state("square", name, clients).mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
-        steps = self._state("steps", name, clients).add_(1)  # They differ between clients from the second epoch on.
-        biases = [(1 - beta**steps).to(weights) for beta in _BETAS]
-        weights.addcdiv_(mean, square.sqrt().div_(biases[1].sqrt()).add_(_EPSILON).mul_(biases[0]), value=-self._lr)
+    def _step_adam(self, step: Step, name: str, weights: Tensor, terms: Sequence[Term]) -> None:
+        gradient, mean, square, steps = (
+            self._state(kind, name, len(step.counts)) for kind in ("gradient", "mean", "square", "steps")
+        )
+
+        def update() -> None:
+            if self._kind == "adamw":
+                weights.mul_(1 - self._lr * self._weight_decay)
+            mean.lerp_(gradient, 1 - _BETAS[0])
+            square.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
+            steps.add_(1)  # They differ between clients from the second epoch on.
+            first, second = ((1 - beta**steps).to(weights) for beta in _BETAS)
+            weights.addcdiv_(mean, square.sqrt().div_(second.sqrt()).add_(_EPSILON).mul_(first), value=-self._lr)
+
+        step.change(gradient.zero_)
+        self._add_gradient(step, gradient, weights, terms, 1.0)
+        step.change(update)
 
     def _state(self, kind: str, name: str, clients: int) -> Tensor:
         if (kind, name) not in self._states:

@@ -4,9 +4,11 @@ A value has the rows of all the clients' batches, one client after the other. Sh
 a sample, which get no gradient. A client's tensor has the clients as its first dimension, unless there is only one.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -46,17 +48,20 @@ class Term(NamedTuple):
     left: Tensor
     right: Tensor | None = None
 
-    def add_to(self, target: Tensor, factor: float) -> None:
+    def add_to(self, target: Tensor, factor: float, step: "Step") -> None:
         if self.right is None:
-            target.add_(self.left, alpha=factor)
-        elif target.ndim == 2:
-            target.addmm_(self.left, self.right, alpha=factor)
+            step.change(target.add_, self.left, alpha=factor)
         else:
-            target.baddbmm_(self.left, self.right, alpha=factor)
+            add_product = (target.addmv_, target.addmm_, target.baddbmm_)[self.right.ndim - 1]
+            step.change(add_product, self.left, self.right, alpha=factor)
 
 
 class Step:
-    """`counts` has the samples in each client's batch, and `generators` each client's source of dropout masks."""
+    """`counts` has the samples in each client's batch, and `generators` each client's source of dropout masks.
+
+    If all its arithmetic has gone through `compute` and `change`, it can be repeated on another batch of the same
+    counts. That makes no tensor and runs almost no Python, which is much of a small model's step.
+    """
 
     def __init__(self, counts: Sequence[int], own: Mapping[str, Tensor], generators: Sequence[torch.Generator]) -> None:
         self.counts = counts
@@ -65,7 +70,23 @@ class Step:
         self.stacked: tuple[int, ...] = (len(counts),) if len(counts) > 1 else ()  # What `own`'s shapes start with.
         self.values: list[Tensor] = []
         self.gradients: dict[int, Tensor] = {}
-        self.terms: dict[str, list[Term]] = {}
+        self.terms: defaultdict[str, list[Term]] = defaultdict(list)
+        self._calls: list[Callable[[], object]] = []
+
+    def compute(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
+        """For a function that takes `out`."""
+        result = function(*args)
+        self._calls.append(partial(function, *args, out=result))
+        return result
+
+    def change(self, function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+        """For a function that works in place."""
+        self._calls.append(call := partial(function, *args, **kwargs))
+        call()
+
+    def repeat(self) -> None:
+        for call in self._calls:
+            call()
 
     def by_client(self, value: Tensor) -> list[Tensor]:
         """Views of each client's rows, without the padding."""
@@ -75,10 +96,10 @@ class Step:
 
     def send_back(self, source: Value | Own, gradient: Tensor) -> None:
         if isinstance(source, Own):
-            self.terms.setdefault(source.name, []).append(Term(gradient))
+            self.terms[source.name].append(Term(gradient))
         else:
             earlier = self.gradients.get(source.index)
-            self.gradients[source.index] = gradient if earlier is None else earlier + gradient
+            self.gradients[source.index] = gradient if earlier is None else self.compute(torch.add, earlier, gradient)
 
 
 Backward = Callable[[Tensor], None]  # Takes the gradient of an operation's result, and must not change it.
@@ -95,6 +116,7 @@ class Program:
     output_shape: tuple[int, ...]  # This and the next two are for one sample.
     multiplications: int
     numbers: int  # In all its values.
+    needs_autograd: bool
 
     def forward(self, step: Step, inputs: Tensor) -> tuple[Tensor, Backward]:
         """Going backward fills `step.terms`, and changes no parameter."""

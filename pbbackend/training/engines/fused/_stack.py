@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pbbackend.training.batch import Pair
 from pbbackend.training.engines.fused._batches import layout_of
-from pbbackend.training.engines.fused._losses import EpochLoss, MeanLoss, loss_for_epoch
+from pbbackend.training.engines.fused._losses import MeanLoss, loss_for_epoch
 from pbbackend.training.engines.fused._optimizer import StackOptimizer, first_clients
 from pbbackend.training.engines.fused._program import Step
 from pbbackend.training.engines.fused._traced_model import TracedModel
@@ -47,28 +47,32 @@ class Stack:
         for count in {count for counts in self.layout.counts for count in counts}:
             model.check_batches_of(count)
 
-    @torch.no_grad()
     def train_epoch(self) -> list[MeanLoss]:
         layout, samples, program = self.layout, self._model.samples, self._model.program
         orders = [torch.randperm(size, generator=each) for size, each in zip(self._sizes, self.generators, strict=True)]
         shuffled = self._rows.index_select(0, torch.cat(orders).add_(layout.offsets))
         rows = shuffled.index_select(0, layout.places).to(self._model.workspace.device)
-        targets = samples._targets_of(rows)
-        loss: EpochLoss | None = None
-        clients, own = 0, {}
-        for number, (counts, batch) in enumerate(zip(layout.counts, rows.split(layout.rows), strict=True)):
-            if len(counts) != clients:
-                clients = len(counts)
-                own = {name: first_clients(tensor, clients) for name, tensor in self.tensors.items()}
-            step = Step(counts, own, self._mask_generators)
-            output, backward = program.forward(step, samples._inputs_of(batch))
-            loss = loss or loss_for_epoch(self._model.loss, layout, targets, output)
-            backward(loss.gradient(number, step, output))
-            self.optimizer.step(step)
-            if self._last_steps is not None and number + 1 in layout.steps:
-                self._last_steps[number + 1] = step, batch
+        loss = loss_for_epoch(self._model.loss, layout, samples._targets_of(rows), program.output_shape)
+        needs_autograd, step = program.needs_autograd or loss.needs_autograd, Step([], {}, [])
+        upcoming = iter(batches := rows.split_with_sizes(layout.rows))
+
+        def next_inputs(out: Tensor | None = None) -> Tensor:
+            return samples._inputs_of(next(upcoming), out)
+
+        # In inference mode each call is quicker, but its results are of no use to autograd.
+        with torch.no_grad() if needs_autograd else torch.inference_mode():
+            for number, counts in enumerate(layout.counts):
+                if counts == step.counts and not needs_autograd:
+                    step.repeat()
+                else:
+                    own = {name: first_clients(tensor, len(counts)) for name, tensor in self.tensors.items()}
+                    step = Step(counts, own, self._mask_generators)
+                    output, backward = program.forward(step, step.compute(next_inputs))
+                    backward(loss.gradient(number, step, output))
+                    self.optimizer.step(step)
+                if self._last_steps is not None and number + 1 in layout.steps:
+                    self._last_steps[number + 1] = step, batches[number]
         self.trained_names = set(step.terms)
-        assert loss is not None
         return loss.means()
 
     def last_batch(self, client: int) -> Pair | None:

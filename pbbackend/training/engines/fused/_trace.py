@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pbbackend.training._snapshot import hooks_of
-from pbbackend.training.engines.fused._operations import Linear, Reshape
+from pbbackend.training.engines.fused._operations import Linear, Replay, Reshape
 from pbbackend.training.engines.fused._program import (
     Backward,
     Operation,
@@ -69,7 +69,8 @@ class _Count:
     amount: int
 
     def run(self, step: Step) -> tuple[Tensor, Backward]:
-        return step.own[self.buffer.name].add_(self.amount), lambda gradient: None
+        step.change((counter := step.own[self.buffer.name]).add_, self.amount)
+        return counter, lambda gradient: None
 
 
 class _Recorder(PureCall):
@@ -87,8 +88,9 @@ class _Recorder(PureCall):
         found = self._recorded(output, {}) if isinstance(output, Tensor) else None
         if not isinstance(output, Tensor) or not isinstance(found, Value) or not found.needs_gradient:
             raise Unsupported("the model's output is not one tensor that its layers have computed")
+        needs_autograd = any(isinstance(each, Replay) for each in self._operations)
         per_sample = self._multiplications // self._rows, self._numbers // self._rows
-        return Program(tuple(self._operations), found, tuple(output.shape[1:]), *per_sample)
+        return Program(tuple(self._operations), found, tuple(output.shape[1:]), *per_sample, needs_autograd)
 
     def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, is_in_place = name_of(function)

@@ -1,5 +1,7 @@
 """A run's model as the fused engine has it, if nothing in the run rules that engine out."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,11 @@ _TRACED_ROWS = 2, 3  # A program that holds for both depends on neither. Any oth
 _MOST_CLIENTS = {"cpu": 128, "cuda": 1024}
 _MOST_NUMBERS = {"cpu": 1 << 20, "cuda": 1 << 28}  # In a stack's tensors and values. On the CPU, it stays in the cache.
 _ENOUGH_MULTIPLICATIONS = {"cpu": 1 << 23, "cuda": 1 << 36}  # In a step, for its calls from Python not to matter.
+
+
+class Stacked(NamedTuple):
+    tensors: dict[str, Tensor]  # Each has the clients as its first dimension.
+    flat: dict[str, Tensor]  # Views of those, as matrices.
 
 
 class TracedModel:
@@ -40,6 +47,7 @@ class TracedModel:
         self.samples = workspace.data.all_train_samples(workspace.device)
         self.loss = workspace.components.loss()
         self.program = self._trace(_TRACED_ROWS[0])
+        self._stacked: dict[int, Stacked] = {}
         self._checked_rows = {_TRACED_ROWS[0]}
         self.check_batches_of(_TRACED_ROWS[1])
         output = torch.full(
@@ -62,6 +70,15 @@ class TracedModel:
         """For after users' code has run, which may have changed a global that the model reads."""
         if self._trace(_TRACED_ROWS[0]) != self.program:
             raise Unsupported("the model no longer does what it did at the start")
+
+    def stacked(self, clients: int) -> Stacked:
+        """Memory for that many clients' own tensors, which the next call may use again."""
+        if clients not in self._stacked:
+            # One client trains in the model's own memory, since a large model may not fit twice.
+            tensors = {name: each.data.expand(clients, *each.shape).contiguous() for name, each in self.own.items()}
+            flat = {name: each.view(clients, -1) for name, each in tensors.items()}
+            self._stacked = dict(list(self._stacked.items())[-1:]) | {clients: Stacked(tensors, flat)}
+        return self._stacked[clients]
 
     @property
     def cohort_size(self) -> int:
