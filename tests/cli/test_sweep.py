@@ -60,15 +60,16 @@ def settings_in(folder):
     return settings | {key: f"{parts}:{name}" for key, name in named.items()}
 
 
-def start(box, *words):
-    return box.command(sys.executable, "-m", "pbbackend", "sweep", "run.json", "--out", "out", *words)
+def start(box, *words, preloaded="torch"):
+    command = sys.executable, "-m", "pbbackend", "sweep", "run.json", "--out", "out"
+    return box.command(*command, *words, preloaded=preloaded)
 
 
 def test_a_killed_sweep_carries_on_past_failures_and_its_runs_are_as_they_would_be_alone(box):
     write_config(box / "run.json", settings_in(box.folder) | ON_STUBS)
     words = "--vary", "train.lr=0.3,0.01,0.1", "--seeds", "2"
     (box / "hang").touch()
-    sweep = start(box, *words)
+    sweep = start(box, *words, preloaded=None)
     until(lambda: len(list(box.folder.glob("hanging-*"))) == 2)  # Two runs go at once.
     assert "cannot start a sweep" in start(box, *words).finish(1).stderr
     sweep.kill()
