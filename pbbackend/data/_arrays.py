@@ -1,5 +1,6 @@
 """From arrays of any type to a checked Dataset."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +45,14 @@ class RawData:
     warnings: tuple[str, ...] = ()
 
 
+class Shuffles:
+    """What `hold_out` draws first. It takes long for many rows and needs only their number, so it can be made ahead."""
+
+    def __init__(self, seed: int, part: str, rows: int) -> None:
+        self.rng = generator(seed, f"data.{part}")
+        self.orders = self.rng.permutation(rows), self.rng.permutation(rows)
+
+
 def build(
     raw: RawData,
     where: object,
@@ -52,6 +61,7 @@ def build(
     test_share: float,
     validation_share: float = 0.0,
     default_scale: float = 1.0,
+    for_test: Shuffles | None = None,
 ) -> Dataset:
     """Check `raw` and bring it to the types of a Dataset. An array that needs no change is not copied.
 
@@ -62,7 +72,9 @@ def build(
 
     def take(share: float, name: str) -> tuple[Part, Array | None]:
         nonlocal train_x, train_y, owners
-        is_held = hold_out(train_y, owners, share, generator(seed, f"data.{name}"), where)
+        is_ready = for_test is not None and name == "test" and len(for_test.orders[0]) == len(train_y)
+        shuffles = for_test if for_test and is_ready else Shuffles(seed, name, len(train_y))
+        is_held = hold_out(train_y, owners, share, shuffles.rng, where, shuffles.orders)
         held, kept = np.flatnonzero(is_held), np.flatnonzero(~is_held)
         taken = (train_x[held], train_y[held]), None if owners is None else owners[held]
         train_x, train_y, owners = train_x[kept], train_y[kept], None if owners is None else owners[kept]
@@ -172,13 +184,18 @@ def _number_owners(names: Array, rows: int, where: object) -> NDArray[np.int64]:
 
 
 def hold_out(
-    y: Array, owners: Array | None, share: float, rng: np.random.Generator, where: object
+    y: Array,
+    owners: Array | None,
+    share: float,
+    rng: np.random.Generator,
+    where: object,
+    orders: Sequence[Array | None] = (None, None),
 ) -> NDArray[np.bool_]:
     """Mark the rows to hold out: a share of every label, but never the last row of an owner."""
-    everyone = np.zeros(len(y), dtype=np.int64)
-    by_owner = RowGroups(everyone if owners is None else owners, rng)
+    everyone = np.zeros(len(y), dtype=np.int8)
+    by_owner = RowGroups(everyone if owners is None else owners, rng, orders[0])
     kept = by_owner.take_in_order(np.arange(len(by_owner)))
-    by_label = RowGroups(y if y.dtype == np.int64 and y.ndim == 1 else everyone, rng).rows
+    by_label = RowGroups(y if y.dtype == np.int64 and y.ndim == 1 else everyone, rng, orders[1]).rows
     spare = by_label[~np.isin(by_label, kept)]
     held = np.zeros(len(y), dtype=np.bool_)
     if not len(spare):

@@ -22,8 +22,9 @@ def evenly_spaced(count: int, among: int, rng: np.random.Generator) -> Ints:
 class RowGroups:
     """A shuffled group of rows for each label that occurs. Groups are numbered from 0, in the order of `labels`."""
 
-    def __init__(self, labels: NDArray[Any], rng: np.random.Generator) -> None:
-        shuffled = rng.permutation(len(labels))
+    def __init__(self, labels: NDArray[Any], rng: np.random.Generator, shuffled: Ints | None = None) -> None:
+        """`shuffled` is the permutation of the rows, if it has been drawn from `rng` already."""
+        shuffled = rng.permutation(len(labels)) if shuffled is None else shuffled
         if labels.dtype.kind == "i" and len(labels) and labels.min() >= 0 and (most := labels.max()) < 1 << 16:
             sizes = np.bincount(labels) if most else np.array([len(labels)])
             self.labels = np.flatnonzero(sizes)

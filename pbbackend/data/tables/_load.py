@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from pbbackend._runfolder.model_file import ModelInfo
 from pbbackend._util.wording import normalize_name
 from pbbackend.data._adapt import adapt_inputs, as_trained
-from pbbackend.data._arrays import Array, Part, RawData, build, standardize
+from pbbackend.data._arrays import Array, Part, RawData, Shuffles, build, standardize
 from pbbackend.data._cells import is_number
 from pbbackend.data._dataset import Dataset, Scaling
 from pbbackend.data._errors import data_error, format_shape
@@ -44,7 +44,8 @@ def load_tables(tables: Tables, settings: Settings, trained: ModelInfo | None) -
     if trained is not None and trained.columns is None and trained.x_scaling is None:
         trained = None  # It was not trained on a table.
     settings = settings if trained is None else with_saved_settings(settings, trained)
-    return _Loader(tables, settings, trained).load()
+    with ThreadPoolExecutor(1) as background:
+        return _Loader(tables, settings, trained, background).load()
 
 
 def read_as_trained(tables: Tables, settings: Settings, info: ModelInfo) -> Part:
@@ -70,13 +71,15 @@ def read_as_trained(tables: Tables, settings: Settings, info: ModelInfo) -> Part
 
 
 class _Loader:
-    def __init__(self, tables: Tables, settings: Settings, trained: ModelInfo | None) -> None:
+    def __init__(self, tables: Tables, settings: Settings, trained: ModelInfo | None, background: Executor) -> None:
+        self._background = background
         self._settings = settings
         self._trained = trained
         self._labelled_as = trained  # None if the labels are new to it.
         self._saved = None if trained is None or trained.columns is None else Columns.from_json(trained.columns)
         self._warnings = list(tables.warnings)
         self._train = train = _read(tables, "train", settings, _header_of(trained))
+        self._shuffles = background.submit(Shuffles, settings.seed, "test", 0 if "test" in tables.parts else len(train))
         self._header = [column.name for column in train.columns]
         if self._saved is not None and settings.label is None:
             [label] = find_again(train, self._saved.header, [self._saved.label])
@@ -180,7 +183,7 @@ class _Loader:
     def _build(self, raw: RawData) -> Dataset:
         settings = self._settings
         shares = {"test_share": settings.test_share, "validation_share": settings.validation_share}
-        dataset = build(raw, self._train.where, seed=settings.seed, **shares)
+        dataset = build(raw, self._train.where, seed=settings.seed, for_test=self._shuffles.result(), **shares)
         if self._labelled_as is not None:
             return dataset
         ys = [y for y in (dataset.train_y, dataset.test_y, dataset.val_y) if y is not None]
@@ -207,9 +210,8 @@ class _Loader:
         # The rows are held out by their numbers, so that what is fitted sees only those that are left.
         numbered = {part: np.arange(len(table)) for part, table in {"train": self._train, **self._others}.items()}
         raw = self._raw(numbered, labels, {part: label for part, (label, _) in others.items()})
-        with ThreadPoolExecutor(1) as pool:
-            reading = pool.submit(Cells.read, numbers, categories)
-            dataset, cells = self._build(raw), reading.result()
+        reading = self._background.submit(Cells.read, numbers, categories)
+        dataset, cells = self._build(raw), reading.result()
         rows = {"train": dataset.train_x, "test": dataset.test_x, "validation": dataset.val_x}
         scaling: Scaling | None
         shape: Sequence[int] | None

@@ -17,6 +17,7 @@ from pbbackend.errors import DataError
 
 MOST_CATEGORIES = 1000
 _SAMPLE_ROWS = 2000
+_BLOCK_ROWS = 1 << 16
 
 
 class Cells(NamedTuple):
@@ -111,7 +112,8 @@ class Column:
         raw = [*encoded.dictionary.to_pylist(), None]
         codes = np.empty(len(encoded), np.int32)
         copy_numbers(encoded.indices, codes, gap=len(raw) - 1)
-        raw_counts = np.bincount(codes, minlength=len(raw))
+        blocks = np.array_split(codes, len(codes) // max(_BLOCK_ROWS, len(raw)) + 1)  # bincount widens what it gets.
+        raw_counts = np.sum([np.bincount(block, minlength=len(raw)) for block in blocks], axis=0)
         numbered: dict[str, int] = {}
         renumbered = np.zeros(len(raw), np.int32)
         used = np.flatnonzero(raw_counts)

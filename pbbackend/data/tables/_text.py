@@ -13,6 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from pbbackend._util.wording import show
 from pbbackend.data import _limits
 from pbbackend.data._cells import is_number
@@ -140,7 +142,7 @@ def count_lines(path: Path) -> int:
     size = lines = 0
     with unpacked(path) as stream:
         while chunk := stream.read(_CHUNK_BYTES):
-            breaks = chunk.count(b"\n") or chunk.count(b"\r")
+            breaks = int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n"))) or chunk.count(b"\r")
             if not breaks and len(chunk) == _CHUNK_BYTES:
                 raise _too_long(path, lines + 1)
             size, lines = size + len(chunk), lines + breaks
