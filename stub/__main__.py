@@ -17,7 +17,8 @@ def _import_package(name: str, folder: Path) -> None:
 def _main() -> None:
     launch = json.loads(sys.argv.pop())
     sys.path[:] = [*launch["sys_path"], *(entry for entry in sys.path if entry not in launch["sys_path"])]
-    _import_package("pbbackend", Path(launch["package_folder"]))
+    if not launch["is_fork"]:
+        _import_package("pbbackend", Path(launch["package_folder"]))
     _import_package("pbbackend.stub", Path(__file__).parent)
     from pbbackend.pool.messages import Launch
 

@@ -27,6 +27,8 @@ def main(launch: messages.Launch) -> NoReturn:
     sources = PinnedSources(launch.sources_fd)
     sources.install()
     gc.disable()
+    if launch.is_fork:
+        sources.pin_imported()
     for name in launch.preload:
         importlib.import_module(name)
     gc.freeze()  # The collector would otherwise write to, and so copy, every page of these modules in each stub.

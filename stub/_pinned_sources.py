@@ -38,6 +38,15 @@ class PinnedSources:
         sys.meta_path.insert(0, self)
         user_code.adapt_spec = self._adapt
 
+    def pin_imported(self) -> None:
+        """Records the modules that were imported before `install`, for a fork server that may replace this one."""
+        for module in list(sys.modules.values()):
+            if isinstance(module, ModuleType) and (spec := vars(module).get("__spec__")) is not None:
+                with contextlib.suppress(OSError):
+                    self._adapt(spec)
+                    if isinstance(spec.loader, _Loader):
+                        self.source_to_run(spec.origin, Path(spec.origin).read_bytes())
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)) is not None:

@@ -14,6 +14,10 @@ def main() -> None:
             from pbbackend.cli._exec_start import run_if_plain
 
             run_if_plain(sys.argv[2:])
+        if sys.argv[1:2] in (["run"], ["demo"]):
+            from pbbackend.cli._restart import restart
+
+            restart()
         from pbbackend.cli._parser import app
 
         app(*sys.argv[1:2])(prog_name="pbbackend")

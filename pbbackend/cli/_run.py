@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import shlex
 import signal
 import warnings
@@ -15,6 +16,7 @@ from pbbackend._runfolder import names
 from pbbackend._runfolder.tables import VALIDATION_PREFIX
 from pbbackend._util import console
 from pbbackend._util.wording import counted
+from pbbackend.cli import _restart
 from pbbackend.cli._stdout import say
 from pbbackend.errors import Error
 
@@ -40,12 +42,19 @@ def run(
 
 def execute(config: "Config", out: Path, *, resume: bool = False, config_warnings: Sequence[str] = ()) -> None:
     """`config_warnings` become the first records of the run's log."""
-    gc.set_threshold(20_000)  # At the default, a sixth of importing torch is spent in the collector.
     from pbbackend.cli._progress import showing_progress
     from pbbackend.federation import Federation
+    from pbbackend.federation.early_start import can_share, sharing_imports
 
     federation = Federation(config, out=out, resume=resume)
-    with stopping_on_signals(federation.stop) as received, showing_progress(config.train.rounds) as progress:
+    will_be_refused = not resume and os.path.lexists(federation.out / names.CHECKPOINTS)  # That needs no torch.
+    shares = _restart.is_like_a_stub and can_share(config) and not will_be_refused
+    with (
+        stopping_on_signals(federation.stop) as received,
+        sharing_imports(config) if shares else contextlib.nullcontext(),
+        showing_progress(config.train.rounds) as progress,
+    ):
+        gc.set_threshold(20_000)  # At the default, a sixth of importing torch is spent in the collector.
         progress.warnings = config_warnings
         try:
             result = federation.run(observer=progress)

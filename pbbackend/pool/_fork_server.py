@@ -15,7 +15,7 @@ from pathlib import Path
 from pbbackend._util.deadline import Deadline
 from pbbackend.log import Sink
 from pbbackend.log.routing import WITHOUT_HOOK
-from pbbackend.pool import _environment, channel
+from pbbackend.pool import _environment, channel, early_fork
 from pbbackend.pool._output import Output
 from pbbackend.pool.messages import Launch, Message
 
@@ -28,6 +28,18 @@ def _program() -> Path:
     return folder / "__main__.py"
 
 
+def _start(launch: Launch, env: Mapping[str, str], output_fd: int) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-u", WITHOUT_HOOK, _program(), json.dumps(dataclasses.asdict(launch))],
+        stdin=subprocess.DEVNULL,
+        stdout=output_fd,
+        stderr=output_fd,
+        pass_fds=[launch.socket_fd, launch.sources_fd],
+        env=_environment.for_fork_server(env),
+        start_new_session=True,  # Ctrl-C is for the host to act on.
+    )
+
+
 class ForkServer:
     """The kernel ends the process when the thread that made this object ends."""
 
@@ -35,9 +47,13 @@ class ForkServer:
         self, name: str, *, hub: str, preload: Sequence[str], env: Mapping[str, str], sources_fd: int, sink: Sink
     ) -> None:
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as child_ends:
-            self.socket, theirs = channel.socket_pair()
-            undo.enter_context(self.socket)
-            child_ends.enter_context(theirs)
+            if fork := early_fork.take(preload, env):
+                self.socket, their_fd = fork.socket, -1
+                undo.callback(fork.discard)
+            else:
+                self.socket, theirs = channel.socket_pair()
+                undo.enter_context(self.socket)
+                their_fd = child_ends.enter_context(theirs).fileno()
             self.output = Output("stderr", name, sink)
             undo.callback(os.close, self.output.fd)
             child_ends.callback(os.close, self.output.child_fd)
@@ -45,20 +61,15 @@ class ForkServer:
                 package_folder=str(Path(__file__).parents[1]),
                 sys_path=_environment.import_path(env),
                 parent_pid=os.getpid(),
-                socket_fd=theirs.fileno(),
+                socket_fd=their_fd,
                 sources_fd=sources_fd,
                 hub=hub,
                 preload=list(preload),
+                is_fork=fork is not None,
             )
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", WITHOUT_HOOK, _program(), json.dumps(dataclasses.asdict(launch))],
-                stdin=subprocess.DEVNULL,
-                stdout=self.output.child_fd,
-                stderr=self.output.child_fd,
-                pass_fds=[theirs.fileno(), sources_fd],
-                env=_environment.for_fork_server(env),
-                start_new_session=True,  # Ctrl-C is for the host to act on.
-            )
+            if fork:
+                fork.launch(_program(), launch, self.output.child_fd)
+            self._process = fork or _start(launch, env, self.output.child_fd)
             self.output.pid = self._process.pid
             undo.pop_all()
         self.is_ready = False

@@ -134,6 +134,7 @@ class Launch:
     sources_fd: int  # The versions of the files that the pool's processes have imported.
     hub: str
     preload: list[str]
+    is_fork: bool  # Of the parent, which has imported pbbackend and `preload`.
 
 
 @kind(64)

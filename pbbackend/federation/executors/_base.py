@@ -1,12 +1,12 @@
 """The interface of an executor, and what the executors with stubs have in common."""
 
 import contextlib
-import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Self
 
 from pbbackend._util import portable
+from pbbackend._util.stub_variables import stub_variables
 from pbbackend.config import Config
 from pbbackend.errors import BadType, ConfigError
 from pbbackend.ipc import Arena
@@ -144,8 +144,4 @@ class PoolSettings(NamedTuple):
         return cls(config.runtime.threads, preload, max_restarts)
 
     def launch(self, worker: str, *, stubs: int, hub: LogHub, args: object) -> ManagedPool:
-        # A large gradient needs new pages in every step, and huge pages are far quicker to get. The user's own
-        # tunables come last, so they take precedence.
-        tunables = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))
-        env = {"GLIBC_TUNABLES": tunables, "PYTHONHASHSEED": "0"}  # A client may iterate over a set of strings.
-        return ManagedPool(worker, stubs=stubs, hub=hub, args=args, env=env, **self._asdict()).launch()
+        return ManagedPool(worker, stubs=stubs, hub=hub, args=args, env=stub_variables(), **self._asdict()).launch()
