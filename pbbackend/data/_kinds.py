@@ -67,10 +67,15 @@ def format_of(path: Path) -> Format:
     return "json" if is_json else "text"
 
 
+def is_table(value: object) -> bool:
+    has_stream = hasattr(value, "__arrow_c_stream__") and not is_instance(value, "pandas", "Series")
+    return has_stream or is_instance(value, "pandas", "DataFrame")
+
+
 def tables_of(value: object, where: str) -> Tables | None:
     """For a DataFrame or an Arrow table, or a tuple (train, test) of them."""
     values = value if isinstance(value, tuple) and len(value) == 2 else (value,)
-    if not all(is_instance(each, "pandas", "DataFrame") or hasattr(each, "__arrow_c_stream__") for each in values):
+    if not all(map(is_table, values)):
         return None
     names = [where] if len(values) == 1 else [f"the {part} table of {where}" for part in ("training", "test")]
     return Tables(dict(zip(("train", "test"), map(TableSource, values, names), strict=False)))

@@ -15,6 +15,7 @@ from pbbackend.data import _limits
 from pbbackend.data._arrays import Array, Part, RawData
 from pbbackend.data._dataset import Dataset
 from pbbackend.data._errors import data_error, format_shape
+from pbbackend.data._kinds import is_table
 from pbbackend.data.lazy import Sets
 
 _TORCH_DATA = "torch.utils.data"
@@ -157,6 +158,8 @@ def _check_kind(samples: object, where: str, what: str) -> None:
     advice = ""
     if hasattr(samples, "batch_sampler"):
         advice = "; give the loader's .dataset"
+    elif is_table(samples):
+        advice = "; give one table, with the label and any client among its columns"
     elif hasattr(samples, "__array__"):
         advice = "; wrap arrays as TensorDataset(x, y), or as list(zip(x, y))"
     elif not isinstance(samples, str | bytes) and (isinstance(samples, Iterable) or _has_rows(samples)):

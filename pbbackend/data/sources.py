@@ -184,7 +184,7 @@ def _load(
     raw = read.raw if other is None else arrays_with_test(read, other)
     if read.kind == "arrays" and not settings.is_first_release:
         raw = adapt_inputs(adapt_labels(raw, read.where, settings), read.where, settings)
-    shares = {"test_share": settings.test_share, "validation_share": settings.validation_share}
+    shares: dict[str, Any] = {"test_share": settings.test_share, "validation_share": settings.validation_share}
     return build(
         raw, read.where, seed=settings.seed, default_scale=255.0 if settings.is_first_release else 1.0, **shares
     )

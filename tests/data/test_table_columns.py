@@ -172,6 +172,12 @@ def test_the_user_may_declare_what_a_column_is():
     assert (data.columns.numbers[1].fill, data.warnings) == (pytest.approx(2, abs=0.2), ())
     frame = pd.read_csv("a.csv")[["zip", "label"]].astype({"zip": "category"})
     assert load(frame, label=None).feature_names == ("zip=1", "zip=11", "zip=21")
+    bins = pd.cut(np.arange(120) % 7, [-1, 3, 9])
+    assert load(frame.assign(zip=bins)).feature_names == ("zip=(-1, 3]", "zip=(3, 9]")
+    with pytest.raises(DataError, match="are not single values"):
+        load(frame.assign(client=[["a"]] * 120))
+    with pytest.raises(DataError, match="give one table, with the label"):
+        load((frame[["zip"]], frame["label"]))
 
 
 @pytest.mark.parametrize(

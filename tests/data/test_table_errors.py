@@ -78,6 +78,7 @@ FAULTS = [
     ("400,410,kind\n" + "1,2,0\n3,4,1\n" * 9, "if this is a header, set data.header = 1"),
     ("inf,2,x\n" + ROWS, 'if it stands for no value, set data.missing = ["inf"]'),
     ("a,b,target\n1,0,\n3,1,", 'the label, column 3 ("target"), is empty in every row'),
+    ("+1 1:0.5 3:2\n-1 2:1\n", "it is in LIBSVM's format"),
     (TABLE + TABLE, "the header again; remove the row"),
     (TABLE + "inf,6,x", 'set data.missing = ["inf"]'),
     ("a,b,label\n" + "".join(f"{row}%,1,{row % 2}\n" for row in range(30)), "a number with its unit"),

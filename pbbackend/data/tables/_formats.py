@@ -199,6 +199,8 @@ def _from_pandas(series: Any) -> Any:
     try:
         values = pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Numbers and words in one column.
+        values = None
+    if values is None or isinstance(getattr(values.type, "value_type", values.type), pa.ExtensionType):  # Or intervals.
         values = pa.array(series.astype("string"), from_pandas=True)
     return values if isinstance(values, pa.ChunkedArray) else pa.chunked_array([values])
 

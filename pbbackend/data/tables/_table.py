@@ -104,6 +104,8 @@ class Column:
 
     @cached_property
     def _encoded(self) -> Any:
+        if self.is_compound:
+            raise data_error(self.table.where, f"the cells of {self} are not single values, so cannot be names")
         return self.values.dictionary_encode().unify_dictionaries().combine_chunks()
 
     @cached_property

@@ -110,6 +110,8 @@ class TextFile:
         for magic, what in _OTHER_FORMATS.items():
             if start.startswith(magic):
                 raise data_error(self.path, f"it is {what}")
+        if re.match(rb"[-+\d.]+( +\d+:[-+\d.eE]+)+ *\r?\n", start):
+            raise data_error(self.path, "it is in LIBSVM's format; save it as a table, with a cell for each value")
         marked = next((name for mark, name in _MARKED_ENCODINGS.items() if start.startswith(mark)), None)
         if marked and not self.encoding.startswith(marked):
             found = f"its encoding is {marked.upper()}, not {self.encoding.upper()}"
