@@ -2,13 +2,15 @@
 
 import contextvars
 import os
+import sys
 import types
 from collections.abc import Coroutine, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pbbackend._core import native
-from pbbackend._util import user_code
+from pbbackend._util import gpus, user_code
+from pbbackend.log import get_logger
 from pbbackend.log.fields import replace_fields
 from pbbackend.pool import answers, messages
 from pbbackend.pool.answers import Answer, pack_answer, pack_failure
@@ -81,6 +83,9 @@ class Server:
             self._capture.flush()
         if os.getpid() != self._pid:  # A child that the worker forked must not answer in its place.
             os._exit(0)
+        if "torch.cuda" in sys.modules and (fault := gpus.fault()):  # Even if the worker has caught the error.
+            get_logger("pbbackend.stub").error("CUDA has faulted: %s", str(fault), exc_info=sys.exception())
+            os._exit(messages.CUDA_FAULT_STATUS)
 
     # One call at a time.
 

@@ -12,6 +12,7 @@ from pbbackend.log import Record
 from pbbackend.log.routing import PoolHub
 from pbbackend.pool._output import Output
 from pbbackend.pool._slot import Slot
+from pbbackend.pool.messages import CUDA_FAULT_STATUS
 
 _LAST_RECORDS_WAIT_S = 0.5
 
@@ -65,6 +66,10 @@ class Death:
         }
         texts = {title: "".join(f"\n  {line}" for line in lines) for title, lines in sections.items()}
         return "".join(f"\n{title}:{text}" for title, text in texts.items() if text)
+
+
+def describe_status(code: int) -> str:
+    return "ended because its CUDA context had faulted" if code == CUDA_FAULT_STATUS else describe_exit(code)
 
 
 def describe_death(

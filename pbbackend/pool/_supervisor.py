@@ -22,7 +22,7 @@ from pbbackend.pool._batches import Batches
 from pbbackend.pool._deadlines import CallDeadlines
 from pbbackend.pool._deadlocks import Deadlocks
 from pbbackend.pool._exchange import Exchange
-from pbbackend.pool._exit_report import Death, describe_death
+from pbbackend.pool._exit_report import Death, describe_death, describe_status
 from pbbackend.pool._log_thread import LogThread
 from pbbackend.pool._output import Output
 from pbbackend.pool._parent_methods import ParentMethods
@@ -219,7 +219,9 @@ class Supervisor:
                 if slot.stub is not None and code not in (-messages.STACK_SIGNAL, -signal.SIGKILL):
                     slot.stub.kill_reason = None  # It died by itself first.
                 is_starting = slot.stub is not None and slot.stub.ready_at == math.inf
-                self._on_death(slot, describe_exit(code), is_shortage=is_starting and code == messages.SHORTAGE_STATUS)
+                self._on_death(
+                    slot, describe_status(code), is_shortage=is_starting and code == messages.SHORTAGE_STATUS
+                )
 
     def _read_stub(self, stub: Stub) -> None:
         try:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 STACK_SIGNAL = signal.SIGUSR2  # A stub answers it by printing every thread's stack and ending, even without the GIL.
 SHORTAGE_STATUS = os.EX_TEMPFAIL  # A stub exits with it if it could not start for lack of descriptors or memory.
+CUDA_FAULT_STATUS = 117  # And with this if its CUDA context has faulted, which only a new process mends.
 STUB_VARIABLE = "PBBACKEND_STUB"  # Holds the name of the stub.
 
 Message = tuple[Any, ...]

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from pbbackend._util import gpus
 from pbbackend._util.raised import Raised
 from pbbackend.config import Config
 from pbbackend.log import Logger, Record, context
@@ -82,6 +83,8 @@ class Workspace:
                 self.log.error("client %d is left out of round %d: %s", client, round, str(error))
                 return Failed(reason=str(error))
             except (Exception, SystemExit) as error:
+                if gpus.fault():  # Every later client would fail too. The stub ends, and its work is tried again.
+                    raise
                 raised = Raised.of(error)
                 message = f"client {client} failed in round {round}: {raised.type_name}: {raised.text}"
                 record = Record(raised.file, raised.line, logging.ERROR, message, logger=self.log.name, fields=fields)
