@@ -39,8 +39,11 @@ class PinnedSources:
         user_code.adapt_spec = self._adapt
 
     def pin_imported(self) -> None:
-        """Records the modules that were imported before `install`, for a fork server that may replace this one."""
-        for module in list(sys.modules.values()):
+        """Records the modules that were imported before `install`, for a fork server that may replace this one.
+
+        The first stubs wait for this, so it takes only the top two levels of a package, which an upgrade changes.
+        """
+        for module in [sys.modules[name] for name in sys.modules if name.count(".") < 2]:
             if isinstance(module, ModuleType) and (spec := vars(module).get("__spec__")) is not None:
                 with contextlib.suppress(OSError):
                     self._adapt(spec)
