@@ -13,7 +13,7 @@ import numpy as np
 from pbbackend.serving._errors import ErrorCode, RequestError
 
 # A pool sends bytes inside its message, which is quickest for few. It copies an array through shared memory.
-_MAX_INLINE_BYTES = 16 << 10
+MAX_INLINE_BYTES = 16 << 10
 
 SEQUENCE_START, SEQUENCE_END = 1, 2  # The bits of a request's flags.
 FILLER_ID = 0  # Of a job that only fills a sequence's empty slot. Real ones count up from it, and warmup's down.
@@ -29,7 +29,7 @@ class Tensor:
     data: bytes | memoryview
 
     def pack(self) -> list[Any]:
-        data = self.data if len(self.data) <= _MAX_INLINE_BYTES else np.frombuffer(self.data, np.uint8)
+        data = self.data if len(self.data) <= MAX_INLINE_BYTES else np.frombuffer(self.data, np.uint8)
         return [self.name, self.datatype, self.shape, data]
 
     @classmethod
@@ -46,7 +46,7 @@ class InferRequest:
     parameters: dict[str, Any] = field(default_factory=dict)
 
     def pack(self) -> list[Any]:
-        return [[tensor.pack() for tensor in self.inputs], self.output_names, self.id, self.parameters]
+        return [[*map(Tensor.pack, self.inputs)], self.output_names, self.id, self.parameters]
 
     @classmethod
     def unpack(cls, packed: list[Any]) -> Self:
@@ -65,7 +65,7 @@ class InferResponse:
     @classmethod
     def unpack(cls, packed: list[Any]) -> Self:
         outputs, parameters = packed
-        return cls(list(map(Tensor.unpack, outputs)), parameters)
+        return cls([*map(Tensor.unpack, outputs)], parameters)
 
 
 # What an instance gives for one request. The other requests of its batch can succeed where it fails.

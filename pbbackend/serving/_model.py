@@ -14,6 +14,7 @@ from pbbackend.serving.scheduler.base import InstanceScheduler
 from pbbackend.serving.scheduler.dynamic import DynamicScheduler
 from pbbackend.serving.scheduler.ensemble import EnsembleScheduler
 from pbbackend.serving.scheduler.ensemble_plan import FindModel, Plan
+from pbbackend.serving.scheduler.fifo import FifoScheduler
 from pbbackend.serving.scheduler.instances import Instances, Shared
 from pbbackend.serving.scheduler.job import Job, JobTable
 from pbbackend.serving.scheduler.sequence import SequenceScheduler
@@ -76,7 +77,9 @@ class Model:
         max_queue = self._shared.limits.max_queue
         if (section := self.config.get("sequence_batching")) is not None:
             return SequenceScheduler(section, self.signature, instances, max_queue=max_queue, changed=self.jobs.changed)
-        return DynamicScheduler(self.config.get("dynamic_batching"), self.signature, instances, max_queue=max_queue)
+        if (section := self.config.get("dynamic_batching")) is not None:
+            return DynamicScheduler(section, self.signature, instances, max_queue=max_queue)
+        return FifoScheduler(instances, max_queue=max_queue)
 
     def _start_ensemble(self, find: FindModel, on_step: Callable[[Job], object]) -> None:
         plan = Plan(self.config, self.signature, find)
@@ -156,6 +159,7 @@ class Model:
 
     async def wait_until_idle(self) -> None:
         """Until it has no request, nor a sequence whose next request it would take."""
+        self.jobs.is_watched = True
         while self.jobs.jobs or (self._successor is not None and self.jobs.scheduler.holds_state()):
             self.jobs.changed.clear()
             await self.jobs.changed.wait()

@@ -5,36 +5,51 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from pbbackend.errors import ConfigError
 from pbbackend.serving._errors import RequestError, brief
-from pbbackend.serving._messages import InferRequest, Tensor
-from pbbackend.serving._tensors import CONFIG_TYPES, DTYPES, Array
+from pbbackend.serving._messages import MAX_INLINE_BYTES, InferRequest, Tensor
+from pbbackend.serving._tensors import CONFIG_TYPES, DTYPES, Array, from_array, input_array
 
 ANY = -1  # In a shape: a dimension of any size.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class TensorSpec:
     """One input or output. Both shapes start with the batch dimension, if the model has one."""
 
     name: str
     datatype: str
+    dtype: np.dtype[Any]
+    is_number: bool  # Any bytes of the right length are then valid.
     shape: list[int]  # As clients see it.
     model_shape: list[int]  # As the model sees it, which is another list only under `reshape`.
     dims: list[int]  # `shape` without the batch dimension.
     is_optional: bool
     is_ragged: bool  # Whether the requests of one batch may differ in its shape.
 
-    def to_model_shape(self, array: Array) -> Array:
+    def unpack_input(self, packed: list[Any]) -> Array:
+        """What a model gets for a packed Tensor that has been checked. Raises RequestError for bad BYTES."""
+        _, _, shape, data = packed
+        if type(data) is bytes and data and self.is_number:  # Most are small, and one call of numpy is quickest.
+            array: Array = np.ndarray(shape, self.dtype, bytearray(data))
+        else:
+            array = input_array(Tensor(*packed))
         return array if self.shape is self.model_shape else _reshape(array, self.shape, self.model_shape)
 
-    def to_wire_shape(self, array: Array) -> Array:
-        """Raises ValueError if the array has neither of the two shapes."""
+    def pack_output(self, array: Array) -> list[Any]:
+        """The packed Tensor for a model's array. Raises ValueError if that contradicts the config."""
         if self.shape is not self.model_shape and fits(array.shape, self.model_shape):
-            return _reshape(array, self.model_shape, self.shape)
-        if not fits(array.shape, self.shape):
+            array = _reshape(array, self.model_shape, self.shape)
+        elif not fits(array.shape, self.shape):
             raise ValueError(f"has shape {list(array.shape)}, but the config says {self.model_shape}")
-        return array
+        if array.dtype is self.dtype and self.is_number and array.nbytes <= MAX_INLINE_BYTES:
+            return [self.name, self.datatype, [*array.shape], array.tobytes()]
+        tensor = from_array(self.name, array)
+        if tensor.datatype != self.datatype:
+            raise ValueError(f"has datatype {tensor.datatype}, but the config says {self.datatype}")
+        return tensor.pack()
 
     def describe(self) -> dict[str, object]:
         return {"name": self.name, "datatype": self.datatype, "shape": self.shape}
@@ -106,7 +121,7 @@ class Signature:
             return f"has a batch of {shape[0]}, but the model takes from 1 to {self.max_batch_size}"
         if self.max_batch_size and shape[0] != first.shape[0]:
             return f"has a batch of {shape[0]}, but input {first.name!r} has one of {first.shape[0]}"
-        size = math.prod(shape) * DTYPES[spec.datatype].itemsize
+        size = math.prod(shape) * spec.dtype.itemsize
         if spec.datatype != "BYTES" and len(tensor.data) != size:
             return f"has {len(tensor.data)} bytes, but shape {shape} of {spec.datatype} takes {size}"
         return None
@@ -135,10 +150,12 @@ class Signature:
         if dims.count(ANY) != reshaped.count(ANY) or math.prod(dims) != math.prod(reshaped):
             raise ConfigError(f"{title} has dims {dims}, which cannot be reshaped to {reshaped}")
         batch = [ANY] if self.max_batch_size else []
-        shape = batch + dims
+        shape, datatype = batch + dims, CONFIG_TYPES[entry["data_type"]]
         return TensorSpec(
             name=entry["name"],
-            datatype=CONFIG_TYPES[entry["data_type"]],
+            datatype=datatype,
+            dtype=DTYPES[datatype],
+            is_number=datatype not in ("BYTES", "BOOL"),
             shape=shape,
             model_shape=shape if reshaped == dims else batch + reshaped,
             dims=dims,

@@ -1,4 +1,4 @@
-"""The scheduler of a model that keeps no state between requests: Triton's default one, and `dynamic_batching`."""
+"""`dynamic_batching`: waiting requests share a call of `execute`, by priority and within their queue's policy."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 
 from pbbackend._util.deadline import running_time
 from pbbackend.errors import ConfigError
-from pbbackend.pool.batcher import Batcher
 from pbbackend.serving._errors import ErrorCode, RequestError
 from pbbackend.serving._messages import InferResult
 from pbbackend.serving._signature import Signature
@@ -41,15 +40,14 @@ class _Policy(NamedTuple):
 
 
 class DynamicScheduler(InstanceScheduler):
-    """A batch is formed at the moment that an instance can take it. Without a `section`, each request runs alone."""
+    """A batch is formed at the moment that an instance can take it."""
 
     def __init__(
-        self, section: Mapping[str, Any] | None, signature: Signature, instances: Instances, *, max_queue: int
+        self, section: Mapping[str, Any], signature: Signature, instances: Instances, *, max_queue: int
     ) -> None:
-        self._batcher: Batcher[Job] = Batcher(max_size=1) if section is None else make_batcher(section, signature)
-        self._key_of = (lambda request: None) if section is None else batch_key(signature)
-        self._max_batch = 1 if section is None else max(signature.max_batch_size, 1)
-        section = section or {}
+        self._batcher = make_batcher(section, signature)
+        self._key_of = batch_key(signature)
+        self._max_batch = max(signature.max_batch_size, 1)
         self._instances = instances
         self._max_queue = max_queue
         self.capacity = max_queue + len(instances.slots) * self._max_batch

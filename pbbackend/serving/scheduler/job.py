@@ -116,7 +116,7 @@ class Job:
             table.statistics.add_success(self.rows, seconds)
         if self._resumed is not None:
             self._resumed.set()
-        if not table.jobs:
+        if table.is_watched and not table.jobs:
             table.changed.set()
 
     def leave_instance(self) -> None:
@@ -142,7 +142,8 @@ class JobTable:
         self.timeout_s = timeout_s
         self.jobs: dict[int, Job] = {}
         self.statistics = Statistics()
-        self.changed = asyncio.Event()  # Set when the last job or sequence ends. Whoever waits clears it first.
+        self.changed = asyncio.Event()  # Set when a sequence ends, and if `is_watched`, when the last job does.
+        self.is_watched = False
         self._alarm = Alarm(self._fail_overdue)
 
     def submit(self, job: Job) -> None:

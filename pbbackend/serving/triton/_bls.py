@@ -2,7 +2,6 @@
 
 import contextvars
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import pbbackend as pb
@@ -13,22 +12,14 @@ from pbbackend.serving._threads import in_thread
 from pbbackend.serving.triton._responses import InferenceResponse, TritonError
 from pbbackend.serving.triton._tensor import Tensor, TritonModelException
 
-
-@dataclass(slots=True)
-class Execution:
-    """One call of `execute`. The tasks that it starts inherit it, and threads of the model's own do not."""
-
-    is_running: bool = True
-
-
-execution: contextvars.ContextVar[Execution | None] = contextvars.ContextVar("execution", default=None)
+# A list that is emptied when the call of `execute` ends. Its tasks inherit it, and threads of the model's own do not.
+execution: contextvars.ContextVar[list[bool] | None] = contextvars.ContextVar("execution", default=None)
 initializing: str | None = None  # The model's name, until it is ready. The worker sets it.
 
 
 def is_execute_waiting() -> bool:
     """Whether a call made from here keeps the instance busy. The server looks for deadlocks among such calls."""
-    current = execution.get()
-    return current is not None and current.is_running
+    return bool(execution.get())
 
 
 class Call(NamedTuple):

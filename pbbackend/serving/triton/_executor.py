@@ -80,16 +80,15 @@ class Executor:
     def _request_of(self, entry: list[Any]) -> InferenceRequest:
         job_id, specs, inputs = entry[0], self._signature.inputs, []
         for packed in entry[4]:
-            tensor = WireTensor(*packed)
-            array = _tensors.input_array(tensor)
-            spec = specs.get(tensor.name)  # A control input has none.
-            inputs.append(Tensor._of(tensor.name, array if spec is None else spec.to_model_shape(array)))
+            spec = specs.get(packed[0])  # A control input has none.
+            array = _tensors.input_array(WireTensor(*packed)) if spec is None else spec.unpack_input(packed)
+            inputs.append(Tensor._of(packed[0], array))
         sender = self.rescheduled.pop(job_id, None) if self.rescheduled else None
         sender = sender or InferenceResponseSender(self._outbox, job_id, entry[5] or self._signature.outputs)
         return InferenceRequest._received(entry, inputs, sender)
 
     def _execute(self, requests: list[InferenceRequest]) -> tuple[list[Any], float]:
-        _bls.execution.set(execution := _bls.Execution())
+        _bls.execution.set(execution := [True])
         try:
             returned = self._model.execute(requests.copy())
             if type(returned) is types.CoroutineType:
@@ -97,13 +96,13 @@ class Executor:
         except (Exception, SystemExit) as error:
             return self._fail(requests, self._report(error)), time.monotonic()
         finally:
-            execution.is_running = False
+            execution.clear()
         returned_at = time.monotonic()
         if (fault := self._check(returned, requests)) is not None:
             return self._fail(requests, fault), returned_at
         return list(map(self._result_of, requests, returned or [None] * len(requests))), returned_at
 
-    def _await(self, coroutine: Any, requests: list[InferenceRequest], execution: _bls.Execution) -> Any:
+    def _await(self, coroutine: Any, requests: list[InferenceRequest], execution: list[bool]) -> Any:
         """A decoupled model's coroutine is left running, and the instance takes the next batch."""
         if not self._outbox.is_decoupled:
             return self._coroutines.result_of(coroutine)
@@ -117,7 +116,7 @@ class Executor:
                 if (fault := self._check(returned, requests)) is not None:
                     self._fail(requests, fault)
 
-        execution.is_running = False
+        execution.clear()
         self._coroutines.start(run())
         return None
 
@@ -132,7 +131,7 @@ class Executor:
         if self._outbox.is_decoupled:
             return f"returned {type(returned).__name__}, but a decoupled model must return None"
         wanted = "not one InferenceResponse for each request"
-        if not isinstance(returned, list | tuple):
+        if not isinstance(returned, (list, tuple)):
             return f"returned {type(returned).__name__}, {wanted}"
         if len(returned) != len(requests):
             return f"returned a list of {len(returned)}, {wanted}"

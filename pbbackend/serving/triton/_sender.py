@@ -6,7 +6,6 @@ from collections.abc import Collection
 from typing import Any
 
 import pbbackend as pb
-from pbbackend.serving import _tensors
 from pbbackend.serving._errors import ErrorCode, RequestError
 from pbbackend.serving._messages import FILLER_ID, pack_result
 from pbbackend.serving._signature import Signature
@@ -38,18 +37,15 @@ class Outbox:
         """A packed result. As in Triton, it has only those of the outputs asked for that the model gave."""
         if (failure := response._error) is not None:
             return pack_result(RequestError(failure.message(), ErrorCode(failure.code())))
-        arrays = {tensor._name: tensor._array for tensor in response._tensors}
-        outputs = []
+        arrays, outputs = {}, []
+        for tensor in response._tensors:
+            arrays[tensor._name] = tensor._array
         for name in names:
             if name in arrays:
-                spec = self._specs[name]
                 try:
-                    tensor = _tensors.from_array(name, spec.to_wire_shape(arrays[name]))
-                    if tensor.datatype != spec.datatype:
-                        raise ValueError(f"has datatype {tensor.datatype}, but the config says {spec.datatype}")
+                    outputs.append(self._specs[name].pack_output(arrays[name]))
                 except ValueError as error:
                     return self.failure(f"output {name!r} of {self.title} {error}")
-                outputs.append(tensor.pack())
         return [None, [outputs, response._parameters]]
 
     def failure(self, message: str) -> list[Any] | None:

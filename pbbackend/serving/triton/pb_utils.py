@@ -42,16 +42,16 @@ def get_model_dir() -> str:
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
-    return _named(inference_request.inputs(), name)
+    return _named(inference_request._inputs, name)
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
-    return _named(inference_response.output_tensors(), name)
+    return _named(inference_response._tensors, name)
 
 
 def _named(tensors: list[Tensor], name: str) -> Tensor | None:
     for tensor in tensors:
-        if tensor.name() == name:
+        if tensor._name == name:
             return tensor
     return None
 
