@@ -7,6 +7,7 @@ from pbbackend.serving import ModelServer
 from pbbackend.serving._control import Control
 from pbbackend.serving._repository import find_folders, read_sources
 from pbbackend.serving._signature import Signature
+from pbbackend.serving.triton.config import read_labels
 from pbbackend.serving.triton.unsupported import without_effect
 from support.serving import EXAMPLES, write_model
 
@@ -114,6 +115,28 @@ def test_a_config_in_another_encoding_is_refused_for_that(tmp_path, encoding, li
     (write_model(tmp_path, "m", None) / "config.pbtxt").write_text(INPUT + "# Größe", encoding)
     with pytest.raises(pb.ConfigError, match=f"config.pbtxt:{line} is not UTF-8"):
         find_models(tmp_path)
+
+
+def test_labels_are_the_files_lines_however_it_was_saved(tmp_path):
+    (source,) = read(tmp_path, 'output { name: "y" label_filename: "labels.txt" }')
+    with pytest.raises(pb.ConfigError, match=r"labels\.txt cannot be read: No such file"):
+        read_labels(source.folder, source.config)
+    (source.folder / "labels.txt").write_text("äpple \n\ngreen plum\n \n", "utf-8-sig", newline="\r\n")
+    assert read_labels(source.folder, source.config) == {"y": ["äpple", "", "green plum"]}
+
+
+def test_a_named_config_replaces_the_usual_one_where_a_model_has_it(tmp_path):
+    for name in "a", "b":
+        write_model(tmp_path, name, "max_batch_size: 1")
+    (tmp_path / "a" / "configs").mkdir()
+    (tmp_path / "a" / "configs" / "large.pbtxt").write_text("max_batch_size: 8")
+    assert [source.config["max_batch_size"] for source in find_models(tmp_path, config_name="large")] == [8, 1]
+
+
+def test_a_name_cannot_be_in_two_repositories(tmp_path):
+    repositories = [write_model(tmp_path / each, "m", INPUT).parent for each in ("one", "two")]
+    with pytest.raises(pb.ConfigError, match=r"model 'm' is in both .*one and .*two"):
+        find_folders(repositories)
 
 
 def test_a_folder_that_is_no_repository_says_what_it_is(tmp_path):

@@ -86,7 +86,7 @@ def test_mounted_in_a_host_it_logs_to_the_hosts_hub_and_refuses_what_it_cannot_q
             assert "must start it" in address.ask("/forgotten/v2").error
     record = next(record for record in sink.records if record.message == "info mounted")
     assert (Path(record.file).name, record.fields) == ("model.py", {"model": "script"})
-    assert "finalized script_0_0" in sink.messages
+    assert "finalized script_0" in sink.messages
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -108,7 +108,7 @@ def test_a_signal_finishes_the_requests_and_finalizes_the_models(tmp_path, folde
         pid = result_of(held.result())
         assert host.process.wait(WAIT_S) == 0
         host.shows(rf'(?m)^I\d{{4}} [\d:.]+ {pid} model\.py:\d+\] "\[model=script\] verbose last"')
-        host.shows("finalized script_0_0")
+        host.shows("finalized script_0")
         assert not Path(f"/proc/{pid}").exists()
 
 
@@ -134,7 +134,7 @@ def test_every_model_that_cannot_start_is_named_and_nothing_is_left_running(fold
     assert "must define a class TritonPythonModel" in faults["model 'classless'"]
     assert "the transaction policy has 'streams'" in faults["model 'streaming'"]
     assert "input 'code' has dims [1] in config.pbtxt, but [2] in the model" in faults["model 'conflicting'"]
-    assert "finalized script_0_0" in sink.messages
+    assert "finalized script_0" in sink.messages
 
 
 def test_a_port_in_use_gives_a_one_line_error(server, folder):

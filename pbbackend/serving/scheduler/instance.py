@@ -11,12 +11,14 @@ from pbbackend._util.deadline import running_time
 from pbbackend.errors import Error, StubDied, StubError
 from pbbackend.pool.managed import NotStarted, Stub
 from pbbackend.serving._errors import ErrorCode, RequestError
-from pbbackend.serving._messages import unpack_result
+from pbbackend.serving._messages import InferRequest, unpack_result
 from pbbackend.serving._stub_calls import cause_of
 from pbbackend.serving.scheduler.job import Job
 
 if TYPE_CHECKING:
     from pbbackend.serving.scheduler.instances import Instances
+
+_NO_REQUEST = InferRequest([])
 
 
 class Instance:
@@ -91,7 +93,9 @@ class Instance:
             rows += job.rows
             if packed is True:
                 scheduler.on_rescheduled(job)
-            elif packed is not None:
+            elif packed is None:
+                job.request = _NO_REQUEST  # A stream may last for long, and its inputs are not needed again.
+            else:
                 self.release(job)
                 answers.append((job, result := unpack_result(packed)))
                 if type(result) is RequestError:

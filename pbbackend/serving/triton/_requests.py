@@ -83,7 +83,7 @@ class InferenceRequest:
     def parameters(self) -> str:
         """The client's own parameters, as JSON."""
         own = (key for key in self._parameters if key not in _RESERVED_PARAMETERS and not key.startswith("triton_"))
-        return json.dumps({key: self._parameters[key] for key in own})
+        return json.dumps({key: self._parameters[key] for key in own}, separators=(",", ":"))
 
     def flags(self) -> int:
         return self._flags

@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf import text_format
 from google.protobuf.message import Message
-from tritonclient.grpc.model_config_pb2 import ModelConfig  # type: ignore[import-untyped]
+from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup  # type: ignore[import-untyped]
 
 from pbbackend.errors import ConfigError
 from pbbackend.serving._source import Config
@@ -36,7 +36,8 @@ def read_config(folder: Path, config_name: str = "") -> Config:
 def read_labels(folder: Path, config: Config) -> dict[str, list[str]]:
     """For each output that has a `label_filename`, the lines of that file."""
     files = {entry["name"]: entry["label_filename"] for entry in config["output"] if entry.get("label_filename")}
-    return {name: _read_text(folder, file).removesuffix("\n").split("\n") for name, file in files.items()}
+    texts = {name: _read_text(folder, file).rstrip() for name, file in files.items()}
+    return {name: [line.strip() for line in text.split("\n")] if text else [] for name, text in texts.items()}
 
 
 def _read_text(folder: Path, file: str) -> str:
@@ -62,7 +63,10 @@ def parse_config(text: str, *, name: str, file: str = "config.pbtxt") -> Config:
         return config
     if (sequences := config.get("sequence_batching")) is not None:
         sequences["max_sequence_idle_microseconds"] = sequences["max_sequence_idle_microseconds"] or _IDLE_US
-    groups = config["instance_group"] or [{"name": "", "kind": "KIND_AUTO", "count": 1, "gpus": [], "passive": False}]
+    for batching in config.get("dynamic_batching"), (sequences or {}).get("oldest"):
+        if batching is not None and not batching["preferred_batch_size"] and config["max_batch_size"] > 0:
+            batching["preferred_batch_size"] = [config["max_batch_size"]]
+    groups = config["instance_group"] or [_as_dict(ModelInstanceGroup(name=name))]
     return config | {
         "backend": "python",
         "default_model_filename": config["default_model_filename"] or "model.py",

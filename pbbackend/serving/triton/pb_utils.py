@@ -26,6 +26,7 @@ from pbbackend.serving.triton._tensor import TritonModelException as TritonModel
 from pbbackend.serving.triton._tensor import numpy_to_triton_type as numpy_to_triton_type
 
 TRITON_STRING_TO_NUMPY = {name: _tensors.DTYPES[datatype].type for name, datatype in _tensors.CONFIG_TYPES.items()}
+TRITON_STRING_TO_NUMPY["TYPE_BOOL"] = bool
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = _messages.SEQUENCE_START
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = _messages.SEQUENCE_END
 TRITONSERVER_REQUEST_RELEASE_ALL = _requests.RELEASE_ALL
@@ -73,7 +74,7 @@ def triton_string_to_numpy(triton_type_string: str) -> Any:
 
 
 def triton_to_numpy_type(data_type: int) -> Any:
-    return dict(enumerate(TRITON_STRING_TO_NUMPY.values(), 1)).get(data_type)
+    return dict(enumerate((dtype.type for dtype in _tensors.DTYPES.values()), 1)).get(data_type)
 
 
 def serialize_byte_tensor(input_tensor: _tensors.Array) -> bytes:

@@ -18,15 +18,17 @@ def test_a_request_has_tritons_values_and_types(scripts):
         result = [
             [type(each).__name__ for each in values],
             [request.flags(), request.correlation_id(), request.timeout(), request.trace().get_context()],
-            [sorted(request.requested_output_names()), json.loads(request.parameters())],
+            [sorted(request.requested_output_names()), request.parameters()],
             [error.code() == E.NOT_FOUND, int(error.code()), pb_utils.InferenceResponse([]).error()],
+            [self.args["model_instance_name"], pb_utils.triton_string_to_numpy("TYPE_BOOL") is bool],
         ]
     """
     assert scripts.run("plain", code, sequence_id="s", sequence_end=True, timeout=10**9, priority=1, own=True) == [
         ["list", "set", "str", "list", "str", "bytes", "list", "bool"],
         [2, "s", 10**9, None],
-        [["result"], {"own": True}],
+        [["result"], '{"own":true}'],
         [True, 2, None],
+        ["plain_0", True],
     ]
 
 
