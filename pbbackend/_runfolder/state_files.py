@@ -24,15 +24,14 @@ _PACKED = ":packed"
 
 
 def _without_shared_memory(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tensors that overlap, such as tied weights."""
-    seen: set[int] = set()
-    owned = {}
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        storage = tensor.untyped_storage()
-        is_shared = storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes
-        seen.add(storage.data_ptr())
-        owned[name] = tensor.clone() if is_shared else tensor
+    """safetensors refuses tensors that overlap, such as tied weights. The others, which may be large, stay."""
+    owned = {name: tensor.detach().cpu().resolve_conj().resolve_neg().contiguous() for name, tensor in tensors.items()}
+    end = 0
+    for name, tensor in sorted(owned.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.data_ptr() < end or not tensor.nbytes:
+            owned[name] = tensor.clone()
+        else:
+            end = tensor.data_ptr() + tensor.nbytes
     return owned
 
 
