@@ -26,10 +26,9 @@ from pbbackend.training.task import Assignment, Failed, Task, TaskResult, Traine
 from pbbackend.training.transform import UpdateTransform
 
 _WINDOW_BYTES = 128 << 20
-_SLOT_BYTES = 4 << 20  # For single updates.
-_MOST_TASKS = 256  # In an assignment, unless one cohort has more.
-_ASSIGNMENTS_PER_WORKER = 4  # Where a round is long enough, so that a slow stub holds up less of it.
-_FEWEST_SAMPLES, _FEWEST_MULTIPLICATIONS = 500, 1 << 29  # In an assignment that is long enough.
+_SLOT_UPDATES, _SLOT_BYTES = 256, 4 << 20  # The most single updates that an assignment brings back.
+_PARTS = 4  # Of a stub's share of a long round, at least, so that a slow stub or one that joins matters less.
+_ENOUGH_SAMPLES, _ENOUGH_MULTIPLICATIONS = 500, 1 << 29
 
 
 class Completion(NamedTuple):
@@ -78,18 +77,17 @@ class Assigner:
     def window(self) -> int:
         """How many assignments may run at once. It exceeds the workers, so that none idles behind a slow one."""
         workers, affordable = self.executor.workers, _WINDOW_BYTES // self.model.weights.parameters.nbytes
-        return max(workers + 1, min(self.executor.tasks_per_worker * workers, affordable))
+        return max(workers + 1, min(self.executor.calls_per_worker * workers, affordable))
 
     def cut(self, tree: Branch, *, is_summed: bool) -> Iterator[Branch]:
         workers, parameters = self.executor.workers, self.model.weights.parameters
-        most_tasks = _MOST_TASKS if is_summed else min(_MOST_TASKS, _SLOT_BYTES // parameters.nbytes)
+        most_tasks = self.executor.tasks_per_sum if is_summed else min(_SLOT_UPDATES, _SLOT_BYTES // parameters.nbytes)
         share = tree.samples / workers
-        finer = share / _ASSIGNMENTS_PER_WORKER
-        visits = finer * self.config.train.epochs
-        is_long = visits >= _FEWEST_SAMPLES and visits * len(parameters) >= _FEWEST_MULTIPLICATIONS
+        # With so many samples, handing an assignment out and adding its sum cost about a hundredth of its training.
+        enough = max(_ENOUGH_SAMPLES, _ENOUGH_MULTIPLICATIONS / len(parameters)) / self.config.train.epochs
         # Halving gives equal shares only to a power of two.
-        if self.cohort_size is None or is_long or workers.bit_count() > 1:
-            share = finer
+        if self.cohort_size is None or share >= _PARTS * enough or workers.bit_count() > 1:
+            share = min(share / _PARTS, _PARTS * enough)
         return tree.cut(most_tasks=most_tasks if self.config.clients.timeout_s is None else 1, most_samples=1.1 * share)
 
     def submit(
@@ -115,7 +113,9 @@ class Assigner:
             transforms=self._transforms,
         )
         version, timeout_s = self.model.versions.shared(first.version), self.config.clients.timeout_s
-        return slot, self.executor.train(assignment.to_message(), version, slot, timeout_s=timeout_s)
+        return slot, self.executor.train(
+            assignment.to_message(), version, slot, timeout_s=timeout_s, is_summed=bool(weighting)
+        )
 
     def _describe(self, tasks: Sequence[ScheduledTask]) -> list[Task]:
         clients, draw, store = [task.client for task in tasks], tasks[0].draw, self._clients
@@ -190,7 +190,10 @@ class Work:
             if (done := self._await(branch)) is not None:
                 slot, results = done
                 yield from self._complete(results, slot, self._attempts.pop(branch).number)
-                return slot if self.weighting else self._assigner.slots.give_back(slot)
+                if self.weighting is not None:
+                    return slot
+                self._assigner.slots.give_back(slot)
+                return None
         assert branch.halves is not None
         first = yield from self._collect(branch.halves[0])
         second = yield from self._collect(branch.halves[1])
@@ -206,8 +209,9 @@ class Work:
             if not isinstance(result, Trained):
                 yield Completion(attempt, result, None, 0)
                 continue
-            for transform in reversed(assigner.transforms) if update is not None else ():
-                transform.on_server(update)
+            if update is not None:
+                for transform in reversed(assigner.transforms):
+                    transform.on_server(update)
             yield Completion(
                 attempt, result, update, assigner.upload_bytes + (bytes_in(result.values) if result.values else 0)
             )

@@ -57,9 +57,13 @@ class Tasks:
         ):
             self.count += 1
             plan = self._plan(client, draw, delay_s) if can_miss else "runs"
-            from_strategy = download_bytes, float(model.strategy.proximal), None
-            if self._has_instructions and (own := self._instructions(client, round)):
-                from_strategy = download_bytes + bytes_in(own), from_strategy[1], state_files.dumps(own)
+            proximal = float(model.strategy.proximal)
+            own = self._instructions(client, round) if self._has_instructions else None
+            from_strategy = (
+                (download_bytes + bytes_in(own), proximal, state_files.dumps(own))
+                if own
+                else (download_bytes, proximal, None)
+            )
             tasks.append(
                 ScheduledTask(
                     now_s + delay_s, client, self.count, round, draw, version, now_s, delay_s, plan, *from_strategy

@@ -1,5 +1,6 @@
 """How a hub hands records to a Python sink."""
 
+import functools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -33,8 +34,9 @@ def _unpacker(batch: bytes, *, raw: bool) -> Any:
 
 def unpack_raw_records(batch: bytes) -> Iterator[RawRecord]:
     """From the line format PACKED."""
+    decode = functools.cache(lambda *names: tuple(map(from_utf8, names)))  # Many records have the same.
     for level, logger, file, line, function, pid, worker, *rest, level_name in _unpacker(batch, raw=True):
-        logger, file, function, worker, level_name = map(from_utf8, (logger, file, function, worker, level_name))
+        logger, file, function, worker, level_name = decode(logger, file, function, worker, level_name)
         values = level, logger, file, line, function, pid, worker, *rest, level_name, b""
         yield RawRecord._make(values)
 

@@ -53,8 +53,8 @@ class RawRecord(NamedTuple):
     def redacted(self, redactor: Callable[[bytes, bytes, bytes], tuple[bytes, bytes, bytes]] | None) -> Self:
         if redactor is None or self.kind == native.KIND_POINT:
             return self
-        message, fields, exception = redactor(self.message, self.fields, self.exception)
-        return self._replace(message=message, fields=fields, exception=exception)
+        message, fields, exception = parts = redactor(*(given := (self.message, self.fields, self.exception)))
+        return self if parts == given else self._replace(message=message, fields=fields, exception=exception)
 
     def cut(self, max_bytes: int) -> Self:
         """A marked copy that encodes to at most `max_bytes`."""

@@ -157,6 +157,10 @@ class Redactor:
 
     def __call__(self, message: bytes, fields: bytes, exception: bytes) -> tuple[bytes, bytes, bytes]:
         """A record's encoded parts, redacted."""
+        if self.clues is not None and not exception:
+            lowered = (message + fields).lower()
+            if not any(clue in lowered for clue in self.clues):
+                return message, fields, exception
         last = self._last_fields
         if fields != last[0]:
             last = self._last_fields = fields, pack_fields(self.fields(unpack_fields(fields)))

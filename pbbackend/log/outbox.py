@@ -12,6 +12,7 @@ from pbbackend.log._control import LOG_RECORDS, POINTS, Filter
 from pbbackend.log._hub import LogHub
 from pbbackend.log._outputs import BuiltinSink, Chunk, Outputs, SinkAdapter
 from pbbackend.log._packed import PACKED, unpack_raw_records
+from pbbackend.log._raw_record import RawRecord
 from pbbackend.log._route import Route
 
 _FULL_BYTES = 1 << 20
@@ -75,13 +76,11 @@ def deliver(records: bytes, route: Route, *, node: str, root: bytes) -> None:
     """
     root_text = from_utf8(root)
     for record in unpack_raw_records(records):
-        is_point = record.kind == native.KIND_POINT
-        renamed = record._replace(
-            worker=f"{node}/{record.worker}",
-            kind=record.kind if is_point else native.KIND_LOG,  # A notice is not this hub's own, so it counts.
-            flags=record.flags & native.RECORD_CUT,
-            file=record.file.replace(root_text, ""),
-            message=record.message if is_point else record.message.replace(root, b""),
-            exception=record.exception.replace(root, b""),
+        level, logger, file, line, function, pid, worker, time_ns, kind, flags, message, fields, exception, *rest = (
+            record
         )
-        route.send(renamed, may_drop=False)
+        if kind != native.KIND_POINT:  # A notice is not this hub's own, so it counts as a log record.
+            kind, message = native.KIND_LOG, message.replace(root, b"")
+        site = logger, file.replace(root_text, ""), line, function, pid, f"{node}/{worker}"
+        content = message, fields, exception.replace(root, b"")
+        route.send(RawRecord(level, *site, time_ns, kind, flags & native.RECORD_CUT, *content, *rest), may_drop=False)

@@ -11,7 +11,7 @@ import pytest
 from raybench.machines import Network, end
 
 from support.clusters import ISOLATED, Site, ours
-from support.federation import Runs, column, curves, line_with, logged, outcome, said, table, write_config
+from support.federation import REFERENCE, Runs, column, curves, line_with, logged, outcome, said, table, write_config
 from support.logs import records, until
 
 pytestmark = pytest.mark.timeout(240)
@@ -49,8 +49,8 @@ def settings(project):
 
 @pytest.fixture(scope="module")
 def plain(settings, project):
-    """For the tests that compare no bits."""
-    return settings | {"clients.class": None, "clients.callbacks": [f"{project}/app.py:FollowsSigns"]}
+    """On the reference engine, a node that joins in the middle of a short round still gets some of its clients."""
+    return settings | REFERENCE | {"clients.class": None, "clients.callbacks": [f"{project}/app.py:FollowsSigns"]}
 
 
 def files_in(folder):
@@ -190,6 +190,29 @@ def test_lazy_data_frozen_and_local_tensors_compression_and_metrics_give_the_bit
     local = Runs(tmp_path)(settings | {"clients.callbacks": []}, metrics=eval(METRICS))
     assert outcome(parent.out) == outcome(local.out)
     assert {"median_score", "client_median_score"} <= local.metrics.keys()
+
+
+def test_stacked_cohorts_cross_as_one_sum_and_give_the_bits_of_a_local_run_though_a_stub_dies(site, plain, tmp_path):
+    parameters, worker = 100_000, len(site.nodes) - 1
+    settings = plain | {"runtime.engine": "auto", "model.args": {"extra_parameters": parameters}, "train.rounds": 5}
+    settings |= {"clients.total": 40, "clients.per_round": 30, "data.size": None, "data.size_range": [4, 25]}
+    (site.signs / "die").touch()
+    first, fourth, fifth = site.hold(1), site.hold(4), site.hold(5)
+    parent = site.start(settings, tmp_path / "ray")
+    parent.until(lambda: site.is_held(1, 0) or site.is_held(1, worker))
+    parent.until(lambda: (parent.out / "run.log").read_text().count("joins the run") == 2)
+    first.unlink()
+    parent.until(lambda: site.is_held(4, worker))
+    before = site.nodes[worker].traffic()[1]
+    fourth.unlink()
+    parent.until(lambda: site.is_held(5, worker))
+    updates_sent = (site.nodes[worker].traffic()[1] - before) / (4 * parameters)
+    fifth.unlink()
+    parent.finish()
+    assert 1 < updates_sent < 3  # Of about 15 clients. Uneven halves are cut once more.
+    assert outcome(parent.out) == outcome(Runs(tmp_path)(settings | {"clients.callbacks": []}).out)
+    assert any("the fused engine trains the clients in stacks" in text for text in said(parent.out, "INFO"))
+    assert sum(text.startswith("trying client") for text in said(parent.out, "WARNING")) == 1
 
 
 def test_a_node_that_cannot_build_the_model_is_left_out_and_one_may_log_much_while_it_does(site, plain, tmp_path):

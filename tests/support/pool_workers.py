@@ -217,3 +217,14 @@ class _Numbers:
     def __getitem__(self, index):
         log.info("sample %d", index)  # sample
         return index
+
+
+class WaitsForFile:
+    """Has the methods of a Ray node's worker."""
+
+    def train(self, arenas, path, out):
+        while not os.path.exists(path):
+            time.sleep(0.005)
+        return path
+
+    train_and_sum = train

@@ -33,7 +33,8 @@ class Executor:
     """Calls the Runner's methods. An exception in one comes back as StubError, and a lost worker as StubDied."""
 
     workers = 1
-    tasks_per_worker = 4  # How many assignments to keep submitted for each worker, where memory allows.
+    tasks_per_sum = 256  # At most. With several sums for each stub, it need not wait while the parent reads one.
+    calls_per_worker = 4  # How many assignments to keep submitted for each worker, where memory allows.
 
     def __init__(self, should_stop: Callable[[], bool]) -> None:
         self.data = Arena()
@@ -55,7 +56,9 @@ class Executor:
     def share_initial(self) -> None:
         """Before the first call with a version, if the workers need `initial`. It must not change afterwards."""
 
-    def train(self, assignment: object, version: Version, slot: Arena, *, timeout_s: float | None) -> Wait:
+    def train(
+        self, assignment: object, version: Version, slot: Arena, *, timeout_s: float | None, is_summed: bool
+    ) -> Wait:
         return self._submit("train", [assignment], version, slot, timeout_s)
 
     def evaluate(self, version: Version, start: int, stop: int, state: bytes | None, owner: int | None) -> Wait:

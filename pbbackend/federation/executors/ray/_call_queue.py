@@ -3,6 +3,7 @@
 A call through Ray costs as much as a short task does, so tasks travel in batches both ways.
 """
 
+import math
 import threading
 import time
 from collections import defaultdict, deque
@@ -16,6 +17,7 @@ from pbbackend.ipc import Arena, arena_bytes
 from pbbackend.pool.managed import ManagedPool
 
 _BATCH_WAIT_S = 0.05
+_SUM_WAIT_S = 0.25  # A round needs all its sums, so one of them alone is of no use.
 _BATCH_BYTES = 16 << 20
 
 
@@ -28,6 +30,7 @@ class CallQueue:
         self._done_bytes = 0
         self._first_done_at = 0.0
         self._is_woken = False
+        self._unfinished_sums = 0
         self._slots: defaultdict[int, Arena] = defaultdict(Arena)
         self._weights: defaultdict[int, Arena] = defaultdict(Arena)  # A copy of each of the parent's weight arenas.
         self._versions: dict[int, int] = {}  # The version in each of those.
@@ -45,7 +48,9 @@ class CallQueue:
                 arena_bytes.fill(self._weights[arena_index], image)
                 self._versions[arena_index] = number
                 self._changed.notify_all()
-            self._requests.extend(_messages.Request(*request) for request in batch.requests)
+            requests = [_messages.Request(*request) for request in batch.requests]
+            self._requests.extend(requests)
+            self._unfinished_sums += sum(request.method == _messages.SUM for request in requests)
         if batch.requests:
             self._has_requests.release(len(batch.requests))
 
@@ -60,10 +65,13 @@ class CallQueue:
         ends_at, taken, size = time.monotonic() + timeout_s, [], 0
         with self._changed:
             while not self._is_batch_ready():
-                until = min(ends_at, self._first_done_at + _BATCH_WAIT_S) if self._done else ends_at
-                if (left_s := until - time.monotonic()) <= 0:
+                wait_s = _SUM_WAIT_S if self._unfinished_sums else _BATCH_WAIT_S
+                due_at, now = self._first_done_at + wait_s if self._done else math.inf, time.monotonic()
+                if now >= due_at:
                     break
-                self._changed.wait(left_s)
+                if now >= ends_at:
+                    return []
+                self._changed.wait(min(due_at, ends_at) - now)
             self._is_woken = False
             while self._done and size < _BATCH_BYTES:
                 taken.append(self._done.popleft())
@@ -72,8 +80,9 @@ class CallQueue:
         return taken
 
     def _is_batch_ready(self) -> bool:
-        """A batch waits for more responses only while there are requests in the queue."""
-        return self._is_woken or (bool(self._done) and (not self._requests or self._done_bytes >= _BATCH_BYTES))
+        """A batch waits for more responses only while there are requests in the queue, or sums at work."""
+        expects_more = self._requests or self._unfinished_sums
+        return self._is_woken or (bool(self._done) and (not expects_more or self._done_bytes >= _BATCH_BYTES))
 
     def _work(self, pool: ManagedPool, out: Path) -> None:
         while True:
@@ -90,6 +99,7 @@ class CallQueue:
                 )
             response = _messages.Response(request.slot_index, time.monotonic() - began_at, result, files, failure)
             with self._changed:
+                self._unfinished_sums -= request.method == _messages.SUM
                 is_first = not self._done
                 self._first_done_at = time.monotonic() if is_first else self._first_done_at
                 self._done.append((response, image))

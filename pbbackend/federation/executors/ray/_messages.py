@@ -11,6 +11,7 @@ from pbbackend.errors import Error, RunError, StubDied, StubError, StubTimeout
 from pbbackend.ipc import Arena, codec
 
 MAX_TASKS_PER_STUB = 8
+SUM = "train_and_sum"  # The method for an assignment whose updates are summed.
 
 _KINDS: dict[str, type[StubError]] = {kind.__name__: kind for kind in (StubError, StubDied, StubTimeout)}
 

@@ -171,7 +171,7 @@ class NodeClient:
             _save(response.files, self._settings.out)
             if call.slot is not None:
                 arena_bytes.fill(call.slot, memoryview(image))
-        if call.method == "train":
+        if call.method in ("train", _messages.SUM):
             self._task_s = response.seconds if math.isinf(self._task_s) else 0.8 * self._task_s + 0.2 * response.seconds
         del self.calls[response.slot_index]
         call.set_outcome(

@@ -34,7 +34,7 @@ class RemoteRunner:
         return _messages.dumps(_with_user_paths(result))
 
     build = partialmethod(_call, Runner.build)
-    train = partialmethod(_call, Runner.train)
+    train = train_and_sum = partialmethod(_call, Runner.train)
     evaluate = partialmethod(_call, Runner.evaluate)
     ask_to_evaluate = partialmethod(_call, Runner.ask_to_evaluate)
 

@@ -38,7 +38,8 @@ _JOIN_ADVICE = ": check that it is Ray's head, and that this machine is a node (
 class RayExecutor(Executor):
     """Connects at once, so that the nodes start their stubs while the parent reads the data."""
 
-    tasks_per_worker = _messages.MAX_TASKS_PER_STUB
+    calls_per_worker = _messages.MAX_TASKS_PER_STUB
+    tasks_per_sum = 1 << 14
 
     def __init__(
         self, config: Config, given: Mapping[str, Any], *, hub: LogHub, out: Path, should_stop: Callable[[], bool]
@@ -83,6 +84,11 @@ class RayExecutor(Executor):
     def share_initial(self) -> None:
         with self._as_run_error():
             self._wait(self._driver.begin("share_initial", [self.initial]))
+
+    def train(
+        self, assignment: object, version: Version, slot: Arena, *, timeout_s: float | None, is_summed: bool
+    ) -> Wait:
+        return self._submit(_messages.SUM if is_summed else "train", [assignment], version, slot, timeout_s)
 
     def _submit(
         self, method: str, args: list[Any], version: Version | None, slot: Arena | None, timeout_s: float | None
