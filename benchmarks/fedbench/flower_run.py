@@ -3,7 +3,8 @@
 
 import logging
 import time
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
@@ -26,8 +27,8 @@ def make_client(job: Job) -> ClientApp:
     @app.train()
     def train(message: Message, _: Context) -> Message:
         worker = worker_for(job)
-        worker.net.load_state_dict(message.content["arrays"].to_torch_state_dict())
-        worker.train(message.content["task"]["client"])
+        worker.net.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+        worker.train(cast(int, message.content.config_records["task"]["client"]))
         metrics = MetricRecord({"num-examples": job.workload.client_samples})
         content = RecordDict({"arrays": ArrayRecord(worker.net.state_dict()), "metrics": metrics})
         return Message(content, reply_to=message)
@@ -48,7 +49,8 @@ def make_server(job: Job) -> ServerApp:
                 message.content = RecordDict({**message.content, "task": ConfigRecord({"client": client})})
             return messages
 
-        def aggregate_train(self, server_round: int, replies: list[Message]) -> Any:
+        def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Any:
+            replies = list(replies)
             # Flower would carry on without a failed client, and so do less work than the others.
             if (reports := sum(not reply.has_error() for reply in replies)) != workload.per_round:
                 raise RuntimeError(f"round {server_round} has {reports} reports, not {workload.per_round}")
@@ -59,7 +61,7 @@ def make_server(job: Job) -> ServerApp:
     @app.main()
     def serve(grid: Grid, _: Context) -> None:
         if not job.stock:
-            grid.pull_interval = _POLL_S
+            grid.pull_interval = _POLL_S  # type: ignore[attr-defined]
         strategy = TimedFedAvg(
             fraction_train=workload.per_round / workload.clients,
             fraction_evaluate=0.0,

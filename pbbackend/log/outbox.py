@@ -76,11 +76,11 @@ def deliver(records: bytes, route: Route, *, node: str, root: bytes) -> None:
     """
     root_text = from_utf8(root)
     for record in unpack_raw_records(records):
-        level, logger, file, line, function, pid, worker, time_ns, kind, flags, message, fields, exception, *rest = (
+        level, logger, file, line, function, pid, worker, time_ns, kind, flags, message, fields, exception, name, _ = (
             record
         )
         if kind != native.KIND_POINT:  # A notice is not this hub's own, so it counts as a log record.
             kind, message = native.KIND_LOG, message.replace(root, b"")
         site = logger, file.replace(root_text, ""), line, function, pid, f"{node}/{worker}"
         content = message, fields, exception.replace(root, b"")
-        route.send(RawRecord(level, *site, time_ns, kind, flags & native.RECORD_CUT, *content, *rest), may_drop=False)
+        route.send(RawRecord(level, *site, time_ns, kind, flags & native.RECORD_CUT, *content, name), may_drop=False)

@@ -26,7 +26,7 @@ def key_from_seeds(*seeds: int) -> bytes:
 def _uniform(key: bytes, label: str, count: int) -> NDArray[np.float64]:
     """Strictly between 0 and 1."""
     bits = np.frombuffer(hashlib.shake_256(key + label.encode()).digest(8 * count), "<u8")
-    return ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
+    return np.asarray(((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52)
 
 
 def poisson_sample(key: bytes, round: int, *, total: int, rate: float) -> Iterator[int]:

@@ -28,7 +28,9 @@ class Layout:
     def shares_like(self, like: Tensor) -> list[tuple[Tensor, Tensor]]:
         """By step, a column of the shares and one of their negatives."""
         if (key := (like.dtype, like.device)) not in self._converted_shares:
-            self._converted_shares[key] = [(each, -each) for each in self.shares.to(like).unsqueeze(1).split(self.rows)]
+            self._converted_shares[key] = [
+                (each, -each) for each in self.shares.to(like).unsqueeze(1).split_with_sizes(self.rows)
+            ]
         return self._converted_shares[key]
 
 

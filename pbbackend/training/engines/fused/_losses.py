@@ -93,7 +93,7 @@ class _AnyLoss:
 
     def __init__(self, loss_fn: Loss, layout: Layout, targets: Tensor) -> None:
         self._loss_fn = loss_fn
-        self._targets = targets.split(layout.rows)
+        self._targets = targets.split_with_sizes(layout.rows)
         self._sums: list[list[LossSums]] = [[] for _ in layout.steps]
 
     def gradient(self, number: int, step: Step, output: Tensor) -> Tensor:

@@ -155,7 +155,7 @@ class Replay:
         clients = len(step.counts)
         rank = max(tensor.ndim for source, tensor in tensors.items() if isinstance(source, Value))
         widened = {
-            source: tensor.unflatten(0, (clients, -1))
+            source: torch.unflatten(tensor, 0, (clients, -1))
             if isinstance(source, Value)
             else tensor.view(clients, *[1] * (rank + 1 - tensor.ndim), *tensor.shape[1:])
             for source, tensor in tensors.items()
