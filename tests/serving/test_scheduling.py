@@ -192,6 +192,20 @@ def test_a_model_that_was_found_before_a_reload_still_answers_and_a_quick_edit_i
     serve(tmp_path, test, mode="explicit", load_models=["*"])
 
 
+def test_without_auto_complete_a_model_needs_its_config_and_without_strictness_the_server_is_ready(tmp_path):
+    complete = "config.add_input({'name': 'x', 'data_type': 'TYPE_INT32', 'dims': [1]}); return config"
+    write_model(tmp_path / "models", "m", None, f"{SYNC}\n        def auto_complete_config(config): {complete}")
+
+    async def test(models):
+        [entry] = await models.index()
+        assert "it has no input and no output" in entry["reason"]
+        assert await models.unready() == []
+
+    serve(tmp_path, test, auto_complete=False, exit_on_error=False, strict_readiness=False)
+    with pytest.raises(pb.ConfigError, match="has no model 'typo' to load"):
+        serve(tmp_path, None, mode="explicit", load_models=["typo"])
+
+
 def test_a_warmup_that_fails_fails_the_load(tmp_path):
     sample = (
         'model_warmup { name: "w" batch_size: 1 inputs { key: "code" value { data_type: TYPE_STRING dims: 1 %s } } }'

@@ -16,7 +16,9 @@ _BATCHING = """
       default_priority_level: 2
       priority_queue_policy { key: 3 value { max_queue_size: 2 allow_timeout_override: true } }
       priority_queue_policy { key: 4 value { default_timeout_microseconds: 1000 timeout_action: REJECT } }
-      priority_queue_policy { key: 5 value { allow_timeout_override: true timeout_action: DELAY } }
+      priority_queue_policy {
+        key: 5 value { default_timeout_microseconds: 3600000000 allow_timeout_override: true timeout_action: DELAY }
+      }
     }
     model_warmup {
       name: "zeros" batch_size: 3 count: 2
@@ -94,6 +96,8 @@ def write_features(repository: Path) -> None:
     write_script(repository, "direct", f"max_batch_size: 2 sequence_batching {{ {_LASTING} {_CONTROLS} }}")
     oldest = "oldest { max_candidate_sequences: 3 max_queue_delay_microseconds: 1000 }"
     write_script(repository, "oldest", f"max_batch_size: 2 sequence_batching {{ {_LASTING} {oldest} }} {TWO_INSTANCES}")
+    full = f"direct {{ minimum_slot_utilization: 1 max_queue_delay_microseconds: {NEVER_US} }}"
+    write_script(repository, "thrifty", f"max_batch_size: 2 sequence_batching {{ {_LASTING} {full} }}")
     write_script(repository, "forgetful", "sequence_batching { max_sequence_idle_microseconds: 50000 }")
     write_script(repository, "iterative", f"sequence_batching {{ {_LASTING} iterative_sequence: true }} {DECOUPLED}")
 

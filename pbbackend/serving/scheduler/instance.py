@@ -43,7 +43,8 @@ class Instance:
 
     def execute(self, batch: Sequence[Job], extra_inputs: Sequence[list[list[Any]]] = ()) -> None:
         """It must be free. `extra_inputs` has, for each job, packed tensors to go with the request's own."""
-        jobs, entries = self._jobs, []
+        jobs = self._jobs
+        entries: list[list[Any]] = []
         for job in batch:
             job.instance, jobs[job.id] = self, job
             entries.append([job.id, job.flags, job.sequence_id, job.timeout_us, *job.request.pack()])

@@ -169,7 +169,6 @@ def test_an_output_that_contradicts_the_config_is_an_error(scripts, stream, arra
     assert fault in sent
 
 
-@differs_from_triton("cannot import its own module there")
 def test_a_process_that_a_model_spawns_can_import_the_model(scripts):
     code = """
         import multiprocessing

@@ -58,6 +58,24 @@ def test_a_sequence_waits_until_another_has_freed_its_slot(scripts, stream):
     assert scripts.run("direct", "result = 1", batch=1, sequence_id=2, **END) == 1
 
 
+def test_a_sequence_waits_for_a_slot_only_as_long_as_its_timeout(scripts):
+    for number in 1, 2:
+        scripts.run("direct", "pass", batch=1, sequence_id=number, **START)
+    refusal = scripts.run("direct", "pass", batch=1, sequence_id=3, timeout=1000, **START)
+    for number in 1, 2:
+        assert scripts.run("direct", "result = 1", batch=1, sequence_id=number, **END) == 1
+    assert refusal.startswith("UNAVAILABLE")
+    assert "timeout" in refusal
+
+
+def test_a_batch_waits_until_enough_of_its_slots_have_a_request(stream):
+    ids = "result = [each.correlation_id() for each in requests]"
+    first = stream.send("thrifty", ids, batch=1, sequence_id=1, **START, **END)
+    stream.wait_until_queued()
+    second = stream.send("thrifty", ids, batch=1, sequence_id=2, **START, **END)
+    assert stream.result(first) == stream.result(second) == [1, 2]
+
+
 def test_sequences_spread_over_the_instances_and_each_stays_on_its_own(stream):
     names = ["a", "b", "c", 4, 5, 6, 7, 8]  # Two more than the slots.
     last = {}
