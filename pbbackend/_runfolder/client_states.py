@@ -23,6 +23,7 @@ class ClientState:
     correction: dict[str, Any] = field(default_factory=dict)  # That of the strategy's client half.
     transforms: dict[str, Any] = field(default_factory=dict)  # That of the update transforms.
     local: dict[str, Any] = field(default_factory=dict)  # Its own part of the model, by name.
+    on_cpu: list[int] = field(default_factory=list)  # On a GPU, which tensors of the first two were kept off it.
 
     @classmethod
     def from_bytes(cls, content: bytes | None) -> Self:

@@ -14,6 +14,12 @@ def count(device: str) -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def start(device: str) -> None:
+    """Starts CUDA if the run has GPUs here, so that their generators can be saved and seeded. It makes no context."""
+    if count(device):
+        sys.modules["torch"].cuda.init()
+
+
 def fault() -> RuntimeError | None:
     """The error that CUDA will give this process for as long as it lives, as after an illegal address or an assertion.
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import functools
 import hashlib
 import os
 import random
@@ -13,8 +15,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import numpy as np
+    from torch import Tensor
 
 _global_generators_lock = threading.RLock()
+_is_host = contextvars.ContextVar("pbbackend.is_host", default=False)  # Inside `preserved`.
 
 
 def _renew_lock() -> None:
@@ -37,7 +41,7 @@ def generator(seed: int, purpose: str, *numbers: int) -> np.random.Generator:
 
 
 def reseed(seed: int, purpose: str, *numbers: int) -> None:
-    """Seeds the global generators of `random`, numpy and, if it is loaded, torch."""
+    """Seeds the global generators of `random`, numpy and, if it is loaded, torch, with those of its GPUs."""
     import numpy as np
 
     derived = derive(seed, purpose, *numbers)
@@ -45,8 +49,27 @@ def reseed(seed: int, purpose: str, *numbers: int) -> None:
     np.random.seed(derived >> 31)
     if (torch := sys.modules.get("torch")) is not None:
         torch.default_generator.manual_seed(derived)  # torch.manual_seed also formats a stack for each backend.
-        if torch.cuda.is_initialized():
+        # Until CUDA starts, torch only queues the seed. In a host that would replace a seed which cannot be read.
+        if torch.cuda.is_initialized() or (not _is_host.get() and _has_gpus()):
             torch.cuda.manual_seed_all(derived)
+
+
+@functools.cache
+def _has_gpus() -> bool:
+    return bool(sys.modules["torch"].cuda.device_count())
+
+
+def torch_states() -> list[Tensor]:
+    """Those of torch's global generators: the CPU's, and once CUDA has started each GPU's."""
+    if (torch := sys.modules.get("torch")) is None:
+        return []
+    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+
+
+def set_torch_states(states: list[Tensor]) -> None:
+    if states:
+        sys.modules["torch"].set_rng_state(states[0])
+        sys.modules["torch"].cuda.set_rng_state_all(states[1:])
 
 
 @contextlib.contextmanager
@@ -55,15 +78,14 @@ def preserved() -> Iterator[None]:
     import numpy as np
 
     with _global_generators_lock:
-        torch = sys.modules.get("torch")
-        states = random.getstate(), np.random.get_state(), None if torch is None else torch.get_rng_state()
+        states, token = (random.getstate(), np.random.get_state(), torch_states()), _is_host.set(True)
         try:
             yield
         finally:
+            _is_host.reset(token)
             random.setstate(states[0])
             np.random.set_state(states[1])
-            if torch is not None:
-                torch.set_rng_state(states[2])
+            set_torch_states(states[2])
 
 
 @contextlib.contextmanager

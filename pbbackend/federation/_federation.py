@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pbbackend._runfolder.folder import RunFolder
 from pbbackend._runfolder.logs import receivers_for, sinks_for
+from pbbackend._util import gpus
 from pbbackend._util.raised import Raised
 from pbbackend._util.text import format_exception, one_line, safely
 from pbbackend.config import Config
@@ -184,6 +185,7 @@ class Federation:
         from pbbackend.federation._loading import check_held_out_rows, info_of_first_weights
 
         log = hub.get_logger("pbbackend.data")
+        gpus.start(self.config.runtime.device)
         if is_flower(self.config, self._given):
             data = share_no_data(self.config, executor, log)
         else:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from pbbackend.ipc import Arena
 from pbbackend.training import _extra_state
+from pbbackend.training._devices import CPU
 from pbbackend.training._frozen import PrivateView
 from pbbackend.training._snapshot import Snapshot, same_bits
 from pbbackend.training._sorting import tensors_of
@@ -30,7 +31,9 @@ class ReusableModel:
         local: Sequence[str] = (),
         unfrozen: Sequence[str] = (),
         beside: Iterable[object] = (),
+        device: torch.device = CPU,
     ) -> None:
+        self._device = device
         self._model, self._local, self._unfrozen = model, local, unfrozen
         self.exchange = Exchange.of(model, local=local, unfrozen=unfrozen)
         saved, hidden = tensors_of(model)
@@ -106,20 +109,23 @@ class ReusableModel:
         self._snapshot.restore()
         if self._initial is not None:
             self._reset_fixed(self._initial, local or {})
-        self.exchange.scatter(weights, self.tensors)
+        self.exchange.scatter(weights.to(self._device), self.tensors)
         for name in self.exchange.extra_states:
             state = copy.deepcopy(local[name]) if local and name in local else self.exchange.extra_state(name, weights)
             _extra_state.load(self._owners[name], state)
         return self._model
 
     def _reset_fixed(self, initial: Arena, local: Mapping[str, Any]) -> None:
-        is_new = self._view is None or self._view.may_be_written()
-        view = self._view = PrivateView(initial) if is_new or self._view is None else self._view
+        if (view := self._view) is None:
+            view = self._view = PrivateView(initial, self._device)
+            is_new = True
+        elif is_new := view.may_be_written():
+            view.renew()
         for name in self.exchange.fixed_names:
             tensor, values = self.tensors[name], view.tensors[name]
             # Other strides would choose other kernels, and so give other bits.
             if self.exchange.staying[name].is_local or not tensor.is_cpu or tensor.stride() != values.stride():
-                tensor.data.copy_(local.get(name, values))
+                tensor.data.copy_(local.get(name, view.originals[name]), non_blocking=not tensor.is_cpu)
             elif is_new:
                 self._snapshot.move(tensor, values)
 
@@ -140,6 +146,7 @@ class ReusableModel:
             tensor, built = local[name], self.tensors[name]
             if not isinstance(tensor, Tensor) or tensor.shape != staying[name].shape:
                 raise Rejected(f"its {name} is not a tensor of the model's shape, {staying[name].shape}")
+            tensor = tensor.cpu()
             if tensor.isnan().any() or (isinstance(built, nn.Parameter) and tensor.isinf().any()):
                 raise Rejected(f"its {name} holds {'NaN' if tensor.isnan().any() else 'an infinity'}")
             local[name] = tensor.detach().to(getattr(torch, staying[name].dtype))

@@ -2,12 +2,12 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from pbbackend._util.samples import is_pair_of_arrays
 from pbbackend.errors import BadType
@@ -42,9 +42,9 @@ class _ChosenRows(Dataset[Any]):
 
 
 class Samples(_ChosenRows):
-    """Some rows of inputs and targets, and a torch Dataset of them. All that it hands out is a copy.
+    """Some rows of inputs and targets, and a torch Dataset of them. All that it hands out is a copy, on `device`.
 
-    Inputs that are bytes come out as `bytes_as`, divided by `scale`.
+    Inputs that are bytes come out as `bytes_as`, divided by `scale`. `near` has copies of `x` and `y` on the device.
     """
 
     def __init__(
@@ -56,15 +56,22 @@ class Samples(_ChosenRows):
         scale: float = 1.0,
         bytes_as: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
+        near: Sequence[Tensor] | None = None,
     ) -> None:
         super().__init__(torch.arange(len(y)) if rows is None else rows, scale=scale, bytes_as=bytes_as, device=device)
-        self._x = x
-        self._y = y
+        self._given = x, y
+        self._x, self._y = near or self._given
 
     def __getitem__(self, index: int | slice) -> Any:
         rows = self._rows[index]
         x, y = self._read(rows.reshape(-1))
         return (x, y) if rows.ndim else (x[0], y[0])
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """A DataLoader's batch, read in one go unless a subclass makes the samples."""
+        if type(self).__getitem__ is not Samples.__getitem__ or not all(type(index) is int for index in indices):
+            return [self[index] for index in indices]
+        return list(zip(*self._read(self._rows[list(indices)]), strict=True))
 
     def batches(self, batch_size: int, *, shuffle: bool = False, avoid_single: bool = False) -> Iterator[Batch]:
         """Batches on the training device, each a tuple or a dict. For arrays, much faster than a DataLoader.
@@ -87,28 +94,40 @@ class Samples(_ChosenRows):
         for first in range(0, len(sizes), together):
             group = sizes[first : first + together]
             x, y = self._read(rows[first * batch_size : first * batch_size + sum(group)])
-            yield from map(Pair, *(torch.unsafe_split_with_sizes(each.to(self._device), group) for each in (x, y)))
+            yield from map(Pair, *(torch.unsafe_split_with_sizes(each, group) for each in (x, y)))
 
     def _read(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        if get_worker_info() is not None:  # A fork, which cannot use CUDA.
+            x, y = self._given
+            return self._from_bytes(x.index_select(0, rows)), y.index_select(0, rows)
+        rows = self._as_index(rows)
         return self._inputs_of(rows), self._targets_of(rows)
+
+    def _as_index(self, rows: Tensor) -> Tensor:
+        """The next two methods take rows that are where the arrays are."""
+        return rows.to(self._x.device, non_blocking=True)
 
     def _inputs_of(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
         """`out` is an earlier result, to be used again."""
         if out is None:
-            return self._from_bytes(self._x.index_select(0, rows))
-        if self._x.dtype != torch.uint8:
+            return self._from_bytes(self._gather(self._x, rows))
+        is_bytes = self._x.dtype == torch.uint8
+        if not is_bytes and self._x.is_cpu == out.is_cpu:
             return torch.index_select(self._x, 0, rows, out=out)
-        out.copy_(self._x.index_select(0, rows))
-        return out if self._scale == 1 else out.div_(self._scale)
+        out.copy_(self._gather(self._x, rows))
+        return out.div_(self._scale) if is_bytes and self._scale != 1 else out
 
     def _targets_of(self, rows: Tensor) -> Tensor:
-        return self._y.index_select(0, rows)
+        return self._gather(self._y, rows)
+
+    def _gather(self, array: Tensor, rows: Tensor) -> Tensor:
+        return array.index_select(0, rows).to(self._device, non_blocking=array.is_cpu)
 
 
 class LazySamples(Samples):
     """Some rows of a user's data set, which is asked for a sample each time that one is needed.
 
-    With `collate`, samples are as the data set gave them. Without it they are copies, as tensors.
+    With `collate`, samples are as the data set gave them. Without it they are copies, as tensors on the device.
     """
 
     def __init__(
@@ -128,7 +147,9 @@ class LazySamples(Samples):
 
     def __getitem__(self, index: int | slice) -> Any:
         rows = self._rows[index]
-        return self._collated(rows) if rows.ndim else self._sample(int(rows))
+        value = self._collated(rows) if rows.ndim else self._sample(int(rows))
+        is_raw = self._collate is not None and not rows.ndim
+        return value if is_raw or self._stays_on_cpu else to_device(value, self._device)
 
     def _batches_to_score(self, training_batch_size: int) -> Iterator[Batch]:
         """A sample may be so large that no more fit in memory."""
@@ -137,7 +158,12 @@ class LazySamples(Samples):
     def _batches(self, rows: Tensor, sizes: list[int], batch_size: int) -> Iterator[Batch]:
         for part in rows.split_with_sizes(sizes):
             value = self._collated(part)
-            yield as_batch(value if str(self._device) == "cpu" else to_device(value, self._device), len(part))
+            yield as_batch(value if self._stays_on_cpu else to_device(value, self._device), len(part))
+
+    @property
+    def _stays_on_cpu(self) -> bool:
+        """A DataLoader's worker is a fork, which cannot use CUDA."""
+        return str(self._device) == "cpu" or get_worker_info() is not None
 
     def _collated(self, rows: Tensor) -> Any:
         return (self._collate or _collate.stack)([self._sample(row) for row in rows.tolist()])

@@ -1,7 +1,7 @@
 """The data set as a stub has it: arrays that lie in shared memory once a machine, or a user's own data sets."""
 
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pbbackend._util import own_generators, portable
+from pbbackend.training._devices import CPU, kept_on
 from pbbackend.training._samples import LazySamples, Samples
 from pbbackend.training.batch import Collate, type_for_bytes
 
@@ -23,6 +24,7 @@ class SharedData:
         self._lazy = lazy if message["lazy"] is None else portable.restore(message["lazy"])
         self._bytes_as = torch.float32
         self._generators: list[Any] = []
+        self._near: dict[str, Sequence[Tensor]] = {}  # By part, the arrays that batches are gathered from.
 
     def seed_with_samples(self, holders: Iterable[object]) -> None:
         """The generators of these objects and of `collate` are then seeded whenever samples are handed out."""
@@ -47,9 +49,8 @@ class SharedData:
         return self._lazy is None and self._collate is None
 
     def all_train_samples(self, device: torch.device) -> Samples:
-        """For arrays. They are copied to the device, unless that is the CPU."""
-        x, y = (torch.from_numpy(self._message[f"train_{axis}"]).to(device) for axis in "xy")
-        return Samples(x, y, scale=self._message["scale"], bytes_as=self._bytes_as, device=device)
+        """For arrays."""
+        return self._of_arrays("train", None, device)
 
     def test_samples(self, start: int, stop: int, device: torch.device) -> Samples:
         return self._samples("test", torch.arange(start, min(stop, self._message["test_rows"])), device)
@@ -72,13 +73,22 @@ class SharedData:
 
     def _samples(self, part: str, rows: Tensor, device: torch.device) -> Samples:
         """The global generators must be seeded by now, since a data set's own are seeded from them."""
-        options = {"rows": rows, "scale": self._message["scale"], "bytes_as": self._bytes_as, "device": device}
         if self._lazy is not None:
             self._lazy.reseed()
         if self._generators:  # From a copy, so that one that is never used changes no other draw.
             (source := random.Random()).setstate(random.getstate())
             own_generators.reseed(self._generators, source)
         if self._lazy is not None:
-            return LazySamples(self._lazy.part(part), collate=self._collate, **options)
-        samples = Samples(*(torch.from_numpy(self._message[f"{part}_{axis}"]) for axis in "xy"), **options)
-        return samples if self._collate is None else LazySamples(samples, collate=self._collate, device=device)
+            options = {"scale": self._message["scale"], "bytes_as": self._bytes_as, "device": device}
+            return LazySamples(self._lazy.part(part), collate=self._collate, rows=rows, **options)
+        if self._collate is None:
+            return self._of_arrays(part, rows, device)
+        return LazySamples(self._of_arrays(part, rows, CPU), collate=self._collate, device=device)
+
+    def _of_arrays(self, part: str, rows: Tensor | None, device: torch.device) -> Samples:
+        """A part is copied to the device once. If it does not fit there, each batch is."""
+        x, y = (torch.from_numpy(self._message[f"{part}_{axis}"]) for axis in "xy")
+        if part not in self._near:
+            self._near[part] = kept_on(device, [x, y])
+        scale, near = self._message["scale"], self._near[part]
+        return Samples(x, y, rows=rows, scale=scale, bytes_as=self._bytes_as, device=device, near=near)

@@ -21,13 +21,16 @@ _RESOURCES = (type(threading.Lock()), type(threading.RLock()), threading.Thread,
 _UNSET = object()
 
 
+def bits_of(tensor: Tensor) -> Tensor:
+    width = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
+    return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(width)
+
+
 def same_bits(one: Tensor, other: Tensor) -> bool:
     """Unlike `torch.equal`, takes a NaN to be itself."""
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
-    width = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(one.itemsize, torch.int64)
-    one, other = (each.detach().resolve_conj().resolve_neg().contiguous().view(-1) for each in (one, other))
-    return torch.equal(one.view(width), other.to(one.device).view(width))
+    return torch.equal(bits_of(one), bits_of(other).to(one.device))
 
 
 class Snapshot:
@@ -123,7 +126,7 @@ class Snapshot:
                     del hooks[key]
         with torch.no_grad():
             for target, value in self._values:
-                if not (_is_dense(target) and same_bits(target, value)):  # Its memory may be read-only.
+                if not (target.is_cpu and _is_dense(target) and same_bits(target, value)):  # It may be read-only.
                     target.copy_(value)
         for array, elements in self._arrays:
             array[...] = elements

@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -34,7 +35,7 @@ class Parameters(NamedTuple):
 
 
 class Stepper:
-    """`start` is the flat parameters that the client downloaded."""
+    """`start` is the flat parameters that the client downloaded, on its device."""
 
     def __init__(self, correction: Correction, start: Tensor, parameters: Parameters) -> None:
         self._correction = correction
@@ -51,6 +52,11 @@ class Stepper:
     def corrects(self) -> bool:
         return bool(self._correction)
 
+    @cached_property
+    def _shift(self) -> Tensor | None:
+        shift = self._correction.shift
+        return None if shift is None else shift.to(self._start.device, non_blocking=shift.is_cpu)
+
     @property
     def steps(self) -> int:
         return max(map(len, self._rates.values()), default=0)
@@ -61,7 +67,7 @@ class Stepper:
         means = {name: _mean(self._rates.get(name, []), steps) for name in places}
         if len(distinct := set(means.values())) == 1:
             return distinct.pop()
-        flat = torch.zeros_like(self._start)
+        flat = torch.zeros_like(self._start, device="cpu")
         for name, place in places.items():
             flat[place] = means[name]
         return flat
@@ -139,7 +145,7 @@ class Stepper:
     @torch.no_grad()
     def _penalty(self) -> float:
         """What the correction is the gradient of."""
-        total, shift = 0.0, self._correction.shift
+        total, shift = 0.0, self._shift
         for name, parameter in self._parameters.tensors.items():
             place = self._parameters.places[name]
             moved = parameter.flatten().to(self._start) - self._start[place]
@@ -186,7 +192,7 @@ class Stepper:
         if parameter.grad.is_sparse:
             parameter.grad = parameter.grad.to_dense()
         gradient, place = parameter.grad, self._parameters.places[name]
-        proximal, shift = self._correction.proximal, self._correction.shift
+        proximal, shift = self._correction.proximal, self._shift
         if proximal:
             gradient.add_(parameter - self._start[place].view_as(parameter).to(parameter), alpha=proximal * scale)
         if shift is not None:

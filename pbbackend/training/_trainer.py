@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pbbackend.errors import BadValue
 from pbbackend.log import Logger
-from pbbackend.training._batch_loss import BatchLoss, LossSums
+from pbbackend.training._batch_loss import BatchLoss, EpochSums
 from pbbackend.training.batch import Batch, Loss, as_batch
 from pbbackend.training.callbacks import Callbacks, Context, Event
 
@@ -63,7 +63,8 @@ class Trainer:
     def _train_epoch(self, batches: Iterable[Batch], start: list[Tensor]) -> None:
         model, context = self.model, self.context
         model.train()
-        parts: list[LossSums] = []
+        losses = EpochSums()
+        is_watched = any(map(self.callbacks.listening_to, (Event.ON_BATCH_START, Event.ON_BATCH_END)))
         for batch in batches:
             context.batch = batch
             self.callbacks.fire(Event.ON_BATCH_START, context)
@@ -78,13 +79,14 @@ class Trainer:
                     parameter.grad.add_(parameter.detach() - origin, alpha=self.reg)
             self.step(self.optimizer)
             context.global_step += 1
-            context.metrics = {**context.metrics, "loss": (value := scored.loss.item())}
-            parts.append(scored.sums(value))
+            if (value := scored.loss.item() if is_watched or scored.loss.is_cpu else None) is not None:
+                context.metrics = {**context.metrics, "loss": value}
+            losses.add(scored, value)
             del scored  # Its output would stay in memory beside the next batch's.
             self.callbacks.fire(Event.ON_BATCH_END, context)
             if context.stop_reason is not None:
                 break
-        sums = LossSums.total(parts)
+        sums = losses.total()
         self.loss, self.loss_by_samples = math.nan if sums.mean is None else sums.mean, sums.mean_by_samples
         context.metrics = {**context.metrics, "loss": self.loss}
         self.log.debug(EPOCH_ENDED, context.epoch, self.loss)

@@ -13,7 +13,7 @@ from pbbackend._util import seeds, user_code
 from pbbackend.config import Config
 from pbbackend.config.paths import FROM_FLOWER
 from pbbackend.errors import ConfigError
-from pbbackend.training import _models
+from pbbackend.training import _devices, _models
 from pbbackend.training._own_copy import build_own_copy
 from pbbackend.training._own_optimizer import check_settings, with_settings
 from pbbackend.training._sgd import PlainSgd
@@ -36,7 +36,9 @@ def _mse(output: Tensor, target: Tensor) -> Tensor:
 class Components:
     """`given` holds what was passed in Python, which takes the place of what the config names."""
 
-    def __init__(self, config: Config, given: Mapping[str, Any]) -> None:
+    def __init__(self, config: Config, given: Mapping[str, Any], *, device: torch.device = _devices.CPU) -> None:
+        self._device = device
+        self._placed_loss: Loss | None = None
         self._config = config
         self._given = given
         # Such a run goes on dropping the settings and delays that it dropped then, and so keeps its bits.
@@ -101,7 +103,11 @@ class Components:
 
     def loss(self) -> Loss:
         loss = self._choose("loss", self._config.train.loss, {"cross_entropy": functional.cross_entropy, "mse": _mse})
-        return loss() if isinstance(loss, type) else loss  # type: ignore[no-any-return]
+        if isinstance(loss, type):
+            return _devices.loss_on(self._device, loss())
+        if self._placed_loss is None:
+            self._placed_loss = _devices.loss_on(self._device, loss)
+        return self._placed_loss
 
     @cached_property
     def metrics(self) -> Metrics:

@@ -27,6 +27,10 @@ class Weights(NamedTuple):
     parameters: Tensor  # float32, or float64 if the model has any.
     buffers: Tensor  # float64, which holds counters exactly.
 
+    def to(self, device: torch.device) -> Self:
+        """A copy from the CPU does not wait for the work that is queued on the device."""
+        return self._make(vector.to(device, non_blocking=vector.is_cpu) for vector in self)
+
 
 def rows_like(weights: Weights, count: int) -> Weights:
     """The form of a slot for that many updates, with no memory behind it. Each row is padded, to be aligned."""
@@ -245,7 +249,9 @@ class Exchange:
     def extra_state(self, name: str, weights: Weights) -> Any:
         """A new object. A local one is as built."""
         built = self.extra_states[name]
-        return _extra_state.unpack(self.entries[name].view(weights), built) if name in self.entries else deepcopy(built)
+        if name not in self.entries:
+            return deepcopy(built)
+        return _extra_state.unpack(self.entries[name].view(weights).cpu(), built)
 
     @torch.no_grad()
     def scatter(self, weights: Weights, state: Mapping[str, Tensor]) -> None:
@@ -282,7 +288,7 @@ class Exchange:
             if entry.role is Role.BUFFER:
                 out.copy_(tensor)
                 continue
-            if tensor.dtype == out.dtype and tensor.is_cpu:
+            if tensor.dtype == out.dtype and tensor.device == out.device:
                 torch.sub(tensor, before, out=out)
             else:
                 # From what the client was given: in a narrower dtype, that is not quite the global value.

@@ -1,6 +1,5 @@
 """The worker that a federation runs in each stub, or inline. Its arguments and results are arenas and plain data."""
 
-import os
 from collections import deque
 from collections.abc import Mapping
 from functools import cached_property
@@ -16,7 +15,7 @@ from pbbackend.config import Config
 from pbbackend.errors import ConfigError
 from pbbackend.ipc import Arena
 from pbbackend.log.routing import Route, make_logger, process_route
-from pbbackend.training import evaluator
+from pbbackend.training import _devices, evaluator
 from pbbackend.training._client import Client
 from pbbackend.training._reusable_model import ReusableModel
 from pbbackend.training._shared_data import SharedData
@@ -30,15 +29,6 @@ _MAPPED_ARENAS = 32
 _TRIAL_ROWS = 32
 
 
-def _device(choice: str) -> torch.device:
-    if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise ConfigError(f'runtime.device is "cuda", but torch {torch.__version__} finds no GPU: use "cpu" or "auto"')
-    stub = os.environ.get("PBBACKEND_STUB", "stub-0")
-    return torch.device("cuda", int(stub.rpartition("-")[2]) % torch.cuda.device_count())
-
-
 class Runner:
     _failure: BaseException | None = None
     lazy_sets: Any = None  # Set by an executor in the parent's process, which need not copy them.
@@ -48,6 +38,7 @@ class Runner:
         """A failure is kept for the first call, so that it is reported once and not by every stub."""
         try:
             config = Config.from_checked_dict(args["config"])
+            _devices.choose(config.runtime.device)  # Before users' modules are imported, which may use "cuda".
             given = portable.restore(args["given"])
             self.set_up(config, given, data=args["data"], initial=args["initial"], out=args["out"], route=process_route)
         except (Exception, SystemExit) as error:
@@ -59,12 +50,12 @@ class Runner:
         """Loads users' code. `data` must be filled by the first call, and `initial` by the first with a version."""
         self.out = out
         self._config = config
-        self._components = Components(config, given)
+        self._device = _devices.choose(config.runtime.device)
+        self._components = Components(config, given, device=self._device)
         self._data_arena = data
         self._initial = initial
         self._route = route
         self._mapped: deque[Arena] = deque(maxlen=_MAPPED_ARENAS)
-        self._device = _device(config.runtime.device)
         client_class = self._components.client_class() or Client
         if not (isinstance(client_class, type) and issubclass(client_class, Client)):
             raise ConfigError(
@@ -84,7 +75,9 @@ class Runner:
         data = SharedData(self._data_arena.view(), collate=self._components.collate(), lazy=self.lazy_sets)
         model = self._components.model(data.input_shape, data.outputs).to(self._device)
         section, loss = self._config.model, self._components.loss()
-        reusable = ReusableModel(model, local=section.local, unfrozen=section.unfrozen, beside=[loss])
+        reusable = ReusableModel(
+            model, local=section.local, unfrozen=section.unfrozen, beside=[loss], device=self._device
+        )
         data.fit_bytes_to(model, self._device)
         data.seed_with_samples([*model.modules(), loss])
         return Workspace(
@@ -167,5 +160,6 @@ class Runner:
     def train(self, version: Arena, slot: Arena, assignment: list[Any]) -> list[list[Any]]:
         """Takes an Assignment, leaves its updates in the slot, and returns a TaskResult for each task."""
         self._workspace.model.attach(self._initial)  # Failing to build the model is no client's failure.
-        job = Job(Assignment.from_message(assignment), Download.from_message(self._view(version)), self.out)
+        download = Download.from_message(self._view(version))
+        job = Job(Assignment.from_message(assignment), download, download.weights.to(self._device), self.out)
         return list(map(list, self._engines.train(job, Weights(*self._view(slot)))))

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pbbackend._util import gpus
 from pbbackend._util.machine import usable_cpus
 from pbbackend.config import Config
 from pbbackend.federation.executors._base import Executor, PoolSettings, Version, Wait, arenas_of, runner_args
@@ -20,7 +21,9 @@ class StubExecutor(Executor):
     ) -> None:
         args = runner_args(config, given)
         super().__init__(should_stop)
-        self.workers = config.runtime.stubs or min(usable_cpus(), config.clients.per_round)
+        self.workers = config.runtime.stubs or min(
+            gpus.count(config.runtime.device) or usable_cpus(), config.clients.per_round
+        )
         args |= {"out": out, "data": self.data, "initial": self.initial}
         self._pool = PoolSettings.of(config, given).launch(
             "pbbackend.training.runner:Runner", stubs=self.workers, hub=hub, args=args

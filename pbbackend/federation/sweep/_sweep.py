@@ -13,7 +13,7 @@ import numpy as np
 from pbbackend._runfolder import names
 from pbbackend._runfolder.formats import writing
 from pbbackend._runfolder.sweep import Row, read_grid, tabulate, write_grid, write_table
-from pbbackend._util import portable
+from pbbackend._util import gpus, portable
 from pbbackend._util.machine import usable_cpus
 from pbbackend.config import Config
 from pbbackend.data import Dataset
@@ -70,7 +70,7 @@ class Sweep:
         """Resumes what the folder has of the plan, runs the rest, and returns the table. `outcomes` has failures."""
         runs, configs = self.plan.runs, [run.config for run in self.plan.runs]
         threads = max(config.runtime.threads for config in configs)
-        workers = configs[0].runtime.stubs or max(usable_cpus() // threads, 1)
+        workers = configs[0].runtime.stubs or gpus.count(configs[0].runtime.device) or max(usable_cpus() // threads, 1)
         workers = 1 if any(config.runtime.executor == "ray" for config in configs) else workers
         preload = {module for config in configs for module in PoolSettings.of(config, {}).preload}
         settings = PoolSettings(threads, [*sorted(preload), "pbbackend.federation._server", _WORKER], len(runs))

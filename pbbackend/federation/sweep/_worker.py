@@ -14,7 +14,7 @@ from pbbackend._runfolder import names
 from pbbackend._runfolder.settings import read_identity
 from pbbackend._runfolder.status import State, read_status
 from pbbackend._runfolder.tables import RoundRow
-from pbbackend._util import portable
+from pbbackend._util import gpus, portable
 from pbbackend._util.exits import describe_exit
 from pbbackend._util.kernel import signal_on_death_of
 from pbbackend._util.raised import Raised
@@ -107,6 +107,8 @@ class _SweptRun(Federation):
         except (Exception, SystemExit) as error:
             if self._should_stop():
                 return {"is_finished": False}
+            if gpus.fault():  # As good as a crash.
+                raise
             return {"error": str(error if isinstance(error, Error) else Raised.of(error))}
         messages = (json.loads(line)["message"] for line in self._progress.logged.getvalue().split("\n") if line)
         warnings = list(dict.fromkeys(messages))[:_MOST_WARNINGS]

@@ -14,6 +14,7 @@ from pbbackend._runfolder import state_files
 from pbbackend._runfolder.client_states import ClientState
 from pbbackend._util import portable, seeds
 from pbbackend.errors import BadType
+from pbbackend.training import _devices
 from pbbackend.training._client import TRAINED, Client, EngineSetup, Report
 from pbbackend.training._own_optimizer import noting_rates
 from pbbackend.training._stepper import Stepper
@@ -35,8 +36,12 @@ class ClientRun:
         self._workspace, self._job, self._task = workspace, job, task
         self._half: ClientHalf = portable.restore(assignment.client_half) if assignment.client_half else ClientHalf()
         self._transforms = portable.restore(assignment.transforms) if assignment.transforms else []
-        self._kept = ClientState.from_bytes(task.state)
-        model = workspace.model.reset_to(start, self._kept.local)
+        kept = self._kept = ClientState.from_bytes(task.state)
+        self._is_on_gpu = workspace.device != _devices.CPU
+        if self._is_on_gpu:
+            parts = kept.state, kept.callbacks
+            kept.state, kept.callbacks = _devices.state_on(workspace.device, parts, on_cpu=kept.on_cpu)
+        model = workspace.model.reset_to(job.start, kept.local)
         seeds.reseed(workspace.config.seed, "train", assignment.draw, task.client)
         self._setup = EngineSetup(components=workspace.components, out=job.out)
         instructions = {
@@ -55,7 +60,7 @@ class ClientRun:
             correction = dataclasses.replace(correction, proximal=correction.proximal + task.proximal)
         self.correction = correction
         self._rates: set[float] = set()
-        self._stepper = self._setup.stepper = Stepper(correction, start.parameters, workspace.parameters)
+        self._stepper = self._setup.stepper = Stepper(correction, job.start.parameters, workspace.parameters)
 
     def _make_client(self, instructions: dict[str, Any]) -> Client:
         workspace, task, kept, setup = self._workspace, self._task, self._kept, self._setup
@@ -68,7 +73,9 @@ class ClientRun:
             client.config = workspace.config.model_copy(update={"train": train})
         vars(client).setdefault("device", workspace.device)
         if type(client) is not Client:  # A copy, since other clients read the same memory.
-            vars(client).setdefault("instructions", copy.deepcopy(instructions))
+            own = copy.deepcopy(instructions)
+            own = _devices.state_on(workspace.device, own, on_cpu=()) if self._is_on_gpu else own
+            vars(client).setdefault("instructions", own)
         client.loss, client.global_step = task.loss, task.global_step
         client.state = client.state if kept.state is None else kept.state
         client._engine_setup, setup.callbacks = setup, workspace.components.client_callbacks()
@@ -121,7 +128,11 @@ class ClientRun:
         own = report.metrics or client.metrics
         measures["metrics"] = reported_numbers(own, source="the client's metrics", log=workspace.log)
         measures["selection_loss"] = self._setup.selection_losses.get(measures["loss"])
-        exchange.write_update(dict(report.weights), start, update)
+        # On a GPU it is put together there, and then fetched whole.
+        written = Weights(*map(torch.empty_like, self._job.start)) if self._is_on_gpu else update
+        exchange.write_update(dict(report.weights), self._job.start, written)
+        for vector, values in zip(update, written, strict=True) if self._is_on_gpu else ():
+            vector.copy_(values)
         kept.local = workspace.model.local_values(report.weights, getattr(client, "model", None))
         if not workspace.components.began_in_format_1:
             stepper.check_reached(update.parameters)
@@ -135,6 +146,7 @@ class ClientRun:
         for transform in self._transforms:
             transform.on_client(OutgoingUpdate(update, start, exchange, kept.transforms))
         kept.state, kept.callbacks = client.state, self._setup.callbacks.state_dict()
+        kept.on_cpu = _devices.places_on_cpu((kept.state, kept.callbacks)) if self._is_on_gpu else []
         return Trained(**measures, values=values, global_step=int(client.global_step), state=kept.to_bytes())
 
 

@@ -21,7 +21,7 @@ from pbbackend.training._shared_data import SharedData
 from pbbackend.training._stepper import Parameters
 from pbbackend.training._trainer import EPOCH_ENDED
 from pbbackend.training.components import Components
-from pbbackend.training.exchange import Download
+from pbbackend.training.exchange import Download, Weights
 from pbbackend.training.task import Assignment, Failed, Incompatible, Rejected, Task
 
 _Result = TypeVar("_Result")
@@ -30,6 +30,7 @@ _Result = TypeVar("_Result")
 class Job(NamedTuple):
     assignment: Assignment
     download: Download
+    start: Weights  # The download's, on the device.
     out: Path  # The run's folder.
 
     def fields(self, task: Task) -> dict[str, int]:

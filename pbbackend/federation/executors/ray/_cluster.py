@@ -140,10 +140,9 @@ class Cluster:
         if id not in self._names:
             name = info["NodeName"]
             self._names[id] = f"{name}-{id[:4]}" if name in self._names.values() else name
-        stubs = settings.stubs or min(max(int(cpus // settings.threads), 1), settings.per_round)
-        return Allocation(
-            id, self._names[id], stubs, min(stubs * settings.threads, cpus), gpus * (settings.device != "cpu")
-        )
+        gpus = 0 if settings.device == "cpu" else gpus
+        stubs = settings.stubs or min(max(int(gpus or cpus // settings.threads), 1), settings.per_round)
+        return Allocation(id, self._names[id], stubs, min(stubs * settings.threads, cpus), gpus)
 
     def _add_nodes(self, allocations: list[Allocation]) -> None:
         """More stubs than clients at a time would only idle, so the other nodes are kept as spares."""

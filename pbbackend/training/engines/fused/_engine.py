@@ -1,12 +1,12 @@
 """Trains a cohort as one stack, and gives its updates one by one or as their weighted sum."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from pbbackend._util import seeds
+from pbbackend._util import gpus, seeds
 from pbbackend._util.raised import Raised
 from pbbackend.training._client import TRAINED
 from pbbackend.training.correction import Correction
@@ -47,10 +47,7 @@ class FusedEngine:
 
     def begin(self, job: Job) -> None:
         try:
-            self.prepare(job.download.weights)
-            self._start = job.download.weights._replace(
-                parameters=job.download.weights.parameters.to(self._workspace.device)
-            )
+            self.prepare(job.start)
             self._refusal = None
         except Unsupported as refusal:
             self._refusal = refusal
@@ -60,10 +57,11 @@ class FusedEngine:
         tasks, updates = [cohort[at] for at in order], [updates[at] for at in order]
         if (trained := self._train_plainly(job, tasks)) is None:
             return _reordered(self._train_with_clients(job, tasks, updates), order)
+        stacked = _on_cpu(trained[1])
         for row, update in enumerate(updates):
             for role in Role:
                 for name, piece in self._workspace.model.exchange.pieces(update, role).items():
-                    piece.copy_(trained[1][name][row])
+                    piece.copy_(stacked[name][row])
         return _reordered(trained[0], order)
 
     def sum(self, job: Job, cohort: Sequence[Task], total: Weights, *, adds: bool) -> list[TaskResult]:
@@ -74,14 +72,22 @@ class FusedEngine:
         results, stacked = self._train_plainly(job, tasks) or self._train_and_stack(job, tasks)
         weights = [weight_of(result, job.assignment.weighting) for result in results]
         exchange = self._workspace.model.exchange
-        starts = exchange.pieces(job.download.weights, Role.BUFFER)
-        for name, place in (exchange.pieces(total, Role.PARAMETER) | exchange.pieces(total, Role.BUFFER)).items():
-            rows = changes_from(starts[name], stacked[name].to(place)) if name in starts else stacked[name]
-            if len(weights) == 1 and rows.is_cpu and not adds:
-                torch.mul(rows[0], weights[0], out=place)
-            else:
-                part = rows[0].mul_(weights[0]) if len(weights) == 1 else rows.new_tensor(weights) @ rows
-                (place.add_ if adds else place.copy_)(part.cpu())
+        is_on_gpu = not next(iter(stacked.values())).is_cpu
+        start = job.start if is_on_gpu else job.download.weights
+        starts = exchange.pieces(start, Role.BUFFER)
+        # On a GPU the cohort's sum is put together there, and then fetched whole.
+        target, adds_pieces = (Weights(*map(torch.empty_like, start)), False) if is_on_gpu else (total, adds)
+        for role in Role:
+            factors = start[role].new_tensor(weights) if len(weights) > 1 and len(start[role]) else None
+            for name, place in exchange.pieces(target, role).items():
+                rows = changes_from(starts[name], stacked[name].to(place)) if name in starts else stacked[name]
+                if factors is None and not adds_pieces:
+                    torch.mul(rows[0], weights[0], out=place)
+                else:
+                    part = rows[0].mul_(weights[0]) if factors is None else factors @ rows
+                    (place.add_ if adds_pieces else place.copy_)(part)
+            if is_on_gpu:
+                (total[role].add_ if adds else total[role].copy_)(target[role].cpu())
         return _reordered(results, order)
 
     def _train_plainly(self, job: Job, tasks: Sequence[Task]) -> tuple[list[TaskResult], _Stacked] | None:
@@ -96,7 +102,7 @@ class FusedEngine:
             or workspace.model.exchange.local_names
         ):
             return None
-        start, sizes = job.download.weights, [len(task.rows) // _ROW_BYTES for task in tasks]
+        start, sizes = job.start, [len(task.rows) // _ROW_BYTES for task in tasks]
         self._generators += [torch.Generator() for _ in range(len(tasks) - len(self._generators))]
         generators = [
             generator.manual_seed(seeds.derive(workspace.config.seed, "train", assignment.draw, task.client))
@@ -104,21 +110,20 @@ class FusedEngine:
         ]
         rows = torch.frombuffer(bytearray().join([task.rows for task in tasks]), dtype=torch.int64)
         tensors, flat = model.stacked(len(tasks))
-        parameters = workspace.model.exchange.pieces(self._start, Role.PARAMETER)
+        parameters = workspace.model.exchange.pieces(start, Role.PARAMETER)
         for name, values in (parameters | workspace.model.exchange.pieces(start, Role.BUFFER)).items():
             flat[name].copy_(values if flat[name].is_floating_point() else values.round())
         try:
             stack = Stack(model, tensors, rows=rows, sizes=sizes, generators=generators, lr=assignment.lr)
             if any(task.proximal for task in tasks):
                 corrections = [Correction(proximal=task.proximal) for task in tasks]
-                stack.optimizer.correct(corrections, self._start.parameters, workspace.model.exchange)
+                stack.optimizer.correct(corrections, start.parameters, workspace.model.exchange)
             epochs = [stack.train_epoch() for _ in range(workspace.config.train.epochs)]
         except Exception:
             return None  # It happens again with clients, and is then reported.
         for name, values in parameters.items():
             flat[name].sub_(values)
-        sums = [*(float(each.sum()) for each in flat.values()), *(each.loss for each in epochs[-1])]
-        if not math.isfinite(sum(sums)):
+        if not math.isfinite(_sum_of(flat.values()) + sum(each.loss for each in epochs[-1])):
             return None
         results: list[TaskResult] = []
         for row, (task, size, steps, mean) in enumerate(zip(tasks, sizes, stack.layout.steps, epochs[-1], strict=True)):
@@ -147,6 +152,8 @@ class FusedEngine:
                 raise Unsupported(*self._refusal.args)
             return self._train_stacked_clients(job, tasks, updates)
         except (Exception, SystemExit) as error:
+            if gpus.fault():
+                raise
             reason = (
                 str(error) if isinstance(error, Unsupported) else f"training them together raised {Raised.of(error)}"
             )
@@ -179,7 +186,7 @@ class FusedEngine:
             lr=job.assignment.lr,
             keeps_last_steps=model.has_callbacks,
         )
-        stack.optimizer.correct(corrections, self._start.parameters, self._workspace.model.exchange)
+        stack.optimizer.correct(corrections, job.start.parameters, self._workspace.model.exchange)
         for client in clients:
             client.stack = stack
             client.begin()
@@ -191,6 +198,21 @@ class FusedEngine:
             for row, client in working:
                 client.end_epoch(means[row], is_last=epoch == config.train.epochs)
         return [client.result for client in clients if client.result is not None]
+
+
+def _sum_of(tensors: Iterable[Tensor]) -> float:
+    """It waits for a GPU once."""
+    return float(torch.stack([each.sum() for each in tensors]).sum())
+
+
+def _on_cpu(stacked: _Stacked) -> _Stacked:
+    """From a GPU, in one copy for each dtype."""
+    fetched = dict(stacked)
+    for dtype in {rows.dtype for rows in stacked.values() if not rows.is_cpu}:
+        alike = {name: rows for name, rows in stacked.items() if rows.dtype == dtype}
+        joined = torch.cat(list(alike.values()), 1).cpu()
+        fetched.update(zip(alike, joined.split_with_sizes([rows.shape[1] for rows in alike.values()], 1), strict=True))
+    return fetched
 
 
 def _largest_first(cohort: Sequence[Task]) -> list[int]:

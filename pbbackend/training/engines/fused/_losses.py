@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pbbackend.training._batch_loss import IGNORED, BatchLoss, LossSums
+from pbbackend._util import seeds
+from pbbackend.training._batch_loss import IGNORED, BatchLoss, EpochSums
 from pbbackend.training.batch import Loss, Pair
 from pbbackend.training.engines.fused._batches import Layout
 from pbbackend.training.engines.fused._program import Step
@@ -41,7 +42,7 @@ def loss_for_epoch(loss_fn: Loss, layout: Layout, targets: Tensor, output_shape:
     if (
         (takes_logits or _is_default(loss_fn, functional.nll_loss, nn.NLLLoss))
         and (len(output_shape), targets.ndim, targets.dtype) == (1, 1, torch.int64)
-        and 0 <= int(targets.min()) <= int(targets.max()) < output_shape[0]
+        and all(0 <= each < output_shape[0] for each in torch.stack(targets.aminmax()).tolist())
     ):
         return _ClassLoss(layout, targets, takes_logits=takes_logits)
     return _AnyLoss(loss_fn, layout, targets)
@@ -94,7 +95,7 @@ class _AnyLoss:
     def __init__(self, loss_fn: Loss, layout: Layout, targets: Tensor) -> None:
         self._loss_fn = loss_fn
         self._targets = targets.split_with_sizes(layout.rows)
-        self._sums: list[list[LossSums]] = [[] for _ in layout.steps]
+        self._sums = [EpochSums() for _ in layout.steps]
 
     def gradient(self, number: int, step: Step, output: Tensor) -> Tensor:
         gradient = torch.zeros_like(output)
@@ -105,11 +106,11 @@ class _AnyLoss:
                 batch = Pair(leaf.clone(memory_format=torch.contiguous_format), targets.clone())
                 scored = BatchLoss(batch, _NO_MODEL, self._loss_fn, is_training=True)
                 place.copy_(torch.autograd.grad(scored.loss, leaf)[0])
-            sums.append(scored.sums(scored.loss.item()))
+            sums.add(scored)
         return gradient
 
     def means(self) -> list[MeanLoss]:
-        totals = map(LossSums.total, self._sums)
+        totals = map(EpochSums.total, self._sums)
         return [MeanLoss(math.nan if each.mean is None else each.mean, each.mean_by_samples) for each in totals]
 
 
@@ -131,10 +132,10 @@ class _LossWatcher(PureCall):
             self.refuse("uses a parameter")
         if is_in_place and id(args[0]) not in self._made:
             self.refuse("changes a tensor that it keeps")
-        drawn = torch.get_rng_state()
+        drawn = seeds.torch_states()
         result = function(*args, **kwargs)
-        if not torch.equal(drawn, torch.get_rng_state()):
-            torch.set_rng_state(drawn)
+        if not all(map(torch.equal, drawn, seeds.torch_states())):
+            seeds.set_torch_states(drawn)
             self.refuse("draws random numbers")
         if (
             isinstance(result, Tensor)

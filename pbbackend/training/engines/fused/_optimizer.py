@@ -42,7 +42,10 @@ class StackOptimizer:
             proximals = start.new_tensor([each.proximal for each in corrections])
         if any(each.shift is not None for each in corrections):
             shifts = torch.stack(
-                [torch.zeros_like(start) if it.shift is None else it.shift.to(start) for it in corrections]
+                [
+                    torch.zeros_like(start) if it.shift is None else it.shift.to(start, non_blocking=it.shift.is_cpu)
+                    for it in corrections
+                ]
             )
         for name, entry in exchange.untied() if proximals is not None or shifts is not None else ():
             if entry.role is Role.PARAMETER:

@@ -21,6 +21,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
+from pbbackend.training import _devices
 from pbbackend.training.engines.fused._program import Unsupported
 
 _Result = TypeVar("_Result")
@@ -29,6 +30,7 @@ _TORCH = os.path.dirname(torch.__file__)
 _TRUSTED = (
     *(os.path.join(_TORCH, name) for name in ("nn/", "_tensor.py", "_jit_internal.py", "_VF.py", "overrides.py")),
     os.path.dirname(__file__),
+    _devices.__file__,
     contextlib.__file__,
 )
 _WRITES = {f"{verb}_{place}" for verb in ("STORE", "DELETE") for place in ("ATTR", "GLOBAL", "SUBSCR", "SLICE")}
@@ -55,9 +57,12 @@ class PureCall(TorchFunctionMode):
     def run(self, function: Callable[..., _Result], *args: Any) -> _Result:
         """Raises Unsupported. It uses a new thread, to leave this one's profiler and torch modes alone."""
         outcome: Future[_Result] = Future()
+        gpus = [each.device for each in args if isinstance(each, torch.Tensor) and each.is_cuda]
 
         def call() -> None:
             try:
+                if gpus:  # Each thread has its own current one.
+                    torch.cuda.set_device(gpus[0])
                 with self:
                     sys.setprofile(self._watch)
                     try:

@@ -51,7 +51,7 @@ class Stack:
         layout, samples, program = self.layout, self._model.samples, self._model.program
         orders = [torch.randperm(size, generator=each) for size, each in zip(self._sizes, self.generators, strict=True)]
         shuffled = self._rows.index_select(0, torch.cat(orders).add_(layout.offsets))
-        rows = shuffled.index_select(0, layout.places).to(self._model.workspace.device)
+        rows = samples._as_index(shuffled.index_select(0, layout.places))
         loss = loss_for_epoch(self._model.loss, layout, samples._targets_of(rows), program.output_shape)
         needs_autograd, step = program.needs_autograd or loss.needs_autograd, Step([], {}, [])
         upcoming = iter(batches := rows.split_with_sizes(layout.rows))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from pbbackend._util import seeds
 from pbbackend.training.callbacks import Context, Event
 from pbbackend.training.engines._client_run import ClientRun
 from pbbackend.training.engines._workspace import Job
@@ -34,7 +35,8 @@ class StackedClient:
         self._model, self._job, self._task, self._row, self._update = model, job, task, row, update
         with model.workspace.labelled(job, task):
             self.run = ClientRun(model.workspace, job, task)
-        self.generator = torch.Generator().set_state(torch.get_rng_state())
+        state, *self._gpu_states = seeds.torch_states()
+        self.generator = torch.Generator().set_state(state)
         self._random_states = random.getstate(), np.random.get_state()
         self._context = Context(self._show_model, client_id=task.client, out=job.out)
         self._context.round, self._context.global_step = job.assignment.round, task.global_step
@@ -86,7 +88,7 @@ class StackedClient:
             if self._model.workspace.model.has_changed_attributes():
                 raise Unsupported("a callback changes more of the model than its tensors' values")
         elif self._modes is not None:
-            self._model.workspace.model.reset_to(self._job.download.weights)
+            self._model.workspace.model.reset_to(self._job.start)
         self._modes = None
 
     def _call_callbacks(self, event: Event) -> None:
@@ -109,7 +111,7 @@ class StackedClient:
         return self._model.module
 
     def _load(self) -> None:
-        module = self._model.workspace.model.reset_to(self._job.download.weights)
+        module = self._model.workspace.model.reset_to(self._job.start)
         self._modes = [(each, each.training) for each in module.modules()]
         for name, tensor in self._model.own.items():
             tensor.data.copy_(self.stack.tensors[name][self._row])
@@ -126,9 +128,10 @@ class StackedClient:
 
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[None]:
-        torch.set_rng_state(self.generator.get_state())
+        seeds.set_torch_states([self.generator.get_state(), *self._gpu_states])
         random.setstate(self._random_states[0])
         np.random.set_state(self._random_states[1])
         yield
-        self.generator.set_state(torch.get_rng_state())
+        state, *self._gpu_states = seeds.torch_states()
+        self.generator.set_state(state)
         self._random_states = random.getstate(), np.random.get_state()

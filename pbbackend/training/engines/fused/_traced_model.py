@@ -53,11 +53,14 @@ class TracedModel:
         output = torch.full(
             (2, *self.program.output_shape), 0.5, dtype=exchange.parameters_dtype, device=workspace.device
         )
-        targets = self.samples._targets_of(torch.zeros(2, dtype=torch.int64, device=workspace.device))
+        targets = self.samples._targets_of(self._trial_rows(2))
         check_loss(self.loss, output.requires_grad_().clone(), targets)
 
+    def _trial_rows(self, count: int) -> Tensor:
+        return self.samples._as_index(torch.zeros(count, dtype=torch.int64))
+
     def _trace(self, rows: int) -> Program:
-        inputs = self.samples._inputs_of(torch.zeros(rows, dtype=torch.int64, device=self.workspace.device))
+        inputs = self.samples._inputs_of(self._trial_rows(rows))
         return trace(self.module.train(), {id(tensor): name for name, tensor in self.own.items()}, inputs)
 
     def check_batches_of(self, rows: int) -> None:
@@ -82,8 +85,9 @@ class TracedModel:
 
     @property
     def cohort_size(self) -> int:
-        """How many clients are worth stacking."""
-        kind, batch_size = self.workspace.device.type, self.workspace.config.train.batch_size
+        """How many clients are worth stacking. "auto" counts as the CPU, since any stub may turn out to have no GPU."""
+        config = self.workspace.config
+        kind, batch_size = "cuda" if config.runtime.device == "cuda" else "cpu", config.train.batch_size
         numbers = sum(tensor.numel() for tensor in self.own.values()) + batch_size * self.program.numbers
         by_work = _ENOUGH_MULTIPLICATIONS[kind] // (batch_size * self.program.multiplications + 1)
         return max(min(by_work, _MOST_NUMBERS[kind] // numbers, _MOST_CLIENTS[kind]), 1)
