@@ -50,6 +50,9 @@ class GrpcServer:
         self._inferences, self._queries = _Places(service, "inference calls"), _Places(service, "queries")
         self._stream_places = _Places(service, "streams")
         self._streams: set[Stream] = set()
+        self._loop = asyncio.get_running_loop()
+        self._reading: dict[asyncio.Task[Any], float] = {}  # With when each is late, in that order.
+        self._has_timer = False
         options = {
             "grpc.max_receive_message_length": min(service.limits.max_body_bytes, (1 << 31) - 1),
             "grpc.max_allowed_incoming_connections": max_connections,
@@ -85,15 +88,33 @@ class GrpcServer:
         await self._server.stop(timeout_s)
 
     async def _read(self, context: _wire.Context, kind: Any) -> _wire.Message:
-        timeout_s = self._service.limits.timeout_s
+        """All reads share one timer, since `asyncio.timeout` would make one for each."""
+        task, timeout_s = asyncio.current_task(self._loop), self._service.limits.timeout_s
+        assert task is not None
+        self._reading[task] = self._loop.time() + timeout_s
+        if not self._has_timer:
+            self._end_late_reads()
         try:
-            async with asyncio.timeout(timeout_s):
-                data = await context.read()
-        except TimeoutError:
+            data = await context.read()
+        except asyncio.CancelledError:
+            if task in self._reading or task.uncancel():
+                raise
             raise RequestError(f"the request did not arrive in {timeout_s:g} s", ErrorCode.DEADLINE_EXCEEDED) from None
+        finally:
+            self._reading.pop(task, None)
         if data is grpc.aio.EOF:
             raise RequestError("the call has no request")
         return parse(kind, data)
+
+    def _end_late_reads(self) -> None:
+        self._has_timer = False
+        for task, due_at in list(self._reading.items()):
+            if (left_s := due_at - self._loop.time()) > 0:
+                self._has_timer = True
+                self._loop.call_later(left_s, self._end_late_reads)
+                return
+            del self._reading[task]
+            task.cancel()
 
     async def _infer(self, _: object, context: _wire.Context) -> bytes:
         model, status, began_at = None, ABANDONED, time.monotonic()

@@ -6,7 +6,7 @@ Every function raises RequestError, which names the tensor at fault.
 import contextlib
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -23,15 +23,12 @@ _NO_PARAMETERS = _schema.TensorParameters()
 _MAX_SHAPE_BYTES = 8192
 
 
-class OutputFormats(NamedTuple):
+class OutputFormats(msgspec.Struct, gc=False):
     """Which outputs the client wants as binary data, and how many classes of which."""
 
     binary_by_default: bool
     binary_by_name: dict[str, bool]
     classes: dict[str, int]
-
-    def is_binary(self, tensor: Tensor) -> bool:
-        return self.binary_by_name.get(tensor.name, self.binary_by_default)
 
 
 def read_request(body: bytes | memoryview, head_bytes: int) -> tuple[InferRequest, OutputFormats]:
@@ -142,7 +139,7 @@ def write_head(identity: Mapping[str, str], response: InferResponse, formats: Ou
     outputs = head["outputs"] = []
     for tensor in response.outputs:
         entry: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
-        if formats.is_binary(tensor):
+        if formats.binary_by_name.get(tensor.name, formats.binary_by_default):
             entry["parameters"] = {"binary_data_size": len(tensor.data)}
         else:
             entry["data"] = output_data(tensor)

@@ -169,7 +169,7 @@ class Connection(asyncio.BufferedProtocol):
         if self._current is None and self._waiting:
             self._current, self._keeps_alive = self._waiting.popleft()
             self._listener.idle.pop(self, None)
-            self._current.run()
+            self._api.handle(self._current)
         elif self._current is None and self._refusal is not None:
             self._send_refusal(self._refusal)
         elif self._current is None and self._is_mid_request:
@@ -205,7 +205,8 @@ class Connection(asyncio.BufferedProtocol):
             return
         if not self._keeps_alive:
             headers += b"Connection: close\r\n"
-        head = b"%s%sContent-Length: %d\r\n\r\n" % (_STATUS_LINES[status], headers, size := sum(map(len, parts)))
+        size = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
+        head = b"%s%sContent-Length: %d\r\n\r\n" % (_STATUS_LINES[status], headers, size)
         if self._current.method == b"HEAD":
             self._transport.write(head)
         elif size <= SMALL_BODY_BYTES:

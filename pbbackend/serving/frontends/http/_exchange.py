@@ -45,21 +45,19 @@ def error_body(message: str) -> bytes:
 
 
 class Exchange:
-    """Its transport feeds it the body, calls `run` or `fail`, and must `close` it in the end."""
-
-    # What most requests never change is a default of the class, which costs nothing to make.
-    body: Body = b""
-    model: Model | None = None  # Set for an inference, which is counted in the metrics.
-    cancel_job: Callable[[], None] | None = None
-    _received: bytearray | None = None
-    _task: asyncio.Task[None] | None = None
-    _free_place: Callable[[], None] | None = None
-    _is_answered = False
+    """Its transport feeds it the body, has the api `handle` it or makes it `fail`, and must `close` it in the end."""
 
     def __init__(self, api: "HttpApi", client: Client, method: bytes, path: bytes, headers: dict[bytes, bytes]) -> None:
         """The names in `headers` are in lower case."""
         self.api, self.client = api, client
         self.method, self.path, self.headers = method, path, headers
+        self.body: Body = b""
+        self.model: Model | None = None  # Set for an inference, which is counted in the metrics.
+        self.cancel_job: Callable[[], None] | None = None
+        self._received: bytearray | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._free_place: Callable[[], None] | None = None
+        self.status = ABANDONED  # Until it is answered.
         self._began_at = time.monotonic()
 
     def length(self, header: str) -> int:
@@ -78,7 +76,8 @@ class Exchange:
 
     def receive(self, chunk: bytes) -> None:
         """Adds to the body, or raises as `admit` does."""
-        self.admit(len(self.body) + len(chunk))
+        if (size := len(self.body) + len(chunk)) > self.api.free_body_bytes:
+            self.admit(size)
         if not self.body:
             self.body = chunk
             return
@@ -93,12 +92,6 @@ class Exchange:
         body, self.body, self._received = self.body, b"", None
         return body
 
-    def run(self) -> None:
-        try:
-            self.api.handle(self)
-        except Exception as error:
-            self.fail(error)
-
     def spawn(self, work: Callable[..., Coroutine[Any, Any, None]], *args: object) -> None:
         """Goes on in a task, whose error is sent to the client. Closing the exchange cancels it."""
 
@@ -111,7 +104,7 @@ class Exchange:
         self._task = asyncio.create_task(guarded())
 
     def send(self, status: int, headers: bytes, parts: Sequence[Body]) -> None:
-        self.count(status)
+        self.status = status
         self.client.send(status, headers, parts)
 
     def send_json(self, document: object, status: int = 200) -> None:
@@ -124,20 +117,18 @@ class Exchange:
             error = self.api.service.as_request_error(error)
             self.send(http_status(error.code), JSON, [error_body(str(error))])
 
-    def count(self, status: int) -> None:
-        self._is_answered = True
-        if self.model is not None:
-            self.api.service.metrics.count(self.model, status, time.monotonic() - self._began_at)
-
     def close(self) -> None:
         """The response has left the server, or the client has gone. In that case its work is cancelled."""
-        if not self._is_answered:
-            self.count(ABANDONED)
-            if self._task is not None:
+        if self.model is not None:
+            self.api.service.metrics.count(self.model, self.status, time.monotonic() - self._began_at)
+            self.model = None
+        if self._task is not None:
+            if self.status == ABANDONED:
                 self._task.cancel()
+            self._task = None
         if self.cancel_job is not None:
             self.cancel_job()
+            self.cancel_job = None
         if self._free_place is not None:
             self._free_place()
-        self.body = b""
-        self.cancel_job = self._free_place = self._task = self._received = None
+            self.body, self._free_place, self._received = b"", None, None

@@ -80,5 +80,5 @@ async def generate_stream(exchange: Exchange, name: str, version: str | None) ->
                 event = error_body(str(exchange.api.service.as_request_error(error)))
         await exchange.client.send_part(b"data: %s\n\n" % event)
         result = await results.next()
-    exchange.count(status)
+    exchange.status = status
     exchange.client.end_stream()

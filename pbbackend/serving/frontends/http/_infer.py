@@ -65,7 +65,7 @@ class _Inference:
                 result = with_classes(result, self._model, formats.classes)
             json_bytes, binary = 0, []
             for tensor in result.outputs:
-                if formats.is_binary(tensor):
+                if formats.binary_by_name.get(tensor.name, formats.binary_by_default):
                     binary.append(tensor.data)
                 else:
                     json_bytes += len(tensor.data)

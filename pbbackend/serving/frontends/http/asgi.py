@@ -128,7 +128,7 @@ class _Client:
             return self.end(error)
         if is_last:
             self.is_receiving = False
-            self._exchange.run()
+            self._app.api.handle(self._exchange)
 
     def end(self, error: Exception) -> None:
         if self._is_open and self._is_streaming:

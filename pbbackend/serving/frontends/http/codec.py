@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from msgspec.structs import astuple
 
 from pbbackend._util.machine import usable_cpus
 from pbbackend.log import LogHub
@@ -51,7 +52,7 @@ class Codec:
         # A server that is closing still owes the responses of the requests that its models have finished.
         if not self._pool.health().is_open:
             return _bodies.write_head(identity, response, formats)
-        return memoryview(await self._call("write_head", identity, response.pack(), formats))
+        return memoryview(await self._call("write_head", identity, response.pack(), astuple(formats)))
 
     async def read_generate(self, body: bytes | memoryview, inputs: _generate_bodies.Inputs) -> InferRequest:
         if len(body) <= MAX_ON_LOOP_BYTES:
@@ -84,7 +85,7 @@ class Worker:
 
     def read_request(self, body: Array, head_bytes: int) -> object:
         request, formats = _bodies.read_request(body.data, head_bytes)
-        return request.pack(), formats
+        return request.pack(), astuple(formats)
 
     def write_head(self, identity: Mapping[str, str], response: list[Any], formats: tuple[Any, ...]) -> Array:
         head = _bodies.write_head(identity, InferResponse.unpack(response), OutputFormats(*formats))

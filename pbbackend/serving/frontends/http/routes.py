@@ -36,6 +36,7 @@ class HttpApi:
     def __init__(self, service: Service, codec: Codec, *, inference: bool = True, metrics: bool = True) -> None:
         self.service, self.codec = service, codec
         self.models, self.limits = service.models, service.limits
+        self.free_body_bytes = min(SMALL_BODY_BYTES, self.limits.max_body_bytes)  # A body this long needs no `admit`.
         self._places_taken: Counter[str] = Counter()  # By model.
         self._known: dict[tuple[bytes, bytes], tuple[_Route, tuple[Any, ...]]] = {}  # By method and path.
         table = [*(self._table() if inference else ()), *([("/metrics", _GET, self._metrics)] if metrics else ())]
@@ -63,13 +64,17 @@ class HttpApi:
         yield "/v2(?:/models/[^/]+)?/trace/setting", _GET + _POST, _trace
 
     def handle(self, exchange: Exchange) -> None:
-        route, arguments = self._known.get((exchange.method, exchange.path)) or self._route(exchange)
-        if b"content-encoding" in exchange.headers:
-            exchange.spawn(self._handle_compressed, exchange)
-        elif route.is_async:
-            exchange.spawn(route.handler, exchange, *arguments)
-        else:
-            route.handler(exchange, *arguments)
+        """Its whole body has arrived. It is answered now or later, also if it fails."""
+        try:
+            route, arguments = self._known.get((exchange.method, exchange.path)) or self._route(exchange)
+            if b"content-encoding" in exchange.headers:
+                exchange.spawn(self._handle_compressed, exchange)
+            elif route.is_async:
+                exchange.spawn(route.handler, exchange, *arguments)
+            else:
+                route.handler(exchange, *arguments)
+        except Exception as error:
+            exchange.fail(error)
 
     def take_place(self, exchange: Exchange) -> Callable[[], None]:
         """A model has as many places for large bodies as it can hold requests. Returns what frees this one."""
