@@ -40,9 +40,10 @@ class FusedEngine:
         """Raises Unsupported."""
         if self._model is None:
             self._model = TracedModel(self._workspace, weights)
-        elif self._workspace.shares_process or self._workspace.model.exchange.frozen_names:
-            self._workspace.model.reset_to(weights)  # The run's frozen values need not be those that were built here.
-            self._model.check_unchanged()
+            return self._model
+        self._workspace.model.reset_to(weights)  # Or what this stub last did with it, such as scoring, would show.
+        if self._workspace.shares_process or self._workspace.model.exchange.frozen_names:
+            self._model.check_unchanged()  # The run's frozen values need not be those that were built here.
         return self._model
 
     def begin(self, job: Job) -> None:
@@ -160,7 +161,9 @@ class FusedEngine:
         if reason not in self._told:
             self._told.add(reason)
             self._workspace.log.info("some clients take the reference engine, because %s", reason)
-        return train_one_by_one(self._workspace, job, tasks, updates)
+        results = train_one_by_one(self._workspace, job, tasks, updates)
+        self._workspace.model.reset_to(job.start)  # For the next cohort.
+        return results
 
     def _train_stacked_clients(self, job: Job, tasks: Sequence[Task], updates: Sequence[Weights]) -> list[TaskResult]:
         model, config = self._model, self._workspace.config
@@ -195,6 +198,9 @@ class FusedEngine:
             for _, client in working:
                 client.begin_epoch()
             means = stack.train_epoch() if working else []
+            if not math.isfinite(_sum_of(tensors[name] for name in self._workspace.parameters.tensors)):
+                # It may come from a gradient times zero, where torch's own backward pass would mask it.
+                raise Unsupported("their stack gave NaN or an infinity")
             for row, client in working:
                 client.end_epoch(means[row], is_last=epoch == config.train.epochs)
         return [client.result for client in clients if client.result is not None]

@@ -4,16 +4,19 @@ A recording holds only the calls of torch. Whatever else the function did, such 
 random number, would happen once and never again. So it is stopped before it does that.
 """
 
+import abc
 import argparse
 import contextlib
 import dis
 import enum
 import functools
 import gc
+import inspect
+import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn, TypeVar
@@ -32,13 +35,14 @@ _TRUSTED = (
     os.path.dirname(__file__),
     _devices.__file__,
     contextlib.__file__,
+    *(each.__code__.co_filename for each in (abc.ABCMeta.__instancecheck__, Mapping.get)),  # For `isinstance`.
 )
 _WRITES = {f"{verb}_{place}" for verb in ("STORE", "DELETE") for place in ("ATTR", "GLOBAL", "SUBSCR", "SLICE")}
 _PURE_BUILTINS = {abs, all, any, callable, getattr, hasattr, isinstance, iter, len, max, min, round, sorted, sum}
-_READING_METHODS = {"get", "items", "keys", "values", "index", "count", "format", "startswith", "endswith"}
+_READING_METHODS = {"get", "items", "keys", "values", "index", "count", "format", "find", "startswith", "endswith"}
 _PLAIN = (
     *(type(None), int, float, str, bytes, tuple, list, dict, set, frozenset, range, slice, enum.Enum, type),
-    *(FunctionType, MethodType, BuiltinFunctionType, ModuleType, SimpleNamespace, argparse.Namespace),
+    *(FunctionType, ModuleType, SimpleNamespace, argparse.Namespace),
 )
 
 
@@ -105,7 +109,7 @@ class PureCall(TorchFunctionMode):
         code = frame.f_code
         if self._is_in_torch or code.co_filename.startswith(_TRUSTED):
             return
-        if event == "c_call" and not _is_pure(called):
+        if event == "c_call" and not _is_pure(called) and not _fills_new_list(frame, called):
             self.refuse(f"calls {called.__name__}, which is not one of torch's operations")
         if event == "call":
             if _writes(code):
@@ -116,10 +120,31 @@ class PureCall(TorchFunctionMode):
 
 @functools.lru_cache(maxsize=256)
 def _writes(code: CodeType) -> bool:
+    """Setting a tensor's `requires_grad` does not count, since that is seen as a call of torch."""
     return any(
-        each.opname in _WRITES or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+        (each.opname in _WRITES and (each.opname, each.argval) != ("STORE_ATTR", "requires_grad"))
+        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
         for each in dis.get_instructions(code)
     )
+
+
+def _fills_new_list(frame: FrameType, called: Any) -> bool:
+    owner = getattr(called, "__self__", None)
+    return type(owner) is list and any(frame.f_locals.get(name) is owner for name in _new_lists(frame.f_code))
+
+
+@functools.lru_cache(maxsize=256)
+def _new_lists(code: CodeType) -> set[str]:
+    """The local variables that are only ever given a list that is made on the spot, as in `outputs = [x]`."""
+    arguments = inspect.getargs(code)
+    new: set[str] = set()
+    other = {*arguments.args, *filter(None, [arguments.varargs, arguments.varkw])}
+    for before, each in itertools.pairwise(dis.get_instructions(code)):
+        if each.opname.startswith("STORE_FAST"):
+            first, *rest = each.argval if isinstance(each.argval, tuple) else [each.argval]
+            (new if before.opname == "BUILD_LIST" and not each.is_jump_target else other).add(first)
+            other.update(rest if each.opname == "STORE_FAST_STORE_FAST" else ())
+    return new - other
 
 
 def _is_pure(called: Any) -> bool:
@@ -131,17 +156,24 @@ def _is_pure(called: Any) -> bool:
 
 
 def _named_values(frame: FrameType) -> list[object]:
-    """The globals that the code names, its arguments and free variables, and the attributes of those that it names."""
+    """The globals that the code names, its arguments and free variables, and all it reaches by attributes it names."""
     names = frame.f_code.co_names
     values = [*(frame.f_globals[name] for name in names if name in frame.f_globals), *frame.f_locals.values()]
-    held = [getattr(value, "__dict__", {}) for value in values if not isinstance(value, ModuleType)]
-    return values + [each[name] for each in held for name in names if name in each]
+    seen = set(map(id, values))
+    for value in values:
+        held = getattr(value, "__dict__", {})
+        found = [held[name] for name in names if name in held and id(held[name]) not in seen]
+        seen.update(map(id, found))
+        values += found
+    return values
 
 
 def _may_act_unseen(value: object) -> bool:
     """Python reports no call of most objects that are written in C."""
     if isinstance(value, functools.partial):
         return isinstance(value.func, BuiltinFunctionType) and not _is_pure(value.func)
+    if isinstance(value, MethodType | BuiltinFunctionType):  # Such as numpy's `rand`, a method of its global generator.
+        return type(value.__self__).__module__.startswith("numpy.random.")
     module = f"{type(value).__module__}."
     is_standard = module.partition(".")[0] in sys.stdlib_module_names and not module.startswith("builtins.")
     return not isinstance(value, _PLAIN) and (is_standard or module.startswith(("numpy.random.", "pbbackend.")))

@@ -38,8 +38,8 @@ def name_of(function: Any) -> tuple[str, bool]:
     return name, full.endswith("_") and not full.endswith("__")
 
 
-def trace(model: nn.Module, own: Mapping[int, str], inputs: Tensor) -> Program:
-    """`own` names the tensors that each client has for itself, by their `id`. Raises Unsupported."""
+def trace(model: nn.Module, own: Mapping[str, Tensor], inputs: Tensor) -> Program:
+    """`own` has the tensors that each client has for itself. Raises Unsupported."""
     for name, module in model.named_modules():
         where = name or "the model"
         if any(held for key, held in vars(module).items() if key.endswith("_hooks") and "ward" in key):
@@ -49,8 +49,28 @@ def trace(model: nn.Module, own: Mapping[int, str], inputs: Tensor) -> Program:
     for name, parameter in model.named_parameters():
         if hooks_of(parameter):
             raise Unsupported(f"{name} has a hook")
-    recorder = _Recorder(own, inputs)
-    return recorder.program(recorder.run(model, inputs))
+    recorder, modes = _Recorder(own, inputs), [module.training for module in model.modules()]
+    program = recorder.program(recorder.run(model, inputs))
+    if modes != [module.training for module in model.modules()]:
+        raise Unsupported("the model switches a layer between training and evaluation as it runs")
+    return program
+
+
+def check_train(model: nn.Module) -> None:
+    """Raises Unsupported unless `train` only sets modes and freezes parameters. The reference calls it each epoch."""
+    _ModeWatcher("the model's train()").run(model.train)
+
+
+class _ModeWatcher(PureCall):
+    def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = function.__self__.__name__ if function.__name__ == "__set__" else name_of(function)[0]
+        if name != "requires_grad" and name not in DESCRIPTIONS:
+            self.refuse(f"calls {name}")
+        return function(*args, **kwargs)
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 @dataclass(frozen=True)
@@ -74,9 +94,14 @@ class _Count:
 
 
 class _Recorder(PureCall):
-    def __init__(self, own: Mapping[int, str], inputs: Tensor) -> None:
+    def __init__(self, own: Mapping[str, Tensor], inputs: Tensor) -> None:
         super().__init__("the model")
-        self._own = own
+        self._own = {id(tensor): name for name, tensor in own.items()}
+        self._own_memory: set[int] = set()
+        for name, tensor in own.items():
+            if tensor.numel() and _memory_of(tensor) in self._own_memory:
+                raise Unsupported(f"{name} shares its memory with another tensor, without being that tensor")
+            self._own_memory.add(_memory_of(tensor))
         self._rows = len(inputs)
         self._operations: list[Operation] = []
         self._multiplications = 0
@@ -145,7 +170,8 @@ class _Recorder(PureCall):
         elif id(argument) in self._own:
             source = Own(self._own[id(argument)], argument.requires_grad)
         else:
-            source = None if argument.requires_grad else Shared(id(argument), argument)
+            is_constant = not argument.requires_grad and _memory_of(argument) not in self._own_memory
+            source = Shared(id(argument), argument) if is_constant else None
         if source is None or type(argument) not in (Tensor, nn.Parameter):
             self.refuse("uses a tensor that cannot be followed, such as a view of one that it changed in place")
         tensors[source] = argument
@@ -185,9 +211,8 @@ class _Recorder(PureCall):
 
     def _replace(self, changed: Tensor, result: Tensor) -> Tensor:
         """After an operation in place, `changed` stands for its result, and its views for nothing."""
-        memory = changed.untyped_storage().data_ptr()
         for key, (tensor, _) in self._known.items():
-            if tensor.untyped_storage().data_ptr() == memory:
+            if _memory_of(tensor) == _memory_of(changed):
                 self._known[key] = tensor, None
         self._known[id(changed)] = changed, Value(len(self._operations), result.requires_grad)
         return changed.copy_(result)

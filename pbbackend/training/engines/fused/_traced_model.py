@@ -12,7 +12,7 @@ from pbbackend.training.callbacks import Event
 from pbbackend.training.engines._workspace import Workspace
 from pbbackend.training.engines.fused._losses import check_loss
 from pbbackend.training.engines.fused._program import Program, Unsupported
-from pbbackend.training.engines.fused._trace import trace
+from pbbackend.training.engines.fused._trace import check_train, trace
 from pbbackend.training.exchange import Role, Weights
 
 _TRACED_ROWS = 2, 3  # A program that holds for both depends on neither. Any other size is checked when it first occurs.
@@ -47,6 +47,7 @@ class TracedModel:
         self.samples = workspace.data.all_train_samples(workspace.device)
         self.loss = workspace.components.loss()
         self.program = self._trace(_TRACED_ROWS[0])
+        check_train(reusable.reset_to(weights))
         self._stacked: dict[int, Stacked] = {}
         self._checked_rows = {_TRACED_ROWS[0]}
         self.check_batches_of(_TRACED_ROWS[1])
@@ -61,7 +62,7 @@ class TracedModel:
 
     def _trace(self, rows: int) -> Program:
         inputs = self.samples._inputs_of(self._trial_rows(rows))
-        return trace(self.module.train(), {id(tensor): name for name, tensor in self.own.items()}, inputs)
+        return trace(self.module.train(), self.own, inputs)
 
     def check_batches_of(self, rows: int) -> None:
         if rows not in self._checked_rows:
