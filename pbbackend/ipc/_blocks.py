@@ -21,6 +21,15 @@ def aligned(size: int) -> int:
     return -(-size // ALIGN_BYTES) * ALIGN_BYTES
 
 
+class CopiedBlock:
+    def __init__(self, copy: memoryview) -> None:
+        self._copy = copy
+        self.size = len(copy)
+
+    def write(self, memory: memoryview) -> None:
+        memory[:] = self._copy
+
+
 class ArrayBlock:
     def __init__(self, array: np.ndarray[Any, Any]) -> None:
         import numpy as np

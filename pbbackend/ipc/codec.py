@@ -49,7 +49,7 @@ class Packed:
     def __init__(self, value: object) -> None:
         self.block_bytes = 0
         self.attachments: list[Attachable] = []
-        self._blocks: dict[object, tuple[int, _blocks.ArrayBlock | _blocks.TensorBlock]] = {}
+        self._blocks: dict[object, tuple[int, _blocks.ArrayBlock | _blocks.TensorBlock | _blocks.CopiedBlock]] = {}
         self._depth = 0
         try:
             self.message = self._pack(value)
@@ -61,6 +61,11 @@ class Packed:
         for offset, block in self._blocks.values():
             if block.size:
                 block.write(memory[offset : offset + block.size])
+
+    def copy_blocks(self) -> None:
+        """From here on, the value's own arrays may change."""
+        self.write_blocks(memory := memoryview(bytearray(self.block_bytes)))
+        self._blocks = {None: (0, _blocks.CopiedBlock(memory))}
 
     def _pack(self, value: object) -> bytes:
         packer = msgpack.Packer(default=self._convert, strict_types=True, unicode_errors="surrogatepass", buf_size=256)

@@ -15,11 +15,10 @@ from typing import Any
 from pbbackend._util.deadline import running_time
 from pbbackend._util.raised import Raised
 from pbbackend.errors import PoolClosed, StubTimeout
-from pbbackend.pool import _metrics, answers, messages
+from pbbackend.pool import _metrics, messages
 from pbbackend.pool._call import NO_REQUEST, PendingCall
 from pbbackend.pool._exchange import Exchange
 from pbbackend.pool._stub_table import StubTable
-from pbbackend.pool._waiters import known_waiter
 from pbbackend.pool._wakeup import Wakeup
 from pbbackend.pool.batcher import Batcher, Ticket
 from pbbackend.pool.outgoing import pack_request
@@ -86,7 +85,7 @@ class _Batch(PendingCall):
 
 
 class Batches:
-    """The table's lock guards it. `holding` takes the lock, and the other methods need it."""
+    """The table's lock guards it. `holding` and `cancel` take the lock, and the other methods need it."""
 
     def __init__(self, table: StubTable, exchange: Exchange, *, max_batch: int, max_wait_s: float) -> None:
         self._table = table
@@ -98,7 +97,7 @@ class Batches:
         # Callers only add to these two, since Ctrl-C could leave the batcher half changed.
         self._arrived: deque[Item] = deque()
         self._left: deque[tuple[Item, _Batch | None]] = deque()
-        self._nested: Item | None = None  # The last item whose caller a stub may be waiting for.
+        self.nested: list[Item] = []  # The waiting items whose callers a stub may be waiting for.
 
     @property
     def extra_queued(self) -> int:
@@ -113,7 +112,7 @@ class Batches:
             yield
         finally:
             if not item.is_finished:
-                self._cancel(item, CancelledError())
+                self.cancel(item, CancelledError())
 
     def _add(self, item: Item, max_queue: int | None) -> None:
         table = self._table
@@ -124,14 +123,12 @@ class Batches:
             if max_queue is not None and waiting >= max_queue and table.is_full(waiting, max_queue, self._max_batch):
                 raise table.counted(item, table.full_error(waiting, max_queue))
             item.queued_at, item.added_at = time.monotonic(), running_time()
-            item.made_in, item.waiter = answers.current.get(), known_waiter()
             self._arrived.append(item)
-            if item.made_in is not None or item.waiter is not None:
-                self._nested = item
-                table.check_for_stalls()
+            if table.note_waiting(item):
+                self.nested.append(item)
             table.loop.check_at(0 if self._empty is None and len(self._arrived) == 1 else item.ends_at)
 
-    def _cancel(self, item: Item, error: BaseException) -> None:
+    def cancel(self, item: Item, error: BaseException) -> None:
         with self._table.lock:
             if item.queued_at and not item.is_finished:
                 self._left.append((item, item.batch))
@@ -159,17 +156,12 @@ class Batches:
         for batch in list(self._filled):
             for item in batch.items:
                 if not item.is_finished and self._table.loop.is_due(item.ends_at, now):
-                    self._cancel(item, StubTimeout(item.missed_deadline(), stub=batch.stub_name))
+                    self.cancel(item, StubTimeout(item.missed_deadline(), stub=batch.stub_name))
         self._catch_up(now)
         if self._needs_a_call(now):
             self._empty = _Batch(self)
             self._table.enqueue(self._empty, is_next=False)
-        if self._nested is not None and (self._nested.is_finished or self._nested.started_at):
-            self._nested = None
-        if self._empty is not None:  # It waits in the items' place, so a deadlock is found through it.
-            nested = self._nested
-            self._empty.made_in, self._empty.waiter = (nested.made_in, nested.waiter) if nested else (None, None)
-            self._empty.method = nested.method if nested else ""
+        self.nested = [item for item in self.nested if not item.is_finished and not item.started_at]
 
     def _needs_a_call(self, now: float) -> bool:
         """If it does not yet, asks for a check when it does."""

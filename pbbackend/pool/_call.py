@@ -49,7 +49,7 @@ class PendingCall:
         # These three are for finding deadlocks.
         self.reader: object = None  # Of a stream.
         self.waiter: object = None  # Who is blocked in it, if that one has read a stream.
-        self.made_in: object = None  # The answer to a stub that made it.
+        self.made_in: object = None  # The answer to a stub that is blocked in it.
         self.stalled_at = _NEVER  # Since when its stub has been waiting for the stream's reader.
         self.id = 0  # Given with the stub.
         self.owner = IO_LOOP  # The one thread that may use the stub's channel. The loop leaves others' calls alone.
@@ -61,6 +61,7 @@ class PendingCall:
         self.kill_at = _NEVER  # When its stub has had the whole of `timeout_s`.
         self.is_unanswered = False  # It has been sent, and the stub may be at work on it.
         self.is_overdue = False  # Its stub is being killed for passing `kill_at`.
+        self.is_skipped = False  # It was cancelled before its method began, so it is not what holds its stub up.
         self.is_abandoned = False  # It was interrupted while unanswered, so its stub must be replaced.
         self.is_finished = False  # Its caller has the outcome. The stub may still be at work.
         self.request = pack_request(kind, method, args, kwargs, self.fields)

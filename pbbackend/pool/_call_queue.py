@@ -68,10 +68,9 @@ class CallQueue:
                 return True
             if max_queue is not None and len(self.queue) >= max_queue and self.is_full(len(self.queue), max_queue):
                 raise self.counted(call, self.full_error(len(self.queue), max_queue))
-            call.made_in, call.waiter = answers.current.get(), known_waiter() if call.is_awaited else None
             self.enqueue(call, is_next=False)
-            if call.made_in is not None or call.waiter is not None:
-                self.check_for_stalls()
+            if call.is_awaited:
+                self.note_waiting(call)
             return False
 
     def _is_waited_for(self, stub: Stub, call: PendingCall) -> bool:
@@ -186,6 +185,15 @@ class CallQueue:
                 self.refuse(call, call.never_started(self.name))
             self._sweep_at = max(min((call.ends_at for call in self.queue), default=math.inf), now + _SWEEP_GAP_S)
         self.loop.check_at(self._sweep_at)
+
+    def note_waiting(self, call: PendingCall) -> bool:
+        """For whoever is about to wait for a call that has no stub. True if a stub may in turn be waiting for them."""
+        made_in, waiter = answers.current.get(), known_waiter()
+        if made_in is None and waiter is None:
+            return False
+        call.made_in, call.waiter = made_in, waiter
+        self.check_for_stalls()
+        return True
 
     def check_for_stalls(self) -> None:
         """A stub may be waiting for the host. That matters only if something waits for the stub."""

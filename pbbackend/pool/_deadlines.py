@@ -60,6 +60,9 @@ class CallDeadlines:
                 message = f"{call.missed_deadline()}, {'and is cancelled' if self._table.grace_s else cause}"
                 self._table.cancel(call, StubTimeout(message, stub=stub.name))
                 self._loop.check_at(call.kill_at)
+            elif call.is_skipped and not all(other.is_skipped for other in stub.calls.values()):
+                call.kill_at = now + self._table.grace_s  # Another call holds the loop, and has its own deadline.
+                self._loop.check_at(call.kill_at)
             else:
                 # The caller's error waits for the death, after which the stub writes to no arena that it was given.
                 call.is_overdue = True

@@ -5,9 +5,9 @@ That happens when a loop over a stream makes another call, or when a method of t
 
 import math
 import time
-from collections import Counter
 
 from pbbackend.errors import PoolFull
+from pbbackend.pool._batches import Batches, Item
 from pbbackend.pool._call import PendingCall
 from pbbackend.pool._stub import Phase
 from pbbackend.pool._stub_table import StubTable
@@ -16,8 +16,9 @@ _PATIENCE_S = 1.0  # What looks like a deadlock must last this long.
 
 
 class Deadlocks:
-    def __init__(self, table: StubTable) -> None:
+    def __init__(self, table: StubTable, batches: Batches) -> None:
         self._table = table
+        self._batches = batches
         self._suspect: PendingCall | None = None
         self._since = 0.0
 
@@ -31,12 +32,16 @@ class Deadlocks:
         if (left_s := self._since + _PATIENCE_S - time.monotonic()) > 0:
             self._table.loop.check_at(now + left_s)
             return
-        cause = "a stream whose reader is waiting" if found.waiter else "a call whose `parent` method is waiting"
+        is_parents = any(found.made_in in list(stub.answers.values()) for stub in self._table.stubs)
+        cause = "a call whose `parent` method is waiting" if is_parents else "a stream whose reader is waiting"
         message = (
             f"{found.method}() can never start: every stub is held by {cause} for a stub. "
             f"Give {self._table.title} more stubs or more concurrency, or use another pool for the inner call"
         )
-        self._table.refuse(found, PoolFull(message))
+        if isinstance(found, Item):
+            self._batches.cancel(found, PoolFull(message))
+        else:
+            self._table.refuse(found, PoolFull(message))
         self._suspect = self._find()  # If that has not helped, the next is refused without the wait.
         self._table.loop.check_at(now)
 
@@ -49,19 +54,19 @@ class Deadlocks:
             return None
         if not all(stub.answers or all(_is_stalled(call) for call in stub.calls.values()) for stub in serving):
             return None
-        waiters = {call.waiter for call in table.queue} - {None}
-        askers = {call.made_in for call in table.queue} - {None}
-        held = Counter(stub for stub in serving for answer in list(stub.answers.values()) if answer in askers)
-        readers = set()
+        waiting = [*table.queue, *(item for item in self._batches.nested if not item.is_finished)]
+        waiters = {call.waiter for call in waiting} - {None}
+        askers = {call.made_in for call in waiting} - {None}
+        holders: set[object] = set()
         for stub in serving:
-            for call in stub.calls.values():
-                if _is_stalled(call) and call.reader in waiters:
-                    held[stub] += 1
-                    readers.add(call.reader)
-        if any(held[stub] < table.concurrency for stub in serving):
-            return None
-        askers &= {answer for stub in serving for answer in list(stub.answers.values())}
-        return next((call for call in reversed(table.queue) if call.waiter in readers or call.made_in in askers), None)
+            streams = [call for call in stub.calls.values() if _is_stalled(call) and call.reader in waiters]
+            answers = [answer for answer in list(stub.answers.values()) if answer in askers]
+            # An answer holds the call that it is for. If that is not known, it may hold any one.
+            held = {call.id for call in streams} | {answer.made_for or answer for answer in answers}
+            if sum(not isinstance(each, int) or each in stub.calls for each in held) < table.concurrency:
+                return None
+            holders.update(answers, (call.reader for call in streams))
+        return next((call for call in reversed(waiting) if call.waiter in holders or call.made_in in holders), None)
 
 
 def _is_stalled(call: PendingCall) -> bool:

@@ -137,6 +137,10 @@ class Exchange:
                     self._table.finish(call, error=error)
 
     def on_link_frame(self, stub: Stub, frame: Frame) -> None:
+        if frame.kind is messages.Skipped:
+            if (call := stub.calls.get(frame.call_id)) is not None:
+                call.is_skipped = True
+            return
         value, error = None, None
         try:
             (value,) = stub.link.channel.decode_fields(frame)

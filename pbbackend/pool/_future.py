@@ -99,6 +99,8 @@ class _CallFuture(Future[Any]):
 
     def _wait(self, timeout_s: float | None) -> None:
         if timeout_s is None:
+            if (call := self._queued_call) is not None:
+                self._context.table.note_waiting(call)
             with self._until_ended:
                 return
         if self._until_ended.acquire(timeout=max(timeout_s, 0)):

@@ -67,6 +67,8 @@ class ParentMethods:
             elif (answer := stub.answers.get(call_id)) is not None:
                 if isinstance(message, messages.Taken):
                     answer.add_room(message.weight)
+                elif isinstance(message, messages.MadeFor):
+                    answer.made_for = int(message.call_id)
                 else:
                     answer.cancel()
         except Exception as error:

@@ -74,8 +74,11 @@ class StreamCall(PendingCall, Inbox):
     def before_waiting(self) -> None:
         self.reader = this_waiter()
         if self.stub is None and not self.is_finished:
-            self.waiter = self.reader
-            self._table.check_for_stalls()
+            self._table.note_waiting(self)
+        elif self.stalled_at < math.inf:  # The stub hears of several parts at once, but the reader has not stopped.
+            with self._table.lock:
+                if self.stalled_at < math.inf:
+                    self.stalled_at = running_time()
 
     def cancel(self, *, in_finalizer: bool) -> None:
         if self._pid == os.getpid():

@@ -57,7 +57,7 @@ class Supervisor:
         self._batches = batches
         self._parent = parent
         self._watcher = watcher
-        self._deadlocks = Deadlocks(table)
+        self._deadlocks = Deadlocks(table, batches)
         self._stop_deadline: Deadline | None = None
         self._has_stopped = False
         self._start_timeout_s = settings.start_timeout_s

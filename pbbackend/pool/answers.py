@@ -65,8 +65,10 @@ class Answer:
 
     def __init__(self, link: Link, call_id: int, kind: type[messages.Message], batch_size: int = 0) -> None:
         self.is_cancelled = False
+        self.has_begun = False  # On an event loop.
+        self.made_for = 0  # In the parent: the id of the call that waits for this one in the stub, if that is known.
         self._link = link
-        self._id = call_id
+        self.id = call_id
         self._kind = kind
         self._batch_size = batch_size
         self._allowed = WINDOW  # Only the link's reader changes it.
@@ -102,9 +104,9 @@ class Answer:
                 result = None if self.is_cancelled else self.finish(work(), run_async)
             finally:
                 before_sending()
-            self._link.send(pack_answer(messages.Result, result), self._id)
+            self._link.send(pack_answer(messages.Result, result), self.id)
         except BaseException as error:
-            self._link.send(pack_failure(error), self._id)
+            self._link.send(pack_failure(error), self.id)
 
     def finish(self, returned: Any, run_async: RunAsync) -> object:
         """Takes what the method returned to its end, and gives the value of the Result."""
@@ -118,7 +120,7 @@ class Answer:
             while self._wakeup.wait(self._may_go_on) and not self.is_cancelled:
                 if (part := next(parts, _END)) is _END:
                     break
-                self._link.send(self._pack_part(part), self._id)
+                self._link.send(self._pack_part(part), self.id)
         finally:
             if isinstance(returned, types.GeneratorType):
                 returned.close()
@@ -135,6 +137,7 @@ class Answer:
     # On an event loop.
 
     async def run_async(self, work: Work, before_sending: Callable[[], object]) -> None:
+        self.has_begun = True  # First, so that whoever has cancelled it and finds this false knows that it never runs.
         try:
             try:
                 result = None if self.is_cancelled else await self._finish_async(work())
@@ -142,7 +145,7 @@ class Answer:
                 before_sending()
             await self._send_async(pack_answer(messages.Result, result))
         except BaseException as error:
-            self._link.post(pack_failure(error), self._id)
+            self._link.post(pack_failure(error), self.id)
 
     async def _finish_async(self, returned: Any) -> object:
         import asyncio
@@ -176,12 +179,12 @@ class Answer:
             await asyncio.sleep(0)  # A generator that never waits must not keep the other calls from running.
 
     async def _send_async(self, message: Outgoing) -> None:
-        """Returns once its arrays are copied, after which the method may change them."""
+        """Copies its arrays before any other task can change them, and returns once it is sent."""
         import asyncio
 
         loop = asyncio.get_running_loop()
         sent = loop.create_future()
-        if not self._link.post(message, self._id, partial(_report_sent, sent)):
+        if not self._link.post_copy(message, self.id, partial(_report_sent, sent)):
             await sent
 
 

@@ -217,9 +217,13 @@ class Channel:
                 self.socket.send(data, flags)
         except ConnectionError:
             raise Closed from None
+        except OSError:
+            if data[1] == _IN_ARENA:
+                self._page[self._ours_unread] = 0
+            raise
 
     def send_now(self, encoded: Encoded) -> None:
-        """For a message that fits a frame. Raises BlockingIOError if the socket is full."""
+        """Raises BlockingIOError if the socket is full."""
         self.send(encoded, _SEND_NOW)
 
     def receive(self, flags: int = _CLOSE_ON_EXEC) -> Frame:

@@ -85,6 +85,21 @@ class Link:
             self._writer.run(partial(self._write, message, call_id, on_sent))
             return False
 
+    def post_copy(self, message: Outgoing, call_id: int, on_sent: OnSent) -> bool:
+        """Like `post`, but its arrays may change once this returns."""
+        if message.plain or not message.packed.block_bytes:
+            return self.post(message, call_id, on_sent)
+        if not self._backlog and self._sending.acquire(blocking=False):
+            try:
+                with contextlib.suppress(Exception):  # As in `post`.
+                    if not self._is_closed:
+                        self.channel.send_now(self.channel.encode(message, call_id))
+                    return True
+            finally:
+                self._sending.release()
+        message.packed.copy_blocks()
+        return self.post(message, call_id, on_sent)
+
     def _write(self, message: Outgoing, call_id: int, on_sent: OnSent | None) -> None:
         failure = None
         try:

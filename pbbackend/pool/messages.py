@@ -103,6 +103,13 @@ class Taken(NamedTuple):
     weight: int
 
 
+@kind(10)
+class MadeFor(NamedTuple):
+    """Follows a call from a stub that runs several at once, and names the parent's call that has made it."""
+
+    call_id: int
+
+
 # From whichever end answers a call.
 
 
@@ -119,6 +126,11 @@ class Failure(NamedTuple):
 @kind(35)
 class Part(NamedTuple):
     value: Any
+
+
+@kind(36)
+class Skipped(NamedTuple):
+    """The call was cancelled before its method began, which now never will. Its Result is still to come."""
 
 
 # From the parent to the fork server.

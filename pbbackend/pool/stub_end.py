@@ -9,7 +9,7 @@ from pbbackend._util.raised import Raised
 from pbbackend.errors import Error, PoolClosed, StubError, StubTimeout
 from pbbackend.log import get_logger
 from pbbackend.log.fields import current_fields
-from pbbackend.pool import messages
+from pbbackend.pool import answers, messages
 from pbbackend.pool._streams import Inbox, weight_of
 from pbbackend.pool.answers import Answer, pack_failure
 from pbbackend.pool.channel import Channel, Frame
@@ -74,6 +74,8 @@ class StubEnd:
             if not self._has_parent:
                 raise _parent_gone()
             self.link.send(request, inbox.id)
+            if (answer := answers.current.get()) is not None:
+                self.link.send(pack_likely_plain(messages.MadeFor, answer.id), inbox.id)
         except BaseException:
             inbox.close()
             raise
@@ -107,6 +109,8 @@ class StubEnd:
         self._last_cancelled = max(call_id, self._last_cancelled)
         if (answer := self.answers.get(call_id)) is not None:
             answer.cancel()
+            if self._is_concurrent and not answer.has_begun:
+                self.link.post(pack_likely_plain(messages.Skipped), call_id)
         elif self._is_concurrent:  # Ctrl-C in the parent may have kept the call itself from being sent.
             self.link.post(pack_likely_plain(messages.Result, None), call_id)
 

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import signal
+import time
 from collections import Counter
 
 import numpy as np
@@ -72,3 +73,28 @@ def test_calls_that_a_stuck_stub_never_read_hold_up_nothing_and_go_to_its_replac
     taken = errors.index(None)
     assert all(isinstance(error, pb.StubDied) for error in errors[:taken])
     assert [note[0] for note in futures[-1].result()] == list(range(taken, 30))
+
+
+def test_result_is_copied_before_the_next_call_can_change_it(rig):
+    buffer = np.zeros(50_000)
+
+    async def fill(number):
+        buffer[:] = number
+        return buffer
+
+    pool = rig.start(worker=STREAM_WORKER, concurrency=40, parent={"fill": fill})
+    for size in 3000, 50_000:  # The first fills the socket, and the second needs an arena.
+        futures = [pool.submit("reuse", np.full(size, number)) for number in range(40)]
+        assert [set(np.unique(future.result())) for future in futures] == [{number} for number in range(40)]
+    assert [set(np.unique(each)) for each in pool.call("aask", "fill", [*range(20)])] == [{n} for n in range(20)]
+
+
+def test_deadline_of_a_call_that_never_began_kills_no_other(rig, monkeypatch):
+    monkeypatch.setattr(_call_queue, "_GRACE_S", 1.0)
+    pool = rig.start(worker=STREAM_WORKER, concurrency=4)
+    holding = rig.occupy(pool)  # It blocks the stub's loop.
+    with pytest.raises(pb.StubTimeout, match="is cancelled"):
+        pool.call("note", "late", timeout_s=0.2)
+    time.sleep(1.1)  # That the grace passes is what is being tested.
+    rig.release()
+    assert (holding.result(), pool.call("take_notes")) == ("held", [])

@@ -10,10 +10,23 @@ from pbbackend.pool import _deadlocks
 from support.logs import until
 from support.pools import STREAM_WORKER
 
+left = []
+
 
 @pytest.fixture(scope="module")
 def pool(shared_rig):
-    with shared_rig.make(worker=STREAM_WORKER, parent={"again": lambda: pool.call("echo", 1)}) as pool:
+    def leave_work():
+        left.extend([pool.submit("echo", 1), pool.stream("count", 2)])
+        time.sleep(0.1)  # The time for which they wait is what is being tested.
+
+    parent = {
+        "again": lambda: pool.call("echo", 1),
+        "submit": lambda: pool.submit("echo", 1).result(),
+        "stream": lambda: list(pool.stream("echo", 1)),
+        "batched": lambda: pool.call_batched("echo", 1),
+        "leave_work": leave_work,
+    }
+    with shared_rig.make(worker=STREAM_WORKER, parent=parent) as pool:
         yield pool
 
 
@@ -30,6 +43,7 @@ def test_call_that_waits_for_its_own_callers_stream_is_refused(pool):
     for work in (
         lambda: [pool.call("echo") for _ in pool.stream("count")],
         lambda: [pool.call_batched("echo", part) for part in pool.stream("count")],
+        lambda: [pool.submit("echo").result() for _ in pool.stream("count")],
         lambda: list(zip(pool.stream("count"), pool.stream("count"), strict=True)),
         lambda: asyncio.run(main()),
     ):
@@ -40,9 +54,10 @@ def test_call_that_waits_for_its_own_callers_stream_is_refused(pool):
     assert [pool.call("echo", part) for part in pool.stream("count", 5)] == list(range(5))
 
 
-def test_parents_call_to_its_own_busy_pool_is_refused(pool):
+@pytest.mark.parametrize("way", ["again", "submit", "stream", "batched"])
+def test_parents_call_to_its_own_busy_pool_is_refused(pool, way):
     with pytest.raises(pb.StubError, match=r"echo\(\) can never start: every stub is held by a call whose `parent`"):
-        pool.call("ask", "again")
+        pool.call("ask", way)
 
 
 def test_calls_that_only_wait_for_a_slow_reader_are_left_alone(pool):
@@ -54,3 +69,25 @@ def test_calls_that_only_wait_for_a_slow_reader_are_left_alone(pool):
         submitted, second = pool.submit("echo", 2), pool.stream("count", 2)
         time.sleep(0.1)  # The time for which they wait is what is being tested.
         assert (len(list(first)), other_job.result(), submitted.result(), list(second)) == (99, 1, 2, [0, 1])
+
+
+def test_calls_that_the_parent_does_not_wait_for_are_left_alone(pool):
+    pool.call("ask", "leave_work")
+    assert (list(left.pop()), left.pop().result()) == ([0, 1], 1)
+
+
+def test_item_that_can_never_start_fails_no_other(pool):
+    with ThreadPoolExecutor(1) as thread:
+        with pool.stream("count"):
+            other = thread.submit(pool.call_batched, "batch", "other")
+            until(lambda: pool.health().queued)
+            with pytest.raises(pb.PoolFull, match="can never start"):
+                pool.call_batched("batch", "nested")
+        assert other.result() == ("other", 1)
+
+
+def test_one_call_that_asks_the_parent_many_times_holds_only_its_own_place(rig, monkeypatch):
+    monkeypatch.setattr(_deadlocks, "_PATIENCE_S", 0.5)
+    pool = rig.start(worker=STREAM_WORKER, concurrency=2, parent={"again": lambda value: pool.call("echo", value)})
+    slow = pool.submit("evaluate", "__import__('asyncio').sleep(0.7)")
+    assert (pool.call("aask", "again", [1, 2, 3]), slow.result()) == ([1, 2, 3], None)

@@ -3,7 +3,7 @@ import itertools
 import os
 import signal
 import time
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -158,3 +158,15 @@ def test_death_ends_its_own_stream_and_no_other_and_closing_ends_an_unread_one(r
         list(other)
     assert rig.has("finalized.stub-0")
     assert rig.has("finalized.stub-1")
+
+
+def test_closing_lets_a_slow_reader_finish(rig):
+    pool = rig.start(worker=STREAM_WORKER)
+    parts = pool.stream("count", 40)
+    read = [next(parts)]
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(pool.close)
+        for part in parts:
+            read.append(part)
+            time.sleep(0.1 if part < 13 else 0)  # Together, longer than closing waits for a reader that has stopped.
+    assert read == list(range(40))

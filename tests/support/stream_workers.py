@@ -52,6 +52,12 @@ class Worker(pool_workers.Worker):
         for part in self.refill(array, times):
             yield part
 
+    def reuse(self, array):
+        """Every call returns the same buffer."""
+        buffer = vars(self).setdefault("buffers", {}).setdefault(len(array), array)
+        buffer[:] = array
+        return buffer
+
     def until_cancelled(self, name):
         pool_workers.announce(self.folder, name)
         while not pb.is_cancelled():
