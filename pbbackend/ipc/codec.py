@@ -34,6 +34,7 @@ class _Kind:
     DATE = 12
     UUID = 13
     DECIMAL = 14
+    ENUM = 15
 
 
 class Attachable:
@@ -118,13 +119,17 @@ class Packed:
             return self._tagged(_Kind.UUID, value.bytes)
         if is_instance(value, "decimal", "Decimal"):
             return self._tagged(_Kind.DECIMAL, sys.modules["decimal"].Decimal.__str__(value))
+        if is_instance(value, "enum", "Enum"):
+            from pbbackend.ipc import _enums
+
+            return self._tagged(_Kind.ENUM, _enums.describe(value))
         if hasattr(type(value), "__dataclass_fields__"):
             from pbbackend.ipc import _dataclasses
 
             return self._tagged(_Kind.DATACLASS, _dataclasses.describe(value))
         raise BadType(
             f"cannot send a {type(value).__module__}.{type(value).__qualname__}: use None, numbers, text, bytes, "
-            "paths, dates, UUIDs, decimals, arrays and tensors, in lists, tuples, sets, dicts and dataclasses"
+            "paths, dates, UUIDs, decimals, enums, arrays and tensors, in lists, tuples, sets, dicts and dataclasses"
         )
 
 
@@ -146,6 +151,7 @@ _REBUILD: dict[int, Callable[[Any], object]] = {
     _Kind.PATH: Path,
     # These are imported when one first arrives. A message never names a module to import.
     _Kind.DATACLASS: lambda parts: import_module("pbbackend.ipc._dataclasses").rebuild(parts),
+    _Kind.ENUM: lambda parts: import_module("pbbackend.ipc._enums").rebuild(parts),
     _Kind.DATE: lambda parts: import_module("pbbackend.ipc._dates").rebuild(parts),
     _Kind.UUID: lambda raw: import_module("uuid").UUID(bytes=raw),
     _Kind.DECIMAL: lambda text: import_module("decimal").Decimal(text),

@@ -125,6 +125,8 @@ def holds_tensor(values: Iterable[object]) -> bool:
             return True
         elif isinstance(value, Mapping):
             pending += *value, *value.values()
+        else:
+            pending += [getattr(value, name, None) for name in getattr(type(value), "__dataclass_fields__", ())]
     return False
 
 

@@ -1,8 +1,9 @@
-"""Dataclasses, dates, UUIDs and decimals, and what a damaged or forged one can do to its reader."""
+"""Dataclasses, enums, dates, UUIDs and decimals, and what a damaged or forged one can do to its reader."""
 
 import dataclasses
 import datetime as dt
 import decimal
+import enum
 import sys
 import types
 import uuid
@@ -44,6 +45,22 @@ class Order(Generic[TypeVar("T")]):
 class Finalized:
     def __del__(self):
         ran.append("del")
+
+
+class Mode(enum.Enum):
+    FAST = 1
+    QUICK = 1  # An alias.
+    PAIR = 1, "two"
+    OPAQUE = object()
+
+    @classmethod
+    def _missing_(cls, value):
+        ran.append("missing")
+
+
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
 
 
 def round_trip(value):
@@ -134,6 +151,34 @@ def test_message_that_names_a_class_imports_nothing_and_makes_only_dataclasses(t
             forged("not_loaded", "Row", fields, state)
     with pytest.raises(ValueError, match=r"sent with the fields \['x'\], but here it has \['x', 'y'\]"):
         forged(__name__, "Point", ["x"], {"x": 1})
+
+
+def forged_member(module, class_name, name, *values):
+    content = msgpack.packb([module, "", class_name, "", name, values])
+    return codec.unpack(msgpack.packb(msgpack.ExtType(codec._Kind.ENUM, content)))
+
+
+def test_enum_member_arrives_as_itself():
+    local = enum.Enum("Local", "ONE")
+    for member in *Mode.__members__.values(), Access.READ, Access.READ | Access.WRITE, Access(0), local.ONE:
+        assert round_trip(member) is member
+    assert round_trip({Mode.FAST: Point(Mode.PAIR)}) == {Mode.FAST: Point(Mode.PAIR)}
+
+
+def test_enum_that_is_not_loaded_has_a_stand_in_and_a_wrong_member_runs_nothing():
+    for name, value in ("RED", "red"), ("A|B", 3), ("0", 0):
+        member = forged_member("not_loaded", "Colour", name, value)
+        assert (repr(member), isinstance(member, enum.Enum)) == (f"<Colour.{name}: {value!r}>", True)
+        assert round_trip(member) is member
+    ran.clear()
+    for message, words in (
+        ([__name__, "Mode", "SLOW", 7], "Mode has no such member"),
+        (["not_loaded", "Colour", "RED"], "must first import not_loaded"),
+        (["not_loaded", "Colour", "__hash__", 1], "cannot be the name"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            forged_member(*message)
+    assert ran == []
 
 
 def test_inline_array_that_does_not_fit_its_description_is_an_error():

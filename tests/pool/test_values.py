@@ -3,6 +3,7 @@
 import dataclasses
 import datetime as dt
 import decimal
+import enum
 import sys
 import uuid
 
@@ -36,6 +37,11 @@ class Worker:
 """
 
 
+class Mode(enum.Flag):
+    FAST = 1
+    EXACT = 2
+
+
 @dataclasses.dataclass
 class Query:
     text: str
@@ -49,7 +55,7 @@ def pool(shared_rig):
 
 
 def test_dataclass_that_only_one_end_has_loaded_travels_there_and_back(shared_rig, pool, monkeypatch):
-    query = Query("hi", [dt.datetime.now(dt.UTC), uuid.uuid4(), decimal.Decimal("0.10")])
+    query = Query("hi", [dt.datetime.now(dt.UTC), uuid.uuid4(), decimal.Decimal("0.10"), Mode.FAST, ~Mode(0)])
     assert pool.call("echo", query) == query
     score = pool.call("score", query)
     assert (repr(score), pool.call("double", score)) == ("Score(value='hi')", "hihi")
