@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from pbbackend._util import kernel
 from pbbackend._util.raised import is_a_shortage
-from pbbackend.pool import channel, messages
+from pbbackend.pool import messages, sockets
 
 from . import _worker
 from ._pinned_sources import PinnedSources
@@ -39,7 +39,7 @@ def main(launch: messages.Launch) -> NoReturn:
     kernel.adopt_orphans()
     kernel.signal_on_death_of(launch.parent_pid, signal.SIGTERM)
     try:
-        with contextlib.suppress(channel.Closed):
+        with contextlib.suppress(sockets.Closed):
             server.serve()
     finally:
         server.end_descendants()
@@ -73,10 +73,10 @@ class _ForkServer:
                     self._report_suspensions()
 
     def _send(self, message: messages.Message) -> None:
-        channel.send_small(self._parent, message)
+        sockets.send_small(self._parent, message)
 
     def _handle_request(self) -> None:
-        message, fds = channel.receive_small(self._parent)
+        message, fds = sockets.receive_small(self._parent)
         match message:
             case messages.Fork(name) if fds is None:
                 self._send(messages.ForkFailed(name, "the fork server has too many open files"))

@@ -14,7 +14,8 @@ import pbbackend as pb
 from pbbackend._util.raised import is_a_shortage
 from pbbackend.log.routing import join_hub
 from pbbackend.pool import answers, messages
-from pbbackend.pool.channel import Channel, Closed
+from pbbackend.pool.channel import Channel
+from pbbackend.pool.sockets import Closed
 from pbbackend.pool.stub_end import StubEnd
 
 from . import _exit_functions

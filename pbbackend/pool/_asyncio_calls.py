@@ -17,7 +17,7 @@ from pbbackend.pool._exchange import Exchange
 from pbbackend.pool._loop_queue import LoopQueue
 from pbbackend.pool._stub import Stub
 from pbbackend.pool._stub_table import StubTable
-from pbbackend.pool.channel import Closed
+from pbbackend.pool.sockets import Closed
 
 OnDone = Callable[[Any, BaseException | None], object]
 

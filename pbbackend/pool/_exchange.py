@@ -17,7 +17,8 @@ from pbbackend.pool._job_threads import JobThreads
 from pbbackend.pool._streams import weight_of
 from pbbackend.pool._stub import Stub
 from pbbackend.pool._stub_table import StubTable
-from pbbackend.pool.channel import Closed, Frame
+from pbbackend.pool.channel import Frame
+from pbbackend.pool.sockets import Closed
 
 
 class Exchange:

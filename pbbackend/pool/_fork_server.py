@@ -15,7 +15,7 @@ from pathlib import Path
 from pbbackend._util.deadline import Deadline
 from pbbackend.log import Sink
 from pbbackend.log.routing import WITHOUT_HOOK
-from pbbackend.pool import _environment, channel, early_fork
+from pbbackend.pool import _environment, early_fork, sockets
 from pbbackend.pool._output import Output
 from pbbackend.pool.messages import Launch, Message
 
@@ -51,7 +51,7 @@ class ForkServer:
                 self.socket, their_fd = fork.socket, -1
                 undo.callback(fork.discard)
             else:
-                self.socket, theirs = channel.socket_pair()
+                self.socket, theirs = sockets.socket_pair()
                 undo.enter_context(self.socket)
                 their_fd = child_ends.enter_context(theirs).fileno()
             self.output = Output("stderr", name, sink)
@@ -77,8 +77,8 @@ class ForkServer:
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         self.resume()
-        with contextlib.suppress(channel.Closed):  # `receive` reports its death.
-            channel.send_small(self.socket, message, fds)
+        with contextlib.suppress(sockets.Closed):  # `receive` reports its death.
+            sockets.send_small(self.socket, message, fds)
 
     def resume(self) -> None:
         """If a signal has stopped it, no stub could be started, killed or reaped."""
@@ -86,7 +86,7 @@ class ForkServer:
 
     def receive(self) -> Message:
         """Raises Closed if it has died."""
-        return channel.receive_small(self.socket)[0]
+        return sockets.receive_small(self.socket)[0]
 
     def close(self) -> int:
         """Ends the process, which ends every descendant that is left. Returns its exit code. `output` stays open."""

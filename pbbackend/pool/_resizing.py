@@ -8,8 +8,8 @@ from pbbackend.pool import messages
 from pbbackend.pool._slot import Slot, stub_name
 from pbbackend.pool._stub import Phase, Stub
 from pbbackend.pool._stub_table import StubTable
-from pbbackend.pool.channel import Closed
 from pbbackend.pool.outgoing import pack
+from pbbackend.pool.sockets import Closed
 
 FINALIZE_S = 30.0  # For a stub that is retired.
 

@@ -13,9 +13,10 @@ from pbbackend.errors import StubDied
 from pbbackend.log import Sink
 from pbbackend.pool import messages
 from pbbackend.pool._output import Output
-from pbbackend.pool.channel import Channel, Closed, Frame
+from pbbackend.pool.channel import Channel, Frame
 from pbbackend.pool.link import Link, OnSent
 from pbbackend.pool.outgoing import Outgoing, pack_likely_plain
+from pbbackend.pool.sockets import Closed
 
 if TYPE_CHECKING:
     from pbbackend.pool._call import PendingCall

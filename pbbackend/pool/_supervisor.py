@@ -3,40 +3,34 @@
 It never waits for the hub, for a large copy or for a user's code.
 """
 
-import contextlib
 import math
-import os
 import signal
 import threading
-import time
 from collections.abc import Sequence
 from functools import partial
 
 from pbbackend._util.deadline import Deadline, running_time
-from pbbackend._util.exits import describe_exit
-from pbbackend._util.raised import Raised, is_a_shortage
-from pbbackend.errors import StubDied
+from pbbackend._util.raised import Raised
 from pbbackend.log.routing import PoolHub
 from pbbackend.pool import _resizing, messages
 from pbbackend.pool._batches import Batches
 from pbbackend.pool._deadlines import CallDeadlines
 from pbbackend.pool._deadlocks import Deadlocks
+from pbbackend.pool._deaths import POOL_CLOSED, Deaths
 from pbbackend.pool._exchange import Exchange
-from pbbackend.pool._exit_report import Death, describe_death, describe_status
+from pbbackend.pool._exit_report import describe_status
 from pbbackend.pool._log_thread import LogThread
-from pbbackend.pool._output import Output
 from pbbackend.pool._parent_methods import ParentMethods
-from pbbackend.pool._signals import REPORT_WAIT_S, Signals
-from pbbackend.pool._slot import Slot
+from pbbackend.pool._signals import Signals
 from pbbackend.pool._starter import Starter, StubSettings
 from pbbackend.pool._stub import Phase, Stub
 from pbbackend.pool._stub_table import StubTable
 from pbbackend.pool._watcher import Watcher
-from pbbackend.pool.channel import Closed, Frame
+from pbbackend.pool.channel import Frame
+from pbbackend.pool.sockets import Closed
 
 _EXIT_WAIT_S = 1.0  # For a stub whose socket has closed.
 _STOP_POLL_S = 0.02
-_POOL_CLOSED = "the pool closed"
 
 
 class Supervisor:
@@ -70,10 +64,11 @@ class Supervisor:
             hub_name=hub.name,
             make_stub=lambda name: Stub(name, self._logs.sink, self._on_link_frame, self._on_disconnected),
             on_fork_server_readable=self._read_fork_server,
-            on_failure=self._on_start_failure,
+            on_failure=lambda slot, error: self._deaths.on_start_failure(slot, error),
         )
         self._signals = Signals(table, self._starter, self._logs)
         self._deadlines = CallDeadlines(table, self._signals.kill)
+        self._deaths: Deaths = Deaths(table, self._starter, self._logs, self._deadlines, self._read_stub)
         self._thread = threading.Thread(target=self._run, name="pbbackend-pool", daemon=True)
         try:
             self._thread.start()
@@ -92,7 +87,7 @@ class Supervisor:
     def flush_output(self, deadline: Deadline) -> bool:
         return self._logs.flush(deadline)
 
-    def kill_soon(self, stubs: Sequence[Stub], reason: str = _POOL_CLOSED) -> None:
+    def kill_soon(self, stubs: Sequence[Stub], reason: str = POOL_CLOSED) -> None:
         for stub in stubs:
             self._loop.post(partial(self._signals.kill, stub, reason))
 
@@ -132,7 +127,7 @@ class Supervisor:
                 self._table.close()
                 with self._table.lock:
                     self._batches.check(running_time())
-                self._kill_all()
+                self._deaths.kill_all()
                 self._starter.close()
                 self._loop.run_jobs()
                 self._logs.close()
@@ -166,7 +161,7 @@ class Supervisor:
         limit = f"took more than start_timeout_s={self._start_timeout_s:g}"
         server = self._starter.fork_server
         if server is not None and not server.is_ready and self._loop.is_due(server.ready_by, now):
-            self._end_fork_server(has_died=False, cause=f"could not be started: importing `preload` {limit}")
+            self._deaths.end_fork_server(has_died=False, cause=f"could not be started: importing `preload` {limit}")
         for stub in self._table.stubs:
             if stub.phase is Phase.STARTING and self._loop.is_due(stub.ready_by, now):
                 stub.ready_by = math.inf
@@ -179,7 +174,7 @@ class Supervisor:
                     _resizing.stop(stub)
         stubs = [slot.stub for slot in self._table.slots.values() if slot.stub is not None]
         if deadline.passed or all(stub.phase in (Phase.STARTING, Phase.EXITED) for stub in stubs):
-            self._kill_all()
+            self._deaths.kill_all()
         if not stubs:
             self._loop.stop()
         self._loop.check_at(running_time() + min(deadline.left_s or _STOP_POLL_S, _STOP_POLL_S))
@@ -192,7 +187,7 @@ class Supervisor:
         try:
             message = server.receive()
         except Closed:
-            self._end_fork_server(has_died=True)
+            self._deaths.end_fork_server(has_died=True)
             return
         match message:
             case messages.Preloaded():
@@ -209,7 +204,7 @@ class Supervisor:
                     output.pid = pid
                     self._logs.follow(output)
             case messages.ForkFailed(name, reason):
-                self._on_death(self._table.slots[name], f"could not be forked: {reason}", is_shortage=True)
+                self._deaths.on_death(self._table.slots[name], f"could not be forked: {reason}", is_shortage=True)
             case messages.Suspended(name, is_suspended):
                 if (stub := self._table.slots[name].stub) is not None:
                     stub.is_suspended = is_suspended
@@ -219,7 +214,7 @@ class Supervisor:
                 if slot.stub is not None and code not in (-messages.STACK_SIGNAL, -signal.SIGKILL):
                     slot.stub.kill_reason = None  # It died by itself first.
                 is_starting = slot.stub is not None and slot.stub.ready_at == math.inf
-                self._on_death(
+                self._deaths.on_death(
                     slot, describe_status(code), is_shortage=is_starting and code == messages.SHORTAGE_STATUS
                 )
 
@@ -257,85 +252,3 @@ class Supervisor:
             self._table.serve_queue()
             self._table.changed.notify_all()
         self._loop.check_at(0)  # Drops the timer of its start: the loop does more for each reply while it has one.
-
-    # Deaths.
-
-    def _kill_all(self) -> None:
-        for stub in self._table.stubs:
-            stub.kill_reason = stub.kill_reason or _POOL_CLOSED
-        self._end_fork_server(has_died=False)
-
-    def _end_fork_server(self, *, has_died: bool, cause: str = "") -> None:
-        if self._starter.fork_server is None:
-            return
-        code, output = self._starter.end_fork_server()
-        for slot in self._table.slots.values():
-            if (stub := slot.stub) is None:
-                if slot.start_at == math.inf or self._table.is_closing:
-                    continue
-            elif stub.phase is Phase.EXITED:
-                continue
-            elif (has_died or code) and stub.pid is not None:  # The code is 0 in a host that reaps every child itself.
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(stub.pid, signal.SIGKILL)  # The fork server had no chance to.
-            ended = f"ended with its fork server, which {describe_exit(code)}"
-            self._on_death(slot, cause or ended, output if code else None)
-
-    def _on_start_failure(self, slot: Slot, error: Exception) -> None:
-        self._on_death(slot, f"could not be started: {error}", is_shortage=is_a_shortage(error))
-
-    def _on_death(
-        self, slot: Slot, cause: str, last_line_of: Output | None = None, *, is_shortage: bool = False
-    ) -> None:
-        """Has the death logged. Only then does its caller learn of it, and its slot become free."""
-        with self._table.lock:
-            slot.start_at, was_stopping = math.inf, False
-            if (stub := slot.stub) is not None:
-                was_stopping, stub.phase = stub.phase is Phase.STOPPING, Phase.EXITED
-                stub.fail_call_at = min(stub.fail_call_at, running_time() + REPORT_WAIT_S)
-                self._loop.check_at(stub.fail_call_at)
-                self._deadlines.take_over_calls(stub)
-        if stub is not None:
-            self._loop.unwatch(stub.link.channel.socket.fileno())
-            self._read_stub(stub)  # It may have answered just before it died.
-        death = describe_death(
-            slot,
-            cause,
-            last_line_of,
-            was_stopping=was_stopping,
-            is_closing=self._table.is_closing,
-            is_shortage=is_shortage,
-        )
-
-        def on_logged(report: str) -> None:
-            """On the log thread, which may wait for the last copies on the link."""
-            try:
-                if stub is not None:
-                    stub.link.close()
-                    for answer in list(stub.answers.values()):
-                        answer.cancel()
-            finally:
-                self._loop.post(partial(self._on_death_logged, slot, death, report))
-
-        self._logs.report(death, on_logged)
-
-    def _on_death_logged(self, slot: Slot, death: Death, report: str) -> None:
-        with self._table.lock:
-            stub, slot.stub = slot.stub, None
-            slot.empty_since, slot.has_failed = time.monotonic(), death.restart_in_s is None
-            if death.restart_in_s is not None:
-                slot.start_at = running_time() + death.restart_in_s
-            if not death.is_clean:
-                raised = None if stub is None else stub.start_error
-                slot.last_death = (
-                    StubDied(report, stub=slot.name)
-                    if raised is None
-                    else raised.as_error(StubDied, report, stub=slot.name)
-                )
-            if stub is not None:
-                stub.exit_report = report
-                self._loop.unwatch(stub.channel.socket.fileno())
-                self._table.remove(stub)
-            self._table.serve_queue()
-            self._table.changed.notify_all()
-        self._loop.check_at(0)

@@ -5,7 +5,6 @@ arena while that one is still unread. A channel that may never be used has no ar
 when it needs one, and sends its descriptor with each message that is in it.
 """
 
-import array
 import contextlib
 import mmap
 import os
@@ -24,10 +23,20 @@ from pbbackend._core import native
 from pbbackend.errors import BadValue, IpcError
 from pbbackend.ipc import Arena, codec
 from pbbackend.ipc.inline import unpack_array
-from pbbackend.pool.messages import KINDS, NUMBERS, Message
+from pbbackend.pool.messages import KINDS, Message
 from pbbackend.pool.outgoing import INLINE_BYTES, Outgoing, holds_tensor
+from pbbackend.pool.sockets import (
+    CLOSE_ON_EXEC,
+    CONTROL_BYTES,
+    MAX_ARENAS,
+    NO_SIGNAL,
+    TRUNCATED,
+    Closed,
+    control_for,
+    descriptors_in,
+    socket_pair,
+)
 
-MAX_ARENAS = 200  # In one message.
 # The kind, the form, whether it is slow to decode, the bytes of arrays that follow, and the call id.
 _HEADER = struct.Struct("<BB?xIq")
 _HEADER_BYTES = _HEADER.size
@@ -35,11 +44,8 @@ _pack_header, _unpack_header = _HEADER.pack, _HEADER.unpack_from
 # The forms. All but the first need the codec.
 _PLAIN, _IN_FRAME, _IN_SPARE_ARENA, _IN_ARENA = range(4)
 _FRAME_BYTES = _HEADER_BYTES + INLINE_BYTES
-_CONTROL_BYTES = socket.CMSG_SPACE(4 * (MAX_ARENAS + 1))
-# Plain numbers, because an operation on the socket module's enums costs as much as a system call.
-_NO_SIGNAL, _CLOSE_ON_EXEC, _TRUNCATED = map(int, (socket.MSG_NOSIGNAL, socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC))
-_DO_NOT_WAIT = int(socket.MSG_DONTWAIT) | _CLOSE_ON_EXEC
-_SEND_NOW = int(socket.MSG_DONTWAIT) | _NO_SIGNAL
+_DO_NOT_WAIT = int(socket.MSG_DONTWAIT) | CLOSE_ON_EXEC
+_SEND_NOW = int(socket.MSG_DONTWAIT) | NO_SIGNAL
 _unpack = msgpack.unpackb
 _new = tuple.__new__  # Makes a named tuple without running Python code.
 _NO_ROOM = "this process has too many open files to receive more: raise `ulimit -n`"
@@ -55,10 +61,6 @@ _PARENTS_UNREAD, _STUBS_UNREAD = 1, 2  # Set by the end that has filled its aren
 _CALLER_SPINS = 3  # Set by the parent, and cleared by the stub. It is only a hint.
 
 Encoded = tuple[bytes, Sequence[codec.Attachable], Sequence[int]]  # A frame, its arenas and their descriptors.
-
-
-class Closed(Exception):
-    """The other end has gone."""
 
 
 class Frame:
@@ -77,47 +79,6 @@ class Frame:
     @property
     def fits_frame(self) -> bool:
         return self.form <= _IN_FRAME
-
-
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    pair = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    for end in pair:
-        end.setblocking(True)  # Whatever default timeout the host has set.
-    return pair
-
-
-def send_small(sock: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
-    """Plain data, for a socket that has no arenas beside it, such as the fork server's."""
-    try:
-        sock.sendmsg([codec.Packed([NUMBERS[type(message)], *message]).message], _control(fds), _NO_SIGNAL)
-    except ConnectionError:
-        raise Closed from None
-
-
-def receive_small(sock: socket.socket) -> tuple[Message, Sequence[int] | None]:
-    """Blocks for what `send_small` sent. The descriptors are the caller's to close, or None if there was no room."""
-    try:
-        data, control, flags, _ = sock.recvmsg(_FRAME_BYTES, _CONTROL_BYTES, _CLOSE_ON_EXEC)
-    except ConnectionError:
-        raise Closed from None
-    if not data:
-        raise Closed
-    fds = _descriptors(control, flags)
-    number, *values = codec.unpack(data)
-    return _new(KINDS[number], values), fds
-
-
-def _control(fds: Sequence[int]) -> list[tuple[int, int, bytes]]:
-    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds).tobytes())] if fds else []
-
-
-def _descriptors(control: list[tuple[int, int, bytes]], flags: int) -> Sequence[int] | None:
-    fds = array.array("i", control[0][2]) if control else ()
-    if not flags & _TRUNCATED:
-        return fds
-    for fd in fds:
-        os.close(fd)
-    return None
 
 
 class Channel:
@@ -206,13 +167,13 @@ class Channel:
             data = _pack_header(message.number, _IN_SPARE_ARENA, is_slow, 0, call_id)
         return data, arenas, [arena.fileno() for arena in arenas] if arenas else ()
 
-    def send(self, encoded: Encoded, flags: int = _NO_SIGNAL) -> None:
+    def send(self, encoded: Encoded, flags: int = NO_SIGNAL) -> None:
         data, _, fds = encoded
         if data[1] == _IN_ARENA:
             self._page[self._ours_unread] = 1
         try:
             if fds:
-                self.socket.sendmsg([data], _control(fds), flags)
+                self.socket.sendmsg([data], control_for(fds), flags)
             else:
                 self.socket.send(data, flags)
         except ConnectionError:
@@ -226,10 +187,10 @@ class Channel:
         """Raises BlockingIOError if the socket is full."""
         self.send(encoded, _SEND_NOW)
 
-    def receive(self, flags: int = _CLOSE_ON_EXEC) -> Frame:
+    def receive(self, flags: int = CLOSE_ON_EXEC) -> Frame:
         buffer = self._buffer
         try:
-            size, control, flags, _ = self.socket.recvmsg_into((buffer,), _CONTROL_BYTES, flags)
+            size, control, flags, _ = self.socket.recvmsg_into((buffer,), CONTROL_BYTES, flags)
         except ConnectionResetError:  # It left messages unread. This is said once, ahead of those that it had sent.
             return self.receive(flags)
         if not size:
@@ -240,7 +201,7 @@ class Channel:
         if self._is_stub and call_id > self.last_taken:
             self._page[_LAST_TAKEN] = self.last_taken = call_id
         if frame.form != _PLAIN:
-            frame.fds = _descriptors(control, flags) if control or flags & _TRUNCATED else ()
+            frame.fds = descriptors_in(control, flags) if control or flags & TRUNCATED else ()
         return frame
 
     def spin(self) -> None:

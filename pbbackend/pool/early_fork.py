@@ -23,7 +23,7 @@ from typing import NoReturn
 
 from pbbackend._util import kernel
 from pbbackend._util.stub_variables import set_variables
-from pbbackend.pool import _environment, channel
+from pbbackend.pool import _environment, sockets
 from pbbackend.pool.messages import Launch
 
 _LAUNCH_BYTES = 1 << 20
@@ -88,7 +88,7 @@ class EarlyFork:
 
     def __init__(self, inherited: Sequence[int]) -> None:
         self.returncode: int | None = None
-        self.socket, theirs = channel.socket_pair()
+        self.socket, theirs = sockets.socket_pair()
         parent_pid = os.getpid()
         try:
             self.pid = os.fork()

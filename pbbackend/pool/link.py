@@ -11,8 +11,9 @@ from functools import partial
 
 from pbbackend._util.deadline import Deadline
 from pbbackend.pool._job_threads import JobThreads
-from pbbackend.pool.channel import Channel, Closed, Frame
+from pbbackend.pool.channel import Channel, Frame
 from pbbackend.pool.outgoing import Outgoing
+from pbbackend.pool.sockets import Closed
 
 OnSent = Callable[[Exception | None], object]
 

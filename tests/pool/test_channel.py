@@ -6,8 +6,9 @@ import pytest
 
 from pbbackend.ipc import Arena
 from pbbackend.pool import messages
-from pbbackend.pool.channel import Channel, Closed
+from pbbackend.pool.channel import Channel
 from pbbackend.pool.outgoing import pack
+from pbbackend.pool.sockets import Closed
 from support.pools import descriptors
 
 
