@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import re
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 SQLITE_PREFIX = "sqlite:///"
@@ -53,15 +55,35 @@ class Client:
     def connect(self, uri: str) -> None:
         os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # Saves a request for each run that ends.
         self._mlflow: Any = sys.modules["mlflow"]
-        with self._exit_lock if uri.startswith(SQLITE_PREFIX) else contextlib.nullcontext():
+        with self._alone_with(uri) if uri.startswith(SQLITE_PREFIX) else contextlib.nullcontext():
             self._client = self._mlflow.MlflowClient(tracking_uri=uri)
+
+    @contextlib.contextmanager
+    def _alone_with(self, uri: str) -> Iterator[None]:
+        """Runs that start together, as a sweep's do, would each make the store's tables."""
+        folder = os.path.dirname(uri.removeprefix(SQLITE_PREFIX))
+        os.makedirs(folder, exist_ok=True)
+        fd = os.open(folder, os.O_RDONLY)  # Closing a descriptor of the file itself would drop SQLite's locks.
+        try:
+            with contextlib.suppress(OSError):  # NFS locks no folder.
+                fcntl.flock(fd, fcntl.LOCK_EX)
+            with self._exit_lock:
+                yield
+        finally:
+            os.close(fd)
 
     def find_experiment(self, name: str) -> FoundExperiment | None:
         found = self._client.get_experiment_by_name(name)
         return None if found is None else FoundExperiment(str(found.experiment_id), found.lifecycle_stage == "deleted")
 
     def create_experiment(self, name: str, artifact_uri: str | None) -> str:
-        return str(self._client.create_experiment(name, artifact_uri))
+        """Another run may have just created it."""
+        try:
+            return str(self._client.create_experiment(name, artifact_uri))
+        except self._mlflow.exceptions.MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS" or (found := self.find_experiment(name)) is None:
+                raise
+            return found.id
 
     def search_runs(self, experiment: str, query: str, page_token: str | None) -> tuple[list[FoundRun], str | None]:
         """Returns one page, and the token of the next."""
