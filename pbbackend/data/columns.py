@@ -131,24 +131,35 @@ class Columns:
         self.encode(np.array(numbers, np.float32).reshape(len(self.numbers), len(rows)), codes, out, None)
         return out
 
-    def encode_request(self, x: NDArray[Any]) -> NDArray[Any]:
-        """From rows of UTF-8 cells, or else of the number features, with NaN for a gap. Pixels stay as they are."""
-        if x.dtype == np.uint8:
-            return x
-        if x.dtype == np.float32:
-            return np.where(np.isnan(x) | np.isin(x, np.array(self._gaps.values, np.float32)), self._fills.T, x)
-        try:
-            return self.encode_rows([[cell.decode() for cell in row] for row in x.tolist()])
-        except UnicodeError:
-            raise BadValue("a cell is not UTF-8 text") from None
+    def encode_request(self, x: NDArray[Any]) -> Floats:
+        """As `encode_rows`, from a matrix of UTF-8 cells, or of float32 with NaN for a gap."""
+        places = self._places_in(x.shape[1])
+        if x.dtype != np.float32:
+            try:
+                return self.encode_rows([[cell.decode() for cell in row] for row in x.tolist()])
+            except UnicodeError:
+                raise BadValue("a cell is not UTF-8 text") from None
+        if self.categories:
+            raise BadValue(f"{self.name_of(self.categories[0].place)} has categories, so rows must be BYTES")
+        position = {place: at for at, place in enumerate(places)}
+        numbers = x.T[[position[each.place] for each in self.numbers]]
+        numbers[np.isin(numbers, np.array(self._gaps.values, np.float32))] = np.nan
+        out = np.zeros((len(x), self.width), np.float32)
+        self.encode(numbers, [], out, None)
+        return out
 
     def _cells_by_place(self, rows: Sequence[Sequence[str]]) -> dict[int, Sequence[str]]:
+        places = self._places_in(len(rows[0])) if rows else self.places
+        return {place: [row[at] for row in rows] for at, place in enumerate(places)}
+
+    def _places_in(self, cells: int) -> Sequence[int]:
+        """The columns of the file that a row of so many cells has."""
         everything = range(len(self.header))
         for places in self.places, [place for place in everything if place != self.label], everything:
-            if all(len(row) == len(places) for row in rows):
-                return {place: [row[at] for row in rows] for at, place in enumerate(places)}
+            if len(places) == cells:
+                return places
         raise BadValue(
-            f"a row has {len(rows[0])} cells, but must have the file's {len(everything)}, those without the label, "
+            f"a row has {cells} cells, but must have the file's {len(everything)}, those without the label, "
             f"or the {len(self.places)} features: {', '.join(map(self.name_of, self.places))}"
         )
 

@@ -58,7 +58,7 @@ class Model:
         instances, source = self._instances, self._source
         try:
             self.config = config = source.config if instances is None else await instances.start()
-            self.signature = Signature(config)
+            self.signature = Signature(config, takes_rows=source.takes_rows)
             self.labels = await in_thread(lambda: read_labels(source.folder, config))
             if instances is None:
                 self._start_ensemble(find, on_step)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -80,13 +80,19 @@ def _check_names(kind: str, names: Sequence[str], specs: Mapping[str, TensorSpec
 
 
 class Signature:
-    """Raises ConfigError for a config whose inputs or outputs are invalid."""
+    """Raises ConfigError for a config whose inputs or outputs are invalid.
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    With `takes_rows`, an input may also be a table's rows, as BYTES or FP32. The model checks their width.
+    """
+
+    def __init__(self, config: Mapping[str, Any], *, takes_rows: bool = False) -> None:
+        self._row_types = ("BYTES", "FP32") if takes_rows else ()
         self.max_batch_size: int = config["max_batch_size"]
         if not isinstance(self.max_batch_size, int) or self.max_batch_size < 0:
             raise ConfigError(f"max_batch_size is {self.max_batch_size!r}, but must be a whole number from 0 up")
         self.inputs = self._specs("input", config["input"])
+        if takes_rows:
+            self.inputs = {name: replace(spec, is_number=False) for name, spec in self.inputs.items()}
         self.outputs = self._specs("output", config["output"])
         self._input_names = list(self.inputs)
         if not self.inputs and not self.outputs:
@@ -113,6 +119,8 @@ class Signature:
 
     def _fault_of(self, tensor: Tensor, first: Tensor) -> str | None:
         spec, shape = self.inputs[tensor.name], tensor.shape
+        if tensor.datatype in self._row_types and len(shape) == 2:
+            spec = replace(spec, datatype=tensor.datatype, dtype=DTYPES[tensor.datatype], shape=[ANY, ANY])
         if tensor.datatype != spec.datatype:
             return f"has datatype {brief(tensor.datatype)}, but the model takes {spec.datatype}"
         if not fits(shape, spec.shape) or min(shape) < 0:

@@ -29,5 +29,10 @@ class Source(NamedTuple):
     def is_ensemble(self) -> bool:
         return "ensemble_scheduling" in self.config
 
+    @property
+    def takes_rows(self) -> bool:
+        """Whether it is a run on a table."""
+        return self.run is not None and StoredRun(*self.run).info["columns"] is not None
+
     def __str__(self) -> str:
         return f"model {self.name!r} version {self.version}"

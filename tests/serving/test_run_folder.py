@@ -44,17 +44,28 @@ def test_a_served_run_has_the_loss_and_accuracy_that_training_reported(tmp_path,
 def test_a_run_on_a_csv_takes_and_gives_numbers_in_the_files_units(tmp_path):
     x = np.random.default_rng(0).uniform([1000, 0.01], [2000, 0.02], (400, 2))
     y = 500 + x[:, 0] / 10 + 5000 * x[:, 1]
-    np.savetxt(tmp_path / "t.csv", np.c_[x, y], delimiter=",", header="speed,gap,label", comments="")
+    rows = np.c_[np.arange(400), x, y].astype(np.float32)
+    np.savetxt(tmp_path / "t.csv", rows, delimiter=",", header="id,speed,gap,label", comments="")
     overrides = [f"data.source={tmp_path / 't.csv'}", "train.loss=mse", "train.rounds=20", "train.batch_size=10"]
     out = (
         Federation(Config.from_dict(CONFIG.to_dict(), [*overrides, "train.lr=0.02"]), out=tmp_path / "table").run().out
     )
-    samples = InferInput("input", list(x.shape), "FP32").set_data_from_numpy(x.astype(np.float32))
+    cells = np.loadtxt(tmp_path / "t.csv", str, delimiter=",", skiprows=1).astype(object)
     with (
         serving(tmp_path, out) as host,
         InferenceServerClient(f"127.0.0.1:{host.port}", network_timeout=WAIT_S) as client,
     ):
-        predicted = client.infer("table", [samples]).as_numpy("output")
+
+        def infer(rows):
+            samples = InferInput("input", list(rows.shape), np_to_triton_dtype(rows.dtype))
+            return client.infer("table", [samples.set_data_from_numpy(rows)]).as_numpy("output")
+
+        assert client.get_model_metadata("table")["inputs"] == [{"name": "input", "datatype": "FP32", "shape": [-1, 2]}]
+        predicted = infer(x.astype(np.float32))
+        for form in rows, rows[:, :3], cells, cells[:, :3], cells[:, 1:3]:
+            assert np.array_equal(infer(form), predicted)
+        with pytest.raises(InferenceServerException, match=r"\[400\] a row has 1 cells.*the 2 features: speed, gap"):
+            infer(rows[:, :1])
     assert np.abs(predicted.ravel() - y).mean() < y.std() / 10
 
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from pbbackend._runfolder import names
 from pbbackend._runfolder.formats import Damaged
@@ -55,13 +57,20 @@ class RunModel:
             output = output * y_deviation + y_mean
         return output
 
+    def _as_pixels(self, rows: NDArray[Any]) -> NDArray[np.uint8]:
+        if not np.array_equal(rows, np.clip(np.rint(rows), 0, 255)):
+            raise BadValue("the features must be pixels, which are whole numbers from 0 to 255")
+        return rows.astype(np.uint8).reshape(len(rows), *self._info.input_shape)
+
     def execute(self, requests: Sequence[InferenceRequest]) -> list[InferenceResponse]:
         return list(map(self._answer, requests))
 
     def _answer(self, request: InferenceRequest) -> InferenceResponse:
         x = request.inputs()[0].as_numpy()
         try:
-            x = x if self._columns is None else self._columns.encode_request(x)
+            if self._columns is not None and x.dtype != np.uint8:
+                x = self._columns.encode_request(x)
+                x = self._as_pixels(x) if self._info.input_dtype == "uint8" else x
         except BadValue as error:
             return InferenceResponse(error=TritonError(str(error), TritonError.INVALID_ARG))
         return InferenceResponse([Tensor("output", self._predict(torch.from_numpy(x)).numpy())])

@@ -69,7 +69,7 @@ class Worker:
 
             self._model = RunModel(source.folder, StoredRun(*source.run))
             self._config = source.config | {"output": [self._model.describe_output()]}
-        signature = Signature(self._config)
+        signature = Signature(self._config, takes_rows=source.takes_rows)
         stub_index = int(os.environ["PBBACKEND_STUB"].rpartition("-")[2])
         model_args = {
             "model_config": json.dumps(self._config),
