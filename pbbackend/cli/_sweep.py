@@ -82,6 +82,8 @@ def _cell(spread: Spread | None) -> str:
 
 def _choice(rows: Sequence[Row], grid: Grid) -> str:
     name = VALIDATION_PREFIX + grid.select_by
+    if not any(row.finished for row in rows):
+        return "No run has finished."
     if len(rows) == 1:
         return "A cell is the mean over seeds, and the standard deviation if there are several."
     if (best := best_of(rows, grid)) is not None:

@@ -154,6 +154,16 @@ def test_a_wrong_grid_is_refused_before_any_run(plan, vary, options, message):
         plan(*vary, **options)
 
 
+def test_an_option_goes_only_to_the_strategies_and_compressions_that_take_it(plan):
+    made = plan("strategy.name=fedavg,fedprox,fedadam", "strategy.mu=0.1,1", sets=["strategy.server_lr=0.5"])
+    assert [run.config.strategy.options() for run in made.runs] == [{}, {"mu": 0.1}, {"mu": 1}, {"server_lr": 0.5}]
+    assert [setting.values[1] for setting in made.grid.settings] == ["", "0.1", "1", ""]
+    made = plan("compression.share=0.1,0.2", "compression.name=,topk")
+    assert [run.config.compression.share for run in made.runs] == [None, 0.1, 0.2]
+    with pytest.raises(ConfigError, match=r"strategy\.mu is set"):
+        plan("strategy.name=fedavg,fedadam", "strategy.mu=0.1,1")
+
+
 def test_a_sweep_may_gain_values_seeds_and_rounds_but_no_other_key(plan, tmp_path):
     earlier = plan("clients.total=4").grid
     plan("clients.total=5", seeds=3, sets=["train.rounds=31", "runtime.stubs=1"]).check_continues(earlier, tmp_path)

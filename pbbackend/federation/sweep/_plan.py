@@ -5,7 +5,7 @@ import math
 import re
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -19,6 +19,7 @@ from pbbackend.errors import ConfigError
 from pbbackend.federation._identity import may_change
 
 _MOST_RUNS = 10_000
+_NAMING_KEYS = ("strategy.name", "compression.name")
 _LONGEST_NAME = 150  # Of a run's folder, in ASCII.
 _TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|(?<!\w)'[^']*'|.""", re.DOTALL)  # A quoted text, or one character.
 
@@ -43,14 +44,13 @@ class Plan:
         count = math.prod(map(len, varied.values())) * (len(listed_seeds or ()) or seeds or 1)
         if count > _MOST_RUNS:
             raise ConfigError(f"the sweep has {count:,} runs, but the limit is {_MOST_RUNS:,}")
-        points = list(itertools.product(*varied.values()))
-        changes = [[*overrides, *map("=".join, zip(varied, point, strict=True))] for point in points]
+        points, changes = zip(*_points(varied, overrides), strict=True)
         configs = [Config.load(path, each) for each in changes]
         if listed_seeds is None:
             numbers = list(range(configs[0].seed, configs[0].seed + (seeds or 1)))
         else:
             numbers = [Config.load(path, [*changes[0], f"seed={seed}"]).seed for seed in listed_seeds]
-        _refuse_repeats(configs, [" ".join(each[len(overrides) :]) for each in changes])
+        _refuse_repeats(configs, [" ".join(each[len(overrides) :][: len(varied)]) for each in changes])
         _refuse_repeats(numbers, [f"seed={seed}" for seed in listed_seeds or numbers])
         shown = [list(map(hide_in_text, point)) for point in points]
         settings = [
@@ -96,6 +96,27 @@ def _parse(vary: Sequence[str], overrides: Sequence[str]) -> dict[str, list[str]
             raise ConfigError(f"{key} is given twice: list all its values in one --vary, and in no --set")
         varied[key] = _split(values)
     return varied
+
+
+def _points(varied: Mapping[str, Sequence[str]], overrides: Sequence[str]) -> Iterator[tuple[list[str], list[str]]]:
+    """Each setting's values and overrides. An option goes only to those of the varied names that take it."""
+    taken = {key: {name: _options_of(key, name) for name in varied[key]} for key in _NAMING_KEYS if key in varied}
+    for point in itertools.product(*map(enumerate, varied.values())):
+        values = {key: value for key, (_, value) in zip(varied, point, strict=True)}
+        unused = {each for key, by in taken.items() for each in set().union(*by.values()) - by[values[key]]}
+        if not any(place for key, (place, _) in zip(varied, point, strict=True) if key in unused):
+            shown = ["" if key in unused else value for key, value in values.items()]
+            unset = (f"{key}=" for key in sorted(unused))
+            yield shown, [*overrides, *map("=".join, zip(varied, shown, strict=True)), *unset]
+
+
+def _options_of(key: str, name: str) -> set[str]:
+    """The keys that a strategy or a compression takes. A built-in one has a default for each."""
+    section = key.partition(".")[0]
+    values = Config.from_dict({}, [f"{key}={name}"]).with_strategy_defaults().to_dict()[section]
+    is_own = ":" in (values["name"] or "")
+    options = {option for option, value in values.items() if value is not None or is_own} - {"name", "args"}
+    return {f"{section}.{option}" for option in options}
 
 
 def _key_of(text: str) -> str:
