@@ -1,5 +1,6 @@
 """Overrides: "section.key=value" strings that replace the values from a file or a mapping."""
 
+import re
 import tomllib
 from collections.abc import Iterable
 from typing import Any
@@ -34,6 +35,8 @@ def apply_overrides(
             store(values, name, _parse(text, is_text=False))
         elif not text and keys[name].field.default is None:
             store(values, name, None)  # TOML has no null.
+        elif str in keys[name].item_parts:
+            store(values, name, _parse_texts(text))
         else:
             store(values, name, normalize_choice(_parse(text, is_text=keys[name].is_text), keys[name]))
         applied[name] = override
@@ -54,6 +57,14 @@ def _parse(text: str, *, is_text: bool) -> object:
     except (ValueError, RecursionError):
         return {"true": True, "false": False}.get(text.lower(), text) if not is_text else text
     return text if is_text and not isinstance(value, str) else value
+
+
+def _parse_texts(text: str) -> object:
+    """A list of texts may lack its quotes, which a shell removes."""
+    value = _parse(text, is_text=False)
+    if isinstance(value, str) and re.fullmatch(r"""\[[^"']*\]""", text):
+        return [item.strip() for item in text[1:-1].split(",")]
+    return value
 
 
 def store(values: dict[str, Any], name: str, value: object) -> None:

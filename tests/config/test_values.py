@@ -42,6 +42,13 @@ def test_derived_counts_follow_an_override():
     assert Config.from_dict({"clients": {"total": 50}}, ["clients.total=4"]).clients.min_reports == 2
 
 
+def test_a_list_of_texts_is_read_without_the_quotes_that_a_shell_removes():
+    overrides = ["data.ignore=[id, first name,3]", "data.missing=[n.a.,-999]", "model.local=[head.*]"]
+    config = Config.from_dict({}, [*overrides, 'data.numbers=["a,b"]'])
+    assert (config.data.ignore, config.data.missing) == (("id", "first name", "3"), ("n.a.", "-999"))
+    assert (config.model.local, config.data.numbers) == (("head.*",), ("a,b",))
+
+
 def test_an_int_is_accepted_for_a_float():
     assert repr(Config.from_dict({"train": {"lr": 1}}).train.lr) == "1.0"
 
