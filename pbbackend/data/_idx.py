@@ -64,7 +64,7 @@ def _find_files(folder: Path) -> list[Path]:
             (name for name in others if name.lower().endswith((".csv", ".tsv", ".csv.gz", ".xlsx", ".npz"))), None
         )
         hint = "" if found else "; nor has it images by class, LEAF's JSON, or a Hugging Face data set"
-        hint = f"; to read {table}, name that file" if table else hint
+        hint = f"{hint}; to read {table}, name that file" if table else hint
         if near := nearest(missing[0], others):
             hint = f"; the nearest is {near}"
         raise data_error(folder, f"cannot find {', '.join(missing)} (plain or .gz), here or in raw/{hint}")

@@ -58,6 +58,11 @@ FAULTS = [
     ("1,0\n2,1\n" * 3 + "3,O", 'line 7, column 2 is "O", which is not a number, unlike 6 other cells'),
     ("400,410,kind\n" + ROWS, "if this is a header, set data.header = 1"),
     ("lable,a,b\n0,1,2\n1,3,4", 'named like a label; set data.label = "lable", or "b"'),
+    (
+        "age,sex,ill,year\n" + "".join(f"{row}.5,{'fm'[row % 2]},{row % 3 // 2},2020\n" for row in range(30)),
+        'the same in every row; set data.label to the column to predict, such as one of "sex", "ill"',
+    ),
+    ("ill,a,remark\n0,1.5,\n1,2.5,late\n0,3.5,\n1,4.5,\n0,2,moved", 'empty in most rows; set data.label = "ill"'),
     ("label,a,Label\n0,1,2\n1,3,4", "could each be meant; set data.label"),
     ("1,0\n2,0\n3,0", "the label would be the last, column 2, which is the same in every row"),
     ("".join(f"{row},note {row}\n" for row in range(30)), "has 30 different texts"),

@@ -1,6 +1,7 @@
 """Whether a column is numbers, categories, or of no use to a model."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -168,7 +169,7 @@ def _word_warnings(column: Column, settings: Settings) -> list[str]:
 def _spelling_warnings(column: Column) -> list[str]:
     seen: dict[str, str] = {}
     for text in column.cells.texts:
-        other = seen.setdefault(text.casefold(), text)
+        other = seen.setdefault(unicodedata.normalize("NFKC", text).casefold().removesuffix("."), text)
         if other != text and len(text) > 1 and not column.table.gaps.among_names(text):
             return [f"{column} has both {show(other)} and {show(text)}, which are two categories"]
     return []

@@ -5,11 +5,11 @@ import re
 
 import numpy as np
 
-from pbbackend._util.wording import normalize_name
+from pbbackend._util.wording import listed, normalize_name
 from pbbackend.data._errors import data_error
 from pbbackend.data._settings import Settings
 from pbbackend.data.tables._features import is_named_like_an_id
-from pbbackend.data.tables._labels import Labels
+from pbbackend.data.tables._labels import Labels, gaps_in
 from pbbackend.data.tables._numbers import FEW
 from pbbackend.data.tables._roles import Roles, is_named_like_a_label
 from pbbackend.data.tables._table import Column, setting
@@ -34,6 +34,8 @@ def check_assumed_label(roles: Roles) -> None:
         raise _refusal(roles, "is an id, a date or free text", may_be_label=True)
     if label.is_short_text and len(label.words) > max(FEW, len(label.values) / 2):
         raise _refusal(roles, f"has {len(label.words):,} different texts, hardly classes")
+    if not is_named_like_a_label(label) and 2 * np.count_nonzero(gaps_in(label)) > len(label.values):
+        raise _refusal(roles, "is empty in most rows", may_be_label=True)
     if len(label.values) > 1 and len(set(label.sample)) == 1 and len(label.cells.texts) == 1:
         raise _refusal(roles, "is the same in every row" if not _are_pixels(roles) else "looks like a pixel")
     if _are_pixels(roles):
@@ -67,14 +69,21 @@ def _are_pixels(roles: Roles) -> bool:
 
 def _likeliest_label(roles: Roles) -> Column | None:
     """One that is named so, or else the first that has a few values."""
-    named = next(filter(is_named_like_a_label, roles.features), None)
+    return next(filter(is_named_like_a_label, roles.features), None) or next(iter(_with_few_values(roles)), None)
+
+
+def _with_few_values(roles: Roles) -> list[Column]:
     plain = (column for column in roles.features[:_COMPARED_ROWS] if not column.is_compound)
     few = (column for column in plain if 1 < len(set(column.sample)) <= min(FEW + 6, len(column.sample) // 2 + 1))
-    return named or next((column for column in few if not is_named_like_an_id(column)), None)
+    return [column for column in few if not is_named_like_an_id(column)]
 
 
 def _refusal(roles: Roles, what: str, *, may_be_label: bool = False) -> DataError:
     label, other = roles.label, roles.features[0] if what.endswith("pixel") else _likeliest_label(roles)
     advice = "set data.label" if other is None else f"set data.label = {other.in_config}"
+    first, few = next((each for each in roles.features if not is_named_like_an_id(each)), None), _with_few_values(roles)
+    if other is not None and other is not first and not is_named_like_a_label(other) and len(few) > 1:
+        names = [each.in_config for each in few] + [label.in_config] * may_be_label
+        advice, may_be_label = f"set data.label to the column to predict, such as one of {listed(names)}", False
     advice += f", or {label.in_config} if that is the label" if may_be_label and other else ""
     return data_error(label.table.where, f"the label would be the last, {label}, which {what}; {advice}")
