@@ -12,6 +12,7 @@ from pbbackend._runfolder.formats import FORMAT, check_checksum, parsing, read_j
 DATA_KEY = "the data"  # In the identity: the data set's sizes and checksum.
 ENGINE_KEY = "the engine"  # The most clients in a cohort of the fused engine. None, or absent, for the reference.
 MODEL_KEY = "the model"  # Its tensors by name, each in words. A run that began in format 1 has none.
+TEST_KEY = "the test inputs"  # Their checksum, if they are an array. A run that fine-tunes this one compares it.
 WEIGHTS_KEY = "the first weights"  # The checksum of what model.weights names, if it is set.
 
 

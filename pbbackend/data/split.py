@@ -32,6 +32,8 @@ class Split:
     """
 
     def __init__(self, dataset: Dataset | LazyData, config: Config) -> None:
+        if config.clients.do_test:  # What a client holds back can follow data.seed alone only if its share does.
+            config = config.model_copy(update={"seed": config.data.seed})
         self._seed = config.seed
         self._is_static = config.data.loading == "static"
         self.partition = _choose_partition(dataset, config)

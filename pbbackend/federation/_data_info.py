@@ -43,6 +43,7 @@ class DataInfo:
     first_batch: Callable[["Components"], Any]  # The start of the test set.
     is_lazy: bool
     checksum: str
+    test_checksum: str | None  # Of the test inputs alone, unless they are lazy.
     client_names: tuple[str, ...] | None
     notes: tuple[str, ...]  # What was read, a line each.
 
@@ -125,6 +126,7 @@ def share(
         first_batch=partial(_first_batch, first if isinstance(dataset, Dataset) else dataset.sets, scale),
         is_lazy=isinstance(dataset, LazyData),
         checksum=f"{len(dataset.train_y)} + {test_rows} samples with checksum {checksum:08x}",
+        test_checksum=f"{zlib.crc32(np.ascontiguousarray(inputs).data):08x}" if lazy is None else None,
         client_names=dataset.owner_names if isinstance(dataset, Dataset) and split.partition == "natural" else None,
         notes=notes,
     )

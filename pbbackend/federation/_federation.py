@@ -182,7 +182,8 @@ class Federation:
 
     def _serve(self, executor: Executor, folder: RunFolder, hub: LogHub, observer: Observer, began_at: float) -> Result:
         from pbbackend.federation._data_info import share, share_no_data
-        from pbbackend.federation._loading import check_held_out_rows, info_of_first_weights
+        from pbbackend.federation._leaks import check_held_out_rows
+        from pbbackend.federation._loading import info_of_first_weights
 
         log = hub.get_logger("pbbackend.data")
         gpus.start(self.config.runtime.device)
@@ -193,13 +194,14 @@ class Federation:
             data = share(self.config, self._data, self._given, executor, log, is_old=self._began_in_format_1, **known)
         observer.on_data(data.notes)
         config = data.config
-        check_held_out_rows(config, data.checksum, log)
+        check_held_out_rows(data, log)
         built = executor.build()  # The stubs build the model while this process imports torch.
 
         from pbbackend.federation._server import Server
         from pbbackend.federation._threads import torch_threads
 
         identity = Identity(config, self._given, data_checksum=data.checksum)
+        identity.add_test_inputs(data.test_checksum)
         with torch_threads(self.config.runtime.threads):
             with as_config_error():
                 given = self._given | {"began_in_format_1": self._began_in_format_1, "in_users_process": True}

@@ -11,6 +11,7 @@ from pbbackend._runfolder.settings import (
     DATA_KEY,
     ENGINE_KEY,
     MODEL_KEY,
+    TEST_KEY,
     WEIGHTS_KEY,
     argument_key,
     by_dotted_key,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 _MAY_CHANGE = (
     "runtime.engine",  # Compared by what it stands for.
     ENGINE_KEY,
+    TEST_KEY,  # The data's checksum covers it.
     "runtime.stubs",
     "runtime.executor",
     "runtime.address",
@@ -79,6 +81,9 @@ class Identity:
         self.add_engine(
             self.engine._replace(cohort_size=cohort_size, reason=self.engine.reason or "the run began on it")
         )
+
+    def add_test_inputs(self, checksum: str | None) -> None:
+        self.settings[TEST_KEY] = checksum
 
     def add_first_weights(self, description: str) -> None:
         self.settings[WEIGHTS_KEY] = description

@@ -5,14 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pbbackend._runfolder.model_file import ModelInfo, read_model_info, weights_file
-from pbbackend._runfolder.settings import DATA_KEY, read_identity
+from pbbackend._runfolder.model_file import ModelInfo, read_model_info
 from pbbackend.config import Config
 from pbbackend.data import Dataset
 from pbbackend.data.lazy import LazyData
 from pbbackend.data.sources import load_for
 from pbbackend.errors import ConfigError, RunError
-from pbbackend.log import Logger
 
 # They decide which client gets a sample, and nothing of the samples.
 _PARTITION_KEYS = {
@@ -70,27 +68,3 @@ def check_encoding(trained: ModelInfo, info: ModelInfo, *, has_new_head: bool) -
 
 def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if isinstance(value, list | tuple) else value
-
-
-def check_held_out_rows(config: Config, checksum: str, log: Logger) -> None:
-    """Weights from a run on the same source have been trained on this run's test rows, if that held out others."""
-    if config.model.weights is None:
-        return
-    try:
-        earlier = read_identity(weights_file(Path(config.model.weights)).parent)
-    except (OSError, RunError):
-        return
-    seed = earlier["seed"] if earlier.get("data.seed") is None else earlier["data.seed"]
-    then = {"seed": seed, "test_share": earlier["data.test_share"]}
-    changed = [key for key, value in then.items() if getattr(config.data, key) != value]
-    # The shipped digits have a test part. Their name also stands in the identity for data that was passed in Python.
-    is_same_source = earlier["data.source"] == config.data.source != Config().data.source
-    if not changed or not is_same_source or earlier[DATA_KEY] == checksum:
-        return
-    settings = " and ".join(f"data.{key} = {then[key]}" for key in changed)
-    message = (
-        f"the run of model.weights held out other rows, so it was trained on some that are held out now: set {settings}"
-    )
-    if all(getattr(config.data, key) == getattr(Config().data, key) for key in changed):
-        raise ConfigError(message)
-    log.warning("%s", message)  # These rows were chosen on purpose.

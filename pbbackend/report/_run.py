@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pbbackend._runfolder import names
 from pbbackend._runfolder.formats import Damaged
-from pbbackend._runfolder.settings import by_dotted_key, read_config, read_identity
+from pbbackend._runfolder.settings import ENGINE_KEY, TEST_KEY, by_dotted_key, read_config, read_identity
 from pbbackend._runfolder.status import State, Status, read_status
 from pbbackend._runfolder.summary import Summary, read_summary
 from pbbackend.report._images import Gallery, read_gallery
@@ -82,7 +82,7 @@ def read_run(folder: Path, name: str, *, is_whole: bool = True) -> Run:
         name=name,
         state=status.state,
         reason=_sentence(status),
-        settings=identity | by_dotted_key(config),
+        settings=_for_readers(identity) | by_dotted_key(config),
         problems=unless_unreadable(names.JSON_LOG, lambda: read_problems(folder / names.JSON_LOG, notes)) or Problems(),
         gallery=gallery or Gallery(),
         history=history,
@@ -93,6 +93,15 @@ def read_run(folder: Path, name: str, *, is_whole: bool = True) -> Run:
         labels=unless_unreadable(names.LABELS, lambda: read_label_mix(folder)),
         notes=list(dict.fromkeys([*(f"Left out {error.path.name}, which is damaged." for error in damaged), *notes])),
     )
+
+
+def _for_readers(identity: dict[str, Any]) -> dict[str, Any]:
+    shown = {key: value for key, value in identity.items() if key != TEST_KEY}
+    if shown:
+        size = identity.get(ENGINE_KEY)
+        how = "one by one" if size == 1 else f"in stacks of up to {size}"
+        shown[ENGINE_KEY] = "reference" if size is None else f"fused, with clients {how}"
+    return shown
 
 
 def _sentence(status: Status) -> str:

@@ -111,7 +111,7 @@ class Client:
             self.testset = self._engine_setup.testset
         elif self.config.clients.do_test and len(data) > 1:
             order = torch.from_numpy(
-                seeds.generator(self.config.seed, "holdout", self.client_id).permutation(len(data))
+                seeds.generator(self.config.data.seed, "holdout", self.client_id).permutation(len(data))
             )
             held_back = min(max(math.floor(len(data) * self.config.clients.test_partition + 1e-9), 1), len(data) - 1)
             self.trainset, self.testset = data._subset(order[:-held_back]), data._subset(order[-held_back:])

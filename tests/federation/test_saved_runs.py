@@ -118,6 +118,24 @@ def test_weights_are_not_tuned_on_other_held_out_rows_by_default(run, arrays):
     assert (tuned.history[0]["loss"], tuned.evaluate()["loss"]) == (first.loss, tuned.loss)
 
 
+def test_every_way_to_score_on_trained_rows_is_named(run, tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text("site,size,label\n" + "".join(f"{'abc'[at % 3]},{at * 7 % 61}.5,{at // 30}\n" for at in range(60)))
+    pooled = THREE | {"data.source": str(path), "data.ignore": ["site"], "train.rounds": 1}
+
+    def warnings(settings):
+        return " ".join(said(run(pooled | settings).out, "WARNING"))
+
+    tuned = {"model.weights": str(run(pooled).out)}
+    assert not warnings(tuned | {"seed": 2})
+    assert "for validation now" in warnings(tuned | {"train.patience": 2})
+    assert "same rows, data.label and data.client" in warnings(tuned | {"data.ignore": [], "data.client": "site"})
+    on_all = run(pooled | {"data.test": str(path)}).out
+    assert "data.test is data.source" in said(on_all, "WARNING")[0]
+    with pytest.raises(ConfigError, match=r'held out other rows.*set data\.test = ".*t\.csv"'):
+        run(pooled | {"model.weights": str(on_all)})
+
+
 def write_table(path, rows, *, shift=0, labels=("no", "yes"), colors=("blue", "green", "red")):
     lines = (f"{colors[row % len(colors)]},{row * 7 % 11 + shift + 0.5},{labels[row % len(labels)]}\n" for row in rows)
     path.write_text("color,size,label\n" + "".join(lines))

@@ -90,6 +90,7 @@ def test_a_run_shows_its_best_model_costs_scalars_and_clients_by_name(run, repor
     result = run(settings | {"compression.name": "topk"}, client=Tracking, callbacks=[Adding()])
     page, history = report(result.out), result.history
     assert f"{result.accuracy:.1%} test accuracy after round {result.best_round}, the best on" in page.text("runs")
+    assert "the enginereference" in page.text("settings")
     losses = page.charts("Validation loss by round")[0].curve(0)[1]
     assert losses == pytest.approx([row["val_loss"] for row in history[1:]], abs=1e-3)
 

@@ -76,6 +76,15 @@ def test_a_client_never_trains_on_what_it_holds_back(finished):
     assert second.accuracy == (second.model(x).argmax(1) == y).sum().item() / 4
 
 
+def test_what_clients_hold_back_follows_data_seed_alone(finished):
+    def held_back(seeds):
+        settings = {"clients.do_test": True, "data.partition": "dirichlet", "train.rounds": 1}
+        clients = finished(settings | {"clients.total": 3, "clients.per_round": 3} | seeds)
+        return {client.client_id: inputs_of(client.testset) for client in clients}
+
+    assert held_back({"seed": 1}) == held_back({"seed": 2}) != held_back({"data.seed": 2})
+
+
 def test_a_biased_client_is_told_its_label(finished):
     for client in finished({"data.partition": "bias", "data.primary": 0.7}):
         assert (client.bias, (client.data[:][1] == client.pref).sum()) == (0.7, 14)
