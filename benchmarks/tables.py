@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet
 
 from common import BenchmarkError, show_progress
 from common.command import Parser, count, invocation
@@ -36,14 +37,19 @@ print(json.dumps([seconds, peak, {rows}, float({total})]))
 # The imports, the call, and then its number of rows and the sum of its first column.
 CONTENDERS = {
     "pyarrow": (
-        "import pyarrow.compute, pyarrow.csv",
-        "pyarrow.csv.read_csv(path)",
+        "import pyarrow.compute, pyarrow.csv, pyarrow.parquet as pq",
+        "pyarrow.csv.read_csv(path) if path.endswith('.csv') else pq.ParquetFile(path).read()",
         "len(result)",
         "pyarrow.compute.sum(result['x0']).as_py()",
     ),
-    "pandas": ("import pandas", "pandas.read_csv(path)", "len(result)", "result['x0'].sum()"),
+    "pandas": (
+        "import pandas",
+        "(pandas.read_csv if path.endswith('.csv') else pandas.read_parquet)(path)",
+        "len(result)",
+        "result['x0'].sum()",
+    ),
     "pbbackend": (
-        "from pbbackend.data import load, tables",
+        "import pyarrow.parquet; from pbbackend.data import load, tables",
         "load(path)",
         "len(result.train_y) + len(result.test_y)",
         "sum((x[:, 0].astype(float) * result.x_scaling[1][0] + result.x_scaling[0][0]).sum() "
@@ -92,6 +98,10 @@ def run_trial(name: str, path: Path, rows: int, total: float) -> Trial:
 def measure(path: Path, rows: int, kind: str, contenders: list[str], repeats: int) -> dict[str, Trial]:
     """The medians, of trials that take turns."""
     total = write_table(path, rows, is_mixed=kind == "mixed")
+    if kind == "parquet":
+        text, path = path, path.with_suffix(".parquet")
+        pyarrow.parquet.write_table(pyarrow.csv.read_csv(text), path)
+        text.unlink()
     trials: dict[str, list[Trial]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name in contenders:
@@ -115,7 +125,7 @@ def targets_of(kind: str, small: dict[str, Trial], large: dict[str, Trial] | Non
 
 def main() -> None:
     parser = Parser(__doc__)
-    parser.add_names("--tables", ["numbers", "mixed"])
+    parser.add_names("--tables", ["numbers", "mixed", "parquet"])
     parser.add_names("--contenders", CONTENDERS)
     parser.add_argument("--rows", type=count(5_000_000, least=100), default=1_000_000, metavar="N", help="of a table")
     parser.add_argument("--repeats", type=count(), default=5, metavar="N", help="trials of each contender")
@@ -135,7 +145,7 @@ def main() -> None:
                 for name, trial in found.items():
                     lines.append([kind, name, f"{rows:,}", f"{trial.seconds:.3f}", f"{trial.peak_bytes / 1e6:,.0f}"])
             targets += targets_of(kind, small, large, is_full=options.rows >= 1_000_000)
-        print_table("Reading a CSV file", ["table", "reader", "rows", "seconds", "peak MB"], lines, text_columns=2)
+        print_table("Reading a table", ["table", "reader", "rows", "seconds", "peak MB"], lines, text_columns=2)
         print_targets(targets)
         run.finish("Every reader's rows were counted, and a column summed.", options.json, tables=figures)
 

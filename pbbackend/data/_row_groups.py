@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+_FEW_GROUPS = 4
 
 
 def segment_indices(lengths: Ints) -> tuple[Ints, Ints]:
@@ -32,9 +33,13 @@ class RowGroups:
             labels = labels.astype(np.min_scalar_type(most))  # numpy sorts so narrow a type by its digits.
         else:
             self.labels, self.sizes = np.unique(labels, return_counts=True)
-        is_one_group = len(self.sizes) == 1
-        self.rows = shuffled if is_one_group else shuffled.take(np.argsort(labels.take(shuffled), kind="stable"))
+        self.rows = shuffled if len(self.sizes) == 1 else self._sorted(shuffled, labels.take(shuffled))
         self._starts = np.cumsum(self.sizes) - self.sizes
+
+    def _sorted(self, rows: Ints, labels: NDArray[Any]) -> Ints:
+        if 0 < len(self.labels) <= _FEW_GROUPS:  # A pass for each reads memory in order, unlike a sort.
+            return np.concatenate([rows.compress(labels == label) for label in self.labels.astype(labels.dtype)])
+        return rows.take(np.argsort(labels, kind="stable"))
 
     def __len__(self) -> int:
         return len(self.sizes)

@@ -33,10 +33,11 @@ def finished(run):
         return method
 
     def finished(settings, **given):
+        clients.clear()
         recording = type("Recording", (Client,), {name: recorded(name) for name in STEPS})
         finished.out = run(settings, client=recording, **given).out
         assert len(clients) == len(table(finished.out, "clients")) > 0
-        return clients
+        return list(clients)
 
     clients = []
     return finished
