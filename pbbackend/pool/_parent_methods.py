@@ -17,6 +17,7 @@ from pbbackend.pool._loop_queue import LoopQueue
 from pbbackend.pool._stub import Stub
 from pbbackend.pool.answers import Answer, Work, pack_failure
 from pbbackend.pool.channel import Frame
+from pbbackend.pool.outgoing import pack_value
 
 if TYPE_CHECKING:
     import asyncio
@@ -62,7 +63,9 @@ class ParentMethods:
         call_id = frame.call_id
         try:
             message = stub.link.channel.decode(frame)
-            if isinstance(message, messages.Request):
+            if isinstance(message, messages.Sync):
+                self._loop_queue().put(stub.link.post, pack_value(messages.Result, None), call_id)
+            elif isinstance(message, messages.Request):
                 self._begin(stub, call_id, message)
             elif (answer := stub.answers.get(call_id)) is not None:
                 if isinstance(message, messages.Taken):

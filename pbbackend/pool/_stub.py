@@ -51,7 +51,6 @@ class Stub:
         self.calls: dict[int, PendingCall] = {}  # By id, the oldest first.
         self.is_retiring = False  # The pool has been made smaller. It is given no call, and stops when it has none.
         self.answers: dict[int, Answer] = {}  # Its own calls to the parent, by id.
-        self.is_announced = False  # The pool's watcher knows of it.
         self._is_listening = False
         self.has_answered = False
         self.is_suspended = False  # By SIGSTOP or the like. It is given no call meanwhile.

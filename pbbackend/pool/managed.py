@@ -66,7 +66,7 @@ class ManagedPool(StubPool):
         """From now on, that loop runs the parent's `async` methods, what stubs `tell` it, and these two functions.
 
         `on_ready` is called for each stub that takes calls. `on_death` follows, after all that the stub told and after
-        the outcomes of its calls.
+        the outcomes of its calls, and before `on_ready` for its replacement.
         """
         with self._lock:
             self._listener = Listener(LoopQueue(loop), on_ready, on_death)

@@ -91,6 +91,11 @@ class Tell(Request):
     """It has no call id and no answer."""
 
 
+@kind(11)
+class Sync(Request):
+    """From a stub. Its Result comes once all that the stub has told before it has run."""
+
+
 @kind(8)
 class Cancel(NamedTuple):
     """Nobody waits for the call any more. It must still be answered."""

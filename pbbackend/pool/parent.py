@@ -6,10 +6,8 @@ What the parent's method raises arrives as StubError. After `timeout_s` the meth
 from typing import Any
 
 from pbbackend.errors import Error
-from pbbackend.log.fields import current_fields
 from pbbackend.pool import answers, messages, stub_end
 from pbbackend.pool._streams import AsyncStream, Stream
-from pbbackend.pool.outgoing import pack_request
 
 __all__ = ["acall", "astream", "call", "listen", "stream", "tell"]
 
@@ -34,8 +32,8 @@ def astream(method: str, /, *args: Any, timeout_s: float | None = None, **kwargs
 
 
 def tell(method: str, /, *args: Any, **kwargs: Any) -> None:
-    """Has a plain method called on the parent's event loop, in the order told, and does not wait for it."""
-    _this_stub().link.send(pack_request(messages.Tell, method, args, kwargs, current_fields()), 0)
+    """Has a plain method called on the parent's event loop, in the order told, and waits only if that is far behind."""
+    _this_stub().tell(method, args, kwargs)
 
 
 def listen() -> None:

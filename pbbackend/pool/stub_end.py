@@ -1,5 +1,6 @@
 """A stub's end of its link: it routes what arrives to the calls that the stub answers and to those that it makes."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence, Sized
@@ -17,6 +18,9 @@ from pbbackend.pool.link import Link
 from pbbackend.pool.outgoing import pack_likely_plain, pack_request
 
 log = get_logger("pbbackend.stub")
+
+_TELLS_PER_SYNC = 128  # By weight. A stub is at most twice that far ahead of the parent's loop.
+_SYNC_WAIT_S = 5.0  # After this the loop is taken to be blocked, perhaps in a call to this very stub.
 
 this_stub: "StubEnd | None" = None
 
@@ -43,6 +47,9 @@ class StubEnd:
         self._inboxes: dict[int, Inbox] = {}
         self._ids = itertools.count(-1, -1)
         self._has_parent = True
+        self._told = 0  # The weight since the last Sync.
+        self._sync: Inbox | None = None
+        self._late_sync: Inbox | None = None
         this_stub = self
 
     def is_last_call_cancelled(self) -> bool:
@@ -80,6 +87,20 @@ class StubEnd:
             inbox.close()
             raise
         return inbox
+
+    def tell(self, method: str, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        """Waits if the parent is far behind, or messages would pile up in its memory."""
+        self.link.send(request := pack_request(messages.Tell, method, args, kwargs, current_fields()), 0)
+        self._told += weight_of(request.fits_frame)
+        if self._told < _TELLS_PER_SYNC or not self._has_parent:
+            return
+        sync = self._sync
+        if sync is None or sync.wakeup.wait(sync.is_ready, 0 if sync is self._late_sync else _SYNC_WAIT_S):
+            self._told = 0
+            with contextlib.suppress(PoolClosed):
+                self._sync = self.ask(messages.Sync, "", (), {}, None)
+        else:
+            self._late_sync = sync
 
     def _on_frame(self, frame: Frame) -> None:
         call_id, kind = frame.call_id, frame.kind

@@ -1,6 +1,7 @@
 """Calls from a stub to its parent, and what the model server uses of a ManagedPool."""
 
 import asyncio
+import concurrent.futures
 import itertools
 import queue
 import threading
@@ -179,3 +180,41 @@ def test_managed_pool_pins_calls_passes_messages_and_reports_deaths_in_order(rig
     finally:
         pool.close(timeout_s=0)
     assert any("killed because the test says so" in message for message in rig.messages())
+
+
+def test_tell_waits_once_it_is_far_ahead_of_the_parent(rig):
+    heard, may_hear = [], threading.Event()
+    pool = rig.start(worker=STREAM_WORKER, parent={"hear": lambda value: may_hear.wait() and heard.append(value)})
+    telling = pool.submit("evaluate", "[pb.parent.tell('hear', value) for value in range(1000)]")
+    try:
+        assert not concurrent.futures.wait([telling], 0.5).done
+    finally:
+        may_hear.set()
+    until(lambda: len(heard) == 1000)
+    assert heard == list(range(1000))
+
+
+def test_death_is_reported_before_the_replacement_even_during_a_long_copy(rig):
+    events, is_copying, may_copy = [], threading.Event(), threading.Event()
+
+    class SlowArena(pb.ipc.Arena):
+        def fileno(self):
+            if threading.current_thread().name == "pbbackend-copy":
+                is_copying.set()
+                may_copy.wait()
+            return super().fileno()
+
+    async def main():
+        pool.attach(asyncio.get_running_loop(), on_ready=events.append, on_death=lambda *_: events.append("dead"))
+        await asyncio.to_thread(until, lambda: events)
+        pool.begin_on_loop("echo", [[arena, bytes(200_000)]], lambda *_: events.append("ended"), stub=events[0])
+        is_copying.wait(WAIT_S)
+        pool.kill(events[0], "the test says so")
+        assert await pool.arun("pid") != events[0].pid
+        may_copy.set()
+        await asyncio.to_thread(until, lambda: len(events) == 4)
+
+    args = {"folder": rig.folder}
+    with SlowArena() as arena, ManagedPool(STREAM_WORKER, stubs=1, hub=rig.hub, args=args, preload=[]) as pool:
+        asyncio.run(main())
+    assert events[1:3] == ["ended", "dead"]
