@@ -87,11 +87,6 @@ def dropping_once(self, y):
     return y
 
 
-def doubling_scale(self, y):
-    self.scale = 2.0
-    return y
-
-
 kept = []
 
 
@@ -102,7 +97,7 @@ def appending_to_a_global(self, y):
 
 
 def scaled_after_scoring(self, y):
-    return y * self.scale if self.training else doubling_scale(self, y)
+    return y * (self.scale if self.training else self.scale.fill_(2))
 
 
 class SharingMemory(nn.Module):
@@ -181,9 +176,7 @@ def test_the_fused_engine_takes(run, name):
 
 def test_scoring_leaves_nothing_in_the_model_on_a_stub_either(run, monkeypatch):
     monkeypatch.setattr(Runner, "shares_process", property(lambda _: False, lambda *_: None))
-    settings = {"clients.per_round": 1, "train.rounds": 4, "train.batch_size": 10}
-    sets = data(sizes=(4, 5, 6, 7))  # So that a new size of batch is traced after a score.
-    (line,) = compare(run, settings, model=mlp(scaled_after_scoring, scale=lambda _: 1.0), data=sets)
+    (line,) = compare(run, model=mlp(scaled_after_scoring, scale=lambda _: torch.ones(6)))
     assert line.startswith("the fused engine")
 
 
