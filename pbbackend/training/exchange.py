@@ -27,9 +27,9 @@ class Weights(NamedTuple):
     parameters: Tensor  # float32, or float64 if the model has any.
     buffers: Tensor  # float64, which holds counters exactly.
 
-    def to(self, device: torch.device) -> Self:
+    def to(self, device: torch.device) -> "Weights":
         """A copy from the CPU does not wait for the work that is queued on the device."""
-        return self._make(vector.to(device, non_blocking=vector.is_cpu) for vector in self)
+        return Weights(*(vector.to(device, non_blocking=vector.is_cpu) for vector in self))
 
 
 def rows_like(weights: Weights, count: int) -> Weights:

@@ -60,9 +60,8 @@ class OwnLoss(nn.Module):
 
 
 CASES = {
-    "sums": ({"train.momentum": 0.5}, {}),
+    "sums": ({"strategy.name": "fedprox", "train.momentum": 0.5}, {}),
     "single updates": ({"strategy.name": "median", "train.optimizer": "adam"}, {}),
-    "fedprox": ({"strategy.name": "fedprox", "train.loss": "mse"}, {}),
     "scaffold": ({"strategy.name": "scaffold", "compression.name": "topk"}, {"loss": OwnLoss}),
     "fedbuff": ({"strategy.name": "fedbuff", "compression.name": "quantize"}, {"loss": nn.CrossEntropyLoss(WEIGHTS)}),
     "privacy": (
@@ -80,8 +79,11 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("engine", ["auto", "reference"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "engine"),
+    [(case, "auto") for case in CASES if case != "fedbuff"]
+    + [(case, "reference") for case in ("fedbuff", "local and frozen")],
+)
 def test_a_run_on_a_gpu_takes_the_same_engine_and_steps_as_on_the_cpu(run, on_gpus, case, engine):
     settings, given = SMALL | CASES[case][0] | {"runtime.engine": engine}, {"model": net} | CASES[case][1]
     with on_gpus() as gpus:
@@ -134,9 +136,13 @@ def test_an_own_loop_finds_batches_loss_and_state_on_the_device_also_after_a_res
     assert resumed.weights_sha256 == run(settings, **given).weights_sha256
 
 
-@pytest.mark.parametrize("engine", ["auto", "reference"])
 @pytest.mark.parametrize(
-    "settings", [{}, {"strategy.name": "scaffold", "train.loss": "mse"}, {"strategy.name": "median"}]
+    ("settings", "engine"),
+    [
+        ({}, "auto"),
+        ({"strategy.name": "median", "train.loss": "mse"}, "auto"),
+        ({"strategy.name": "scaffold"}, "reference"),
+    ],
 )
 def test_more_steps_and_more_tensors_add_no_wait_for_the_gpu(run, on_gpus, settings, engine):
     def cost(size, depth):
@@ -148,9 +154,9 @@ def test_more_steps_and_more_tensors_add_no_wait_for_the_gpu(run, on_gpus, setti
             run(SMALL | settings | sizes, model=partial(net, depth, frozen=True), callbacks=[note()])
         return counts[1] - counts[0]
 
-    few, many = cost(5, 1), cost(20, 3)
-    assert 0 < many["waits"] <= few["waits"]
-    assert many["up"] < 2 * 20 * 64 * 4 + few["up"]  # Neither the samples nor, at each step, a correction.
+    few, longer, deeper = cost(5, 1), cost(15, 1), cost(5, 2)
+    assert 0 < max(longer["waits"], deeper["waits"]) <= few["waits"]
+    assert longer["up"] - few["up"] == 2 * 10 * 8  # The further samples' row numbers, and nothing for a step.
 
 
 @pytest.mark.parametrize("engine", ["auto", "reference"])

@@ -131,8 +131,8 @@ class ClientRun:
         # On a GPU it is put together there, and then fetched whole.
         written = Weights(*map(torch.empty_like, self._job.start)) if self._is_on_gpu else update
         exchange.write_update(dict(report.weights), self._job.start, written)
-        for vector, values in zip(update, written, strict=True) if self._is_on_gpu else ():
-            vector.copy_(values)
+        for vector, on_gpu in zip(update, written, strict=True) if self._is_on_gpu else ():
+            vector.copy_(on_gpu)
         kept.local = workspace.model.local_values(report.weights, getattr(client, "model", None))
         if not workspace.components.began_in_format_1:
             stepper.check_reached(update.parameters)
