@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 import grpc
-from tritonclient.grpc import service_pb2
+from tritonclient.grpc import service_pb2  # type: ignore[import-untyped]
 
 from pbbackend.serving._errors import ErrorCode, RequestError
 from pbbackend.serving._messages import InferResponse

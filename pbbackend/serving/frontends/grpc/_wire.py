@@ -1,7 +1,7 @@
 """The protocol's inference messages, to and from the server's own. Faults are RequestErrors."""
 
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import grpc
 import numpy as np
@@ -9,12 +9,12 @@ import numpy as np
 from pbbackend.serving._errors import ErrorCode, RequestError, brief
 from pbbackend.serving._messages import InferRequest, InferResponse, Tensor
 from pbbackend.serving._models import Model
-from pbbackend.serving._tensors import DTYPES, check_count, join_strings
+from pbbackend.serving._tensors import DTYPES, Array, check_count, join_strings
 from pbbackend.serving.frontends._classes import check_classes, with_classes
 from pbbackend.serving.frontends.service import MAX_FIELDS, check_parameter_name, unsupported_extension
 
 Message = Any  # The generated classes have no type annotations.
-Context = grpc.aio.ServicerContext[bytes, bytes]
+Context: TypeAlias = grpc.aio.ServicerContext
 
 EMPTY_FINAL = "triton_enable_empty_final_response"
 
@@ -35,6 +35,7 @@ _CONTENTS = {  # The field for each datatype, and its own type. FP16 and BF16 ha
 async def abort(context: Context, error: RequestError) -> NoReturn:
     details = str(error).encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
     await context.abort(grpc.StatusCode[_STATUS_NAMES.get(error.code, error.code.name)], details)
+    raise AssertionError("abort() has returned")
 
 
 def values_of(parameters: Mapping[str, Message]) -> dict[str, Any]:
@@ -118,7 +119,7 @@ def _contents(entry: Message) -> bytes:
     check_count(len(values), entry.shape[:])
     if datatype == "BYTES":
         return join_strings(values)
-    wide = np.fromiter(values, dtype, len(values))
+    wide: Array = np.fromiter(values, dtype, len(values))
     narrow = wide.astype(DTYPES[datatype], copy=False)
     if narrow is not wide and (wrapped := narrow != wide).any():
         raise ValueError(f"holds {wide[wrapped][0]}, which is outside the range of {datatype}")

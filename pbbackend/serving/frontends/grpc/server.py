@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 from google.protobuf import json_format
-from tritonclient.grpc import service_pb2
+from tritonclient.grpc import service_pb2  # type: ignore[import-untyped]
 
 from pbbackend.serving._errors import ErrorCode, RequestError
 from pbbackend.serving.frontends.grpc import _wire
@@ -75,11 +75,10 @@ class GrpcServer:
             options=list(options.items()),
         )
 
-    async def start(self, address: str) -> int:
-        """Returns the port. Raises RuntimeError if it cannot listen."""
-        port = self._server.add_insecure_port(address)
+    async def start(self, address: str) -> None:
+        """Raises RuntimeError if it cannot listen."""
+        self._server.add_insecure_port(address)
         await self._server.start()
-        return port
 
     async def close(self, *, timeout_s: float) -> None:
         """Lets the requests that have arrived finish. What is left after `timeout_s` is cancelled."""

@@ -96,7 +96,7 @@ def _read_shape(raw: msgspec.Raw) -> list[int]:
             return shape
     except msgspec.ValidationError:
         pass
-    if memoryview(raw)[:1] != b"[":
+    if memoryview(raw)[0] != ord("["):
         raise ValueError(f'has {_shown(raw)} as its "shape", which must be a list')
     wanted = f"at most {_schema.MAX_DIMENSIONS} whole numbers from 0 up"
     raise ValueError(f"has shape {_shown(raw)}, but a shape must be {wanted}")

@@ -22,7 +22,7 @@ def read_request(body: bytes | memoryview, inputs: Inputs) -> InferRequest:
     """As in Triton, the keys of an object named "parameters" count as the request's own."""
     given = _json.decode(_schema.OBJECT, body)
     if "parameters" not in inputs and (inner := given.pop("parameters", _schema.ABSENT)) != _schema.ABSENT:
-        if memoryview(inner)[:1] != b"{":
+        if memoryview(inner)[0] != ord("{"):
             raise RequestError('the request\'s "parameters" must be an object')
         for name, raw in _json.decode(_schema.OBJECT, memoryview(inner)).items():
             if given.setdefault(name, raw) is not raw:

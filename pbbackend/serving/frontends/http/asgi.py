@@ -9,7 +9,8 @@ from typing import Any
 from pbbackend.serving.frontends.http._exchange import JSON, Body, Exchange, HttpError, error_body
 from pbbackend.serving.frontends.http.routes import HttpApi
 
-Scope = Message = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Scope = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 

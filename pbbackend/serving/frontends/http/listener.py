@@ -39,9 +39,13 @@ class Listener:
             connection.shut_down(HttpError("the server is shutting down", 503))
         if self._connections:
             self._is_empty.clear()
-            timer = self.loop.call_later(timeout_s, lambda: [each.abort() for each in list(self._connections)])
+            timer = self.loop.call_later(timeout_s, self._abort_all)
             await self._is_empty.wait()
             timer.cancel()
+
+    def _abort_all(self) -> None:
+        for connection in list(self._connections):
+            connection.abort()
 
     def add(self, connection: Connection) -> None:
         self.idle[connection] = None
