@@ -1,8 +1,10 @@
 """Unchanged Flower clients, with the real flwr. Flower's own aggregation gives the expected values."""
 
+import contextlib
 import importlib.util
 import json
 import os
+import signal
 from collections import Counter
 
 import numpy as np
@@ -173,12 +175,29 @@ def test_local_and_frozen_tensors_stay(run):
     assert torch.equal(result.load_weights()["0.bias"], net()[0].bias)
 
 
-def test_state_and_bits_are_the_same_on_stubs_and_after_a_resume(run):
+def dying_once_in_fit_and_in_evaluate(marks):
+    """A mod. It dies after the client has changed its state."""
+
+    def mod(message, context, call_next):
+        reply, kind = call_next(message, context), message.metadata.message_type
+        if context.state["counts"]["fits"] == 2:
+            with contextlib.suppress(FileExistsError):
+                (marks / kind).touch(exist_ok=False)
+                os.kill(os.getpid(), signal.SIGKILL)
+        return reply
+
+    return mod
+
+
+def test_state_and_bits_are_the_same_on_killed_stubs_and_after_a_resume(run, tmp_path_factory):
     settings = {"clients.total": 6, "clients.per_round": 3, "train.rounds": 4, "flower.fraction_evaluate": 0.5}
     named = settings | {"flower.client": f"{THEIRS}:wandering_app"}
     theirs.shuffled_once.cache_clear()
     whole = run(named)
-    assert outcome(run(settings | ON_STUBS, flower=theirs.wandering_app).out) == outcome(whole.out)
+    marks = tmp_path_factory.mktemp("marks")
+    dying = ClientApp(lambda context: theirs.Wanderer(context).to_client(), [dying_once_in_fit_and_in_evaluate(marks)])
+    assert outcome(run(settings | ON_STUBS, flower=dying).out) == outcome(whole.out)
+    assert sorted(os.listdir(marks)) == ["evaluate", "train"]
     out = run(named | {"train.rounds": 2}).out
     Federation(Config.load(out / "config.json", ["train.rounds=4"]), out=out, resume=True).run()
     assert outcome(out) == outcome(whole.out)
