@@ -162,6 +162,7 @@ class LinkSection(Section):
     std: NotNegative = 100.0
     download_share: NotNegative = 1.0
     model_kb: Positive | None = None
+    model_only: bool = False
     min_compute: Positive | None = None
     max_compute: Positive | None = None
 

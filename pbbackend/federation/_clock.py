@@ -20,6 +20,7 @@ class Links:
         self._epochs = config.train.epochs
         model_kb = settings.model_kb or model_bytes / 1000
         self._moved_kb = model_kb * (upload_bytes / model_bytes + settings.download_share)
+        self._kb_per_extra_byte = 0.0 if settings.model_only else model_kb / model_bytes
         total = config.clients.total
         self._mean_speeds = seeds.generator(self._seed, "link").uniform(settings.min_speed, settings.max_speed, total)
         self._seconds_per_sample = np.zeros(total)
@@ -36,13 +37,21 @@ class Links:
         return self._delays(slice(None), samples, self._mean_speeds)
 
     def draw_delays(self, clients: Sequence[int], samples: Ints, draw: int) -> list[float]:
+        return list(self._delays(clients, samples, self._draw_speeds(clients, draw)).tolist())
+
+    def extra_s(self, client: int, draw: int, *, down_bytes: int = 0, up_bytes: int = 0) -> float:
+        """What a strategy's instructions or values add to a task, at that task's speed."""
+        kb = self._kb_per_extra_byte * (up_bytes + down_bytes * self._settings.download_share)
+        return kb / float(self._draw_speeds([client], draw)[0]) if kb else 0.0
+
+    def _draw_speeds(self, clients: Sequence[int], draw: int) -> NDArray[np.float64]:
         settings = self._settings
         generators = (seeds.generator(self._seed, "speed", draw, client) for client in clients)
         speeds = [
             each.normal(mean, settings.std)
             for each, mean in zip(generators, self._mean_speeds[clients].tolist(), strict=True)
         ]
-        return list(self._delays(clients, samples, np.clip(speeds, settings.min_speed, settings.max_speed)).tolist())
+        return np.clip(speeds, settings.min_speed, settings.max_speed)
 
     def _delays(
         self, clients: Sequence[int] | slice, samples: Ints, speeds: NDArray[np.float64]

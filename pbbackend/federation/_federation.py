@@ -118,7 +118,8 @@ class Federation:
         self._began_in_format_1 = self._resume and began_in_format_1(self.out)
         if self._began_in_format_1:
             model = self.config.model.model_copy(update={"unfrozen": ("*",)})
-            self.config = self.config.model_copy(update={"model": model})
+            link = self.config.link.model_copy(update={"model_only": True})
+            self.config = self.config.model_copy(update={"model": model, "link": link})
         self._began_without_data_seed = self._resume and began_without_data_seed(self.out)
         if self._began_without_data_seed:
             self.config = as_without_data_seed(self.config, self.out)

@@ -63,7 +63,7 @@ class HistoryWriter:
                 fields = {"client": task.client, "round": round}
                 self.log.info("client %d is %s", task.client, outcome.value, extra=fields)
             elif isinstance(result := completion.result, Trained):
-                self._bytes_up += completion.upload_bytes
+                self._bytes_up += 0 if outcome is Outcome.LATE else completion.upload_bytes
                 metrics = result.metrics and CLIENTS.with_free_names(result.metrics)
                 report = result.num_samples, result.loss if result.has_loss else None, result.accuracy, metrics
                 self._track(task, result, metrics, attempt=completion.attempt, round=round)

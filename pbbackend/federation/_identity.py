@@ -117,7 +117,7 @@ class Identity:
                 ) from None
             return  # The run was killed before it wrote anything that depends on its settings.
         if MODEL_KEY not in stored:
-            stored["model.unfrozen"] = self.settings["model.unfrozen"]
+            stored |= {key: self.settings[key] for key in ("model.unfrozen", "link.model_only")}
         # A key that is newer than the run had its default.
         stored = by_dotted_key(Config().to_dict()) | dict.fromkeys(_HELD_OUT_KEYS) | stored
         replaced = {REPLACED_KEYS.get(name) for name in self._passed}

@@ -218,7 +218,8 @@ class Rounds:
         result, outcome = completion.result, Outcome.FAILED
         if isinstance(result, Trained):
             assert completion.update is not None
-            task = task if result.delay_s is None else self._timed(task, result.delay_s, totals.round)
+            delay_s = self._tasks.true_delay_s(task, result)
+            task = task if delay_s is None else self._timed(task, delay_s, totals.round)
             if task.finish_s > scheduled.finish_s and self._model.strategy.buffer is not None:
                 self._in_flight.postpone(task, completion)
                 return task
@@ -230,7 +231,7 @@ class Rounds:
         return task
 
     def _timed(self, task: ScheduledTask, delay_s: float, round: int) -> ScheduledTask:
-        """The task, with the delay that its client reported."""
+        """The task, with the delay that follows from its report."""
         if self._model.strategy.buffer is not None:
             if delay_s < task.delay_s:
                 raise ConfigError(

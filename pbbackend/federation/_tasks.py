@@ -12,6 +12,7 @@ from pbbackend.federation._global_model import GlobalModel, checked_instructions
 from pbbackend.federation._server_part import overrides
 from pbbackend.federation._strategy import Strategy
 from pbbackend.federation._traffic import bytes_in
+from pbbackend.training.task import Trained
 
 
 class ScheduledTask(NamedTuple):
@@ -24,7 +25,7 @@ class ScheduledTask(NamedTuple):
     draw: int  # Its random numbers derive from the run's seed, the client and this.
     version: int
     start_s: float
-    delay_s: float  # As it was drawn. The client may report another, which moves `finish_s`.
+    delay_s: float  # As it was drawn. What the client reports may move `finish_s`.
     plan: str  # "runs"; or "dropped" or "late", which are known beforehand and so cost no training.
     download_bytes: int
     proximal: float  # The strategy's, when it was handed out.
@@ -56,7 +57,6 @@ class Tasks:
             clients, self._links.draw_delays(clients, self._split.sizes(clients), draw), strict=True
         ):
             self.count += 1
-            plan = self._plan(client, draw, delay_s) if can_miss else "runs"
             proximal = float(model.strategy.proximal)
             own = self._instructions(client, round) if self._has_instructions else None
             from_strategy = (
@@ -64,12 +64,20 @@ class Tasks:
                 if own
                 else (download_bytes, proximal, None)
             )
+            if instruction_bytes := from_strategy[0] - self._model_bytes:
+                delay_s += self._links.extra_s(client, draw, down_bytes=instruction_bytes)
+            plan = self._plan(client, draw, delay_s) if can_miss else "runs"
             tasks.append(
                 ScheduledTask(
                     now_s + delay_s, client, self.count, round, draw, version, now_s, delay_s, plan, *from_strategy
                 )
             )
         return tasks
+
+    def true_delay_s(self, task: ScheduledTask, result: Trained) -> float | None:
+        """None if the drawn delay stands. The size of the values for the strategy is known only now."""
+        values_s = self._links.extra_s(task.client, task.draw, up_bytes=bytes_in(result.values))
+        return (result.delay_s or task.delay_s) + values_s if values_s else result.delay_s
 
     def _plan(self, client: int, draw: int, delay_s: float) -> str:
         config, dropout = self._config, self._config.clients.dropout

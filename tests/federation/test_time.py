@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from pbbackend.federation import Strategy
 from pbbackend.training import Client
-from support.federation import by_round, column, said, table
+from support.federation import by_round, column, outcome, said, table
 from support.federation_parts import Number
 
 EVEN_LINKS = {"link.min_speed": 100.0, "link.max_speed": 100.0, "link.model_kb": 300.0}
@@ -51,6 +52,50 @@ def test_a_task_takes_a_download_its_computing_and_an_upload(simulate, settings,
     assert list(map(delay, table(result.out, "clients"))) == pytest.approx([seconds] * 9)
     assert column(result.out, "history", "virtual_s") == pytest.approx([seconds, 2 * seconds, 3 * seconds])
     assert [link.est_delay for link in simulate.links.values()] == pytest.approx([seconds] * len(simulate.links))
+
+
+@pytest.mark.parametrize(
+    ("settings", "times"),
+    [({}, 2), ({"link.download_share": 0.5}, 2), ({"link.model_only": True}, 1)],
+)
+def test_scaffolds_variates_take_as_long_as_the_model(simulate, settings, times):
+    links = VARIED_LINKS | {"link.std": 50.0} | settings
+    plain, scaffold = (simulate(links | {"strategy.name": name}) for name in ("fedavg", "scaffold"))
+    expected = [times * delay(row) for row in table(plain.out, "clients")]
+    assert list(map(delay, table(scaffold.out, "clients"))) == pytest.approx(expected)
+    assert scaffold.virtual_s == pytest.approx(times * plain.virtual_s)
+
+
+def test_a_client_whose_variates_miss_the_deadline_is_late(simulate):
+    result = simulate(EVEN_LINKS | {"strategy.name": "scaffold", "train.deadline_s": 11.0})  # 6 down and 3 + 3 up.
+    assert set(column(result.out, "clients", "outcome")) == {"late"}
+    assert (result.virtual_s, column(result.out, "history", "bytes_up")) == (33, [0, 0, 0])
+
+
+def test_asynchronous_updates_apply_when_their_values_have_arrived(run):
+    class Telling(Strategy):
+        buffer = 2
+
+        def instructions_for(self, client_id, round):
+            return {"note": b"x" * 4}
+
+    class Talkative(Client):
+        def train(self, reg=None):
+            pass
+
+        def get_report(self):
+            report = super().get_report()
+            report.values["note"] = b"x" * 4 * (5 - self.client_id)
+            return report
+
+    def talk(rounds, out=None):
+        settings = EVEN_LINKS | {"train.rounds": rounds}
+        return run(settings, out=out, resume=True, model=Number, client=Talkative, strategy=Telling).out
+
+    rows = table(whole := talk(4), "clients")
+    assert list(map(delay, rows)) == pytest.approx([9 + 3 * (5 - row["client"]) for row in rows])
+    assert column(whole, "clients", "finish_s") == sorted(column(whole, "clients", "finish_s"))
+    assert outcome(talk(4, talk(2))) == outcome(whole)
 
 
 def test_speeds_are_normal_around_a_uniform_mean_and_clipped(simulate):

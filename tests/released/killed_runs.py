@@ -121,7 +121,9 @@ def check(folder):
     for case in CASES:
         run(case, folder / case / "killed", resume=True, overrides=[] if case == "scaffold-own-client" else inline)
         # In the release, frozen parameters travelled: they took virtual time, and a strategy could move them.
-        run(case, folder / case / "anew", overrides=[*inline, 'model.unfrozen=["*"]', "runtime.engine=reference"])
+        # A strategy's own tensors took none.
+        as_then = ['model.unfrozen=["*"]', "link.model_only=true", "runtime.engine=reference"]
+        run(case, folder / case / "anew", overrides=[*inline, *as_then])
     print(drops_the_same(), arithmetic())
     gc.freeze()  # And as much again at exit.
 
