@@ -141,7 +141,9 @@ class Translation:
         raise self._error(f"server is {show(server)}, but must be one of {allowed}{suggestion(str(server), _SERVERS)}")
 
     def _drop_unused_options(self) -> None:
-        """FLSim's files have an async section whatever their server is."""
+        """FLSim's files have an async section whatever their server is, and a test_partition without do_test."""
+        if not self._override("clients.do_test", self._flsim_values.get("clients.do_test")):
+            self.values.get("clients", {}).pop("test_partition", None)
         strategy = self.values["strategy"]
         kept = ("name", *OPTIONS.get(self._override("strategy.name", strategy.get("name")), ()))
         self.values["strategy"] = {option: value for option, value in strategy.items() if option in kept}

@@ -69,6 +69,7 @@ def build(
     """
     train_x, train_y = check_part(raw.train, where, "training")
     owners = None if raw.owners is None else _number_owners(raw.owners, len(train_y), where)
+    held_out: list[str] = []
 
     def take(share: float, name: str) -> tuple[Part, Array | None]:
         nonlocal train_x, train_y, owners
@@ -78,6 +79,7 @@ def build(
         held, kept = np.flatnonzero(is_held), np.flatnonzero(~is_held)
         taken = (train_x[held], train_y[held]), None if owners is None else owners[held]
         train_x, train_y, owners = train_x[kept], train_y[kept], None if owners is None else owners[kept]
+        held_out.append(name)
         return taken
 
     others = {"test": take(test_share, "test")[0] if raw.test is None else check_part(raw.test, where, "test")}
@@ -126,6 +128,7 @@ def build(
         columns=raw.columns,
         notes=raw.notes,
         warnings=raw.warnings,
+        held_out=tuple(held_out),
     )
 
 

@@ -24,6 +24,7 @@ class Dataset:
     `x_scaling` and `y_scaling`, if those were standardized, are (mean, deviation): the file had x * deviation + mean.
     `columns`, for a table, says how its cells became `x`.
     `val_x`, `val_y` and `val_owners` are the validation part, if there is one.
+    `held_out` names those of the "test" and "validation" parts that were taken from the training part.
     `notes` say what was read, a line each, and `warnings` what was assumed or left out without being asked for.
     """
 
@@ -46,3 +47,4 @@ class Dataset:
     columns: Columns | None = field(default=None, repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False)
     warnings: tuple[str, ...] = field(default=(), repr=False)
+    held_out: tuple[str, ...] = field(default=(), repr=False)

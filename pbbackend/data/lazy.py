@@ -91,3 +91,8 @@ class LazyData:
     first_input: np.ndarray[Any, Any] | None = field(repr=False)  # Of the test part, if that is one array.
     is_pairs: bool  # Of arrays.
     checksum: int  # Of a few samples.
+
+    @property
+    def held_out(self) -> tuple[str, ...]:
+        masks = {"test": self.sets.is_held_out, "validation": self.sets.is_validation}
+        return tuple(name for name, mask in masks.items() if mask is not None)

@@ -185,6 +185,7 @@ class Federation:
         from pbbackend.federation._data_info import share, share_no_data
         from pbbackend.federation._leaks import check_held_out_rows
         from pbbackend.federation._loading import info_of_first_weights
+        from pbbackend.federation._unused import check_test_partition
 
         log = hub.get_logger("pbbackend.data")
         gpus.start(self.config.runtime.device)
@@ -196,6 +197,8 @@ class Federation:
         observer.on_data(data.notes)
         config = data.config
         check_held_out_rows(data, log)
+        if not self._began_in_format_1:
+            check_test_partition(config, self._given, has_own_tests=data.own_test_rows is not None)
         built = executor.build()  # The stubs build the model while this process imports torch.
 
         from pbbackend.federation._server import Server

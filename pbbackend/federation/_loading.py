@@ -11,6 +11,7 @@ from pbbackend.data import Dataset
 from pbbackend.data.lazy import LazyData
 from pbbackend.data.sources import load_for
 from pbbackend.errors import ConfigError, RunError
+from pbbackend.federation._unused import check_shares
 
 # They decide which client gets a sample, and nothing of the samples.
 _PARTITION_KEYS = {
@@ -32,7 +33,9 @@ def load_data(
 ) -> Dataset | LazyData:
     """`source` is what was passed as `data`, and `trained` describes the samples that the first weights know."""
     own = {"has_collate": has_collate(config, given), "has_own_model": has_own_model(config, given)}
-    return load_for(config, source, has_own_loss="loss" in given, trained=trained, **own)
+    dataset = load_for(config, source, has_own_loss="loss" in given, trained=trained, **own)
+    check_shares(config, dataset)
+    return dataset
 
 
 def loading_key(config: Config) -> object:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,11 +37,14 @@ class RoundTotals:
     loss_sum: float = 0.0
     last_failure: str = ""
     rates: list[tuple[float, float]] = field(default_factory=list)  # As in `Trained`.
+    dropped: list[Sequence[str]] = field(default_factory=list)  # Likewise.
 
     def add_report(self, result: Trained) -> None:
         self.reports += 1
         if result.rates:
             self.rates.append(result.rates)
+        if result.dropped is not None:
+            self.dropped.append(result.dropped)
         if result.has_loss:
             self.samples += result.num_samples
             self.loss_sum += result.loss * result.num_samples

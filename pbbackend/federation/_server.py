@@ -21,6 +21,7 @@ from pbbackend._util.nested_passwords import with_hidden_passwords, with_passwor
 from pbbackend._util.samples import input_and_target
 from pbbackend._util.wording import shorten
 from pbbackend.config import Config
+from pbbackend.errors import ConfigError
 from pbbackend.federation._assignments import Assigner
 from pbbackend.federation._best_model import BestModel
 from pbbackend.federation._checkpoints import Checkpoints
@@ -45,6 +46,7 @@ from pbbackend.federation._server_components import make_callbacks, make_selecti
 from pbbackend.federation._server_part import note_start, overrides, unsaved_attributes
 from pbbackend.federation._strategy import Strategy
 from pbbackend.federation._tasks import Tasks
+from pbbackend.federation._unused import check_own_optimizers
 from pbbackend.federation.executors import Executor, Stopped
 from pbbackend.federation.observer import Observer
 from pbbackend.federation.privacy import Privacy
@@ -87,6 +89,10 @@ class Server:
             self._selection = make_selection(config, given.get("selection"), strategy)
         self.strategy_chooses = overrides(strategy, Strategy, "choose_clients")
         self._schedule = Schedule(config)
+        if config.tracking.images and not self._components.began_in_format_1:
+            with seeds.seeded(config.seed, "first batch"):
+                if _images_in(data.first_batch(self._components)) is None:
+                    raise ConfigError("tracking.images is true, but the inputs are not images: unset it")
         executor.start()
         exchange, engine = built()
         self.exchange, self.engine = Exchange.from_message(exchange), EngineChoice(*engine)
@@ -227,10 +233,8 @@ class Server:
             with seeds.seeded(self._config.seed, "first batch"):
                 self._context.batch = self._data.first_batch(self._components)
         self._context.round = self._context.global_step = self._round
-        if self._config.tracking.images and saved is None:
-            x = input_and_target(self._context.batch)[0]
-            if isinstance(x, torch.Tensor) and x.ndim in (3, 4):
-                self._track_inputs(x.float())
+        if self._config.tracking.images and saved is None and (images := _images_in(self._context.batch)) is not None:
+            self._track_inputs(images)
         self._fire(Event.ON_TRAIN_START)
         if saved is not None:  # After the start, so that nothing that it resets or counts differs from an unbroken run.
             self._callbacks.load_state_dict(saved["callbacks"])
@@ -271,6 +275,8 @@ class Server:
         try:
             totals = self._rounds.run(round)
             self._schedule.check_followed(totals.rates)
+            if round == 1:
+                check_own_optimizers(self._config, totals.dropped)
             self._round = round
             evaluated = round % train.eval_every == 0 or round == train.rounds
             scores = self._start_evaluation() if evaluated else dict
@@ -404,6 +410,11 @@ class Server:
         self._history.add_end(finished=finished)
         self._log.info("the run %s after round %d: %s", "ended" if finished else "stopped", self._round, result.reason)
         return result
+
+
+def _images_in(batch: object) -> torch.Tensor | None:
+    x = input_and_target(batch)[0]
+    return x.float() if isinstance(x, torch.Tensor) and x.ndim in (3, 4) else None
 
 
 def _without_fixed_columns(metrics: Mapping[str, float]) -> dict[str, float]:

@@ -7,10 +7,13 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import nn, optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from pbbackend.config import Config
 from pbbackend.errors import BadValue, ConfigError
+
+_ADAMS = {"adam": optim.Adam, "adamw": optim.AdamW}
 
 
 def with_settings(make: Callable[..., Any], settings: Mapping[str, float]) -> Callable[..., Any]:
@@ -52,6 +55,30 @@ def check_steps_model(optimizer: Any, configured: nn.Module | None, model: nn.Mo
             "the client's optimizer belongs to the model that self.model replaced, so nothing would train: "
             "pass the new model to super().configure, or make a new optimizer"
         )
+
+
+class SettingsWatch:
+    """Finds the settings of `train` that none of the optimizers has which a user's client steps."""
+
+    def __init__(self, config: Config, *, has_own_optimizer: bool) -> None:
+        train = config.train
+        self._values = {name: value for name in ("momentum", "weight_decay") if (value := getattr(train, name))}
+        self._kind = None if has_own_optimizer else _ADAMS.get(train.optimizer)
+        self._thread = threading.get_ident()
+        self.dropped: list[str] | None = None  # Until a step. A loop that steps by hand may read the config itself.
+
+    def watching(self) -> contextlib.AbstractContextManager[object]:
+        return register_optimizer_step_pre_hook(self._note) if self._values or self._kind else contextlib.nullcontext()
+
+    def _note(self, optimizer: Any, *_: object) -> None:
+        if threading.get_ident() != self._thread:
+            return
+        unused = ["optimizer"] if self._kind and not isinstance(optimizer, self._kind) else []
+        for name, value in self._values.items():
+            found = [group.get(name) for group in optimizer.param_groups]
+            found += [group["betas"][0] for group in optimizer.param_groups if name == "momentum" and "betas" in group]
+            unused += [] if value in found else [name]
+        self.dropped = unused if self.dropped is None else [name for name in self.dropped if name in unused]
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """What a stub is told about some clients, and what it answers for each. Both cross between processes as plain lists."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -96,6 +96,7 @@ class Trained(NamedTuple):
     rates: tuple[float, float] | None = (
         None  # Of a user's client: the scheduled one, and the sum of those that it used.
     )
+    dropped: Sequence[str] | None = None  # Of a user's client in round 1: the keys of `train` that no optimizer had.
 
 
 class Failed(NamedTuple):

@@ -94,6 +94,7 @@ def test_config_trains_from_idx_files_to_its_target_accuracy():
 
 
 def test_missing_sections_take_flsims_defaults():
+    assert load({"server": "basic", "clients": {"do_test": False, "test_partition": 0.1}}).clients.test_partition == 0.2
     config = load({"server": "async", "clients": {"test_partition": None}, "data": {"partition": 0, "bias": None}})
     assert config.strategy.options() == {"alpha": 0.9, "staleness": "constant"}
     assert (config.data.partition, config.data.size, config.model.name) == ("iid", None, "cnn")

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import default_collate
 
+from pbbackend.data import load
 from pbbackend.errors import ConfigError
 from pbbackend.federation import Config, Federation, Strategy
 from pbbackend.federation.strategies import FedAdam, FedAvg
@@ -17,6 +19,8 @@ from support.federation import REFERENCE, small_config
 from support.least_squares import LR, SIZES, START, STEPS, chosen, descend
 
 BOTH = {"train.momentum": 0.9, "train.weight_decay": 0.01}
+PAIRS = [(torch.tensor([row, 1.0]), row % 2) for row in range(10)]
+WITH_VALIDATION = load(PAIRS, validation_share=0.2)
 
 
 def test_a_passed_optimizer_gets_momentum_and_weight_decay(run):
@@ -58,12 +62,44 @@ def fixed_rate(parameters, **_):
         ({"train.lr_schedule": "exponential"}, {}, "needs train.lr_decay"),
         ({"train.lr_schedule": "cosine", "train.warmup_rounds": 3}, {}, "leaves no round for train.lr_schedule"),
         ({"train.lr_schedule": "builtins:str"}, {}, "train.lr_schedule gives '1' for round 1"),
+        ({"clients.test_partition": 0.3}, {}, "clients.test_partition is 0.3, but only clients.do_test"),
+        ({"clients.test_partition": 0.3, "clients.do_test": True}, {"data": ([PAIRS] * 6,) * 2}, "test set of its own"),
+        ({"data.test_share": 0.3}, {}, "data.test_share is 0.3, but the data has its own test part"),
+        ({"data.test_share": 0.3}, {"data": (PAIRS, PAIRS), "collate": default_collate}, "data.test_share is 0.3"),
+        ({"data.validation_share": 0.3}, {"data": WITH_VALIDATION}, "the data has its own validation part"),
+        ({"tracking.images": True}, {"data": PAIRS}, "tracking.images is true, but the inputs are not images"),
+        ({"flower.fraction_evaluate": 0, "flower.evaluate_config": {"a": 1}}, {}, "so no client evaluates"),
     ],
 )
 def test_a_setting_that_would_have_no_effect_is_refused(run, tmp_path, settings, given, message):
     with pytest.raises(ConfigError, match=message):
         run(settings, **given)
     assert list(tmp_path.iterdir()) == []
+
+
+def making(make, *, only=range(6)):
+    class Making(Client):
+        def configure(self, model):
+            super().configure(model)
+            if self.client_id in only:
+                self.optimizer = make(model.parameters(), lr=self.config.train.lr)
+
+    return Making
+
+
+def test_a_clients_own_optimizer_must_have_the_settings(run):
+    for key, value in (BOTH | {"train.optimizer": "adam"}).items():
+        with pytest.raises(ConfigError, match=f"{key} is .*, but the optimizer that the client makes does not use it"):
+            run({key: value}, client=making(torch.optim.SGD))
+    with_both = making(partial(torch.optim.SGD, momentum=0.9, weight_decay=0.01))
+    assert run(BOTH, client=with_both).weights_sha256 == run(BOTH | REFERENCE).weights_sha256
+    assert run(BOTH | {"clients.per_round": 6}, client=making(torch.optim.SGD, only=[0, 5])).finished
+
+
+def test_a_share_is_taken_where_it_has_an_effect(run):
+    shares = {"data.test_share": 0.3, "data.validation_share": 0.3, "data.size": 2, "train.rounds": 1}
+    for given in {}, {"collate": default_collate}:
+        assert "val_loss" in run(shares, data=PAIRS, **given).metrics
 
 
 def test_the_saved_config_names_passed_parts_and_runs_only_with_them(run, tmp_path):

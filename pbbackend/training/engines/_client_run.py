@@ -16,7 +16,7 @@ from pbbackend._util import portable, seeds
 from pbbackend.errors import BadType
 from pbbackend.training import _devices
 from pbbackend.training._client import TRAINED, Client, EngineSetup, Report
-from pbbackend.training._own_optimizer import noting_rates
+from pbbackend.training._own_optimizer import SettingsWatch, noting_rates
 from pbbackend.training._stepper import Stepper
 from pbbackend.training.correction import ClientHalf
 from pbbackend.training.engines._workspace import Job, Workspace
@@ -61,6 +61,7 @@ class ClientRun:
         self.correction = correction
         self._rates: set[float] = set()
         self._stepper = self._setup.stepper = Stepper(correction, job.start.parameters, workspace.parameters)
+        self._settings = SettingsWatch(workspace.config, has_own_optimizer=workspace.components.has_own_optimizer())
 
     def _make_client(self, instructions: dict[str, Any]) -> Client:
         workspace, task, kept, setup = self._workspace, self._task, self._kept, self._setup
@@ -100,6 +101,8 @@ class ClientRun:
                 hooks.enter_context(self._stepper.in_every_step(has_own_loop=has_own_loop))
             if has_own_loop and self._workspace.config.train.lr_varies:
                 hooks.enter_context(noting_rates(self._rates, self._workspace.parameters.names))
+            if has_own_loop and self._job.assignment.round == 1:
+                hooks.enter_context(self._settings.watching())
             self._client.run()
 
     @property
@@ -136,6 +139,7 @@ class ClientRun:
         kept.local = workspace.model.local_values(report.weights, getattr(client, "model", None))
         if not workspace.components.began_in_format_1:
             stepper.check_reached(update.parameters)
+            measures["dropped"] = self._settings.dropped
             measures["delay_s"] = _checked_delay(report, self._task)
             measures["has_loss"] = report.loss is not self._task.loss and report.loss is not Report.loss
         if self._rates:
