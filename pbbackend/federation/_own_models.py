@@ -1,4 +1,4 @@
-"""Scores a run with local tensors. Each client has its own model there: the global one with its own local tensors."""
+"""Scores each client's model: the global one, with that client's local tensors if the run has any."""
 
 import math
 from collections import deque
@@ -28,7 +28,8 @@ class Clients(Protocol):
 class OwnModels:
     """Each measure comes with its spread over clients, as `name_std`, `name_min` and `name_max`."""
 
-    def __init__(self, executor: Executor, clients: Clients, reader: ScoreReader, *, retries: int) -> None:
+    def __init__(self, executor: Executor, clients: Clients | None, reader: ScoreReader, *, retries: int) -> None:
+        """`clients` is None without local tensors."""
         self._executor = executor
         self._clients = clients
         self._reader = reader
@@ -42,6 +43,7 @@ class OwnModels:
 
     def on_shared_set(self, version: Version, rows: range) -> dict[str, float]:
         """The measures are means over all clients. Those that have not trained have one model, which is scored once."""
+        assert self._clients is not None
         clients: list[int | None] = [*self._clients.with_state()]
         counts = [1] * len(clients)
         if untrained := self._clients.total - len(clients):
@@ -57,7 +59,7 @@ class OwnModels:
         """Each of `wanted` is whose model, which rows, and whose test set."""
         started: deque[Callable[[], Score]] = deque()
         for client, rows, owner in wanted:
-            state = None if client is None else self._clients.state_of(client)
+            state = None if client is None or self._clients is None else self._clients.state_of(client)
             started.append(start_scoring(self._executor, version, rows, self._retries, state=state, owner=owner))
             if len(started) >= _CLIENTS_PER_WORKER * self._executor.workers:
                 yield started.popleft()()

@@ -27,7 +27,6 @@ from pbbackend.federation._data_info import DataInfo, share
 from pbbackend.federation._evaluation import ScoreReader
 from pbbackend.federation._federation import as_config_error
 from pbbackend.federation._identity import as_without_data_seed, began_in_format_1
-from pbbackend.federation._own_models import OwnModels
 from pbbackend.federation._passed import REPLACED_KEYS
 from pbbackend.federation._saved_weights import Misfit, put_weights
 from pbbackend.federation._scorer import Scorer
@@ -129,9 +128,8 @@ class SavedRun:
             version = Version(0, stack.enter_context(Arena()))
             version.arena.put(Download(Initial.from_message(executor.initial.view()).weights, {}).to_message())
             reader = ScoreReader(Components(config, self._given).metrics, seed=config.seed, log=log)
-            clients = _SavedClients(self._folder, config.clients.total)
-            own_models = OwnModels(executor, clients, reader, retries=0) if exchange.local_names else None
-            return Scorer(executor, data, reader, own_models, retries=0, engine=EngineChoice(*engine)).start(version)()
+            clients = _SavedClients(self._folder, config.clients.total) if exchange.local_names else None
+            return Scorer(executor, data, reader, clients, retries=0, engine=EngineChoice(*engine)).start(version)()
 
     def _share_own_data(self, config: Config, executor: Executor, log: Logger) -> DataInfo:
         # The run's own model has the encoding that its first weights had, and they may be gone.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pbbackend._runfolder.tables import VALIDATION_PREFIX
 from pbbackend.federation._data_info import DataInfo
 from pbbackend.federation._evaluation import LARGEST_PIECE, ScoreReader, small_piece, start_scoring
-from pbbackend.federation._own_models import OwnModels
+from pbbackend.federation._own_models import Clients, OwnModels
 from pbbackend.federation.executors import Executor, Version
 from pbbackend.training.task import EngineChoice
 
@@ -18,19 +18,19 @@ class Scorer:
         executor: Executor,
         data: DataInfo,
         reader: ScoreReader,
-        own_models: OwnModels | None,
+        clients: Clients | None,
         *,
         retries: int,
         engine: EngineChoice,
     ) -> None:
-        """`own_models` is for a run with local tensors."""
+        """`clients` is for a run with local tensors."""
         self._executor = executor
         self._reader = reader
-        self._own_models = own_models
+        self._has_local = clients is not None
+        self._own_models = OwnModels(executor, clients, reader, retries=retries)
         self._retries = retries
         # Other pieces give a loss with other last bits than the first release's, which read no data lazily.
-        in_small_pieces = engine.cohort_size is not None or data.is_lazy
-        self._piece_rows = small_piece if in_small_pieces else lambda rows: LARGEST_PIECE
+        self._in_small_pieces = engine.cohort_size is not None or data.is_lazy
         self._rows = {"": range(data.test_rows)}
         if data.val_rows:
             self._rows[VALIDATION_PREFIX] = range(data.test_rows, data.test_rows + data.val_rows)
@@ -48,20 +48,17 @@ class Scorer:
 
     def start(self, version: Version) -> Callable[[], dict[str, float]]:
         """Returns what waits for the measures."""
-        if self._own_models is not None:
-            parts = [
-                self._own_models.on_own_sets(version, self._own_rows[prefix])
-                if prefix in self._own_rows
-                else self._own_models.on_shared_set(version, rows)
-                for prefix, rows in self._rows.items()
-            ]
-            return lambda: self._named(parts)
-        waits = [
-            start_scoring(self._executor, version, rows, self._retries, piece_rows=self._piece_rows(rows))
-            for rows in self._rows.values()
-        ]
-        return lambda: self._named([self._reader.read(wait()) for wait in waits])
+        waits = {prefix: self._start_part(version, prefix) for prefix in self._rows}
+        return lambda: {prefix + name: value for prefix, wait in waits.items() for name, value in wait().items()}
 
-    def _named(self, parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
-        named = zip(self._rows, parts, strict=True)
-        return {prefix + name: value for prefix, part in named for name, value in part.items()}
+    def _start_part(self, version: Version, prefix: str) -> Callable[[], dict[str, float]]:
+        rows, by_owner = self._rows[prefix], {}
+        if prefix in self._own_rows:
+            by_owner = self._own_models.on_own_sets(version, self._own_rows[prefix])
+            if self._has_local or self._in_small_pieces:
+                return by_owner.copy
+        elif self._has_local:
+            return self._own_models.on_shared_set(version, rows).copy
+        piece_rows = small_piece(rows) if self._in_small_pieces else LARGEST_PIECE
+        wait = start_scoring(self._executor, version, rows, self._retries, piece_rows=piece_rows)
+        return lambda: by_owner | self._reader.read(wait())

@@ -35,7 +35,6 @@ from pbbackend.federation._flower_scores import FlowerScores
 from pbbackend.federation._global_model import GlobalModel
 from pbbackend.federation._history_writer import HistoryWriter
 from pbbackend.federation._label_mix import label_mix
-from pbbackend.federation._own_models import OwnModels
 from pbbackend.federation._result import Result
 from pbbackend.federation._rounds import Rounds
 from pbbackend.federation._saved_weights import start_from_weights
@@ -171,9 +170,8 @@ class Server:
 
     def _make_scorer(self) -> Scorer:
         reader = ScoreReader(self._components.metrics, seed=self._config.seed, log=self._log)
-        retries, has_local = self._config.clients.retries, bool(self.exchange.local_names)
-        own_models = OwnModels(self._executor, self._clients, reader, retries=retries) if has_local else None
-        return Scorer(self._executor, self._data, reader, own_models, retries=retries, engine=self.engine)
+        retries, clients = self._config.clients.retries, self._clients if self.exchange.local_names else None
+        return Scorer(self._executor, self._data, reader, clients, retries=retries, engine=self.engine)
 
     def _make_rounds(self, stack: contextlib.ExitStack) -> Rounds:
         config, split, model_bytes = self._config, self._data.split, self.exchange.model_bytes

@@ -21,6 +21,7 @@ class SharedData:
         self.outputs: int = message["outputs"]
         self._message = message
         self._collate = collate
+        self._by_owner: dict[str, tuple[Any, Any]] = {}  # A part's rows in the order of their owners, and those.
         self._lazy = lazy if message["lazy"] is None else portable.restore(message["lazy"])
         self._bytes_as = torch.float32
         self._generators: list[Any] = []
@@ -57,18 +58,25 @@ class SharedData:
 
     def test_samples_of(self, client: int, device: torch.device) -> Samples | None:
         """The test set that was given for this client, if there is one."""
-        if (owners := self._message["test_owners"]) is None:
+        if self._message["test_owners"] is None:
             return None
-        return self._samples("test", torch.from_numpy(np.flatnonzero(owners == client)), device)
+        return self._samples("test", self._rows_of(client, "test"), device)
+
+    def _rows_of(self, owner: int, part: str) -> Tensor:
+        if part not in self._by_owner:
+            order = np.argsort(owners := self._message[f"{part}_owners"], kind="stable")
+            self._by_owner[part] = order, owners[order]
+        order, owners = self._by_owner[part]
+        return torch.tensor(order[owners.searchsorted(owner) : owners.searchsorted(owner, "right")])
 
     def scored_samples(self, start: int, stop: int, owner: int | None, device: torch.device) -> Samples:
         """Rows of the test set, or past its end of the validation part. With `owner`, they count that client's only."""
         message = self._message
-        tests = message["test_rows"] if owner is None else int((message["test_owners"] == owner).sum())
+        tests = message["test_rows"] if owner is None else len(self._rows_of(owner, "test"))
         part, first = ("test", 0) if start < tests else ("val", tests)
         rows = torch.arange(start - first, min(stop - first, message[f"{part}_rows"]))
         if owner is not None:
-            rows = torch.from_numpy(np.flatnonzero(message[f"{part}_owners"] == owner)[start - first : stop - first])
+            rows = self._rows_of(owner, part)[start - first : stop - first]
         return self._samples(part, rows, device)
 
     def _samples(self, part: str, rows: Tensor, device: torch.device) -> Samples:

@@ -194,3 +194,22 @@ def test_a_mapped_file_goes_to_stubs_by_its_name(tmp_path):
 
 def test_load_reads_a_lazy_set_into_arrays():
     assert load(Noisy(10)).train_x.shape == (8, 5)
+
+
+@pytest.mark.parametrize("engine", ["auto", "reference"])
+def test_the_global_models_scores_have_their_spread_over_the_clients_test_sets(run, engine):
+    draw = torch.Generator().manual_seed(0)
+    sets = [TensorDataset(torch.randn(rows, 4, generator=draw), torch.arange(rows) % 3) for rows in (5, 9, 16)]
+    settings = THREE | {"clients.per_round": 1, "runtime.engine": engine}
+    data = dict(zip("abc", sets, strict=True)), dict(zip("cab", (sets[2], *sets[:2]), strict=True))
+    result = run(settings, data=data, model=lambda: nn.Linear(4, 3))
+    scored = [(result.load_model()(x).detach(), y) for x, y in (each.tensors for each in sets)]
+    expected = {
+        "accuracy": [float((output.argmax(1) == y).double().mean()) for output, y in scored],
+        "loss": [float(nn.functional.cross_entropy(output, y)) for output, y in scored],
+    }
+    for name, values in expected.items():
+        assert getattr(result, name) == pytest.approx(np.average(values, weights=[5, 9, 16]))
+        found = [result.metrics[f"{name}_{end}"] for end in ("std", "min", "max")]
+        assert found == pytest.approx([np.std(values), min(values), max(values)], abs=1e-6)
+    assert result.evaluate()["loss_std"] == result.metrics["loss_std"]
