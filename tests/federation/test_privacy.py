@@ -324,3 +324,20 @@ def test_what_the_guarantee_would_not_cover_is_refused_by_name(run, settings, gi
     with pytest.raises(ConfigError, match=message) as raised:
         run(SEEDED | settings, **{"model": Number} | given)
     assert "privacy" in str(raised.value)
+
+
+def test_a_clients_update_has_the_same_bits_whoever_else_takes_part(run):
+    def own_layers(dropout):
+        settings = NO_NOISE | {"clients.per_round": 6, "clients.dropout": dropout, "train.rounds": 1, "train.epochs": 3}
+        settings |= {"model.local": ["BatchNorm*"], "data.size": None, "data.size_range": [11, 40]}
+        result = run(settings, model=BatchNormNet)
+        assert any("the fused engine trains the clients one by one" in line for line in said(result.out, "INFO"))
+        used = [row["client"] for row in table(result.out, "clients") if row["outcome"] == "used"]
+        return {client: result.load_weights(client=client) for client in used}
+
+    everyone, some = own_layers(0.0), own_layers(0.5)
+    assert 0 < len(some) < len(everyone)
+    for client, weights in some.items():
+        local = [name for name in weights if "running" in name]
+        assert local
+        assert all(torch.equal(weights[name], everyone[client][name]) for name in local)

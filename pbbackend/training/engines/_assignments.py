@@ -22,7 +22,8 @@ class Engines:
             model = self._fused.prepare(weights)
         except Unsupported as reason:
             return EngineChoice(reason=str(reason))
-        return EngineChoice(cohort_size=model.cohort_size)
+        # In a stack, a client's rounding depends on who else was sampled, and clipping would not bound that influence.
+        return EngineChoice(cohort_size=1 if self._workspace.config.privacy.is_on else model.cohort_size)
 
     def train(self, job: Job, slot: Weights) -> list[TaskResult]:
         """Fills the slot, whose vectors have a row for each update, or one row for their sum."""
