@@ -198,7 +198,7 @@ class Federation:
         config = data.config
         check_held_out_rows(data, log)
         if not self._began_in_format_1:
-            check_test_partition(config, self._given, has_own_tests=data.own_test_rows is not None)
+            check_test_partition(config, has_own_tests=data.own_test_rows is not None)
         built = executor.build()  # The stubs build the model while this process imports torch.
 
         from pbbackend.federation._server import Server

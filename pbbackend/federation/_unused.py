@@ -3,8 +3,7 @@
 A stored config has every key, so only a value that differs from the default counts. A run that 0.1.0 began is spared.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from pbbackend._util.wording import show
 from pbbackend.config import Config
@@ -26,10 +25,9 @@ def check_shares(config: Config, dataset: Dataset | LazyData) -> None:
         )
 
 
-def check_test_partition(config: Config, given: Mapping[str, Any], *, has_own_tests: bool) -> None:
-    """A client class of the user's may divide its data itself."""
+def check_test_partition(config: Config, *, has_own_tests: bool) -> None:
     clients = config.clients
-    if clients.test_partition == _DEFAULTS.clients.test_partition or "client" in given or clients.class_:
+    if clients.test_partition == _DEFAULTS.clients.test_partition:
         return
     found = f"clients.test_partition is {clients.test_partition:g}"
     if not clients.do_test:
