@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,12 +63,15 @@ def build(
     validation_share: float = 0.0,
     default_scale: float = 1.0,
     for_test: Shuffles | None = None,
+    keeps_float64: bool = False,
 ) -> Dataset:
     """Check `raw` and bring it to the types of a Dataset. An array that needs no change is not copied.
 
     A part that `raw` lacks is held out: first the test rows, and then `validation_share` of the rest.
     """
-    train_x, train_y = check_part(raw.train, where, "training")
+    floats = [np.float64 if keeps_float64 and each.dtype.name == "float64" else np.float32 for each in raw.train]
+    check = partial(check_part, where=where, floats=floats)
+    train_x, train_y = check(raw.train, which="training")
     owners = None if raw.owners is None else _number_owners(raw.owners, len(train_y), where)
     held_out: list[str] = []
 
@@ -82,10 +86,10 @@ def build(
         held_out.append(name)
         return taken
 
-    others = {"test": take(test_share, "test")[0] if raw.test is None else check_part(raw.test, where, "test")}
+    others = {"test": take(test_share, "test")[0] if raw.test is None else check(raw.test, which="test")}
     val_owners = raw.val_owners
     if raw.validation is not None:
-        others["validation"] = check_part(raw.validation, where, "validation")
+        others["validation"] = check(raw.validation, which="validation")
     elif validation_share:
         others["validation"], val_owners = take(validation_share, "validation")
     for which, part in others.items():
@@ -132,9 +136,9 @@ def build(
     )
 
 
-def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def stored_dtype(dtype: np.dtype[Any], floats: type = np.float32) -> np.dtype[Any]:
     """The type in which a Dataset holds inputs of this type."""
-    return dtype if dtype == np.uint8 else np.dtype(np.int64 if dtype.kind in "iu" else np.float32)
+    return dtype if dtype == np.uint8 else np.dtype(np.int64 if dtype.kind in "iu" else floats)
 
 
 def standardize(train: Array, *others: Array) -> Scaling | None:
@@ -153,7 +157,8 @@ def standardize(train: Array, *others: Array) -> Scaling | None:
     return mean, deviation
 
 
-def check_part(part: Part, where: object, which: str) -> Part:
+def check_part(part: Part, where: object, which: str, floats: Sequence[type] = (np.float32, np.float32)) -> Part:
+    """`floats` are the types for an x and a y that are not integers."""
     x, y = part
     for name, array in (("x", x), ("y", y)):
         if array.dtype.kind not in "biuf":
@@ -163,8 +168,8 @@ def check_part(part: Part, where: object, which: str) -> Part:
             raise data_error(where, f"the {which} {name} holds no samples: its shape is {array.shape}")
     if len(x) != len(y):
         raise data_error(where, f"the {which} x has {len(x):,} rows, but its y has {len(y):,}")
-    x = x.astype(stored_dtype(x.dtype), copy=False)
-    y = y.astype(np.float32 if y.dtype.kind == "f" else np.int64, copy=False)
+    x = x.astype(stored_dtype(x.dtype, floats[0]), copy=False)
+    y = y.astype(floats[1] if y.dtype.kind == "f" else np.int64, copy=False)
     if y.dtype == np.int64:
         y = y[:, 0] if y.shape[1:] == (1,) else y
         if y.ndim == 1 and y.min() < 0 and (lowest := y.min(where=y != _IGNORED, initial=0)) < 0:

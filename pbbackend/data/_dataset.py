@@ -17,6 +17,7 @@ class Dataset:
 
     `x` is float32, int64 or uint8. Bytes are a quarter of their size as floats; training divides them by `scale`.
     `y` is int64 labels in `range(classes)`, or float32 targets with `classes` 0.
+    For a run with the user's own model, arrays of float64 stay so.
     `owners`, if the data comes divided, has the number of each training row's client, from 0 with none left out.
     `test_owners` has that of each test row, if each client was given a test set. It is -1 if those name other clients.
     `class_names`, if the labels were names, has the name of each class, by its number. `owner_names` has the

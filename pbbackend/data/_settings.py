@@ -57,6 +57,7 @@ class Settings:
 
     target: Literal["classes", "quantity"] | None = None  # What the loss needs, if that is known.
     builtin_model: str | None = None
+    keeps_float64: bool = False  # The model may take it, which is known only once that is built.
     may_have_new_labels: bool = False  # Some of the first weights are not loaded, and they may be the output layer.
     is_first_release: bool = False  # Read as 0.1.0 did, for a run that it began.
 

@@ -92,7 +92,7 @@ def load_for(
 
     target = {"mse": "quantity", "cross_entropy": None if has_own_loss else "classes"}.get(config.train.loss)
     settings = _settings_of(config, target=target, builtin_model=None if has_own_model else config.model.name)
-    settings = dataclasses.replace(settings, may_have_new_labels=bool(config.model.fresh))
+    settings = dataclasses.replace(settings, may_have_new_labels=bool(config.model.fresh), keeps_float64=has_own_model)
     source = config.data.source if given is None else given
     return _load(source, config.data.test, settings, read_lazily=read_lazily, trained=trained)
 
@@ -117,7 +117,8 @@ def load_as_trained(source: object, info: ModelInfo, config: Config) -> Part:
     assert isinstance(read, Read)
     raw = adapt_labels(read.raw, read.where, settings) if read.kind == "arrays" else read.raw
     x, y = raw.test or raw.train
-    checked, y = check_part((x, renumber(y, raw.class_names, info.class_names, read.where)), read.where, "test")
+    floats = [np.float64 if info.input_dtype == "float64" else np.float32] * 2
+    checked, y = check_part((x, renumber(y, raw.class_names, info.class_names, read.where)), read.where, "test", floats)
     if y.dtype.kind != "f" and info.outputs > 1 and y.max() >= info.outputs:
         raise data_error(read.where, f"a label is {y.max()}, but the model has only {info.outputs} classes")
     x = as_trained(checked, info, read.where)
@@ -185,8 +186,9 @@ def _load(
     if read.kind == "arrays" and not settings.is_first_release:
         raw = adapt_inputs(adapt_labels(raw, read.where, settings), read.where, settings)
     shares: dict[str, Any] = {"test_share": settings.test_share, "validation_share": settings.validation_share}
+    scale = 255.0 if settings.is_first_release else 1.0
     return build(
-        raw, read.where, seed=settings.seed, default_scale=255.0 if settings.is_first_release else 1.0, **shares
+        raw, read.where, seed=settings.seed, default_scale=scale, keeps_float64=settings.keeps_float64, **shares
     )
 
 

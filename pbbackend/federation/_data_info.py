@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,12 +40,19 @@ class DataInfo:
     own_test_rows: list[int] | None  # By client, if each has a test set of its own.
     val_rows: int
     own_val_rows: list[int] | None  # By client, if each also has a test set of its own.
-    first_batch: Callable[["Components"], Any]  # The start of the test set.
+    first_batch: Callable[["Components", bool], Any]  # The start of the test set, in float64 if told so.
     is_lazy: bool
     checksum: str
     test_checksum: str | None  # Of the test inputs alone, unless they are lazy.
     client_names: tuple[str, ...] | None
     notes: tuple[str, ...]  # What was read, a line each.
+    takes_float64: bool = False  # Known once the model is built.
+
+    def for_float64_model(self) -> Self:
+        info = self.model_info
+        if info.input_dtype == "float32" and info.columns is None:
+            info = replace(info, input_dtype="float64")
+        return replace(self, model_info=info, takes_float64=True)
 
 
 def share(
@@ -99,7 +106,7 @@ def share(
         arrays, checksum = {"train_y": dataset.train_y}, dataset.checksum
         details, lazy = {"outputs": dataset.outputs}, executor.send_lazy(dataset.sets, dataset.for_stubs)
     is_one_array = isinstance(dataset, Dataset) or (dataset.is_pairs and not has_collate)
-    dtype = inputs.dtype.name if is_one_array else ""
+    dtype = ("float32" if inputs.dtype.kind == "f" else inputs.dtype.name) if is_one_array else ""
     if trained is not None and dtype == trained.input_dtype and scale == 1 and config.data.scale is None:
         scale = trained.scale
     else:
@@ -138,7 +145,7 @@ def share_no_data(config: Config, executor: Executor, log: Logger) -> DataInfo:
     one_each = Config.from_dict({"clients": {"total": config.clients.total}, "data": {"size": 1}})
     data = share(one_each, Dataset(x, y, x, y, scale=1.0, classes=1), {}, executor, log, is_old=False)
     unknown = ModelInfo(input_shape=(), input_dtype="", scale=1.0, outputs=0)
-    return replace(data, config=config, model_info=unknown, first_batch=lambda _: None, checksum="none")
+    return replace(data, config=config, model_info=unknown, first_batch=lambda *_: None, checksum="none")
 
 
 def _log_what_was_read(dataset: Dataset | LazyData, log: Logger) -> tuple[str, ...]:
@@ -218,13 +225,17 @@ def _choose_scale(
     return 1.0
 
 
-def _first_batch(source: LazySets | tuple[NDArray[Any], NDArray[Any]], scale: float, components: "Components") -> Any:
+def _first_batch(
+    source: LazySets | tuple[NDArray[Any], NDArray[Any]], scale: float, components: "Components", takes_float64: bool
+) -> Any:
     import torch
 
     from pbbackend.training import LazySamples, Samples
 
+    floats = torch.float64 if takes_float64 else torch.float32
+    form: dict[str, Any] = {"scale": scale, "bytes_as": floats, "floats_as": floats}
     if isinstance(source, LazySets):
         source.reseed()
-        return LazySamples(source.part("test"), collate=components.collate(), scale=scale)[:_FIRST_BATCH_ROWS]
-    samples, collate = Samples(*map(torch.from_numpy, source), scale=scale), components.collate()
+        return LazySamples(source.part("test"), collate=components.collate(), **form)[:_FIRST_BATCH_ROWS]
+    samples, collate = Samples(*map(torch.from_numpy, source), **form), components.collate()
     return (samples if collate is None else LazySamples(samples, collate=collate))[:]

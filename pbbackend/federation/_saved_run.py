@@ -119,7 +119,7 @@ class SavedRun:
             with as_config_error("the model"):
                 built = executor.build()
                 executor.start()
-                layout, engine = built()
+                layout, engine, _ = built()
             exchange = Exchange.from_message(layout)
             try:
                 put_weights(read_weights(self._folder), executor.initial, exchange)

@@ -90,10 +90,11 @@ class Server:
         self._schedule = Schedule(config)
         if config.tracking.images and not self._components.began_in_format_1:
             with seeds.seeded(config.seed, "first batch"):
-                if _images_in(data.first_batch(self._components)) is None:
+                if _images_in(data.first_batch(self._components, False)) is None:
                     raise ConfigError("tracking.images is true, but the inputs are not images: unset it")
         executor.start()
-        exchange, engine = built()
+        exchange, engine, takes_float64 = built()
+        self._data = data.for_float64_model() if takes_float64 else data
         self.exchange, self.engine = Exchange.from_message(exchange), EngineChoice(*engine)
         self.first_weights = start_from_weights(config, executor.initial, self.exchange, data.model_info)
         self._model = GlobalModel(executor.initial, self.exchange, strategy, seed=config.seed)
@@ -229,7 +230,7 @@ class Server:
         """False if it was stopped."""
         if self._callbacks or self._config.tracking.images:
             with seeds.seeded(self._config.seed, "first batch"):
-                self._context.batch = self._data.first_batch(self._components)
+                self._context.batch = self._data.first_batch(self._components, self._data.takes_float64)
         self._context.round = self._context.global_step = self._round
         if self._config.tracking.images and saved is None and (images := _images_in(self._context.batch)) is not None:
             self._track_inputs(images)

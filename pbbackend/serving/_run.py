@@ -12,7 +12,7 @@ from pbbackend.errors import ConfigError
 from pbbackend.serving._source import Source, StoredRun
 from pbbackend.serving.triton.config import instance_args, parse_config
 
-_DATA_TYPES = {"uint8": "TYPE_UINT8", "int64": "TYPE_INT64", "float32": "TYPE_FP32"}
+_DATA_TYPES = {"uint8": "TYPE_UINT8", "int64": "TYPE_INT64", "float32": "TYPE_FP32", "float64": "TYPE_FP64"}
 
 
 def is_run(folder: Path) -> bool:

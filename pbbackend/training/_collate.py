@@ -14,15 +14,15 @@ from pbbackend.errors import BadValue
 _REMEDY = "give Federation(collate=...) or data.collate, a function that makes a batch of a list of samples"
 
 
-def to_tensors(sample: Any) -> Any:
+def to_tensors(sample: Any, floats: torch.dtype) -> Any:
     """A pair of arrays gets the types that it would have in a data set of arrays. Other tensors stay as they are."""
     if not is_pair_of_arrays(sample):
-        return tuple(map(_convert, sample)) if isinstance(sample, list) and not is_array(sample) else _convert(sample)
+        return _convert(tuple(sample) if isinstance(sample, list) and not is_array(sample) else sample, floats)
     x, y = (torch.from_numpy(_copy_of(part)) for part in sample)
     if x.dtype != torch.uint8:
-        x = x.float() if x.is_floating_point() or x.dtype == torch.bool else x.long()
+        x = x.to(floats) if x.is_floating_point() or x.dtype == torch.bool else x.long()
     if y.is_floating_point():
-        return x, y.float()
+        return x, y.to(floats)
     return x, (y[0] if y.shape == (1,) else y).long()
 
 
@@ -32,19 +32,19 @@ def _copy_of(value: Any) -> np.ndarray[Any, Any]:
     return array.astype(array.dtype.newbyteorder("="), order="C")
 
 
-def _convert(value: Any) -> Any:
+def _convert(value: Any, floats: torch.dtype) -> Any:
     if isinstance(value, Tensor):
         return value.clone()
     if isinstance(value, Mapping):
-        return {key: _convert(item) for key, item in value.items()}
+        return {key: _convert(item, floats) for key, item in value.items()}
     if isinstance(value, tuple):
-        return tuple(map(_convert, value))
+        return tuple(_convert(item, floats) for item in value)
     if not is_array(value):
         return value
     if isinstance(value, list) and not isinstance(value[0], numbers.Real | list):
-        return tuple(map(_convert, value))
+        return _convert(tuple(value), floats)
     tensor = torch.from_numpy(_copy_of(value))
-    return tensor.float() if tensor.dtype == torch.float64 else tensor
+    return tensor.to(floats) if tensor.dtype == torch.float64 else tensor
 
 
 def stack(samples: Sequence[Any], where: str = "sample") -> Any:

@@ -21,19 +21,31 @@ _SCORED_TOGETHER = 500
 class _ChosenRows(Dataset[Any]):
     """Which rows of a source are meant, and in what form they are handed out."""
 
-    def __init__(self, rows: Tensor, *, scale: float, bytes_as: torch.dtype, device: torch.device | str) -> None:
+    def __init__(
+        self,
+        rows: Tensor,
+        *,
+        scale: float,
+        bytes_as: torch.dtype,
+        floats_as: torch.dtype | None,
+        device: torch.device | str,
+    ) -> None:
         self._rows = rows
         self._scale = scale
         self._bytes_as = bytes_as
+        self._floats_as = floats_as
         self._device = device
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def _from_bytes(self, x: Tensor) -> Tensor:
+    def _as_input(self, x: Tensor) -> Tensor:
         if x.dtype != torch.uint8:
-            return x
-        return x.to(self._bytes_as) if self._scale == 1 else x.float().div_(self._scale)
+            return self._with_floats(x)
+        return x.to(self._bytes_as) if self._scale == 1 else x.to(self._floats_as or torch.float32).div_(self._scale)
+
+    def _with_floats(self, values: Tensor) -> Tensor:
+        return values.to(self._floats_as) if self._floats_as and values.is_floating_point() else values
 
     def _subset(self, rows: Tensor | slice) -> Self:
         subset = copy.copy(self)
@@ -44,7 +56,8 @@ class _ChosenRows(Dataset[Any]):
 class Samples(_ChosenRows):
     """Some rows of inputs and targets, and a torch Dataset of them. All that it hands out is a copy, on `device`.
 
-    Inputs that are bytes come out as `bytes_as`, divided by `scale`. `near` has copies of `x` and `y` on the device.
+    Inputs that are bytes come out as `bytes_as`, divided by `scale`, and floats as any `floats_as`.
+    `near` has copies of `x` and `y` on the device.
     """
 
     def __init__(
@@ -55,10 +68,17 @@ class Samples(_ChosenRows):
         rows: Tensor | None = None,
         scale: float = 1.0,
         bytes_as: torch.dtype = torch.float32,
+        floats_as: torch.dtype | None = None,
         device: torch.device | str = "cpu",
         near: Sequence[Tensor] | None = None,
     ) -> None:
-        super().__init__(torch.arange(len(y)) if rows is None else rows, scale=scale, bytes_as=bytes_as, device=device)
+        super().__init__(
+            torch.arange(len(y)) if rows is None else rows,
+            scale=scale,
+            bytes_as=bytes_as,
+            floats_as=floats_as,
+            device=device,
+        )
         self._given = x, y
         self._x, self._y = near or self._given
 
@@ -99,7 +119,7 @@ class Samples(_ChosenRows):
     def _read(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         if get_worker_info() is not None:  # A fork, which cannot use CUDA.
             x, y = self._given
-            return self._from_bytes(x.index_select(0, rows)), y.index_select(0, rows)
+            return self._as_input(x.index_select(0, rows)), self._with_floats(y.index_select(0, rows))
         rows = self._as_index(rows)
         return self._inputs_of(rows), self._targets_of(rows)
 
@@ -110,15 +130,15 @@ class Samples(_ChosenRows):
     def _inputs_of(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
         """`out` is an earlier result, to be used again."""
         if out is None:
-            return self._from_bytes(self._gather(self._x, rows))
+            return self._as_input(self._gather(self._x, rows))
         is_bytes = self._x.dtype == torch.uint8
-        if not is_bytes and self._x.is_cpu == out.is_cpu:
+        if self._x.dtype == out.dtype and self._x.is_cpu == out.is_cpu:
             return torch.index_select(self._x, 0, rows, out=out)
         out.copy_(self._gather(self._x, rows))
         return out.div_(self._scale) if is_bytes and self._scale != 1 else out
 
     def _targets_of(self, rows: Tensor) -> Tensor:
-        return self._gather(self._y, rows)
+        return self._with_floats(self._gather(self._y, rows))
 
     def _gather(self, array: Tensor, rows: Tensor) -> Tensor:
         return array.index_select(0, rows).to(self._device, non_blocking=array.is_cpu)
@@ -138,10 +158,13 @@ class LazySamples(Samples):
         rows: Tensor | None = None,
         scale: float = 1.0,
         bytes_as: torch.dtype = torch.float32,
+        floats_as: torch.dtype | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
         rows = torch.arange(len(source)) if rows is None else rows
-        _ChosenRows.__init__(self, rows, scale=scale, bytes_as=bytes_as, device=device)  # It has no arrays.
+        _ChosenRows.__init__(
+            self, rows, scale=scale, bytes_as=bytes_as, floats_as=floats_as, device=device
+        )  # It has no arrays.
         self._source = source
         self._collate = collate
 
@@ -172,8 +195,8 @@ class LazySamples(Samples):
         sample = self._source[row]
         if self._collate is not None:
             return sample
-        tensors = _collate.to_tensors(sample)
-        return (self._from_bytes(tensors[0]), tensors[1]) if is_pair_of_arrays(sample) else tensors
+        tensors = _collate.to_tensors(sample, self._floats_as or torch.float32)
+        return (self._as_input(tensors[0]), tensors[1]) if is_pair_of_arrays(sample) else tensors
 
 
 def as_samples(dataset: Any, like: Samples | None) -> Samples:
@@ -185,5 +208,6 @@ def as_samples(dataset: Any, like: Samples | None) -> Samples:
     return LazySamples(
         list(dataset) if isinstance(dataset, IterableDataset) else dataset,
         collate=like._collate if isinstance(like, LazySamples) else None,
+        floats_as=None if like is None else like._floats_as,
         device="cpu" if like is None else like._device,
     )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pbbackend._util import own_generators, portable
 from pbbackend.training._devices import CPU, kept_on
 from pbbackend.training._samples import LazySamples, Samples
-from pbbackend.training.batch import Collate, type_for_bytes
+from pbbackend.training.batch import Collate, type_for_bytes, type_for_floats
 
 
 class SharedData:
@@ -23,7 +23,7 @@ class SharedData:
         self._collate = collate
         self._by_owner: dict[str, tuple[Any, Any]] = {}  # A part's rows in the order of their owners, and those.
         self._lazy = lazy if message["lazy"] is None else portable.restore(message["lazy"])
-        self._bytes_as = torch.float32
+        self._bytes_as = self.floats_as = torch.float32
         self._generators: list[Any] = []
         self._near: dict[str, Sequence[Tensor]] = {}  # By part, the arrays that batches are gathered from.
 
@@ -31,14 +31,15 @@ class SharedData:
         """The generators of these objects and of `collate` are then seeded whenever samples are handed out."""
         self._generators = own_generators.find([*holders, self._collate])
 
-    def fit_bytes_to(self, model: nn.Module, device: torch.device) -> None:
-        """Finds the type in which the model takes inputs that are bytes. It may be left in evaluation mode."""
+    def fit_types_to(self, model: nn.Module, device: torch.device) -> None:
+        """Finds the types in which the model takes floats and bytes. It may be left in evaluation mode."""
 
         def output_for(dtype: torch.dtype) -> object:
-            self._bytes_as = dtype
+            self._bytes_as, self.floats_as = dtype, dtype if dtype.is_floating_point else torch.float32
             return next(self.test_samples(0, 2, device).batches(2)).output_of(model.eval())
 
-        if self._message["input_dtype"] == "uint8" and self._message["scale"] == 1:
+        self._bytes_as = self.floats_as = type_for_floats(model, output_for)
+        if self._message["input_dtype"] == "uint8" and self._message["scale"] == 1 and self.floats_as == torch.float32:
             self._bytes_as = type_for_bytes(output_for)
 
     def train_samples(self, rows: bytes, device: torch.device) -> Samples:
@@ -87,8 +88,7 @@ class SharedData:
             (source := random.Random()).setstate(random.getstate())
             own_generators.reseed(self._generators, source)
         if self._lazy is not None:
-            options = {"scale": self._message["scale"], "bytes_as": self._bytes_as, "device": device}
-            return LazySamples(self._lazy.part(part), collate=self._collate, rows=rows, **options)
+            return LazySamples(self._lazy.part(part), collate=self._collate, rows=rows, device=device, **self._form)
         if self._collate is None:
             return self._of_arrays(part, rows, device)
         return LazySamples(self._of_arrays(part, rows, CPU), collate=self._collate, device=device)
@@ -98,5 +98,8 @@ class SharedData:
         x, y = (torch.from_numpy(self._message[f"{part}_{axis}"]) for axis in "xy")
         if part not in self._near:
             self._near[part] = kept_on(device, [x, y])
-        scale, near = self._message["scale"], self._near[part]
-        return Samples(x, y, rows=rows, scale=scale, bytes_as=self._bytes_as, device=device, near=near)
+        return Samples(x, y, rows=rows, device=device, near=self._near[part], **self._form)
+
+    @property
+    def _form(self) -> dict[str, Any]:
+        return {"scale": self._message["scale"], "bytes_as": self._bytes_as, "floats_as": self.floats_as}

@@ -109,9 +109,19 @@ def to_device(value: Any, device: torch.device | str) -> Any:
     return value
 
 
+def type_for_floats(model: nn.Module, output_for: Callable[[torch.dtype], object]) -> torch.dtype:
+    """float32, unless the model takes only float64."""
+    has_float64 = any(each.dtype == torch.float64 for each in (*model.parameters(), *model.buffers()))
+    return _first_taken(output_for, torch.float64) if has_float64 else torch.float32
+
+
 def type_for_bytes(output_for: Callable[[torch.dtype], object]) -> torch.dtype:
     """Few layers take uint8. It becomes float32, unless the model takes only integers, as an embedding does."""
-    for dtype in torch.float32, torch.int64:
+    return _first_taken(output_for, torch.int64)
+
+
+def _first_taken(output_for: Callable[[torch.dtype], object], other: torch.dtype) -> torch.dtype:
+    for dtype in torch.float32, other:
         with contextlib.suppress(Exception), torch.no_grad():
             output_for(dtype)
             return dtype

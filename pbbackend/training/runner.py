@@ -78,7 +78,7 @@ class Runner:
         reusable = ReusableModel(
             model, local=section.local, unfrozen=section.unfrozen, beside=[loss], device=self._device
         )
-        data.fit_bytes_to(model, self._device)
+        data.fit_types_to(model, self._device)
         data.seed_with_samples([*model.modules(), loss])
         return Workspace(
             config=self._config,
@@ -103,7 +103,7 @@ class Runner:
     def build(self, slot: Arena) -> list[Any]:
         """Puts the Initial into the slot, tries the model, and returns its Exchange and the EngineChoice.
 
-        It must be the first call.
+        A third item says whether it takes float64. It must be the first call.
         """
         workspace = self._workspace
         model = workspace.model
@@ -124,7 +124,7 @@ class Runner:
         engine = (
             EngineChoice(reason='runtime.engine is "reference"') if wants_reference else self._engines.choose(weights)
         )
-        return [model.exchange.to_message(), engine]
+        return [model.exchange.to_message(), engine, workspace.data.floats_as == torch.float64]
 
     def _try_forward(self, model: torch.nn.Module) -> None:
         samples = self._workspace.data.test_samples(0, _TRIAL_ROWS, self._device)

@@ -15,7 +15,7 @@ from pbbackend.config import Config
 from pbbackend.data import load
 from pbbackend.data.sources import load_for
 from pbbackend.errors import ConfigError, DataError
-from pbbackend.training import Client
+from pbbackend.training import Client, CounterCallback, Event
 from support.federation import said, small_config
 
 THREE = {"clients.total": 3, "data.size": None, "train.rounds": 1}
@@ -213,3 +213,43 @@ def test_the_global_models_scores_have_their_spread_over_the_clients_test_sets(r
         found = [result.metrics[f"{name}_{end}"] for end in ("std", "min", "max")]
         assert found == pytest.approx([np.std(values), min(values), max(values)], abs=1e-6)
     assert result.evaluate()["loss_std"] == result.metrics["loss_std"]
+
+
+class Itemwise(Subset):
+    """Read lazily, since it is a class of the user's."""
+
+
+@pytest.mark.parametrize("form", ["arrays", "fused", "lazy", "dicts", "npz"])
+def test_a_double_model_gets_float64_unrounded(run, tmp_path, form):
+    x = 1 + 1e-12 * torch.arange(12.0, dtype=torch.float64)[:, None]  # All are 1 as float32.
+    pairs = TensorDataset(x, y := 2 + (x - 1) * 3)
+    np.savez(npz := tmp_path / "data.npz", train_x=x, train_y=y, test_x=x, test_y=y)
+    dicts = [{"input": one.numpy(), "y": other.numpy()} for one, other in pairs]
+    data = {"lazy": (Itemwise(pairs, range(12)),) * 2, "dicts": (dicts, dicts), "npz": npz}.get(form, (pairs, pairs))
+
+    def model():
+        layer = nn.Linear(1, 1, bias=False).double()
+        nn.init.constant_(layer.weight, 2)
+        return layer
+
+    def look(context):
+        context.model(context.batch["input"] if form == "dicts" else context.batch[0])
+
+    settings = THREE | {"train.loss": "mse", "runtime.engine": "auto" if form == "fused" else "reference"}
+    result = run(settings, data=data, model=model, callbacks=[CounterCallback(Event.ON_ROUND_END, look, "look")])
+    assert any("the fused engine trains" in line for line in said(result.out, "INFO")) == (form == "fused")
+    weight = 2 - 0.1 * float((2 * x * (2 * x - y)).mean())
+    assert float(result.load_weights()["weight"]) - 2 == pytest.approx(weight - 2, rel=1e-2, abs=0)
+    loss = pytest.approx(float(((weight * x - y) ** 2).mean()), rel=1e-2, abs=0)
+    assert (result.loss, result.evaluate(data=data)["loss"]) == (loss, loss)
+
+
+def test_a_float32_model_has_the_same_bits_from_float64_arrays(run):
+    x, y = torch.randn(12, 2, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).unbind(1)
+    for engine in "auto", "reference":
+        settings = THREE | {"train.loss": "mse", "train.batch_size": 1, "runtime.engine": engine}
+        wide, narrow = (
+            run(settings, data=TensorDataset(x.to(dtype), y.to(dtype)), model=lambda: nn.Linear(3, 3)).out
+            for dtype in (torch.float64, torch.float32)
+        )
+        assert (wide / "model.safetensors").read_bytes() == (narrow / "model.safetensors").read_bytes()

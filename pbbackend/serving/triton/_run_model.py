@@ -18,7 +18,7 @@ from pbbackend.serving._source import StoredRun
 from pbbackend.serving.triton._requests import InferenceRequest
 from pbbackend.serving.triton._responses import InferenceResponse, TritonError
 from pbbackend.serving.triton._tensor import Tensor
-from pbbackend.training.batch import type_for_bytes
+from pbbackend.training.batch import type_for_bytes, type_for_floats
 from pbbackend.training.components import Components
 
 
@@ -36,9 +36,13 @@ class RunModel:
             cause = " ".join(str(error).split())
             raise ConfigError(f"{names.MODEL} does not load into {run.model_section['name']}: {cause}") from None
         self._model.eval()
-        self._bytes_as = torch.float32
-        if info.input_dtype == "uint8" and info.scale == 1:
-            self._bytes_as = type_for_bytes(lambda dtype: self._model(torch.zeros(1, *info.input_shape, dtype=dtype)))
+
+        def output_for(dtype: torch.dtype) -> object:
+            return self._model(torch.zeros(1, *info.input_shape, dtype=dtype))
+
+        self._bytes_as = self._floats_as = type_for_floats(self._model, output_for)
+        if info.input_dtype == "uint8" and info.scale == 1 and self._floats_as == torch.float32:
+            self._bytes_as = type_for_bytes(output_for)
 
     def describe_output(self) -> dict[str, Any]:
         sample = torch.zeros(1, *self._info.input_shape, dtype=getattr(torch, self._info.input_dtype))
@@ -46,12 +50,12 @@ class RunModel:
 
     def _predict(self, x: torch.Tensor) -> torch.Tensor:
         if x.dtype == torch.uint8:
-            x = x.to(self._bytes_as) if self._info.scale == 1 else x.float().div_(self._info.scale)
+            x = x.to(self._bytes_as) if self._info.scale == 1 else x.to(self._floats_as).div_(self._info.scale)
         if self._info.x_scaling is not None:
             x_mean, x_deviation = map(torch.tensor, self._info.x_scaling)
             x = (x - x_mean) / x_deviation
         with torch.no_grad():
-            output: torch.Tensor = self._model(x).float()
+            output: torch.Tensor = self._model(x.to(self._floats_as) if x.is_floating_point() else x).float()
         if self._info.y_scaling is not None:
             y_mean, y_deviation = self._info.y_scaling
             output = output * y_deviation + y_mean
