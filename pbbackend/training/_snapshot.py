@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import operator
 import socket
 import sys
@@ -36,10 +37,12 @@ def same_bits(one: Tensor, other: Tensor) -> bool:
 class Snapshot:
     """Follows attributes, containers and closures, and tensors on classes, but not globals or a lock's or file's owner.
 
-    The values of the tensors in `managed` are not recorded, because the caller sets those itself.
+    The values of the tensors in `managed` are not recorded, because the caller sets those itself. Nor are
+    those of a tensor or array over `most_bytes`.
     """
 
-    def __init__(self, roots: Iterable[object], *, managed: Iterable[Tensor]) -> None:
+    def __init__(self, roots: Iterable[object], *, managed: Iterable[Tensor], most_bytes: float = math.inf) -> None:
+        self._most_bytes = most_bytes
         self._managed = set(map(id, managed))
         self._dicts: list[tuple[dict[Any, Any], list[Any], list[Any]]] = []
         self._sequences: list[tuple[Any, list[Any]]] = []
@@ -81,7 +84,7 @@ class Snapshot:
             return found.values()
         if isinstance(value, Tensor) and not value.is_meta:
             self._record_tensor(value)
-        elif type(value) is np.ndarray and value.flags.writeable:
+        elif type(value) is np.ndarray and value.flags.writeable and value.nbytes <= self._most_bytes:
             self._arrays.append((value, value.copy()))
         return ()
 
@@ -89,7 +92,7 @@ class Snapshot:
         is_dense = _is_dense(tensor)
         if tensor.is_leaf:
             self._leaves[id(tensor)] = tensor, tensor.data if is_dense else None, tensor.requires_grad
-        if id(tensor) not in self._managed:
+        if id(tensor) not in self._managed and tensor.numel() * tensor.itemsize <= self._most_bytes:
             target = tensor
             if is_dense:  # An expanded tensor can be written only where its elements are distinct.
                 target = tensor.data[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
@@ -100,7 +103,7 @@ class Snapshot:
             return ()
         attributes = getattr(value, "__dict__", None)
         if not isinstance(value, nn.Module | Tensor | SimpleNamespace) and (
-            _is_machinery(value) or any(isinstance(each, _RESOURCES) for each in (attributes or {}).values())
+            is_machinery(type(value)) or any(isinstance(each, _RESOURCES) for each in (attributes or {}).values())
         ):
             return ()
         classes = [vars(each) for each in type(value).__mro__ if "__slots__" in vars(each)]
@@ -168,9 +171,9 @@ class Snapshot:
             tensor.grad = None
 
 
-def _is_machinery(value: object) -> bool:
+def is_machinery(kind: type) -> bool:
     """Such as a logger, or the caches of torch's compiler."""
-    module = f"{type(value).__module__}."
+    module = f"{kind.__module__}."
     is_standard = module != "__main__." and module.partition(".")[0] in sys.stdlib_module_names
     return is_standard or module.startswith(("pbbackend.", "torch._", "torch.jit."))
 

@@ -253,3 +253,51 @@ def test_a_float32_model_has_the_same_bits_from_float64_arrays(run):
             for dtype in (torch.float64, torch.float32)
         )
         assert (wide / "model.safetensors").read_bytes() == (narrow / "model.safetensors").read_bytes()
+
+
+def test_no_tensor_passes_through_collate_or_the_clients_class_but_caches_stay(run):
+    seen, loads = [], []
+
+    class Mixer:
+        def __init__(self):
+            self.previous, self.total, self.bank = None, torch.zeros(1), []
+
+    class Collate:
+        def __init__(self):
+            self.mixer, self.cache = Mixer(), {}
+
+        def __call__(self, samples):
+            x, y = torch.utils.data.default_collate(samples)
+            if "table" not in self.cache:
+                self.cache["table"] = torch.ones(3)
+                loads.append("collate")
+            self.mixer.previous = x
+            self.mixer.total += 1
+            self.mixer.bank.append(x)
+            return x, y
+
+    collate = Collate()
+
+    class Base(Client):
+        total, teacher = np.zeros(1), nn.Linear(1, 1)
+
+    class Leaking(Base):
+        previous, has_previous, cache = None, False, {}
+
+        def train(self, reg=None):
+            mixer, kind = collate.mixer, type(self)
+            seen.append((mixer.previous, float(mixer.total), len(mixer.bank), self.previous, self.has_previous))
+            seen.append((self.total[0], self.teacher.bias.item() == bias, hasattr(kind, "added")))
+            super().train()
+            if "table" not in self.cache:
+                self.cache["table"] = torch.ones(3)
+                loads.append("client")
+            kind.previous, kind.has_previous, kind.added = self.model.weight.clone(), True, [torch.ones(1)]
+            Base.total += 1
+            Base.teacher.bias.data += 1
+
+    bias = Base.teacher.bias.item()
+    data = TensorDataset(torch.ones(12, 2), torch.arange(12) % 2)
+    run(THREE | {"train.rounds": 2}, data=data, model=lambda: nn.Linear(2, 2), collate=collate, client=Leaking)
+    assert seen == [(None, 0, 0, None, False), (0, True, False)] * 6
+    assert loads == ["collate", "client"]

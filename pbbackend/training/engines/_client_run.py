@@ -65,6 +65,7 @@ class ClientRun:
 
     def _make_client(self, instructions: dict[str, Any]) -> Client:
         workspace, task, kept, setup = self._workspace, self._task, self._kept, self._setup
+        workspace.on_client_class.remove()
         client: Client = (workspace.components.client_class() or Client)(task.client)
         client.config, client.round, client.log = workspace.config, self._job.assignment.round, workspace.log
         if (

@@ -16,6 +16,7 @@ from pbbackend.config import Config
 from pbbackend.log import Logger, Record, context
 from pbbackend.log.routing import Forward, Route
 from pbbackend.tracking.runs import scope
+from pbbackend.training._leftovers import Leftovers
 from pbbackend.training._reusable_model import ReusableModel
 from pbbackend.training._shared_data import SharedData
 from pbbackend.training._stepper import Parameters
@@ -55,6 +56,11 @@ class Workspace:
     @cached_property
     def parameters(self) -> Parameters:
         return Parameters.of(self.model.exchange, self.model.tensors)
+
+    @cached_property
+    def on_client_class(self) -> Leftovers:
+        """Ask for it before the first client is made."""
+        return Leftovers([] if self.components.began_in_format_1 else [self.components.client_class()])
 
     @property
     def logs_epochs(self) -> bool:
