@@ -19,7 +19,7 @@ def target_key(fields: Mapping[Any, Any]) -> str | None:
 
 def as_array(value: Any) -> NDArray[Any]:
     if is_instance(value, "torch", "Tensor"):
-        value = (value.float() if value.is_floating_point() else value).numpy(force=True)
+        value = (value.float() if value.is_floating_point() and value.itemsize < 4 else value).numpy(force=True)
     return np.asarray(value)
 
 

@@ -88,14 +88,14 @@ class Server:
             self._selection = make_selection(config, given.get("selection"), strategy)
         self.strategy_chooses = overrides(strategy, Strategy, "choose_clients")
         self._schedule = Schedule(config)
-        if config.tracking.images and not self._components.began_in_format_1:
-            with seeds.seeded(config.seed, "first batch"):
-                if _images_in(data.first_batch(self._components, False)) is None:
-                    raise ConfigError("tracking.images is true, but the inputs are not images: unset it")
         executor.start()
         exchange, engine, takes_float64 = built()
         self._data = data.for_float64_model() if takes_float64 else data
         self.exchange, self.engine = Exchange.from_message(exchange), EngineChoice(*engine)
+        if config.tracking.images and not self._components.began_in_format_1:
+            with seeds.seeded(config.seed, "first batch"):
+                if _images_in(data.first_batch(self._components, takes_float64)) is None:
+                    raise ConfigError("tracking.images is true, but the inputs are not images: unset it")
         self.first_weights = start_from_weights(config, executor.initial, self.exchange, data.model_info)
         self._model = GlobalModel(executor.initial, self.exchange, strategy, seed=config.seed)
         strategy._run_exchange = self.exchange

@@ -77,7 +77,8 @@ class Leftovers:
         for held, items in self._lists if has_changed else ():
             held.clear()
             held.extend(items)
-        self._values.restore()
+        if self._found:
+            self._values.restore()
 
 
 def _is_users(value: object) -> bool:

@@ -22,7 +22,7 @@ class SharedData:
         self.outputs: int = message["outputs"]
         self._message = message
         self._collate = collate
-        self._in_collate = None if collate is None else Leftovers([collate])
+        self.in_collate = Leftovers([collate])
         self._by_owner: dict[str, tuple[Any, Any]] = {}  # A part's rows in the order of their owners, and those.
         self._lazy = lazy if message["lazy"] is None else portable.restore(message["lazy"])
         self._bytes_as = self.floats_as = torch.float32
@@ -84,8 +84,7 @@ class SharedData:
 
     def _samples(self, part: str, rows: Tensor, device: torch.device) -> Samples:
         """The global generators must be seeded by now, since a data set's own are seeded from them."""
-        if self._in_collate is not None:
-            self._in_collate.remove()
+        self.in_collate.remove()
         if self._lazy is not None:
             self._lazy.reseed()
         if self._generators:  # From a copy, so that one that is never used changes no other draw.

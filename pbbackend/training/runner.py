@@ -134,6 +134,12 @@ class Runner:
         """Builds the model, so that the first task need not."""
         self._workspace.model.drop_gradients()
 
+    def remove_leftovers(self) -> None:
+        """At the end of a run in the user's process, whose next run must not start from them."""
+        if "_workspace" in vars(self):
+            self._workspace.data.in_collate.remove()
+            self._workspace.on_client_class.remove()
+
     def evaluate(self, version: Arena, start: int, stop: int, state: bytes | None, owner: int | None) -> list[Any]:
         """Returns the Score on those rows, as `SharedData.scored_samples` counts them.
 

@@ -301,3 +301,4 @@ def test_no_tensor_passes_through_collate_or_the_clients_class_but_caches_stay(r
     run(THREE | {"train.rounds": 2}, data=data, model=lambda: nn.Linear(2, 2), collate=collate, client=Leaking)
     assert seen == [(None, 0, 0, None, False), (0, True, False)] * 6
     assert loads == ["collate", "client"]
+    assert (collate.mixer.previous, Leaking.previous) == (None, None)

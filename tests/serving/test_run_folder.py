@@ -11,6 +11,8 @@ import pbbackend as pb
 from pbbackend import data
 from pbbackend.federation import Config, Federation
 from pbbackend.serving import ModelServer
+from pbbackend.serving._run import run_source
+from pbbackend.serving.triton._run_model import RunModel
 from support.serving import WAIT_S, serving
 
 CONFIG = Config.from_dict(
@@ -39,6 +41,18 @@ def test_a_served_run_has_the_loss_and_accuracy_that_training_reported(tmp_path,
     assert np.mean(scores.argmax(1) == digits.test_y) == pytest.approx(result.accuracy)
     loss = torch.nn.functional.cross_entropy(torch.tensor(scores), torch.tensor(digits.test_y))
     assert float(loss) == pytest.approx(result.loss, rel=1e-5)
+
+
+def test_a_double_model_is_served_in_float64(tmp_path):
+    (tmp_path / "wide.py").write_text("import torch\nNet = lambda: torch.nn.Linear(2, 2).double()\n")
+    np.savez(tmp_path / "d.npz", x=(x := np.random.default_rng(0).random((20, 2))), y=np.arange(20) % 2)
+    overrides = [f"data.source={tmp_path / 'd.npz'}", f"model.name={tmp_path / 'wide.py'}:Net"]
+    result = Federation(Config.from_dict(CONFIG.to_dict(), overrides), out=tmp_path / "wide").run()
+    source = run_source(result.out)
+    assert source.config["input"][0]["data_type"] == "TYPE_FP64"
+    served = RunModel(result.out, source.run)
+    assert served.describe_output()["dims"] == [-1, 2]
+    assert torch.equal(served._predict(torch.tensor(x)), result.load_model()(torch.tensor(x)).float())
 
 
 def test_a_run_on_a_csv_takes_and_gives_numbers_in_the_files_units(tmp_path):

@@ -35,6 +35,12 @@ class InlineExecutor(Executor):
     def start(self) -> None:
         self._run(self._set_up)
 
+    def close(self, *, at_once: bool) -> None:
+        try:
+            self._runner.remove_leftovers()
+        finally:
+            super().close(at_once=at_once)
+
     def send_lazy(self, sets: object, describe: Callable[[], object]) -> object:
         self._runner.lazy_sets = sets
         return None
