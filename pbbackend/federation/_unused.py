@@ -17,7 +17,7 @@ _DEFAULTS = Config()
 def check_shares(config: Config, dataset: Dataset | LazyData) -> None:
     data = config.data
     if data.test_share != _DEFAULTS.data.test_share and "test" not in dataset.held_out:
-        raise ConfigError(f"data.test_share is {data.test_share:g}, but the data has its own test part: unset it")
+        raise ConfigError(f"data.test_share is {data.test_share:g}, but the data has its own test part: remove the key")
     if data.validation_share and "validation" not in dataset.held_out:
         raise ConfigError(
             f"data.validation_share is {data.validation_share:g}, but the data has its own validation part: "
@@ -33,7 +33,7 @@ def check_test_partition(config: Config, *, has_own_tests: bool) -> None:
     if not clients.do_test:
         raise ConfigError(f"{found}, but only clients.do_test = true uses it")
     if has_own_tests:
-        raise ConfigError(f"{found}, but each client has a test set of its own: unset it")
+        raise ConfigError(f"{found}, but each client has a test set of its own: remove the key")
 
 
 def check_own_optimizers(config: Config, dropped: Sequence[Sequence[str]]) -> None:
