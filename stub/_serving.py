@@ -124,9 +124,8 @@ class Server:
                 result = self._await(frame, result)
         finally:
             self._after_method()
-        if batch_size:
-            result = answers.batch_result(result, batch_size)
-        return self._channel.encode(pack_answer(_Result, result), frame.call_id)
+        reply = answers.pack_batch_result(result, batch_size) if batch_size else pack_answer(_Result, result)
+        return self._channel.encode(reply, frame.call_id)
 
     def _await(self, frame: Frame, work: Coroutine[Any, Any, Any]) -> object:
         self._end.link.catch_up_and_listen()

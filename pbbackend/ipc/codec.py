@@ -20,6 +20,7 @@ _TOO_DEEP = f"it contains itself or is nested too deeply (tuples, sets and datac
 class _Kind:
     """Plain numbers, because looking up an enum's member is slow."""
 
+    APART = 0
     TUPLE = 1
     SET = 2
     FROZENSET = 3
@@ -44,6 +45,10 @@ class Attachable:
         raise NotImplementedError
 
 
+class Apart(list[object]):
+    """Holds one value, and arrives as it. That shares no array with the rest of the message."""
+
+
 class Packed:
     """A value ready to send. Its blocks refer to the value's own arrays until `write_blocks` has copied them."""
 
@@ -51,7 +56,8 @@ class Packed:
         self.block_bytes = 0
         self.attachments: list[Attachable] = []
         self._blocks: dict[object, tuple[int, _blocks.ArrayBlock | _blocks.TensorBlock | _blocks.CopiedBlock]] = {}
-        self._depth = 0
+        self.has_tied = False  # An array is there twice, and arrives as one.
+        self._depth = self._scope = self._last_scope = 0
         try:
             self.message = self._pack(value)
         except (RecursionError, ValueError) as error:
@@ -81,11 +87,13 @@ class Packed:
         return msgpack.ExtType(kind, message)
 
     def _block(self, kind: int, block: _blocks.ArrayBlock | _blocks.TensorBlock) -> object:
-        if block.identity not in self._blocks:
-            self._blocks[block.identity] = (self.block_bytes, block)
+        if (identity := (self._scope, block.identity)) in self._blocks:
+            self.has_tied = True
+        else:
+            self._blocks[identity] = (self.block_bytes, block)
             self.block_bytes += _blocks.aligned(block.size or 1)
         dtype, shape = block.description
-        return self._tagged(kind, [self._blocks[block.identity][0], dtype, list(shape)])
+        return self._tagged(kind, [self._blocks[identity][0], dtype, list(shape)])
 
     def _convert(self, value: Any) -> object:
         if type(value) is tuple:
@@ -96,6 +104,11 @@ class Packed:
             return self._block(_Kind.ARRAY, _blocks.ArrayBlock(value))
         if is_instance(value, "numpy", "generic"):
             return self._block(_Kind.NUMPY_SCALAR, _blocks.ArrayBlock(value.__array__()))
+        if type(value) is Apart:
+            outer, self._last_scope = self._scope, self._last_scope + 1
+            self._scope = self._last_scope
+            tagged, self._scope = self._tagged(_Kind.APART, value[0]), outer
+            return tagged
         if isinstance(value, Attachable):
             self.attachments.append(value)
             return self._tagged(_Kind.ATTACHMENT, len(self.attachments) - 1)
@@ -143,6 +156,7 @@ _PLAIN: list[tuple[type, Callable[[Any], object]]] = [
 ]
 
 _REBUILD: dict[int, Callable[[Any], object]] = {
+    _Kind.APART: lambda value: value,
     _Kind.TUPLE: tuple,
     _Kind.SET: set,
     _Kind.FROZENSET: frozenset,

@@ -21,7 +21,7 @@ from pbbackend.pool._exchange import Exchange
 from pbbackend.pool._stub_table import StubTable
 from pbbackend.pool._wakeup import Wakeup
 from pbbackend.pool.batcher import Batcher, Ticket
-from pbbackend.pool.outgoing import pack_request
+from pbbackend.pool.outgoing import pack_apart, pack_request
 
 
 class Item(PendingCall):
@@ -73,7 +73,10 @@ class _Batch(PendingCall):
         }
         for item in items:
             item.batch, item.started_at = self, self.started_at
-        self.request = pack_request(messages.Batch, self.method, [[item.value for item in items]], {}, self.fields)
+        self.request = pack_apart(
+            lambda values: pack_request(messages.Batch, self.method, [values], {}, self.fields),
+            [item.value for item in items],
+        )
 
     def finish(self, result: object = None, error: BaseException | None = None) -> None:
         if not self.is_finished:

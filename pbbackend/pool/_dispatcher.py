@@ -158,28 +158,28 @@ class Dispatcher:
                 raise
             raise
 
-    def resize(self, count: int, max_restarts: int) -> list[Slot]:
-        """Returns the new slots."""
-        table, results = self.table, list[list[Slot]]()
+    def resize(self, count: int, max_restarts: int) -> None:
+        table, is_done = self.table, False
 
         def resize() -> None:
+            nonlocal is_done
             with table.lock:
                 if table.is_open:
-                    results.append(_resizing.resize(table, count, max_restarts))
+                    _resizing.resize(table, count, max_restarts)
+                    is_done = True
                     table.changed.notify_all()
 
         with table.lock:
             table.loop.post(resize)
-            table.changed.wait_for(lambda: results or not table.is_open)
-        if not results:
+            table.changed.wait_for(lambda: is_done or not table.is_open)
+        if not is_done:
             raise PoolClosed(f"{table.title} is closed")
-        return results[0]
 
-    def wait_until_started(self, slots: list[Slot] | None = None) -> None:
+    def wait_until_started(self) -> None:
         """Raises the first failure to start."""
         table = self.table
         with table.lock:
-            slots = list(table.slots.values()) if slots is None else slots
+            slots = list(table.slots.values())
             while waiting := [slot for slot in slots if not slot.has_been_ready and not slot.is_retiring]:
                 if table.is_closing:
                     raise PoolClosed(f"{table.title} was closed while it was starting")

@@ -238,15 +238,15 @@ class StubPool:
     def resize(self, stubs: int, *, wait: bool = True) -> None:
         """Starts or retires stubs, and replaces those that were given up. A retired stub first finishes its calls.
 
-        With `wait`, it returns once the new stubs have initialized. If one cannot, it raises StubDied, and the pool
+        With `wait`, it returns once every stub has initialized. If one cannot, it raises StubDied, and the pool
         goes back to the size that it had.
         """
         dispatcher, before = self._running_dispatcher(), self._stubs
-        new = dispatcher.resize(checked_count("stubs", stubs, least=1), self._max_restarts)
+        dispatcher.resize(checked_count("stubs", stubs, least=1), self._max_restarts)
         self._stubs = stubs
         if wait:
             try:
-                dispatcher.wait_until_started(new)
+                dispatcher.wait_until_started()
             except StubDied:
                 if before < stubs:
                     self.resize(before, wait=False)

@@ -14,8 +14,8 @@ from pbbackend.pool.sockets import Closed
 FINALIZE_S = 30.0  # For a stub that is retired.
 
 
-def resize(table: StubTable, count: int, max_restarts: int) -> list[Slot]:
-    """Leaves the pool with that many slots that have not failed, and returns the new ones. Needs the lock."""
+def resize(table: StubTable, count: int, max_restarts: int) -> None:
+    """Leaves the pool with that many slots that have not failed. Needs the lock."""
     for slot in table.slots.values():
         slot.set_retiring(slot.is_retiring or slot.has_failed)
     _drop_empty(table)
@@ -31,7 +31,6 @@ def resize(table: StubTable, count: int, max_restarts: int) -> list[Slot]:
     slots = sorted([*table.slots.values(), *new], key=lambda slot: (len(slot.name), slot.name))
     table.slots = {slot.name: slot for slot in slots}
     table.loop.check_at(0)
-    return new
 
 
 def _is_usable(stub: Stub | None) -> bool:

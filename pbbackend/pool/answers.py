@@ -14,7 +14,7 @@ from pbbackend.pool import messages
 from pbbackend.pool._streams import WINDOW, weight_of
 from pbbackend.pool._wakeup import Wakeup, set_outcome
 from pbbackend.pool.link import Link
-from pbbackend.pool.outgoing import Outgoing, pack, pack_value
+from pbbackend.pool.outgoing import Outgoing, pack, pack_apart, pack_value
 
 if TYPE_CHECKING:
     import asyncio
@@ -49,7 +49,7 @@ def pack_answer(kind: Callable[[object], messages.Message], value: object) -> Ou
         raise type(error)(f"{'its result' if kind is messages.Result else 'a part'}: {error}") from None
 
 
-def batch_result(results: Any, count: int) -> list[object]:
+def pack_batch_result(results: Any, count: int) -> Outgoing:
     """What answers a Batch. An exception in an item's place fails only that item."""
     if isinstance(results, str | bytes | dict | set) or not hasattr(results, "__len__"):
         raise BadType(f"it must return a list with a result for each item, not a {type(results).__name__}")
@@ -57,7 +57,8 @@ def batch_result(results: Any, count: int) -> list[object]:
         raise BadValue(f"it returned {len(results)} results for a batch of {count}")
     values = list(results)
     failures = {index: describe(value) for index, value in enumerate(values) if isinstance(value, BaseException)}
-    return [[None if index in failures else value for index, value in enumerate(values)], failures]
+    values = [None if index in failures else value for index, value in enumerate(values)]
+    return pack_apart(lambda values: pack_answer(messages.Result, [values, failures]), values)
 
 
 class Answer:
@@ -104,17 +105,17 @@ class Answer:
                 result = None if self.is_cancelled else self.finish(work(), run_async)
             finally:
                 before_sending()
-            self._link.send(pack_answer(messages.Result, result), self.id)
+            self._link.send(self._pack_result(result), self.id)
         except BaseException as error:
             self._link.send(pack_failure(error), self.id)
 
     def finish(self, returned: Any, run_async: RunAsync) -> object:
-        """Takes what the method returned to its end, and gives the value of the Result."""
+        """Takes what the method returned to its end, and gives its result."""
         is_stream = self._kind is messages.Stream
         if type(returned) is types.CoroutineType or (is_stream and isinstance(returned, AsyncIterator)):
             return run_async(self._finish_async(returned))
         if not is_stream:
-            return self._value_of(returned)
+            return returned
         try:
             parts = _iterator(returned)
             while self._wakeup.wait(self._may_go_on) and not self.is_cancelled:
@@ -126,8 +127,10 @@ class Answer:
                 returned.close()
         return None
 
-    def _value_of(self, returned: object) -> object:
-        return batch_result(returned, self._batch_size) if self._kind is messages.Batch else returned
+    def _pack_result(self, result: object) -> Outgoing:
+        if self._kind is messages.Batch and not self.is_cancelled:
+            return pack_batch_result(result, self._batch_size)
+        return pack_answer(messages.Result, result)
 
     def _pack_part(self, part: object) -> Outgoing:
         message = pack_answer(messages.Part, part)
@@ -143,7 +146,7 @@ class Answer:
                 result = None if self.is_cancelled else await self._finish_async(work())
             finally:
                 before_sending()
-            await self._send_async(pack_answer(messages.Result, result))
+            await self._send_async(self._pack_result(result))
         except BaseException as error:
             self._link.post(pack_failure(error), self.id)
 
@@ -158,7 +161,7 @@ class Answer:
                     raise asyncio.CancelledError
                 returned = await returned
             if self._kind is not messages.Stream:
-                return self._value_of(returned)
+                return returned
             await self._stream_async(returned if isinstance(returned, AsyncIterator) else _iterator(returned))
             return None
         finally:

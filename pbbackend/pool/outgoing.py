@@ -78,6 +78,14 @@ def pack_request(
     return _pack_plain(NUMBERS[kind], [method, [*args], kwargs, fields])
 
 
+def pack_apart(pack_items: Callable[[list[object]], Outgoing], items: list[object]) -> Outgoing:
+    """For a batch. An array that is in two of its items arrives as two, or a change to one would reach both."""
+    message = pack_items(items)
+    if message.plain or not message.packed.has_tied:
+        return message
+    return pack_items([codec.Apart([item]) for item in items])
+
+
 def _pack_plain(number: int, values: list[object]) -> Outgoing:
     try:
         packer = _idle_packers.pop()

@@ -2,12 +2,13 @@
 
 import contextlib
 import itertools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import cast
 
 from pbbackend._util.raised import Raised
-from pbbackend.errors import Error, PoolClosed, StubError, StubTimeout
+from pbbackend.errors import BadValue, Error, PoolClosed, StubError, StubTimeout
 from pbbackend.log import get_logger
 from pbbackend.log.fields import current_fields
 from pbbackend.pool import answers, messages
@@ -73,6 +74,8 @@ class StubEnd:
         timeout_s: float | None,
     ) -> Inbox:
         """The result of a Call arrives as its only part."""
+        if timeout_s is not None and (not isinstance(timeout_s, int | float) or math.isnan(timeout_s)):
+            raise BadValue(f"timeout_s is {timeout_s!r}, but must be a number of seconds or None")
         request = pack_request(kind, method, args, kwargs, current_fields())
         self.link.listen()
         inbox = _ParentInbox(self, next(self._ids), method, timeout_s, is_stream=kind is messages.Stream)

@@ -124,3 +124,9 @@ def test_items_wait_for_no_stub_that_will_never_come(rig):
     for options in {"max_batch": 0}, {"max_wait_s": -1}, {"max_wait_s": float("nan")}, {"concurrency": 0}:
         with pytest.raises(ValueError, match=next(iter(options))):
             rig.make(**options)
+
+
+def test_callers_of_one_batch_share_no_array(pool):
+    array = np.zeros(3)
+    results = together(pool, "increment", [[array, array]] * 4)
+    assert ([result.max() for result in results], len(set(map(id, results)))) == ([1] * 4, 4)

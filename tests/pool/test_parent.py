@@ -108,6 +108,8 @@ def test_parents_method_is_cancelled_by_a_timeout_and_by_the_stubs_death(hosted)
     host, pool = hosted
     with pytest.raises(pb.StubError, match=r"hang\(\) in the parent passed its deadline"):
         pool.call("evaluate", "pb.parent.call('hang', timeout_s=0.3)")
+    with pytest.raises(pb.StubError, match="timeout_s is '5', but must be a number"):
+        pool.call("evaluate", "pb.parent.call('hang', timeout_s='5')")
     future = pool.submit("evaluate", "pb.parent.stream('count'), pb.parent.call('hang')")
     assert [host.events.get(timeout=WAIT_S) for _ in range(3)] == ["hanging", "cancelled", "hanging"]
     pool.close(timeout_s=0)

@@ -18,7 +18,9 @@ def test_new_stubs_take_waiting_calls_and_retired_ones_finish_theirs_first(rig, 
     rig.occupy(pool, "first")
     held = [pool.submit("hold", name) for name in ("second", "third")]
     before = sockets()
+    pool.resize(3, wait=False)
     pool.resize(3)
+    assert "starting" not in states(pool).values()
     pids = rig.watch([rig.announced("second"), rig.announced("third")])
     pool.resize(1)
     assert states(pool) == {"stub-0": "busy", "stub-1": "retiring", "stub-2": "retiring"}

@@ -95,6 +95,13 @@ class Worker(pool_workers.Worker):
 
         return np.stack(rows) * 2
 
+    def increment(self, items):
+        """Changes each item, and gives every caller the same array."""
+        for first, second in items:
+            assert first is second
+            first += 1
+        return [items[0][0]] * len(items)
+
     def release(self):
         self.released.set()
 
