@@ -18,11 +18,14 @@ _stand_ins: weakref.WeakValueDictionary[tuple[_classes.Key, str, str], enum.Enum
 
 def describe(member: enum.Enum) -> list[object]:
     """The value goes along only if it is plain data: a reader that has the class does not need it."""
-    cls, value = type(member), member._value_
-    if member._name_ not in cls.__members__ and not _combines_plainly(cls):
+    cls, name, value = type(member), member.name, member.value
+    members = cls.__members__
+    if members.get(name) is not member:  # The class has a `name` of its own, or this is a combination of flags.
+        name = next((key for key, each in members.items() if each is member), name)
+    if name not in members and not _combines_plainly(cls):
         raise BadType(f"cannot send {member!r}, which its class's `_missing_` has made: send its value")
     is_plain = all(type(each) in _SCALAR_TYPES for each in (value if type(value) is tuple else [value]))
-    return [*_classes.key_of(cls), member._name_ or str(value), [value] if is_plain else []]
+    return [*_classes.key_of(cls), name or str(value), [value] if is_plain else []]
 
 
 def rebuild(description: list[Any]) -> object:

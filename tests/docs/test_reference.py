@@ -156,7 +156,8 @@ def streams_limits():
     yield f"at most {window} parts ahead of its reader, or {window // constant('pool', 'LARGE_WEIGHT')} that are over"
     yield f"running {constant('pool', 'GRACE_S'):g} s after its deadline"
     yield f"`PoolFull` after {constant('pool', 'PATIENCE_S'):g} s"
-    yield f"held it up for {constant('pool', 'UNREAD_STREAM_S'):g} s"
+    yield f"stopped for {constant('pool', 'UNREAD_STREAM_S'):g} s"
+    yield f"is {2 * constant('pool', 'TELLS_PER_SYNC')} behind, for {constant('pool', 'SYNC_WAIT_S'):g} s at most"
 
 
 def ipc_limits():
