@@ -80,7 +80,7 @@ $(VENV)/.torch: $(CONSTRAINTS)
 
 # A folder's own time tells of a source that was removed or renamed.
 $(VENV)/.built: $(VENV)/.torch pyproject.toml setup.py $(CORE)/ipc $(CORE)/log $(C_FILES)
-	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable '.[tensorboard]'
+	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable '.[report,tensorboard]'
 	touch $@
 
 ifeq ($(wildcard $(CORE)/native.*.so),)
