@@ -7,9 +7,6 @@ from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
-import torch
-from torch import nn
-
 from pbbackend._runfolder.checkpoints import Checkpoint
 from pbbackend._runfolder.folder import RunFolder
 from pbbackend._runfolder.labels import write_labels
@@ -18,10 +15,8 @@ from pbbackend._runfolder.tables import HISTORY, MEASURES, RoundRow
 from pbbackend._util import seeds
 from pbbackend._util.addresses import hide_in_text
 from pbbackend._util.nested_passwords import with_hidden_passwords, with_passwords_from
-from pbbackend._util.samples import input_and_target
 from pbbackend._util.wording import shorten
 from pbbackend.config import Config
-from pbbackend.errors import ConfigError
 from pbbackend.federation._assignments import Assigner
 from pbbackend.federation._best_model import BestModel
 from pbbackend.federation._checkpoints import Checkpoints
@@ -42,6 +37,7 @@ from pbbackend.federation._schedule import Schedule
 from pbbackend.federation._scorer import Scorer
 from pbbackend.federation._selection import Selection
 from pbbackend.federation._server_components import make_callbacks, make_selection, make_strategy
+from pbbackend.federation._server_events import ServerEvents
 from pbbackend.federation._server_part import note_start, overrides, unsaved_attributes
 from pbbackend.federation._strategy import Strategy
 from pbbackend.federation._tasks import Tasks
@@ -51,8 +47,7 @@ from pbbackend.federation.observer import Observer
 from pbbackend.federation.privacy import Privacy
 from pbbackend.federation.transforms import transforms_for
 from pbbackend.log import LogHub
-from pbbackend.tracking import TBWriter
-from pbbackend.training import Context, Event
+from pbbackend.training import Event
 from pbbackend.training.components import Components
 from pbbackend.training.exchange import Exchange
 from pbbackend.training.metrics import reported_numbers
@@ -92,12 +87,11 @@ class Server:
         exchange, engine, takes_float64 = built()
         self._data = data.for_float64_model() if takes_float64 else data
         self.exchange, self.engine = Exchange.from_message(exchange), EngineChoice(*engine)
-        if config.tracking.images and not self._components.began_in_format_1:
-            with seeds.seeded(config.seed, "first batch"):
-                if _images_in(data.first_batch(self._components, takes_float64)) is None:
-                    raise ConfigError("tracking.images is true, but the inputs are not images: unset it")
         self.first_weights = start_from_weights(config, executor.initial, self.exchange, data.model_info)
         self._model = GlobalModel(executor.initial, self.exchange, strategy, seed=config.seed)
+        self._events = ServerEvents(
+            config, self._callbacks, components=self._components, data=self._data, model=self._model
+        )
         strategy._run_exchange = self.exchange
         with self._model.seeded("strategy.start", 0):
             strategy.start(self._model.weights.parameters, config)
@@ -118,7 +112,6 @@ class Server:
         self._round = 0
         self._metrics: dict[str, float] = {}
         self._end_reason: str | None = None  # Set if the run is to end before its last round.
-        self._copy: nn.Module | None = None
 
     def continue_format_1(self) -> None:
         """For a run that the first release began, which is to end with that release's weights and tables."""
@@ -133,8 +126,6 @@ class Server:
         self._flower_scores = FlowerScores(config, self._executor, self._clients, self._log)
         self._best = BestModel(config, self._model, self._clients, has_validation=self._data.val_rows > 0)
         self._checkpoints = Checkpoints(folder.path, config, self._clients, self._model, log=self._log)
-        self._context = Context(self._model_copy, out=folder.path)
-        self._context.has_validation = self._data.val_rows > 0
         saved = self._checkpoints.load_newest() if resume else None
         if saved is not None:
             parts = self._model.strategy, self._selection, *self._callbacks
@@ -149,6 +140,7 @@ class Server:
                 folder.path, hub, is_asynchronous=is_asynchronous, counts_bytes=self._counts_bytes, sizes=sizes
             )
             stack.callback(self._history.close)
+            self._events.open(folder.path, self._history)
             self._rounds = self._make_rounds(stack)
             record_start(folder.path, self._model.strategy, after_round=saved["round"] if saved else 0, log=self._log)
             if saved is not None:
@@ -162,11 +154,11 @@ class Server:
             try:
                 finished = self._train(saved, observer)
             except BaseException as error:
-                self._context.exception = error
-                self._fire(Event.ON_EXCEPTION)
+                self._events.context.exception = error
+                self._events.fire(Event.ON_EXCEPTION)
                 raise
-            self._context.metrics = dict(self._metrics)
-            self._fire(Event.ON_TRAIN_END)
+            self._events.context.metrics = dict(self._metrics)
+            self._events.fire(Event.ON_TRAIN_END)
             return self._write_results(folder, finished=finished)
 
     def _make_scorer(self) -> Scorer:
@@ -228,17 +220,7 @@ class Server:
 
     def _train(self, saved: Checkpoint | None, observer: Observer) -> bool:
         """False if it was stopped."""
-        if self._callbacks or self._config.tracking.images:
-            with seeds.seeded(self._config.seed, "first batch"):
-                self._context.batch = self._data.first_batch(self._components, self._data.takes_float64)
-        self._context.round = self._context.global_step = self._round
-        if self._config.tracking.images and saved is None and (images := _images_in(self._context.batch)) is not None:
-            self._track_inputs(images)
-        self._fire(Event.ON_TRAIN_START)
-        if saved is not None:  # After the start, so that nothing that it resets or counts differs from an unbroken run.
-            self._callbacks.load_state_dict(saved["callbacks"])
-        self._model.on_version = self._show_version_to_callbacks
-        self._show_version_to_callbacks()
+        self._events.start_training(self._round, None if saved is None else saved["callbacks"])
         while self._round < self._config.train.rounds and self._end_reason is None:
             if self._executor.should_stop():
                 self._checkpoint()
@@ -254,21 +236,16 @@ class Server:
         self._checkpoint()
         return True
 
-    def _track_inputs(self, images: torch.Tensor) -> None:
-        framed = nn.functional.pad(images, (1, 1, 1, 1), value=float(images.min()))  # A border separates them.
-        with self._history.scope(0):
-            TBWriter().add_images("inputs", framed.unsqueeze(1) if images.ndim == 3 else framed, 0)
-
     def _score_first_weights(self) -> RoundRow:
         self._metrics = self._evaluate()
         self._best.consider(0, self._metrics)
         return self._add_row(0, 0)
 
     def _run_round(self, round: int) -> RoundRow:
-        train, context = self._config.train, self._context
+        train, context = self._config.train, self._events.context
         context.round = context.global_step = round
         context.metrics = {}
-        self._fire(Event.ON_ROUND_START)
+        self._events.fire(Event.ON_ROUND_START)
         from_callbacks = context.metrics
         version = self._model.version
         try:
@@ -291,7 +268,7 @@ class Server:
         if privacy := self._model.privacy:
             metrics = privacy.with_epsilon(metrics, self._model.version)
         context.metrics = {**from_callbacks, **metrics}
-        self._fire(Event.ON_ROUND_END)
+        self._events.fire(Event.ON_ROUND_END)
         added = {name: value for name, value in context.metrics.items() if value is not metrics.get(name)}
         added = HISTORY.with_free_names(reported_numbers(added, source="context.metrics", log=self._log))
         metrics |= self._scorer.with_free_names(added)
@@ -325,15 +302,6 @@ class Server:
     def _wall_s(self) -> float:
         return round(time.monotonic() - self._began_at, 4)
 
-    def _fire(self, event: Event) -> None:
-        if self._callbacks:
-            round = self._context.round
-            with self._history.scope(round), seeds.seeded(self._config.seed, event.value, round):
-                self._callbacks.fire(event, self._context)
-
-    def _show_version_to_callbacks(self) -> None:
-        self._callbacks.new_version(self._model.version, self._model.tensors)
-
     def _evaluate(self) -> dict[str, float]:
         return self._start_evaluation()()
 
@@ -342,13 +310,6 @@ class Server:
         if self._components.has_flower:
             return self._flower_scores.evaluate(version, self._round, self._rounds.busy).copy
         return self._scorer.start(version)
-
-    def _model_copy(self) -> nn.Module:
-        if self._copy is None:
-            with seeds.preserved():  # So that a callback's draws do not depend on whether it is the first to look.
-                self._copy = self._components.model(self._data.model_info.input_shape, self._data.model_info.outputs)
-        self._copy.load_state_dict(self._model.tensors(), strict=False)  # Its state_dict may leave tensors out.
-        return self._copy.eval()
 
     def _checkpoint(self) -> None:
         if self._checkpoints.last_round == self._round:
@@ -409,11 +370,6 @@ class Server:
         self._history.add_end(finished=finished)
         self._log.info("the run %s after round %d: %s", "ended" if finished else "stopped", self._round, result.reason)
         return result
-
-
-def _images_in(batch: object) -> torch.Tensor | None:
-    x = input_and_target(batch)[0]
-    return x.float() if isinstance(x, torch.Tensor) and x.ndim in (3, 4) else None
 
 
 def _without_fixed_columns(metrics: Mapping[str, float]) -> dict[str, float]:

@@ -58,7 +58,7 @@ def test_the_demo_learns_and_logs_true_lines_from_every_process(box, pbbackend):
     log = records(out / "log.jsonl")
     assert {record["worker"] for record in log} == {"main", "stub-0", "stub-1"}
     assert all((record["pid"] == program.pid) == (record["worker"] == "main") for record in log)
-    for start, source, count in ("trained on", '"trained on %d', 150), ("round ", '"round %d of %d', 30):
+    for start, source, count in ("trained on", "log.info(TRAINED", 150), ("round ", '"round %d of %d', 30):
         found = [record for record in log if record["message"].startswith(start)]
         assert [record["line"] for record in found] == [line_with(found[0]["file"], source)] * count
         assert {record["fields"]["round"] for record in found} == set(range(1, 31))

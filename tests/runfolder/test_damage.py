@@ -142,6 +142,8 @@ def test_a_released_folder_with_a_cut_state_file_falls_back(tmp_path):
     config = Config.load(folder / "config.json", ["runtime.executor=inline"])
     resumed = Federation(config, out=folder, resume=True).run()
     assert "resuming after round 0" in said(folder, "INFO")
+    config = Config.load(folder / "config.json", ["runtime.executor=inline"])
+    assert config.runtime.engine == "reference"
     assert resumed.weights_sha256 == Federation(config, out=tmp_path / "unbroken").run().weights_sha256
 
 
