@@ -51,7 +51,7 @@ class Links:
             each.normal(mean, settings.std)
             for each, mean in zip(generators, self._mean_speeds[clients].tolist(), strict=True)
         ]
-        return np.clip(speeds, settings.min_speed, settings.max_speed)
+        return np.asarray(np.clip(speeds, settings.min_speed, settings.max_speed), np.float64)
 
     def _delays(
         self, clients: Sequence[int] | slice, samples: Ints, speeds: NDArray[np.float64]

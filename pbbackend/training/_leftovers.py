@@ -28,7 +28,7 @@ class Leftovers:
         self._lists: list[tuple[Any, list[Any]]] = []
         self._skipped: set[int] = set()
         self._found: list[object] = []
-        seen, level = set(), list(roots)
+        seen, level = set[int](), list(roots)
         for _ in range(_DEPTH):
             level = list({id(value): value for value in level if id(value) not in seen}.values())
             seen.update(map(id, level))

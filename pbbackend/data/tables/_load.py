@@ -182,7 +182,7 @@ class _Loader:
 
     def _build(self, raw: RawData) -> Dataset:
         settings = self._settings
-        shares = {"test_share": settings.test_share, "validation_share": settings.validation_share}
+        shares: dict[str, Any] = {"test_share": settings.test_share, "validation_share": settings.validation_share}
         dataset = build(raw, self._train.where, seed=settings.seed, for_test=self._shuffles.result(), **shares)
         if self._labelled_as is not None:
             return dataset
