@@ -65,6 +65,7 @@ class Listener:
                 busy = HttpError(f"all of the server's {self._max_connections:,} connections are busy", 503)
                 connection.refuse(busy)
                 connection.shut_down(busy)
+                self.remove(connection)  # Its answer has made it idle again.
             else:
                 oldest.abort()
 
