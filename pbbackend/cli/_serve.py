@@ -100,9 +100,10 @@ def serve(
         is_on = (address, port) != (None, None) if allowed is None else allowed
         return (host if address is None else address, usual if port is None else port) if is_on else None
 
-    # A launch script of Triton's expects gRPC. A command line of our own gets no port that it did not ask for.
-    has_grpc = switch("--allow-grpc", allow_grpc or ("true" if model_repository else None))
-    has_metrics = switch("--allow-metrics", allow_metrics)
+    # A launch script of Triton's expects its three ports. A command line of our own gets only those it asks for.
+    usually = "true" if model_repository else None
+    has_grpc = switch("--allow-grpc", allow_grpc or usually)
+    has_metrics = switch("--allow-metrics", allow_metrics or usually)
     http = listening(switch("--allow-http", allow_http), http_address, port, 8000)
     grpc = listening(has_grpc, grpc_address, grpc_port, 8001)
     if http is None and grpc is None:

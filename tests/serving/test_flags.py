@@ -37,7 +37,7 @@ def serve(monkeypatch, capsys):
         ("m", (HERE, 8000), None, True),
         ("m --grpc-port 5", (HERE, 8000), (HERE, 5), True),
         ("m --host ::1 --allow-grpc=true --allow-metrics=1", ("::1", 8000), ("::1", 8001), ("::1", 8002)),
-        ("--model-repository=m --http-address=0.0.0.0 --http-port=7", ("0.0.0.0", 7), (HERE, 8001), True),
+        ("--model-repository=m --http-address=0.0.0.0 --http-port=7", ("0.0.0.0", 7), (HERE, 8001), (HERE, 8002)),
         ("--model-store m --allow-http=False --allow-metrics off --metrics-port=9", None, (HERE, 8001), False),
         ("--model-repository=m --allow-grpc=false --grpc-port=5 --metrics-port=9", (HERE, 8000), None, (HERE, 9)),
     ],
