@@ -124,7 +124,7 @@ def test_the_highest_version_answers_unless_another_is_named(client):
 
 def test_an_async_model_with_no_config_file_completes_its_own(client):
     config = client.get_model_config("automatic")
-    assert (config["max_batch_size"], config["dynamic_batching"]) == (4, {})
+    assert (config["max_batch_size"], config["dynamic_batching"]["preferred_batch_size"]) == (4, [4])
     result = client.infer("automatic", [tensor("x", np.array([[1, 2]], np.int32))])
     assert result.as_numpy("y").tolist() == [[11, 21]]
 

@@ -10,7 +10,7 @@ from pbbackend.serving._errors import RequestError
 from pbbackend.serving._messages import unpack_result
 from pbbackend.serving._threads import in_thread
 from pbbackend.serving.triton._responses import InferenceResponse, TritonError
-from pbbackend.serving.triton._tensor import Tensor, TritonModelException
+from pbbackend.serving.triton._tensor import Tensor, TritonModelException, as_text
 
 # A list that is emptied when the call of `execute` ends. Its tasks inherit it, and threads of the model's own do not.
 execution: contextvars.ContextVar[list[bool] | None] = contextvars.ContextVar("execution", default=None)
@@ -94,14 +94,14 @@ async def start_stream(call: Call) -> ResponseIterator:
 def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
     if config or files:
         raise TritonModelException(f"{'config' if config else 'files'} is not supported: a model loads from its folder")
-    if (failure := pb.parent.call("load_model", model_name, initializing)) is not None:
+    if (failure := pb.parent.call("load_model", as_text(model_name), initializing)) is not None:
         raise TritonModelException(failure)
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    if (failure := pb.parent.call("unload_model", model_name, unload_dependents, initializing)) is not None:
+    if (failure := pb.parent.call("unload_model", as_text(model_name), unload_dependents, initializing)) is not None:
         raise TritonModelException(failure)
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return bool(pb.parent.call("is_model_ready", model_name, str(model_version)))
+    return bool(pb.parent.call("is_model_ready", as_text(model_name), as_text(model_version)))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import pbbackend as pb
+from pbbackend.serving.triton._tensor import as_text
 
 _SWITCHES = {logging.INFO: "log_info", logging.WARNING: "log_warning", logging.ERROR: "log_error"}
 
@@ -26,6 +27,8 @@ def apply_settings(settings: Mapping[str, Any]) -> None:
 
 def _write(level: int, message: object) -> None:
     if level not in _SWITCHES or _settings.get(_SWITCHES[level], True):
+        if isinstance(message, bytes):
+            message = as_text(message, "backslashreplace")
         _log.log(level, "%s", message, stacklevel=3)
 
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from pbbackend.errors import BadValue
 from pbbackend.serving._metric_table import MetricTable, Series
-from pbbackend.serving.triton._tensor import TritonModelException
+from pbbackend.serving.triton._tensor import TritonModelException, as_text
 
 _NAME = re.compile(r"(?!pbbackend_)[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
@@ -90,4 +90,4 @@ class MetricFamily:
 
 def _encodable(value: object) -> str:
     """Replaces what UTF-8 cannot hold: one such string would fail the whole /metrics page."""
-    return str(value).encode(errors="replace").decode()
+    return as_text(value, "replace").encode(errors="replace").decode()

@@ -5,6 +5,30 @@ from collections.abc import Mapping
 from typing import Any
 
 _REQUIRED = ("name", "data_type", "dims")
+# What the same entries have when they come from config.pbtxt. A stub has no protobuf to ask.
+_TENSOR_DEFAULTS = {"is_shape_tensor": False, "is_non_linear_format_io": False}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "input": {"format": "FORMAT_NONE", "allow_ragged_batch": False, "optional": False, **_TENSOR_DEFAULTS},
+    "output": {"label_filename": "", **_TENSOR_DEFAULTS},
+    "dynamic_batching": {
+        "preferred_batch_size": [],
+        "max_queue_delay_microseconds": 0,
+        "preserve_ordering": False,
+        "priority_levels": 0,
+        "default_priority_level": 0,
+        "priority_queue_policy": {},
+    },
+}
+
+
+def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Fills in what `auto_complete_config` has added, since models and clients read those keys."""
+    filled = {**config, **{kind: [_DEFAULTS[kind] | each for each in config[kind]] for kind in ("input", "output")}}
+    if "dynamic_batching" in config:
+        batching = filled["dynamic_batching"] = _DEFAULTS["dynamic_batching"] | config["dynamic_batching"]
+        if not batching["preferred_batch_size"] and config["max_batch_size"]:
+            batching["preferred_batch_size"] = [config["max_batch_size"]]
+    return filled
 
 
 class ModelConfig:

@@ -10,7 +10,7 @@ from pbbackend.serving._messages import SEQUENCE_END, SEQUENCE_START, InferReque
 from pbbackend.serving.triton import _bls
 from pbbackend.serving.triton._responses import InferenceResponse, checked_parameters, checked_tensors
 from pbbackend.serving.triton._sender import InferenceResponseSender
-from pbbackend.serving.triton._tensor import Tensor, TritonModelException
+from pbbackend.serving.triton._tensor import Tensor, TritonModelException, as_text
 
 RELEASE_ALL, RELEASE_RESCHEDULE = 1, 2
 _RESERVED_PARAMETERS = {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "binary_data_output"}
@@ -47,17 +47,17 @@ class InferenceRequest:
     ) -> None:
         if not isinstance(correlation_id, str):
             correlation_id = _whole_number("correlation_id", correlation_id)
-        self._id = str(request_id)
+        self._id = as_text(request_id)
         self._correlation_id = correlation_id
         self._inputs = checked_tensors(inputs, "inputs")
-        self._output_names: Iterable[str] = list(dict.fromkeys(requested_output_names))
+        self._output_names: Iterable[str] = list(dict.fromkeys(map(as_text, requested_output_names)))
         self._flags = _whole_number("flags", flags)
         self._timeout = _whole_number("timeout", timeout)
         self._parameters = checked_parameters(parameters or {})
         self._release_flags = RELEASE_ALL
         self._sender: InferenceResponseSender | None = None
         version = _whole_number("model_version", model_version)
-        self._model = str(model_name), "" if version == -1 else str(version)
+        self._model = as_text(model_name), "" if version == -1 else str(version)
 
     @classmethod
     def _received(cls, entry: list[Any], inputs: list[Tensor], sender: InferenceResponseSender) -> "InferenceRequest":

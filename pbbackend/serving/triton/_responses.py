@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pbbackend.serving._errors import ErrorCode
-from pbbackend.serving.triton._tensor import Tensor, TritonModelException
+from pbbackend.serving.triton._tensor import Tensor, TritonModelException, as_text
 
 
 class TritonError:
     UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG, UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED, *_ = ErrorCode
 
     def __init__(self, message: str, code: int = ErrorCode.INTERNAL) -> None:
-        self._message = str(message)
+        self._message = as_text(message, "backslashreplace")
         self._code = ErrorCode(code)
 
     def message(self) -> str:
@@ -31,6 +31,8 @@ def checked_tensors(tensors: Iterable[Tensor], argument: str) -> list[Tensor]:
 
 
 def checked_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(parameters, Mapping):
+        raise TritonModelException(f"parameters must be a dict, not {type(parameters).__name__}")
     for key, value in parameters.items():
         if not isinstance(key, str) or not isinstance(value, str | int | float):
             raise TritonModelException(f"the parameter {key!r} must be text, a number or a bool")

@@ -15,6 +15,11 @@ class TritonModelException(Error):
     """What a model raises to fail a request, and what these classes raise when they are misused."""
 
 
+def as_text(value: object, errors: str = "strict") -> str:
+    """Triton takes bytes wherever it takes text, so models pass an element of a BYTES tensor as it is."""
+    return value.decode(errors=errors) if isinstance(value, bytes) else str(value)
+
+
 def numpy_to_triton_type(data_type: Any) -> int:
     """Triton's number for a numpy type."""
     return list(_tensors.DTYPES).index(_tensors.datatype_of(np.dtype(data_type))) + 1
@@ -36,7 +41,9 @@ class _Capsule:
 class Tensor:
     """A named array, always on the CPU."""
 
-    def __init__(self, name: str, array: _tensors.Array) -> None:
+    def __init__(self, name: str | bytes, array: _tensors.Array) -> None:
+        if isinstance(name, bytes):
+            name = as_text(name)
         if not isinstance(name, str) or not name:
             raise TritonModelException(f"a tensor's name must be text that is not empty, not {name!r}")
         self._name, self._array = name, array

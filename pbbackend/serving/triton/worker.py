@@ -16,6 +16,7 @@ from pbbackend.serving._signature import Signature
 from pbbackend.serving._source import Config, Source, StoredRun
 from pbbackend.serving.triton import _bls, _logger, pb_utils
 from pbbackend.serving.triton._executor import Coroutines, Executor
+from pbbackend.serving.triton._model_config import with_defaults
 from pbbackend.serving.triton._sender import Outbox
 from pbbackend.serving.triton._warmup import warm_up
 from pbbackend.serving.triton.unsupported import refuse_unsupported
@@ -40,7 +41,7 @@ def _auto_complete(model_class: Any, config: Config) -> Config:
     if not isinstance(completed, pb_utils.ModelConfig):
         raise pb.ConfigError(f"auto_complete_config must return the config that it is given, not {completed!r}")
     refuse_unsupported(completed.as_dict())
-    return completed.as_dict()
+    return with_defaults(completed.as_dict())
 
 
 class Worker:
@@ -53,7 +54,7 @@ class Worker:
         _logger.apply_settings(log_settings)
         pb_utils.MetricFamily._table = MetricTable(metrics)
         pb_utils._model_dir = str(source.folder / source.version)
-        sys.modules["triton_python_backend_utils"] = pb_utils
+        sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
         with pb.context(model=source.name):
             self._load(source)
         _bls.initializing = None

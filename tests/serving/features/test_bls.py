@@ -21,6 +21,18 @@ def test_a_call_carries_its_id_marks_and_parameters(scripts):
     assert scripts.run("plain", code) == ["r", "c", 3, 10**9, {"k": 1}]
 
 
+def test_names_and_messages_can_be_bytes_as_a_tensor_holds_them(scripts):
+    code = """
+        import c_python_backend_utils
+        inputs = [c_python_backend_utils.Tensor(b"code", np.array(["result = request.request_id()"], object))]
+        inner = pb_utils.InferenceRequest(
+            model_name=b"awaiting", request_id="é".encode(), inputs=inputs, requested_output_names=[b"result"]
+        )
+        result = [read(inner.exec()), pb_utils.is_model_ready(b"awaiting", b"1"), E("é".encode()).message()]
+    """
+    assert scripts.run("plain", code) == ["é", True, "é"]
+
+
 def test_numbers_go_to_an_ensemble_and_back(scripts):
     code = """
         inputs = [pb_utils.Tensor(name, np.array([[1], [2]], np.int32)) for name in "ab"]
