@@ -285,10 +285,11 @@ class Server:
         return self._add_row(totals.reports, totals.failed)
 
     def _is_sure_to_go_on(self, *, evaluated: bool) -> bool:
-        """Whether the next round follows this one, with no callback and no checkpoint between them."""
+        """Whether the next round follows this one, with no callback and no promised checkpoint between them."""
         train = self._config.train
         may_end = evaluated and (train.target_accuracy is not None or train.patience is not None)
-        is_between = self._callbacks or self._checkpoints.is_due(self._round)
+        every = self._config.checkpoint.every
+        is_between = self._callbacks or (every is not None and self._round % every == 0)
         return self._round < train.rounds and not may_end and not is_between
 
     def _add_row(self, reports: int, failed: int) -> RoundRow:

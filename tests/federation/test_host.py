@@ -43,7 +43,7 @@ def test_a_run_leaves_its_documented_files(run):
         {"checkpoint.every": 1, "strategy.weighting": "samples", "data.partition": "iid"}
     )
     stored = json.loads((out / "summary.json").read_text())
-    assert {"metrics": {}, "best_round": None} | stored | {"out": out} == vars(result) | {"format": 2}
+    assert {"metrics": {}, "best_round": None, "epsilon": None} | stored | {"out": out} == vars(result) | {"format": 2}
     assert result.weights_sha256 == hashlib.sha256((out / "model.safetensors").read_bytes()).hexdigest()
 
 

@@ -271,6 +271,7 @@ def interrupted(two_nodes, plain, project, tmp_path_factory):
         until(lambda round=round: site.is_held(round, 0) and site.is_held(round, worker))
         if round != last_round:
             hold.unlink()
+    until(lambda: len(table(folder / "out", "history")) == WHOLE_ROUNDS)  # The next round starts before the score.
     os.killpg(parent.pid, signal.SIGINT)
     assert parent.communicate()[0] == "interrupted\n"
     return folder / "out", site.nodes[worker].traffic()[0] - before
