@@ -2,9 +2,11 @@
 """FedAvg in pfl. Every worker process runs this, and they sum their updates over gloo."""
 
 import dataclasses
+import os
 import time
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fedbench.loopback import require_loopback
@@ -72,6 +74,8 @@ def main(job: Job) -> None:
     )
     if rank == 0:
         evaluate_and_save(job, worker.net, round_ends)
+    torch.distributed.barrier()
+    os._exit(0)  # In a normal exit, one of gloo's threads sometimes aborts the process.
 
 
 if __name__ == "__main__":
