@@ -137,10 +137,14 @@ class Rounds:
 
     def _begin(self, round: int) -> _Begun:
         chosen = self._chooser.choose(self._config.clients.per_round, round=round, draw=round)
-        tasks = self._tasks.schedule(chosen, round=round, draw=round, now_s=self.clock_s)
+        tasks = self._tasks.hand_out(chosen, round=round, draw=round, now_s=self.clock_s)
         can_sum = self._assigner.can_sum and not self._chooser.observes
         weighting = self._model.weighting_of_sums if can_sum else None
-        return _Begun(tasks, Work(self._assigner, [task for task in tasks if task.runs], weighting=weighting))
+        # Drawing many delays takes long, so where no client's work can depend on them, the stubs start first.
+        starts_first = weighting is not None and self._config.train.deadline_s is None
+        tasks = tasks if starts_first else self._tasks.timed(tasks)
+        work = Work(self._assigner, [task for task in tasks if task.runs], weighting=weighting)
+        return _Begun(self._tasks.timed(tasks) if starts_first else tasks, work)
 
     def _run_synchronously(self, totals: RoundTotals) -> None:
         begun, self._next = self._next[0] if self._next else self._begin(totals.round), None
@@ -153,7 +157,8 @@ class Rounds:
 
     def _profile(self) -> None:
         """Every client trains once, in what the tables call round 0. The clients themselves are told round 1."""
-        tasks = self._tasks.schedule(range(self._config.clients.total), round=1, draw=0, now_s=self.clock_s)
+        everyone = range(self._config.clients.total)
+        tasks = self._tasks.timed(self._tasks.hand_out(everyone, round=1, draw=0, now_s=self.clock_s))
         tasks = self._finish_all(_Begun(tasks, Work(self._assigner, tasks)), RoundTotals(_PROFILING_ROUND, len(tasks)))
         self.clock_s += max(task.delay_s for task in tasks)
 
@@ -210,8 +215,8 @@ class Rounds:
     def _hand_out(self, count: int, round: int) -> None:
         for client in self._chooser.choose(count, round=round, draw=self._tasks.count + 1, busy=self._busy):
             self._busy.add(client)
-            (task,) = self._tasks.schedule([client], round=round, draw=self._tasks.count + 1, now_s=self.clock_s)
-            self._in_flight.add(task)
+            tasks = self._tasks.hand_out([client], round=round, draw=self._tasks.count + 1, now_s=self.clock_s)
+            self._in_flight.add(*self._tasks.timed(tasks))
 
     def _finish(self, scheduled: ScheduledTask, completion: Completion | None, totals: RoundTotals) -> ScheduledTask:
         """Returns the task as its client timed it. In an asynchronous run, one that now ends later is postponed."""

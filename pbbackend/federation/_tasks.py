@@ -1,5 +1,6 @@
 """Puts clients' tasks on the virtual clock."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -46,44 +47,44 @@ class Tasks:
         self._model_bytes = model.exchange.model_bytes
         self._has_instructions = overrides(model.strategy, Strategy, "instructions_for")
 
-    def schedule(self, clients: Sequence[int], *, round: int, draw: int, now_s: float) -> list[ScheduledTask]:
-        """Draw 0 profiles the clients, and then none is dropped or late."""
+    def hand_out(self, clients: Sequence[int], *, round: int, draw: int, now_s: float) -> list[ScheduledTask]:
+        """They take no time until `timed`. Draw 0 profiles the clients, and then none is dropped or late."""
         model, version, tasks = self._model, self._model.version, []
         if clients:
             model.versions.shared(version)  # A client that will not report downloads it too.
         download_bytes = self._model_bytes + model.versions.instruction_bytes
-        can_miss = draw and (self._config.clients.dropout or self._config.train.deadline_s is not None)
-        for client, delay_s in zip(
-            clients, self._links.draw_delays(clients, self._split.sizes(clients), draw), strict=True
-        ):
+        seed, dropout = self._config.seed, self._config.clients.dropout if draw else 0.0
+        for client in clients:
             self.count += 1
-            proximal = float(model.strategy.proximal)
-            own = self._instructions(client, round) if self._has_instructions else None
-            from_strategy = (
-                (download_bytes + bytes_in(own), proximal, state_files.dumps(own))
-                if own
-                else (download_bytes, proximal, None)
+            is_dropped = dropout and seeds.generator(seed, "dropout", draw, client).random() < dropout
+            plan, proximal = "dropped" if is_dropped else "runs", float(model.strategy.proximal)
+            task = ScheduledTask(
+                now_s, client, self.count, round, draw, version, now_s, 0.0, plan, download_bytes, proximal, None
             )
-            if instruction_bytes := from_strategy[0] - self._model_bytes:
-                delay_s += self._links.extra_s(client, draw, down_bytes=instruction_bytes)
-            plan = self._plan(client, draw, delay_s) if can_miss else "runs"
-            tasks.append(
-                ScheduledTask(
-                    now_s + delay_s, client, self.count, round, draw, version, now_s, delay_s, plan, *from_strategy
-                )
-            )
+            if self._has_instructions and (own := self._instructions(client, round)):
+                task = task._replace(download_bytes=download_bytes + bytes_in(own), instructions=state_files.dumps(own))
+            tasks.append(task)
         return tasks
+
+    def timed(self, tasks: Sequence[ScheduledTask]) -> list[ScheduledTask]:
+        """What one `hand_out` returned, with the delays drawn."""
+        if not tasks:
+            return []
+        clients, draw, timed = [task.client for task in tasks], tasks[0].draw, []
+        deadline_s = (self._config.train.deadline_s if draw else None) or math.inf
+        for task, delay_s in zip(
+            tasks, self._links.draw_delays(clients, self._split.sizes(clients), draw), strict=True
+        ):
+            if instruction_bytes := task.download_bytes - self._model_bytes:
+                delay_s += self._links.extra_s(task.client, draw, down_bytes=instruction_bytes)
+            plan = "late" if delay_s > deadline_s and task.runs else task.plan
+            timed.append(ScheduledTask._make((task.start_s + delay_s, *task[1:7], delay_s, plan, *task[9:])))
+        return timed
 
     def true_delay_s(self, task: ScheduledTask, result: Trained) -> float | None:
         """None if the drawn delay stands. The size of the values for the strategy is known only now."""
         values_s = self._links.extra_s(task.client, task.draw, up_bytes=bytes_in(result.values))
         return (result.delay_s or task.delay_s) + values_s if values_s else result.delay_s
-
-    def _plan(self, client: int, draw: int, delay_s: float) -> str:
-        config, dropout = self._config, self._config.clients.dropout
-        if dropout and seeds.generator(config.seed, "dropout", draw, client).random() < dropout:
-            return "dropped"
-        return "late" if config.train.deadline_s is not None and delay_s > config.train.deadline_s else "runs"
 
     def _instructions(self, client: int, round: int) -> dict[str, Any]:
         with self._model.seeded("strategy.instructions_for", self.count):
