@@ -109,13 +109,14 @@ def open_connection(hub: str) -> HubConnection:
 def open_connection_patiently(hub: str) -> HubConnection:
     """For callers that may block. A hub whose name is missing gets the time to make it again."""
     deadline = Deadline(NAME_WAIT_S if _control.is_hub_name(hub) and hub not in _closed_here else 0)
-    while True:
-        try:
+
+    def attempt(pause_s: float) -> HubConnection | None:
+        with contextlib.suppress(shm.NoSuchSegment):
             return open_connection(hub)
-        except shm.NoSuchSegment:
-            if deadline.passed:
-                raise
-        time.sleep(RETRY_S)
+        time.sleep(pause_s)
+        return None
+
+    return deadline.wait(attempt) or open_connection(hub)
 
 
 class Route(native.Route):
@@ -131,10 +132,12 @@ class Route(native.Route):
         self._last_levels: LevelStore | Mapping[str, int] = {}
         self._last_redactor: Redactor | None = None
         self.outage: Outage | None = None
+        self.has_waited_in_vain = False  # For the end of this outage, so that nothing need wait for it again.
 
     def redirect(self, connection: HubConnection | None = None) -> None:
         """Call it when the candidates have changed. With no connection given, the next record searches for a hub."""
         self._changes += 1
+        self.has_waited_in_vain = False
         if connection is None:
             self._copy_last_levels()
             self.reset()
@@ -145,6 +148,7 @@ class Route(native.Route):
         # `outage` stays, for a thread whose record has just found no hub.
         self._last_hub, self._last_levels = connection.control.name, connection.control.levels
         self._last_redactor = connection.redactor
+        self.has_waited_in_vain = False
         end_outage(connection.control.name)
         self.resolve(connection)
 

@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from pbbackend._core import native
-from pbbackend.errors import BadValue, Error
+from pbbackend._util.deadline import Deadline
+from pbbackend.errors import BadValue
 from pbbackend.log._control import POINTS, FileSettings, Filter
 from pbbackend.log._line_format import Has, json_string, line_format, literal, only_with, timestamp, value
 from pbbackend.log._logger import make_logger
 from pbbackend.log._outputs import FileFollowers, Outputs, Warn
 from pbbackend.log._raw_record import RawRecord
-from pbbackend.log._route import MAX_RECORD_BYTES, Route, open_connection_patiently
+from pbbackend.log._route import MAX_RECORD_BYTES, NAME_WAIT_S, Route
 from pbbackend.log._sinks import FileSink
 
 __all__ = [
@@ -93,20 +94,29 @@ def send(route: Route, fields: bytes, file: bytes = b"") -> None:
 def send_raw(route: Route, point: RawRecord) -> None:
     """Sends a point of any size. Warns once if there is no hub, or one that keeps no points.
 
-    A log record can go to standard error, but a point has nowhere else to go. So the first one waits for its hub.
+    A log record can go to standard error, but a point has nowhere else to go. So the first one of each outage waits.
     """
-    connection, outage = route.connection(), route.outage
-    if connection is None and outage is not None and outage.hub not in _warned_hubs:
-        try:
-            route.redirect(connection := open_connection_patiently(outage.hub))
-        except (Error, OSError) as error:
-            _warn_once(route, outage.hub, f"metrics are discarded while their hub cannot be reached: {error}")
-    if connection is not None and not connection.control.manifest.takes_points:
-        _warn_once(
-            route, connection.control.name, "the hub has no MetricsSink, so metrics are discarded: add one to its sinks"
+
+    def is_settled(pause_s: float) -> bool:
+        connection = route.connection()
+        if connection is not None and not connection.control.manifest.takes_points:
+            advice = "the hub has no MetricsSink, so metrics are discarded: add one to its sinks"
+            _warn_once(route, connection.control.name, advice)
+        elif route.send(point, may_drop=False):  # Only this finds out that a connection has broken.
+            pass
+        elif route.outage is None:
+            advice = "there is no hub, so metrics are discarded: open pb.LogHub([MetricsSink(path)]) first"
+            _warn_once(route, "", advice)
+        elif not route.has_waited_in_vain:
+            time.sleep(pause_s)
+            return False
+        return True
+
+    if not is_settled(0) and not Deadline(NAME_WAIT_S).wait(is_settled) and (outage := route.outage) is not None:
+        route.has_waited_in_vain = True
+        make_logger(route, "pbbackend").warning(
+            "metrics are discarded while their hub cannot be reached: %s", outage.cause
         )
-    elif not route.send(point, may_drop=False) and outage is None:
-        _warn_once(route, "", "there is no hub, so metrics are discarded: open pb.LogHub([MetricsSink(path)]) first")
 
 
 def _warn_once(route: Route, hub: str, message: str) -> None:
