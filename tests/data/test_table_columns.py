@@ -16,7 +16,7 @@ from pbbackend._runfolder.model_file import ModelInfo
 from pbbackend.config import Config
 from pbbackend.data import load
 from pbbackend.data.columns import Columns
-from pbbackend.data.sources import load_as_trained, load_for
+from pbbackend.data.sources import load_as_first_release, load_as_trained, load_for
 from pbbackend.errors import BadValue, DataError
 from pbbackend.federation._data_info import _details
 
@@ -40,7 +40,8 @@ def passenger(number, rng):
     cabin = rng.choice(["", "", f"C{rng.randrange(500)}"])
     sex, port = rng.choice(["male", "female"]), "" if number % 30 == 7 else rng.choice("SCQ")
     name = f'"Name{number}, Mr. ""A"" B"'
-    return f"{number + 1},{int(sex == 'female')},{rng.randint(1, 3)},{name},{sex},{age},{ticket},{cabin},{port}"
+    survived = int(sex == "female" and age != "")
+    return f"{number + 1},{survived},{rng.randint(1, 3)},{name},{sex},{age},{ticket},{cabin},{port}"
 
 
 PASSENGERS = "PassengerId,Survived,Pclass,Name,Sex,Age,Ticket,Cabin,Embarked"
@@ -57,7 +58,7 @@ def test_passengers_train_by_default_and_each_column_is_accounted_for():
         *("Pclass", "Age", "Age=", "Sex=female", "Sex=male"),
         *("Embarked=C", "Embarked=Q", "Embarked=S", "Embarked="),
     )
-    assert np.array_equal(data.train_x[:, 3], data.train_y)
+    assert np.array_equal(data.train_x[:, 3] * (1 - data.train_x[:, 2]), data.train_y)
     assert data.notes == (
         "read a.csv: 120 rows of 9 columns between commas, with a header on line 1",
         "label: Survived, classes from 0 to 1",
@@ -77,7 +78,9 @@ def test_passengers_train_by_default_and_each_column_is_accounted_for():
 def test_nothing_is_fitted_on_test_or_validation_rows():
     def read(held):
         def row(number, _):
-            size, kind = (10**6, "new") if number in held else ("" if number % 9 == 0 else number % 7, "ab"[number % 2])
+            size, kind = (
+                (10**6, "new") if number in held else ("" if number % 9 == 0 else number % 7, "aba"[number % 3])
+            )
             return f"{number},{size},{kind},{number % 2}"
 
         return load(table("row,size,kind,label", row), numbers=["row"], validation_share=0.25)
@@ -142,6 +145,9 @@ def test_a_test_file_is_matched_by_names_and_gives_each_client_its_own_rows():
             load("a.csv", test="b.csv", client="site")
 
 
+UNEVEN = np.sort(np.random.default_rng(0).uniform(0, 300, 120)).round(3).tolist()
+
+
 @pytest.mark.parametrize(
     ("name", "value", "why"),
     [
@@ -151,18 +157,67 @@ def test_a_test_file_is_matched_by_names_and_gives_each_client_its_own_rows():
         ("t", lambda at: at * 7 % 120, "numbers the rows"),
         ("account", lambda at: 9000 + at * 7 % 120 * 3, "no value repeats"),
         ("stamp", lambda at: 1700000000 + at**3 + at, "gives the label away"),
+        ("step", lambda at: f"{at / 10:.1f}", "gives the label away"),
+        ("step", lambda at: "" if at == 5 else f"{50 - at / 3:.2f}", "gives the label away"),
+        ("tick", lambda at: at / 4 + at * 7 % 5 / 50 + 900 * (at // 60), "gives the label away"),
+        ("when", lambda at: 1700000000 + UNEVEN[at], "gives the label away"),
+        ("when", lambda at: 1700000000000 + 1000 * (at // 3), "gives the label away"),
+        ("Timestamp", lambda at: 5000 + UNEVEN[at], "gives the label away"),
+        ("time (s)", UNEVEN.__getitem__, "gives the label away"),
+        ("outcome_code", lambda at: 7 - at // 60, "copy of the label"),
+        ("state", lambda at: ("well", "ill")[at // 60], "copy of the label"),
+        ("state", lambda at: ("", "1")[at // 60], "copy of the label"),
         ("code", lambda at: f"K-{at:04}", "free text or an id"),
         ("day", lambda at: f"2024-01-{at // 10 + 1:02}", "dates"),
         ("tag", lambda at: f"{at // 10 + 1}.03.2024", "dates"),
         ("remark", lambda at: f"seen again on visit {at}" if at % 20 == 0 else "", "free text"),
         *((name, lambda at: at * 37 % 50, None) for name in ("acid", "NO", "index", "paid")),
         ("income", lambda at: at * 7919 % 10007, None),
+        *((name, UNEVEN.__getitem__, None) for name in ("mass", "T", "reaction_time")),
+        ("time", lambda at: 7200 + UNEVEN[at], None),
+        ("grade", lambda at: at // 7 / 2, None),
+        ("step", lambda at: at % 60 / 10, None),
+        ("fever", lambda at: int(at > 60), None),
+        ("legs", lambda at: at // 30, None),
     ],
 )
 def test_what_tells_rows_apart_is_no_feature(name, value, why):
     data = load(table(f"{name},size,label", lambda at, rng: f"{value(at)},{rng.random()},{at // 60}"))
     assert data.feature_names == (("size",) if why else (name, "size"))
     assert [f'("{name}")' in warning and why in warning for warning in data.warnings] == [True] * bool(why)
+
+
+def test_the_setting_in_the_warning_keeps_a_clock_or_a_copy():
+    table("step,code,state,size,label", lambda at, rng: f"{at / 8},{at // 40},{'xyz'[at // 40]},{at % 7},{at // 40}")
+    keys = {}
+    for _ in range(3):
+        keys |= tomllib.loads(load("a.csv", **keys).warnings[0].partition("to keep it, set ")[2])["data"]
+    data = load("a.csv", **keys)
+    assert (data.feature_names, data.warnings) == (("step", "code", "size", "state=x", "state=y", "state=z"), ())
+    config = Config.from_dict({"data": {"source": "a.csv", "ignore": ["state"]}})
+    assert load_as_first_release(config).feature_names == ("step", "code", "size")
+    table("id,code,label", lambda at, _: f"{at},{at % 2},{at % 2}")
+    with pytest.raises(DataError, match=r'no column is left .* copy of the label.*data\.numbers = \["code"\]'):
+        load("a.csv")
+
+
+def test_a_measurement_that_agrees_with_the_label_stays():
+    rng = np.random.default_rng(0)
+
+    def warnings(label, **columns):
+        return load(pd.DataFrame({**columns, "label": label})).warnings
+
+    for rows in 20, 30, 60, 3000:
+        draws = {f"m{at}": np.sort(rng.normal(50, 9, rows) if at % 2 else rng.uniform(0, 9, rows)) for at in range(40)}
+        assert not warnings(np.arange(rows) * 2 // rows, **draws)
+    for label in np.arange(12) // 6, np.arange(900) // 895:
+        assert not warnings(label, flag=label, size=rng.random(len(label)))
+    assert not warnings(np.arange(12) // 6, dose=np.arange(12) / 10, size=rng.random(12))
+    label = np.arange(900) // 450
+    assert not warnings(rng.permutation(label), step=np.arange(900) / 10, size=rng.random(900))
+    nearly = np.r_[label[:-1], 0]
+    assert not warnings(label, flag=nearly, word=np.array(["no", "yes"])[nearly], step=np.r_[1:900, 0] / 10)
+    assert not warnings(label, **{f"pixel{at}": 255 * label for at in range(64)})
 
 
 def test_the_user_may_declare_what_a_column_is():

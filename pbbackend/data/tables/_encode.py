@@ -41,9 +41,15 @@ class Cells:
         side = math.isqrt(len(columns))
         if self.categories or side < _SMALLEST_IMAGE_SIDE or side * side != len(columns):
             return None
-        if not by_any_name and not all(_PIXEL_NAME.fullmatch(column.name) for column in columns):
+        if not by_any_name and not are_named_like_pixels(columns):
             return None
         return side if all(map(are_bytes, self.numbers)) else None
+
+
+def are_named_like_pixels(columns: Sequence[Column]) -> bool:
+    side = math.isqrt(len(columns))
+    is_square = side >= _SMALLEST_IMAGE_SIDE and side * side == len(columns)
+    return is_square and all(_PIXEL_NAME.fullmatch(column.name) for column in columns)
 
 
 def are_bytes(values: Array) -> bool:

@@ -6,24 +6,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pbbackend._util.wording import normalize_name, show
+from pbbackend._util.wording import show
 from pbbackend.data._arrays import Array
 from pbbackend.data._cells import is_number
 from pbbackend.data._errors import data_error
 from pbbackend.data._settings import Settings
+from pbbackend.data.tables._encode import are_named_like_pixels
+from pbbackend.data.tables._leaks import Leaks, some_numbers
 from pbbackend.data.tables._numbers import FEW, are_amounts, word_error
 from pbbackend.data.tables._roles import Roles
-from pbbackend.data.tables._table import MOST_CATEGORIES, Column, copy_numbers, setting
+from pbbackend.data.tables._table import MOST_CATEGORIES, Column, setting
 
 _ID = re.compile(r"(?i:(.*[ _.-])?(id|uuid|guid)|id[ _.-].*|unnamed: 0(\.\d)?)|.*[a-z0-9]I[dD]")
-# These may also name a measurement, so their values must differ from row to row.
-_PERHAPS_AN_ID = re.compile(
-    r".*id|index|idx|#|row|(.*[ _.-]|row|sample|case)?(n[°º]|no|nr|num|number|num[eé]ro|key)\.?"
-)
 _DATE = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])(\d\d?|\w{3})\3(\d\d|\d{4}))([ T].*)?|\d\d?:\d\d(:\d\d\S*)?")
-_FIRST_ROWS = 200
 _LONGEST_CATEGORY = 30  # Characters, on average, where there are many.
-_EXPECTED_REPEATS = 10
+_TO_KEEP = "; to keep it, set "
 
 
 @dataclass
@@ -39,37 +36,47 @@ def is_named_like_an_id(column: Column) -> bool:
 
 def choose_features(roles: Roles, labels: Array, settings: Settings) -> Features:
     found = Features()
+    # A user who gives one feature means it, and an image needs all its pixels.
+    leaks = None if len(roles.features) == 1 else Leaks(labels)
+    may_be_image = are_named_like_pixels(roles.features)
     for column in roles.features:
         if column in roles.categories:
             found.categories.append(column)
         elif column in roles.numbers or settings.is_first_release:
             found.numbers.append(column)
-        elif why := _why_unfit(column, labels, settings, is_only=len(roles.features) == 1):
+        elif why := _why_unfit(column, leaks, settings):
             found.warnings.append(f"left out {column}: {why}")
-        elif column.is_typed_category or (column.words and _are_categories(column)) or _has_no_number(column):
-            found.categories.append(column)
-            found.warnings += _spelling_warnings(column) + _word_warnings(column, settings)
         else:
-            found.numbers.append(column)
+            is_text = column.is_typed_category or (column.words and _are_categories(column)) or _has_no_number(column)
+            if leaks is not None and not may_be_image and (why := leaks.why_copy(column)):
+                keep = _keep_as("categories" if is_text else "numbers", column, settings)
+                found.warnings.append(f"left out {column}: {why}{keep}")
+            elif is_text:
+                found.categories.append(column)
+                found.warnings += _spelling_warnings(column) + _word_warnings(column, settings)
+            else:
+                found.numbers.append(column)
     if not found.numbers and not found.categories:
-        raise data_error(roles.label.table.where, f"no column is left for the features: {found.warnings[0]}")
+        reason = next((each for each in found.warnings if _TO_KEEP in each), found.warnings[0])
+        raise data_error(roles.label.table.where, f"no column is left for the features: {reason}")
     return found
 
 
-def _why_unfit(column: Column, labels: Array, settings: Settings, *, is_only: bool) -> str | None:
-    def keep_as(key: str) -> str:
-        return f"; to keep it, set {setting(key, getattr(settings, key), column.in_config)}"
+def _keep_as(key: str, column: Column, settings: Settings) -> str:
+    return _TO_KEEP + setting(key, getattr(settings, key), column.in_config)
 
+
+def _why_unfit(column: Column, leaks: Leaks | None, settings: Settings) -> str | None:
     if column.is_compound:
         return "its cells are not single values"
     if column.is_dates:
         return "it holds dates or times; to use them, add a column of numbers, such as the month"
     if is_named_like_an_id(column) and not _has_fractions(column):
         has_few = not column.is_varied_text and len(set(column.sample)) <= min(10 * FEW, len(column.sample) // 4)
-        return f"it is named like an id{keep_as('categories') if has_few else ''}"
+        return f"it is named like an id{_keep_as('categories', column, settings) if has_few else ''}"
     if not column.is_varied_text and not column.words:
-        why = None if is_only else _why_counter(column, labels)
-        return why and why + keep_as("numbers")
+        why = None if leaks is None else leaks.why_counter(column)
+        return why and why + _keep_as("numbers", column, settings)
     texts = [text for text in dict.fromkeys(column.sample) if not column.table.gaps.among_names(text)]
     if texts and sum(_DATE.fullmatch(text) is not None for text in texts) > 0.9 * len(texts):
         return "it holds dates or times; to use them, add a column of numbers, such as the month"
@@ -81,43 +88,15 @@ def _why_unfit(column: Column, labels: Array, settings: Settings, *, is_only: bo
     count = f"over {MOST_CATEGORIES:,}" if column.is_varied_text else f"{len(column.cells.texts):,}"
     repeats = not column.is_varied_text and 2 * len(column.cells.texts) <= _filled_rows(column)
     found = f"it is free text or an id, with {count} different values such as {show(words[0])}"
-    return found + (keep_as("categories") if repeats else "")
+    return found + (_keep_as("categories", column, settings) if repeats else "")
 
 
 def _has_fractions(column: Column) -> bool:
-    return column.is_typed_number and bool((np.nan_to_num(_first_numbers(column), posinf=0, neginf=0) % 1).any())
+    return column.is_typed_number and bool((np.nan_to_num(some_numbers(column), posinf=0, neginf=0) % 1).any())
 
 
 def _has_no_number(column: Column) -> bool:
     return not column.is_typed_number and bool(np.isnan(column.cell_values).all())
-
-
-def _first_numbers(column: Column) -> Array:
-    if not column.is_typed_number:
-        return column.numbers()[:_FIRST_ROWS]
-    first = np.empty(min(len(column.values), _FIRST_ROWS))
-    copy_numbers(column.values.slice(0, _FIRST_ROWS), first)
-    return first
-
-
-def _why_counter(column: Column, labels: Array) -> str | None:
-    """A model would learn from it where a row stands in the file, and so its label if the file is sorted."""
-    first = _first_numbers(column)
-    if not np.isfinite(first).all() or (first % 1).any() or len(np.unique(first)) < max(len(first), 2):
-        return None
-    values, rows = column.numbers(), len(column.values)
-    is_in_order = (values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all()
-    if (values != np.rint(values)).any() or not (is_in_order or (np.diff(np.sort(values)) > 0).all()):
-        return None
-    span = values.max() - values.min() + 1
-    if _PERHAPS_AN_ID.fullmatch(normalize_name(column.name)) or (span == rows >= _EXPECTED_REPEATS):
-        return "it numbers the rows"
-    if rows * rows > 2 * _EXPECTED_REPEATS * span:
-        return "it looks like an id, since no value repeats though they lie close"
-    is_sorted_by_label = labels.dtype == np.int64 and np.count_nonzero(np.diff(labels)) < 2 * len(np.unique(labels))
-    if is_in_order and rows >= FEW and is_sorted_by_label:
-        return "it follows the order of the rows, which gives the label away"
-    return None
 
 
 def _filled_rows(column: Column) -> int:
