@@ -5,15 +5,19 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from pbbackend._util.deadline import running_time
-from pbbackend.errors import PoolClosed, PoolFull, StubDied
+from pbbackend.errors import Error, PoolClosed, PoolFull, StubDied
 from pbbackend.pool import _metrics, answers
 from pbbackend.pool._call import IO_LOOP, PendingCall
 from pbbackend.pool._event_loop import EventLoop
 from pbbackend.pool._slot import Slot, pool_title
 from pbbackend.pool._stub import NotStarted, Phase, Stub
-from pbbackend.pool._waiters import known_waiter
+from pbbackend.pool._waiters import known_waiter, starting_waiter
+
+if TYPE_CHECKING:
+    import asyncio
 
 TICK_S = 0.02  # How long the I/O loop leaves a call to its caller's event loop.
 _GRACE_S = 5.0
@@ -48,6 +52,7 @@ class CallQueue:
         self.is_closing = False  # No call starts any more, and no stub.
         self.closing_threads: set[int] = set()
         self.on_gone: Callable[[Stub], object] | None = None  # Told of a dead stub once its calls have ended.
+        self.parent_loop: asyncio.AbstractEventLoop | None = None  # The host's, if it runs `async` methods for stubs.
         self.is_ticking = False  # The I/O loop checks the calls every TICK_S.
         self.has_offered = False  # Since the last tick.
         self._main_thread = threading.main_thread().ident
@@ -189,11 +194,28 @@ class CallQueue:
     def note_waiting(self, call: PendingCall) -> bool:
         """For whoever is about to wait for a call that has no stub. True if a stub may in turn be waiting for them."""
         made_in, waiter = answers.current.get(), known_waiter()
-        if made_in is None and waiter is None:
+        started_by = starting_waiter() if call.timeout_s is None else None
+        if made_in is None and waiter is None and started_by is None:
             return False
-        call.made_in, call.waiter = made_in, waiter
+        call.made_in, call.waiter, call.started_by = made_in, waiter, started_by
         self.check_for_stalls()
         return True
+
+    def refuse_to_block_parent_loop(self, what: str, instead: str) -> None:
+        """For whoever is about to block until a stub answers, which may first need an answer from that loop."""
+        if self.parent_loop is None:
+            return
+        import asyncio
+
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            return
+        if loop is self.parent_loop:
+            raise Error(
+                f"{what} would block the event loop that runs the `async` methods of the `parent` of {self.title}, "
+                f"so a worker that calls one would hang: use {instead}, or another thread"
+            )
 
     def check_for_stalls(self) -> None:
         """A stub may be waiting for the host. That matters only if something waits for the stub."""

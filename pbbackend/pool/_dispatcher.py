@@ -84,6 +84,8 @@ class Dispatcher:
     def attach(self, listener: Listener) -> None:
         with self.table.lock:
             self._watcher.listener, self._parent.queue = listener, listener.queue
+            if self._parent.async_names:
+                self.table.parent_loop = listener.queue.loop
             for stub in self.table.stubs:
                 if stub.phase is Phase.SERVING:
                     self._watcher.announce(stub)

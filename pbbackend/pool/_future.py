@@ -99,6 +99,7 @@ class _CallFuture(Future[Any]):
 
     def _wait(self, timeout_s: float | None) -> None:
         if timeout_s is None:
+            self._context.table.refuse_to_block_parent_loop("waiting for a future", "acall()")
             if (call := self._queued_call) is not None:
                 self._context.table.note_waiting(call)
             with self._until_ended:

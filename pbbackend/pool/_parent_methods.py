@@ -52,7 +52,7 @@ class ParentMethods:
     def __init__(self, methods: Methods, log: Logger) -> None:
         self.queue: LoopQueue | None = None
         self._methods = methods
-        self._async_names = {name for name, method in methods.items() if _is_async(method)}
+        self.async_names = {name for name, method in methods.items() if _is_async(method)}
         self._log = log
         self._threads = JobThreads("pbbackend-parent")
         self._own_loop: tuple[LoopQueue, asyncio.Future[None], threading.Thread] | None = None
@@ -93,14 +93,14 @@ class ParentMethods:
         if fields:
             context.run(replace_fields, fields)
         if type(request) is messages.Tell:
-            if method in self._async_names:
+            if method in self.async_names:
                 raise BadType(f"tell() needs a plain method, but {method}() is async")
             self._loop_queue().put(context.run, self._run_told, stub, method, work)
             return
         answer = stub.answers[call_id] = Answer(stub.link, call_id, type(request))
         context.run(answers.current.set, answer)
         forget = partial(stub.answers.pop, call_id, None)
-        if method in self._async_names:
+        if method in self.async_names:
             queue = self._loop_queue()
             queue.put(lambda: queue.start_task(answer.run_async(work, forget), context))
         else:

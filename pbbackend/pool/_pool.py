@@ -152,10 +152,12 @@ class StubPool:
         Raises StubError if the method raised, and StubDied if the stub did not survive it. After `timeout_s`, which
         includes the wait for a stub, raises StubTimeout. A stub that spends all of `timeout_s` on the call is replaced.
         """
+        dispatcher = self._running_dispatcher()
+        if self._parent:
+            dispatcher.table.refuse_to_block_parent_loop("call()", "acall()")
         if self._concurrency > 1:
-            call = FutureCall(method, args, kwargs, timeout_s)
-            return wait_for(self._running_dispatcher().submit(call, max_queue=self._max_queue))
-        return self._running_dispatcher().call(BlockingCall(method, args, kwargs, timeout_s), self._max_queue)
+            return wait_for(dispatcher.submit(FutureCall(method, args, kwargs, timeout_s), max_queue=self._max_queue))
+        return dispatcher.call(BlockingCall(method, args, kwargs, timeout_s), self._max_queue)
 
     def submit(self, method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Future[Any]:
         """Like `call`, but returns at once. Arrays and tensors are read when the call starts: leave them unchanged.
@@ -223,8 +225,9 @@ class StubPool:
         An item waits up to `max_wait_s` for others, and longer only while no stub is free. An exception that the method
         returns in an item's place fails only that call.
         """
-        call = Item(method, item, timeout_s)
-        with self._running_dispatcher().batches.holding(call, self._max_queue):
+        dispatcher, call = self._running_dispatcher(), Item(method, item, timeout_s)
+        dispatcher.table.refuse_to_block_parent_loop("call_batched()", "acall_batched()")
+        with dispatcher.batches.holding(call, self._max_queue):
             call.wakeup.wait(call.is_done)
         return call.outcome()
 
@@ -242,6 +245,8 @@ class StubPool:
         goes back to the size that it had.
         """
         dispatcher, before = self._running_dispatcher(), self._stubs
+        if wait:
+            dispatcher.table.refuse_to_block_parent_loop("resize()", "wait=False")
         dispatcher.resize(checked_count("stubs", stubs, least=1), self._max_restarts)
         self._stubs = stubs
         if wait:

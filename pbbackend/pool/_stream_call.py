@@ -71,6 +71,10 @@ class StreamCall(PendingCall, Inbox):
                     self._restart_deadline()
                 self.stub.post(pack_likely_plain(messages.Taken, weight), self.id)
 
+    def before_blocking(self) -> None:
+        self._table.refuse_to_block_parent_loop("reading a stream()", "astream()")
+        self.before_waiting()
+
     def before_waiting(self) -> None:
         self.reader = this_waiter()
         if self.stub is None and not self.is_finished:

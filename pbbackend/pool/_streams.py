@@ -40,6 +40,10 @@ class Inbox:
     def before_waiting(self) -> None:
         """Its reader asks for a part."""
 
+    def before_blocking(self) -> None:
+        """The same, from a reader that blocks its thread."""
+        self.before_waiting()
+
     def put(self, part: object, weight: int) -> None:
         if not self.is_ended:
             self._parts.append((part, weight))
@@ -109,7 +113,7 @@ class Stream(_Reader):
     def __next__(self) -> Any:
         inbox = self._inbox
         try:
-            inbox.before_waiting()
+            inbox.before_blocking()
             if not inbox.wakeup.wait(inbox.is_ready, inbox.wait_s):
                 raise inbox.timeout_error()
             part = inbox.take()

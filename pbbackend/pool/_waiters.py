@@ -6,13 +6,15 @@ The context tells apart the jobs that share a thread, as the requests of a web s
 import contextvars
 import sys
 import threading
+import weakref
 
 _current: contextvars.ContextVar["Waiter | None"] = contextvars.ContextVar("pbbackend.waiter", default=None)
 
 
 class Waiter:
-    def __init__(self, identity: int) -> None:
+    def __init__(self, identity: int, started_by: "Waiter | None") -> None:
         self.identity = identity
+        self.started_by = None if started_by is None else weakref.ref(started_by)  # Or a chain of tasks would leak.
 
 
 def known_waiter() -> Waiter | None:
@@ -21,9 +23,17 @@ def known_waiter() -> Waiter | None:
     return waiter if waiter is not None and waiter.identity == _identity() else None
 
 
+def starting_waiter() -> Waiter | None:
+    """The reader of a stream from whom the caller has inherited its context, as a task of `asyncio.gather` does."""
+    waiter = _current.get()
+    if waiter is None or waiter.identity != _identity():
+        return waiter
+    return None if waiter.started_by is None else waiter.started_by()
+
+
 def this_waiter() -> Waiter:
     if (waiter := known_waiter()) is None:
-        _current.set(waiter := Waiter(_identity()))
+        _current.set(waiter := Waiter(_identity(), _current.get()))
     return waiter
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import pbbackend as pb
 from pbbackend.pool import _deadlocks
-from support.logs import until
+from support.logs import WAIT_S, until
 from support.pools import STREAM_WORKER
 
 left = []
@@ -52,6 +52,38 @@ def test_call_that_waits_for_its_own_callers_stream_is_refused(pool):
         caught.value.__traceback__ = None  # It holds the stream.
         del caught
     assert [pool.call("echo", part) for part in pool.stream("count", 5)] == list(range(5))
+
+
+def test_call_from_a_task_of_the_streams_reader_is_refused(pool, monkeypatch):
+    async def read():
+        return [part async for part in pool.astream("count", 2)]
+
+    async def main(inner):
+        async with pool.astream("count") as parts:
+            async for _ in parts:
+                await asyncio.gather(inner(), inner())
+
+    monkeypatch.setattr(_deadlocks, "_TASK_PATIENCE_S", 0.02)
+    for inner in (
+        lambda: pool.acall("echo"),
+        lambda: pool.acall_batched("batch", 1),
+        lambda: asyncio.to_thread(pool.call, "echo"),
+        read,
+    ):
+        with pytest.raises(pb.PoolFull, match=r"cannot start: .* who started this call's task, has taken no part"):
+            asyncio.run(main(inner))
+
+
+@pytest.mark.parametrize(("patience_s", "timeout_s"), [(WAIT_S, None), (0.02, WAIT_S)])
+def test_task_that_a_slow_reader_does_not_wait_for_is_left_alone(pool, monkeypatch, patience_s, timeout_s):
+    async def main():
+        async with pool.astream("count"):
+            task = asyncio.create_task(pool.acall("echo", 1, timeout_s=timeout_s))
+            await asyncio.sleep(0.15)  # The time for which it waits is what is being tested.
+        return await task
+
+    monkeypatch.setattr(_deadlocks, "_TASK_PATIENCE_S", patience_s)
+    assert asyncio.run(main()) == 1
 
 
 @pytest.mark.parametrize("way", ["again", "submit", "stream", "batched"])

@@ -134,6 +134,25 @@ def test_async_methods_run_on_the_loop_that_opened_the_pool(rig):
     assert asyncio.run(main()) == "MainThread"
 
 
+def test_blocking_the_loop_that_runs_the_parents_methods_is_refused(rig):
+    async def main():
+        async with rig.make(worker=STREAM_WORKER, parent=Host()) as pool:
+            for instead, block in (
+                ("acall", lambda: pool.call("ask", "adouble", 1)),
+                ("acall", lambda: pool.submit("ask", "adouble", 1).result()),
+                ("acall_batched", lambda: pool.call_batched("batch", [["ask", "adouble", 1]])),
+                ("astream", lambda: next(pool.stream("relay", "acount"))),
+                ("wait=False", lambda: pool.resize(2)),
+            ):
+                with pytest.raises(pb.Error, match=f"would block the event loop .* use {instead}"):
+                    block()
+            assert await asyncio.to_thread(list, pool.stream("relay", "acount", 2)) == [0, 1]
+            assert await asyncio.to_thread(pool.call, "ask", "adouble", 2) == 4
+            assert len(pool.health().stubs) == 1
+
+    asyncio.run(main())
+
+
 def test_managed_pool_pins_calls_passes_messages_and_reports_deaths_in_order(rig):
     host = Host()
     args = {"folder": rig.folder, "greets": True}
