@@ -2,16 +2,18 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pbbackend.config.paths import locate, nearest_file
+from pbbackend.data._adapt import adapt_labels
 from pbbackend.data._arrays import RawData
 from pbbackend.data._classes import renumber
 from pbbackend.data._errors import data_error
 from pbbackend.data._idx import has_idx_files, read_idx_folder
 from pbbackend.data._images import read_image_folder
 from pbbackend.data._kinds import Tables, TableSource, by_part, files_in, format_of, is_image, part_named
-from pbbackend.data._leaf import read_leaf
+from pbbackend.data._leaf import has_leaf_files, read_leaf
 from pbbackend.data._npz import read_npz
 from pbbackend.data._objects import read_ours
 from pbbackend.data._settings import Settings
@@ -39,7 +41,7 @@ def read_path(source: str | os.PathLike[str], settings: Settings, *, is_for_test
     if kind == "npz":
         return Read(read_npz(path, needs_training_part=not is_for_testing), path, "arrays")
     if kind == "json":
-        return Read(read_leaf(path, {"train": [path]}), path, "arrays")
+        return _read_leaf(path, {"train": [path]}, (), settings)
     return Tables({"train": TableSource([path], path)})
 
 
@@ -54,6 +56,8 @@ def _read_folder(folder: Path, settings: Settings) -> Read | Tables:
     # Hugging Face's `map` leaves its results beside the data.
     tables = [path for path in ending(".arrow", ".parquet") if not path.name.startswith("cache-")]
     leaf = [path for path in ending(".json", ".json.gz") if path.name not in _HUGGING_FACE_JSON]
+    if not tables and has_leaf_files(leaf):  # LEAF's scripts leave the images and tables that they read beside it.
+        return _read_leaf(folder, *by_part(folder, leaf), settings)
     if not tables and any(is_image(path) and path.parent != folder for path in files):
         return Read(read_image_folder(folder, settings), folder, "images")
     if tables := tables or [path for path in ending(*_TEXT_TABLES) if part_named(path.name)]:
@@ -61,11 +65,18 @@ def _read_folder(folder: Path, settings: Settings) -> Read | Tables:
         sources = {part: TableSource(paths, paths[0] if len(paths) == 1 else folder) for part, paths in parts.items()}
         return Tables(sources, is_folder=True, warnings=warnings)
     if leaf and not ending(*_TEXT_TABLES, ".npz"):
-        parts, warnings = by_part(folder, leaf)
-        return Read(dataclasses.replace(read_leaf(folder, parts), warnings=warnings), folder, "arrays")
+        return _read_leaf(folder, *by_part(folder, leaf), settings)
     if any(map(is_image, files)):
         return Read(read_image_folder(folder, settings), folder, "images")
     return Read(read_ours(read_idx_folder(folder)), folder)
+
+
+def _read_leaf(where: Path, files: Mapping[str, Sequence[Path]], warnings: tuple[str, ...], settings: Settings) -> Read:
+    raw = read_leaf(where, files, settings)
+    raw = dataclasses.replace(raw, warnings=(*warnings, *raw.warnings))
+    return (
+        Read(raw, where, "arrays") if raw.scale is None else Read(adapt_labels(raw, where, settings), where, "images")
+    )
 
 
 def tables_with_test(source: Tables, test: Read | Tables) -> Tables:

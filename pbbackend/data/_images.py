@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,10 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from pbbackend._util.wording import counted, listed, show
+from pbbackend.data import _limits
 from pbbackend.data._arrays import Array, RawData
 from pbbackend.data._errors import data_error, format_shape
 from pbbackend.data._kinds import files_in, is_image, part_named
-from pbbackend.data._limits import check_array
 from pbbackend.data._settings import Settings
 from pbbackend.errors import DataError
 
@@ -86,7 +87,11 @@ def read_images(files: Sequence[ImageFile], settings: Settings) -> Array:
         found = f"it is {format_shape(sizes[odd])} pixels, but {files[sizes.index(size)].name} is {format_shape(size)}"
         raise data_error(files[odd].name, f"{found}; to resize all, set data.image_size = {_suggested(size)}")
     shape = len(files), 1 if is_grey else 3, height, width
-    check_array(files[0].name, f"with data.image_size unset or as it is, {len(files):,} images", shape, 1)
+    try:
+        _limits.check_array(files[0].name, f"with the other {len(files) - 1:,} images, it", shape, 1)
+    except DataError as error:
+        side = min(_SUGGESTED_SIDE, math.isqrt(_limits.ARRAY_BYTES // (shape[0] * shape[1])))
+        raise DataError(f"{error}; to shrink all, set data.image_size = {_suggested(size, side)}") from None
     x = np.empty(shape, np.uint8)
     for file, out in zip(files, x, strict=True):
         with _opened(file) as opened:
@@ -101,8 +106,8 @@ def read_images(files: Sequence[ImageFile], settings: Settings) -> Array:
     return x
 
 
-def _suggested(size: tuple[int, int]) -> list[int]:
-    return [max(round(side * min(_SUGGESTED_SIDE / max(size), 1)), 1) for side in size]
+def _suggested(size: tuple[int, int], longest: int = _SUGGESTED_SIDE) -> list[int]:
+    return [max(round(side * min(longest / max(size), 1)), 1) for side in size]
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The JSON files of LEAF (Caldas et al., 2018), which have each user's samples."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,33 +12,56 @@ from pbbackend._util.wording import counted, listed, show
 from pbbackend.data import _limits
 from pbbackend.data._arrays import Array, Part, RawData
 from pbbackend.data._errors import data_error, format_shape
+from pbbackend.data._images import ImageFile, read_images
+from pbbackend.data._leaf_samples import CHARACTERS, read_samples
+from pbbackend.data._settings import Settings
 from pbbackend.data._streams import read_up_to, unpacked
 
-_CHARACTERS = 128  # A character is its ASCII code, and any other is 0.
 _FORM = 'LEAF\'s has "users", "num_samples" and "user_data"'
+_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"((users|num_samples|hierarchies)"\s*:\s*\[\s*["\d]|user_data")')
+_PROBED_FILES = 100
 
 
-def read_leaf(where: Path, files: Mapping[str, Sequence[Path]]) -> RawData:
-    """`files` are by part. Users are numbered in sorted order."""
+def has_leaf_files(paths: Sequence[Path]) -> bool:
+    """By their first bytes, since a folder of images may have other JSON files."""
+    for path in paths[:_PROBED_FILES]:
+        with unpacked(path) as stream:
+            if _START.match(stream.read(256)):
+                return True
+    return False
+
+
+def read_leaf(where: Path, files: Mapping[str, Sequence[Path]], settings: Settings) -> RawData:
+    """`files` are by part. Users are numbered in sorted order. Only images have a scale."""
     users = {part: _read_users(paths) for part, paths in files.items()}
     names = sorted(users["train"])
     if not names:
         raise data_error(where, "it has no samples")
     first = users["train"][names[0]]
+    is_text, are_images = first[0].dtype == np.int32, first[0].dtype == object
     parts, owners = dict[str, Part](), dict[str, Array]()
     for part, found in users.items():
         order = sorted(found)
         for user in order:
-            if (shape := found[user][0].shape[1:]) != first[0].shape[1:]:
-                shapes = f"{format_shape(shape)}, but those of {show(names[0])} are {format_shape(first[0].shape[1:])}"
+            if (other := found[user][0].shape[1:]) != first[0].shape[1:]:
+                shapes = f"{format_shape(other)}, but those of {show(names[0])} are {format_shape(first[0].shape[1:])}"
                 raise data_error(where, f"the samples of user {show(user)} are {shapes}")
+            if (found[user][0].dtype == object) != are_images:
+                raise data_error(where, f"only one of the users {show(user)} and {show(names[0])} has images")
         if order:
             parts[part] = _joined([found[user][0] for user in order]), _joined([found[user][1] for user in order])
         if order == names:
             owners[part] = np.repeat(np.arange(len(order)), [len(found[user][1]) for user in order])
-    is_text = first[0].dtype == np.int32
-    kind = "characters, by their ASCII codes" if is_text else "numbers"
+    kind, warnings = "characters, by their ASCII codes" if is_text else "numbers", []
+    if are_images:
+        x = read_images([ImageFile(path, path) for paths, _ in parts.values() for path in paths], settings)
+        xs = np.split(x, np.cumsum([len(y) for _, y in parts.values()])[:-1])
+        parts = {part: (x, y) for x, (part, (_, y)) in zip(xs, parts.items(), strict=True)}
+        kind = f"pixels from {first[0][0].parent}, which are divided by 255"
+    if is_text and settings.builtin_model:
+        warnings.append("a built-in model takes characters' codes for amounts; give your own, with an embedding")
     samples = counted(sum(len(y) for _, y in parts.values()), "sample")
+    shape = format_shape(parts["train"][0].shape[1:])
     return RawData(
         parts["train"],
         parts.get("test"),
@@ -45,12 +69,14 @@ def read_leaf(where: Path, files: Mapping[str, Sequence[Path]]) -> RawData:
         owners.get("test"),
         validation=parts.get("validation"),
         val_owners=owners.get("validation"),
-        classes=_CHARACTERS if first[1].dtype == np.int32 else 0,
+        scale=255.0 if are_images else None,
+        classes=CHARACTERS if first[1].dtype == np.int32 else 0,
         owner_names=tuple(names),
         notes=(
-            f"read {where}: {samples} in LEAF's layout, each of {format_shape(first[0].shape[1:])} {kind}",
+            f"read {where}: {samples} in LEAF's layout, each of {shape} {kind}",
             f"clients: its {counted(len(names), 'user')}: {listed(names)}",
         ),
+        warnings=tuple(warnings),
     )
 
 
@@ -77,7 +103,7 @@ def _read_users(paths: Sequence[Path]) -> dict[str, Part]:
                 raise data_error(path, f"user {show(user)} has {sizes}")
             if not x:
                 continue
-            part = _inputs(path, user, x), _labels(path, user, y, is_text=isinstance(x[0], str))
+            part = read_samples(path, user, x, y)
             rows, size = rows + len(x), size + part[0].size * (4 if part[0].dtype.kind == "f" else 8)
             _limits.check_array(path, "with the files before it, its data", (rows, size // rows), 1)
             if user in users:
@@ -111,34 +137,3 @@ def _read_json(path: Path) -> object:
             raise data_error(path, "its encoding is not UTF-8, as that of JSON must be") from None
         except (ValueError, RecursionError) as error:
             raise data_error(path, f"it is not valid JSON: {error}") from None
-
-
-def _codes(texts: list[str]) -> Array:
-    codes = np.array(texts).view(np.int32).reshape(len(texts), -1)
-    return np.where(codes < _CHARACTERS, codes, 0).astype(np.int32)
-
-
-def _inputs(path: Path, user: str, x: list[Any]) -> Array:
-    if all(isinstance(each, str) for each in x):
-        if len(set(map(len, x))) == 1 and x[0] and not x[0].lower().endswith((".jpg", ".jpeg", ".png")):
-            return _codes(x)
-    elif (array := _numbers(x)) is not None:
-        return array.astype(np.float32) if array.dtype.kind == "f" else array
-    what = "lists of numbers, or texts, all of one length; read other samples in your own code"
-    raise data_error(path, f'the "x" of user {show(user)} starts with {show(x[0])}, but must be {what}')
-
-
-def _labels(path: Path, user: str, y: list[Any], *, is_text: bool) -> Array:
-    if all(isinstance(each, str) for each in y):
-        return _codes(y)[:, 0] if is_text and set(map(len, y)) == {1} else np.array(y)
-    if (array := _numbers(y)) is None or array.ndim > 1:
-        raise data_error(path, f'the "y" of user {show(user)} must have a number or a text for each sample')
-    return array
-
-
-def _numbers(values: list[Any]) -> Array | None:
-    try:
-        array = np.array(values)
-    except ValueError:  # Lists of different lengths.
-        return None
-    return array if array.dtype.kind in "biuf" else None

@@ -61,6 +61,7 @@ def test_images_of_other_sizes_ask_for_one_and_photos_are_turned_upright(monkeyp
     picture("set/b/1.png", 0, (100, 200, 3))
     assert load("set").train_x.shape == (1, 3, 100, 200)
     picture("set/b/2.png", 0, (9, 9, 3))
+    place("set/users.json").write_text('{"users": [{"name": "ann"}]}')
     with pytest.raises(DataError, match=r"2\.png: it is 9x9 pixels, but .* set data\.image_size = \[32, 64\]"):
         load("set")
     assert load("set", image_size=[32, 64]).train_x.shape == (2, 3, 32, 64)
@@ -68,8 +69,10 @@ def test_images_of_other_sizes_ask_for_one_and_photos_are_turned_upright(monkeyp
     with pytest.raises(DataError, match=r"2\.png: cannot read the image"):
         load("set")
     monkeypatch.setattr(_limits, "ARRAY_BYTES", 1000)
-    with pytest.raises(DataError, match=r"would take 180,000 bytes"):  # Before the damaged one is decoded.
+    with pytest.raises(DataError, match=r"180,000 bytes.*image_size = \[5, 10\]"):  # Before any is decoded.
         load("set")
+    picture("set/b/2.png", 0, (9, 9, 3))
+    assert load("set", image_size=[5, 10]).train_x.shape == (2, 3, 5, 10)
 
 
 def leaf(name, users, /, **changes):
@@ -83,10 +86,41 @@ def test_leaf_gives_each_user_its_training_and_test_samples():
     leaf("data/train/all_data_0_train_9.json", {"f1": ([[1] * 64, [0] * 64], [0, 1]), "empty": ([], [])})
     leaf("data/test/all_data_0_test_9.json", {"f2": ([[0.25] * 64], [1]), "f1": ([[0.75] * 64], [0])})
     leaf("data/all_data/all_data_0.json", {})
+    picture("data/raw_data/by_class/4a/1.png", 0)
     data = load_for(Config.from_dict({"data": {"source": "data"}, "model": {"name": "cnn"}}), has_own_model=False)
     assert (data.owner_names, data.owners.tolist(), data.test_owners.tolist()) == (("f1", "f2"), [0, 0, 1], [0, 1])
     assert (data.train_x.shape, data.train_y.tolist(), data.classes) == ((3, 1, 8, 8), [0, 1, 2], 3)
     assert data.test_x[:, 0, 0, 0].tolist() == [0.75, 0.25]
+
+
+def test_celeba_s_names_are_read_as_images():
+    for number in range(4):
+        picture(f"data/raw/img_align_celeba/{number}.png", 10 * number)
+    leaf("data/train/a.json", {"9": (["2.png"], [1.0]), "10": (["1.png", "0.png"], [0.0, 1.0])})
+    leaf("data/test/a.json", {"9": (["3.png"], [0.0])})
+    data = load_for(Config.from_dict({"data": {"source": "data", "image_size": [2, 2]}}))
+    assert (data.train_x[:, 0, 0, 0].tolist(), data.train_y.tolist(), data.classes) == ([10, 0, 20], [0, 1, 1], 2)
+    assert (data.test_x.tolist(), data.scale, data.owners.tolist()) == ([[[[30] * 2] * 2] * 3], 255, [0, 0, 1])
+    Path("data/raw/img_align_celeba").rename("data/images")
+    assert load("data/train/a.json", test="data/test/a.json").test_x.shape == (1, 3, 4, 6)
+    Path("data/images/0.png").unlink()
+    with pytest.raises(DataError, match=r"0\.png: cannot read the image"):
+        load("data")
+
+
+def test_sent140_gives_the_text_of_each_tweet():
+    def tweet(text):
+        return ["1467810369", "Mon Apr 06 22:19:45 PDT 2009", "NO_QUERY", "ann", text, "training"]
+
+    leaf("data/train/a.json", {"ann": ([tweet("you &amp; me"), tweet("é" + "a" * 200)], [1, 0])})
+    leaf("data/test/a.json", {"ann": ([tweet("")], [1])})
+    place("data/raw_data/training.csv").write_text("0,1\n")
+    data = load("data")
+    assert data.train_x.tolist() == [list(b"you & me".ljust(140, b"\0")), [0, *b"a" * 139]]
+    assert (data.train_y.tolist(), data.classes, data.test_x.tolist(), data.warnings) == ([1, 0], 2, [[0] * 140], ())
+    assert "embedding" in load_for(Config.from_dict({"data": {"source": "data"}}), has_own_model=False).warnings[0]
+    with pytest.raises(DataError, match="image_size is set"):
+        load("data", image_size=[2, 2])
 
 
 def test_leaf_s_text_is_read_as_characters():
@@ -104,7 +138,9 @@ def test_leaf_s_text_is_read_as_characters():
         ({"a": ([[1]], [0])}, {"num_samples": [5]}, "num_samples says 5"),
         ({"a": ([[1]], [0])}, {"users": ["a", "b"]}, 'only one has "b"'),
         ({"a": ([[1], [2, 3]], [0, 1])}, {}, "all of one length"),
-        ({"a": (["1.jpg", "2.jpg"], [0, 1])}, {}, "read other samples in your own code"),
+        ({"a": (["1.jpg", "2.jpg"], [0, 1])}, {}, 'images such as "1.jpg", which is not found'),
+        ({"a": ([[["<BOS>", "hi"]]], [{"target_tokens": []}])}, {}, "needs a vocabulary.*own code"),
+        ({"a": (["hi", "hello"], [0, 1])}, {}, "needs a vocabulary.*own code"),
         ({"a": ([[1]], [0]), "b": ([[1, 2]], [0])}, {}, 'the samples of user "b" are 2, but those of "a" are 1'),
         ({"a": ([[1], [2]], [0, None])}, {}, "must have a number or a text"),
     ],

@@ -311,6 +311,18 @@ def test_data_loads(code):
     assert load(names["make"]).train_x.shape == (800, 20)
 
 
+@runs("data: target_tokens")
+def test_reddit_s_words_are_numbered_by_the_training_part(code):
+    for part, word in ("train", "b"), ("test", "new"):
+        user = {"x": [[["a", "a"], [word, "<PAD>"]]], "y": [{"target_tokens": [["a", word], ["a", "<PAD>"]]}]}
+        Path("reddit/data", part).mkdir(parents=True)
+        Path("reddit/data", part, "a.json").write_text(json.dumps({"user_data": {"7": user, "8": user}}))
+    Path("own.py").write_text(*code)
+    data = load("own.py:make")
+    assert (data.train_x[:2].tolist(), data.train_y[:2].tolist()) == ([[2, 2], [3, 0]], [[2, 3], [2, -100]])
+    assert (data.test_x[1].tolist(), data.owners.tolist()) == ([1, 0], [0, 0, 1, 1])
+
+
 @runs("dropped: Federation(", "strategies: class Median", "callbacks: class Best", "scores: metrics=")
 def test_a_federation_finishes(code, overrides):
     execute(*code)
