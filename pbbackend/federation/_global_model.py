@@ -55,6 +55,10 @@ class GlobalModel:
             instructions = self.strategy.client_instructions()
         return Download(self.weights, checked_instructions(instructions, "client_instructions"))
 
+    @property
+    def download_may_change_strategy(self) -> bool:
+        return overrides(self.strategy, Strategy, "client_instructions") and not self.strategy._is_pure
+
     def tensors(self) -> dict[str, Any]:
         """The model's state_dict, mostly as views. Local tensors are as they were built."""
         return self.exchange.state_dict(self.weights, self.fixed)
@@ -101,6 +105,8 @@ class GlobalModel:
         self.on_version()
 
     def state_dict(self) -> ModelState:
+        # Whether a resume could get other instructions by asking the strategy for this version's again.
+        may_differ = self.download_may_change_strategy or bool(self.pending and self.versions.instruction_bytes)
         return {
             "parameters": self.weights.parameters,
             "buffers": self.weights.buffers,
@@ -111,7 +117,7 @@ class GlobalModel:
             "total_weight": self._buffer_changes.total_weight,
             "buffer_changes": self._buffer_changes.kept,
             "readers": dict(self.versions.readers),
-            "held": self.versions.held(has_updates=self.pending > 0),
+            "held": self.versions.held(with_current=may_differ),
         }
 
     def load_state_dict(self, state: ModelState) -> None:

@@ -90,9 +90,7 @@ class Rounds:
     def can_begin_early(self) -> bool:
         """Whether beginning a round changes nothing that `state_dict` cannot leave out."""
         strategy = self._model.strategy
-        asks_strategy = overrides(strategy, Strategy, "instructions_for") or (
-            overrides(strategy, Strategy, "client_instructions") and not strategy._is_pure
-        )
+        asks_strategy = overrides(strategy, Strategy, "instructions_for") or self._model.download_may_change_strategy
         has_own_selection = not self._chooser.selection._is_pure or self._chooser.observes
         return strategy.buffer is None and not asks_strategy and not has_own_selection
 

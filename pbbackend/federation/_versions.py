@@ -98,10 +98,10 @@ class Versions:
         """A view of shared memory. It must be the current version, or that of a task which has been started."""
         return Download.from_message(self._shared[number].view()).weights.parameters
 
-    def held(self, *, has_updates: bool) -> dict[int, Any]:
-        """For a checkpoint. Once the current version has updates, the strategy may no longer give its instructions."""
-        current = [self.current] if has_updates and self.instruction_bytes and self.current in self._shared else []
-        numbers = (*self.readers, *current)
+    def held(self, *, with_current: bool) -> dict[int, Any]:
+        """For a checkpoint: those that tasks have. The current one counts only once the strategy was asked for it."""
+        was_asked = self.current in self._shared or self.current in self._private
+        numbers = (*self.readers, *([self.current] if with_current and was_asked else []))
         return {number: self._private.get(number) or self._shared[number].view() for number in numbers}
 
     def restore(self, current: int, readers: Mapping[int, int], held: Mapping[int, Any]) -> None:

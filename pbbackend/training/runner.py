@@ -1,5 +1,6 @@
 """The worker that a federation runs in each stub, or inline. Its arguments and results are arenas and plain data."""
 
+import contextlib
 from collections import deque
 from collections.abc import Mapping
 from functools import cached_property
@@ -43,6 +44,12 @@ class Runner:
             self.set_up(config, given, data=args["data"], initial=args["initial"], out=args["out"], route=process_route)
         except (Exception, SystemExit) as error:
             self._failure = error
+            return
+        if config.clients.timeout_s is not None:
+            # Or a stub that replaces another would build the model in its first client's time. One that starts before
+            # the data is there gets a call for that, and a call also reports a model that cannot be built.
+            with contextlib.suppress(Exception, SystemExit):
+                self.warm_up()
 
     def set_up(
         self, config: Config, given: Mapping[str, Any], *, data: Arena, initial: Arena, out: Path, route: Route

@@ -1,16 +1,21 @@
 """Clients that misbehave, and what must not pass between them."""
 
 import math
+import threading
+import traceback
 
 import pytest
 import torch
 from torch import nn
 
+from pbbackend import get_logger
 from pbbackend.errors import RunError
 from pbbackend.federation import Strategy
+from pbbackend.training import Callback
 from support import federation_parts
 from support.federation import ON_STUBS, column, line_with, logged, said, table
 from support.federation_parts import Adder, BatchNormNet, CrashesOrHangs, LeftoverChecker, Number, Raiser, report_with
+from support.logs import until
 
 THREE = {"clients.total": 3, "clients.per_round": 3, "train.rounds": 1}
 FOUR = {"clients.total": 4, "clients.per_round": 4, "train.rounds": 1}
@@ -100,6 +105,42 @@ def test_a_client_that_always_crashes_or_hangs_is_given_up_on(run):
     crash, hang = sorted(text for text in said(result.out, "ERROR") if text.startswith("client"))
     assert crash.startswith("client 0 failed in round 1: stub-")
     assert "deadline of 4 s" in hang
+
+
+def test_the_stub_that_replaces_another_builds_its_model_outside_a_clients_time_limit(run):
+    def build():
+        is_timed = any(frame.name == "train" for frame in traceback.extract_stack())
+        get_logger("mine").info("built %s", "in a task" if is_timed else "beforehand")
+        return Number()
+
+    settings = THREE | ON_STUBS | {"runtime.stubs": 1, "clients.retries": 1, "clients.timeout_s": 600.0}
+    result = run(settings, model=build, client=CrashesOrHangs)
+    assert [text for text in said(result.out, "INFO") if text.startswith("built")] == ["built beforehand"] * 3
+    assert result.load_weights()["w"] == 10 + (2 + 6) / 2
+
+
+def test_an_asynchronous_run_that_ends_early_does_not_wait_for_clients_that_it_no_longer_needs(run, tmp_path):
+    settings = THREE | {"strategy.name": "fedbuff", "train.rounds": 9, "train.target_accuracy": 0.01}
+    needed, hanging = set(), tmp_path / "hanging"
+
+    class Noting(Adder):
+        def train(self, reg=None):
+            needed.add(self.delay)
+
+    class Hanging(Adder):
+        def train(self, reg=None):
+            if self.delay not in needed:
+                hanging.touch()
+                threading.Event().wait()
+
+    class Waiting(Callback):
+        def on_round_end(self, context):
+            until(hanging.exists)
+
+    assert run(settings, model=Number, client=Noting).rounds == 1
+    result = run(settings | ON_STUBS | {"runtime.stubs": 3}, model=Number, client=Hanging, callbacks=[Waiting()])
+    assert (result.rounds, result.finished) == (1, True)
+    assert said(result.out, "ERROR") + said(result.out, "WARNING") == []
 
 
 def test_a_failed_attempt_leaves_the_clients_state_as_it_was(run):

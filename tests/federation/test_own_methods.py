@@ -168,3 +168,21 @@ def test_a_delay_or_a_value_that_cannot_be_used_fails_its_client(run, change, me
     settings = {"clients.total": 4, "clients.per_round": 4, "train.rounds": 1}
     (error,) = said(run(settings, model=Number, client=report_with(**change)).out, "ERROR")
     assert message in error
+
+
+@pytest.mark.parametrize("updates", [None, 3])
+def test_a_versions_instructions_are_asked_for_once_also_across_a_resume(run, updates):
+    class Counting(Strategy):
+        buffer, asked = updates, 0
+
+        def client_instructions(self):
+            self.asked += 1
+            return {"step": self.asked}
+
+    class Following(Client):
+        def train(self, reg=None):
+            self.model.w.data += self.instructions["step"]
+
+    given = {"model": Number, "client": Following, "strategy": Counting}
+    out = run({"train.rounds": 1}, **given).out
+    assert outcome(run(out=out, resume=True, **given).out) == outcome(run(**given).out)

@@ -47,7 +47,10 @@ class StubExecutor(Executor):
         return self._pool.has_stubs()
 
     def close(self, *, at_once: bool) -> None:
+        """Nobody waits any more for a call that is left, such as an asynchronous client's when the run ends early."""
         try:
-            self._pool.abort() if at_once else self._pool.close()
+            health = self._pool.health()
+            has_calls = health.queued or any(stub.state == "busy" for stub in health.stubs)
+            self._pool.abort() if at_once or has_calls else self._pool.close()
         finally:
             super().close(at_once=at_once)
