@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pbbackend._util.seeds import generator
 from pbbackend.data import _limits
 from pbbackend.data._dataset import Dataset, Scaling
 from pbbackend.data._errors import data_error, format_shape
-from pbbackend.data._row_groups import RowGroups, evenly_spaced
+from pbbackend.data._hold_out import HoldOut
 from pbbackend.data.columns import Columns
 
 Array = NDArray[Any]
@@ -46,14 +45,6 @@ class RawData:
     warnings: tuple[str, ...] = ()
 
 
-class Shuffles:
-    """What `hold_out` draws first. It takes long for many rows and needs only their number, so it can be made ahead."""
-
-    def __init__(self, seed: int, part: str, rows: int) -> None:
-        self.rng = generator(seed, f"data.{part}")
-        self.orders = self.rng.permutation(rows), self.rng.permutation(rows)
-
-
 def build(
     raw: RawData,
     where: object,
@@ -62,7 +53,7 @@ def build(
     test_share: float,
     validation_share: float = 0.0,
     default_scale: float = 1.0,
-    for_test: Shuffles | None = None,
+    for_test: HoldOut | None = None,
     keeps_float64: bool = False,
 ) -> Dataset:
     """Check `raw` and bring it to the types of a Dataset. An array that needs no change is not copied.
@@ -77,12 +68,13 @@ def build(
 
     def take(share: float, name: str) -> tuple[Part, Array | None]:
         nonlocal train_x, train_y, owners
-        is_ready = for_test is not None and name == "test" and len(for_test.orders[0]) == len(train_y)
-        shuffles = for_test if for_test and is_ready else Shuffles(seed, name, len(train_y))
-        is_held = hold_out(train_y, owners, share, shuffles.rng, where, shuffles.orders)
+        is_ready = for_test is not None and name == "test" and for_test.rows == len(train_y)
+        hold_out = for_test if for_test and is_ready else HoldOut(seed, name, len(train_y))
+        is_held = hold_out.choose(train_y, owners, share, where)
         held, kept = np.flatnonzero(is_held), np.flatnonzero(~is_held)
-        taken = (train_x[held], train_y[held]), None if owners is None else owners[held]
-        train_x, train_y, owners = train_x[kept], train_y[kept], None if owners is None else owners[kept]
+        taken = (train_x.take(held, 0), train_y.take(held, 0)), None if owners is None else owners.take(held)
+        train_x, train_y = train_x.take(kept, 0), train_y.take(kept, 0)
+        owners = None if owners is None else owners.take(kept)
         held_out.append(name)
         return taken
 
@@ -189,28 +181,6 @@ def _number_owners(names: Array, rows: int, where: object) -> NDArray[np.int64]:
             where, f"there are {rows:,} training rows, but the array of their owners has shape {names.shape}"
         )
     return np.unique(names.ravel(), return_inverse=True)[1].astype(np.int64, copy=False)
-
-
-def hold_out(
-    y: Array,
-    owners: Array | None,
-    share: float,
-    rng: np.random.Generator,
-    where: object,
-    orders: Sequence[Array | None] = (None, None),
-) -> NDArray[np.bool_]:
-    """Mark the rows to hold out: a share of every label, but never the last row of an owner."""
-    everyone = np.zeros(len(y), dtype=np.int8)
-    by_owner = RowGroups(everyone if owners is None else owners, rng, orders[0])
-    kept = by_owner.take_in_order(np.arange(len(by_owner)))
-    by_label = RowGroups(y if y.dtype == np.int64 and y.ndim == 1 else everyone, rng, orders[1]).rows
-    spare = by_label[~np.isin(by_label, kept)]
-    held = np.zeros(len(y), dtype=np.bool_)
-    if not len(spare):
-        whose = "it has" if owners is None else "each client has"
-        raise data_error(where, f"{whose} only one sample, so none can be held out for testing or validation")
-    held[spare[evenly_spaced(min(max(round(share * len(y)), 1), len(spare)), len(spare), rng)]] = True
-    return held
 
 
 def _describe(array: Array) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
-_FEW_GROUPS = 4
+_FEW_GROUPS = 6
 
 
 def segment_indices(lengths: Ints) -> tuple[Ints, Ints]:
@@ -26,11 +26,11 @@ class RowGroups:
     def __init__(self, labels: NDArray[Any], rng: np.random.Generator, shuffled: Ints | None = None) -> None:
         """`shuffled` is the permutation of the rows, if it has been drawn from `rng` already."""
         shuffled = rng.permutation(len(labels)) if shuffled is None else shuffled
-        if labels.dtype.kind == "i" and len(labels) and labels.min() >= 0 and (most := labels.max()) < 1 << 16:
+        if labels.dtype.kind in "iu" and len(labels) and labels.min() >= 0 and (most := labels.max()) < 1 << 16:
             sizes = np.bincount(labels) if most else np.array([len(labels)])
             self.labels = np.flatnonzero(sizes)
             self.sizes = sizes[self.labels]
-            labels = labels.astype(np.min_scalar_type(most))  # numpy sorts so narrow a type by its digits.
+            labels = labels.astype(np.min_scalar_type(most), copy=False)  # numpy sorts so narrow a type by its digits.
         else:
             self.labels, self.sizes = np.unique(labels, return_counts=True)
         self.rows = shuffled if len(self.sizes) == 1 else self._sorted(shuffled, labels.take(shuffled))

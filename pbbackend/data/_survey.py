@@ -14,10 +14,11 @@ import numpy as np
 from pbbackend._util import portable
 from pbbackend._util.lazy_types import is_instance
 from pbbackend._util.samples import as_array, input_and_target, is_array, is_pair_of_arrays, leaves
-from pbbackend._util.seeds import generator, seeded
+from pbbackend._util.seeds import seeded
 from pbbackend.data import _limits
-from pbbackend.data._arrays import Array, hold_out, stored_dtype
+from pbbackend.data._arrays import Array, stored_dtype
 from pbbackend.data._errors import data_error
+from pbbackend.data._hold_out import HoldOut
 from pbbackend.data._objects import Given, copy_of
 from pbbackend.data.lazy import LazyData, LazySets, Rows, Sets
 from pbbackend.errors import BadType
@@ -48,11 +49,11 @@ def survey(
     train_y = np.zeros((sum(sizes), 0), np.int64) if labels is None else labels[: sum(sizes)]
     held = None
     if not sets.test:
-        held = hold_out(train_y, owners, test_share, generator(seed, "data.test"), where)
+        held = HoldOut(seed, "test", len(train_y)).choose(train_y, owners, test_share, where)
         train_y, owners = train_y[~held], None if owners is None else owners[~held]
     is_validation = val_owners = None
     if validation_share:
-        chosen = hold_out(train_y, owners, validation_share, generator(seed, "data.validation"), where)
+        chosen = HoldOut(seed, "validation", len(train_y)).choose(train_y, owners, validation_share, where)
         is_validation = np.zeros(sum(sizes), np.bool_)
         is_validation[slice(None) if held is None else ~held] = chosen
         train_y = train_y[~chosen]

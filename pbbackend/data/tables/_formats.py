@@ -25,6 +25,8 @@ from pbbackend.data.tables._table import Table
 from pbbackend.data.tables._text import check_unpacked_bytes, count_lines
 from pbbackend.errors import DataError
 
+_PARQUET_BUFFER_BYTES = 1 << 18  # Without a buffer, pyarrow holds the whole file in memory beside the table.
+
 
 def read_table(source: Sequence[Path] | Any, where: object, settings: Settings, known_names: Collection[str]) -> Table:
     """`source` is a list of files, of which several must be Parquet or Arrow, or else a table from Python."""
@@ -128,7 +130,8 @@ def _read_typed_files(paths: Sequence[Path], where: object, settings: Settings) 
             _check_size(where, sum(each.num_rows for each in facts), size)
             # As dictionaries, texts that repeat take no more memory than they do in the file.
             texts = [field.name for field in facts[0].schema.to_arrow_schema() if _is_text(field.type)]
-            parts = [pq.ParquetFile(path, read_dictionary=texts).read() for path in paths]
+            options = {"read_dictionary": texts, "pre_buffer": False, "buffer_size": _PARQUET_BUFFER_BYTES}
+            parts = [pq.ParquetFile(path, **options).read() for path in paths]
         else:
             parts = list(_arrow_tables(paths, where))
         table = pa.concat_tables(parts)

@@ -11,10 +11,11 @@ import numpy as np
 from pbbackend._runfolder.model_file import ModelInfo
 from pbbackend._util.wording import normalize_name
 from pbbackend.data._adapt import adapt_inputs, as_trained
-from pbbackend.data._arrays import Array, Part, RawData, Shuffles, build, standardize
+from pbbackend.data._arrays import Array, Part, RawData, build, standardize
 from pbbackend.data._cells import is_number
 from pbbackend.data._dataset import Dataset, Scaling
 from pbbackend.data._errors import data_error, format_shape
+from pbbackend.data._hold_out import HoldOut
 from pbbackend.data._kinds import Tables
 from pbbackend.data._settings import Settings
 from pbbackend.data.columns import Columns
@@ -79,7 +80,7 @@ class _Loader:
         self._saved = None if trained is None or trained.columns is None else Columns.from_json(trained.columns)
         self._warnings = list(tables.warnings)
         self._train = train = _read(tables, "train", settings, _header_of(trained))
-        self._shuffles = background.submit(Shuffles, settings.seed, "test", 0 if "test" in tables.parts else len(train))
+        self._hold_out = background.submit(HoldOut, settings.seed, "test", 0 if "test" in tables.parts else len(train))
         self._header = [column.name for column in train.columns]
         if self._saved is not None and settings.label is None:
             [label] = find_again(train, self._saved.header, [self._saved.label])
@@ -183,7 +184,7 @@ class _Loader:
     def _build(self, raw: RawData) -> Dataset:
         settings = self._settings
         shares: dict[str, Any] = {"test_share": settings.test_share, "validation_share": settings.validation_share}
-        dataset = build(raw, self._train.where, seed=settings.seed, for_test=self._shuffles.result(), **shares)
+        dataset = build(raw, self._train.where, seed=settings.seed, for_test=self._hold_out.result(), **shares)
         if self._labelled_as is not None:
             return dataset
         ys = [y for y in (dataset.train_y, dataset.test_y, dataset.val_y) if y is not None]

@@ -110,6 +110,8 @@ def _is_sum_of_the_others(numeric: list[Column], row: int) -> bool:
     """Whether half of the row's numbers are, and one of them stands out from its column as a sum would."""
     cells = {column: _number_at(column, row) for column in numeric}
     filled = {column: value for column, value in cells.items() if value is not None and np.isfinite(value)}
+    if not any(abs(value) > _largest_nearby(column, row) for column, value in filled.items()):
+        return False  # As in most tables, which are spared the sums.
     misses, stands_out = 0, False
     for column, value in filled.items():
         if _is_near(value, _sum(column) - value):
@@ -118,6 +120,13 @@ def _is_sum_of_the_others(numeric: list[Column], row: int) -> bool:
         elif 2 * (misses := misses + 1) > len(filled):
             return False
     return stands_out
+
+
+def _largest_nearby(column: Column, row: int) -> float:
+    """Of the column's numbers in some other rows."""
+    others = (_number_at(column, at) for at in range(min(len(column.values), _LAST_ROWS)) if at != row)
+    numbers = (value for value in others if value is not None and value not in column.table.gaps.values)
+    return max(map(abs, filter(np.isfinite, numbers)), default=0.0)
 
 
 def _number_at(column: Column, row: int) -> float | None:

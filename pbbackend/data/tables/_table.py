@@ -98,22 +98,22 @@ class Column:
         """Whether a sample has more words than there may be categories. `cells` would take long, and tell no more."""
         if self.is_typed_number or self.is_compound or len(self.values) <= _SAMPLE_ROWS:
             return False
-        if pa.types.is_dictionary(self.values.type) and len(self._encoded.dictionary) <= MOST_CATEGORIES:
+        if pa.types.is_dictionary(self.values.type) and len(self._encoded[0].dictionary) <= MOST_CATEGORIES:
             return False
         return sum(not is_number(text) for text in set(self.sample)) > MOST_CATEGORIES
 
     @cached_property
-    def _encoded(self) -> Any:
+    def _encoded(self) -> list[Any]:
+        """The chunks, as indices into the same dictionary."""
         if self.is_compound:
             raise data_error(self.table.where, f"the cells of {self} are not single values, so cannot be names")
-        return self.values.dictionary_encode().unify_dictionaries().combine_chunks()
+        return self.values.dictionary_encode().unify_dictionaries().chunks
 
     @cached_property
     def cells(self) -> Cells:
-        encoded = self._encoded
-        raw = [*encoded.dictionary.to_pylist(), None]
-        codes = np.empty(len(encoded), np.int32)
-        copy_numbers(encoded.indices, codes, gap=len(raw) - 1)
+        raw = [*self._encoded[0].dictionary.to_pylist(), None]
+        codes = np.empty(len(self.values), np.int32)
+        copy_numbers(pa.chunked_array([chunk.indices for chunk in self._encoded]), codes, gap=len(raw) - 1)
         blocks = np.array_split(codes, len(codes) // max(_BLOCK_ROWS, len(raw)) + 1)  # bincount widens what it gets.
         raw_counts = np.sum([np.bincount(block, minlength=len(raw)) for block in blocks], axis=0)
         numbered: dict[str, int] = {}
