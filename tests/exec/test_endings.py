@@ -110,6 +110,10 @@ def test_statuses_of_commands_that_end_or_cannot_start(run, box):
     assert run.logged("level") == ["ERROR", "INFO", "ERROR", "ERROR", "INFO", "ERROR"]
 
 
+def test_a_log_that_cannot_be_written_fails_a_command_that_succeeded(run):
+    assert "No space left on device" in run.start("echo", "lost", options=("--file", "/dev/full")).finish(1).stderr
+
+
 # A real-time signal is queued, so a second copy would show. Lower numbers are delivered first.
 COUNTS = """
     wanted = signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGCONT, signal.SIGRTMIN, signal.SIGRTMAX

@@ -56,8 +56,9 @@ def run(command: Sequence[str], sinks: Sequence[FileSink | ConsoleSink], **hub_o
         )
         code, is_followed = _run(command, hub, link, pipes, mask)
     finally:
-        hub.close(timeout_s=_CLOSE_S)
+        flushed = hub.close(timeout_s=_CLOSE_S)
     if is_followed:
+        code = code or int(bool(flushed.unwritten))
         _relay.leave_behind(pipes, link)
     _signals.end_as(code)
 
