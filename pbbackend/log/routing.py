@@ -8,7 +8,8 @@ import weakref
 
 from pbbackend._util.deadline import Deadline
 from pbbackend.errors import HubError, IpcError
-from pbbackend.log import _process, _succession
+from pbbackend.ipc import shm
+from pbbackend.log import _names, _process, _succession
 from pbbackend.log._attached_hub import AttachedHub, PoolHub
 from pbbackend.log._children import WITHOUT_HOOK
 from pbbackend.log._connection import HubConnection, HubGone
@@ -81,6 +82,8 @@ def rename_worker(name: str) -> None:
 
 def route_to(hub: str) -> Route:
     """Callers that name the same hub share one ring. Raises HubError or IpcError if the hub is not open."""
+    if not hub.startswith(shm.PREFIX):
+        hub = _names.find(hub)[0].name
     route = _named_routes.get(hub)
     if route is None or (connection := route.connection()) is None or connection.control.native.is_closed():
         route = Route(lambda: _succession.with_successors(hub))

@@ -51,7 +51,7 @@ def route_to(hub: str) -> Route:
     try:
         return routing.route_to(hub)
     except (HubError, IpcError) as error:
-        raise HubError(f"the metrics sender {hub!r} is not the name of an open hub: {error}") from None
+        raise HubError(f"the metrics sender {hub!r} cannot be used: {error}") from None
 
 
 def send_scalar(route: Route | None, tag: str, value: object, step: object, log_dir: str | None = None) -> None:

@@ -1,5 +1,6 @@
 import logging
 import math
+import os
 import re
 
 import numpy as np
@@ -184,6 +185,13 @@ def test_a_named_sender_gets_the_points_whichever_hub_is_current(hub, points, tm
         MLflowWriter().log_metric("default", 1)
     assert [point.tag for point in points()] == ["named"]
     assert [point.tag for point in read_metrics(tmp_path / "newer.jsonl")] == ["default"]
+
+
+def test_a_sender_can_be_the_name_that_its_hub_was_given(tmp_path):
+    name = f"sender-{os.urandom(8).hex()}"
+    with pb.LogHub([MetricsSink(tmp_path / "named.jsonl")], name=name), pb.LogHub([pb.FileSink(tmp_path / "new.log")]):
+        MLflowWriter(metrics_sender_id=name).log_metric("named", 1)
+    assert [point.tag for point in read_metrics(tmp_path / "named.jsonl")] == ["named"]
 
 
 def test_a_sender_that_does_not_exist_is_an_error_that_names_it():
