@@ -108,9 +108,12 @@ def free_bytes() -> int:
 
 
 def _no_room(size: int) -> str:
+    status = os.statvfs(FOLDER)
+    wanted_mib = 64 * ((status.f_blocks * status.f_frsize + size) // (64 << 20) + 1)
     return (
         f"{FOLDER} is too small: {size:,} bytes are needed and {free_bytes():,} are free. Enlarge it "
-        f"(docker run --shm-size=64m, or mount -o remount,size=64m {FOLDER}), or free it with `pbbackend recover`"
+        f"(docker run --shm-size={wanted_mib}m, or mount -o remount,size={wanted_mib}m {FOLDER}), "
+        "or free it with `pbbackend recover`"
     )
 
 

@@ -1,5 +1,6 @@
 """Levels: their names, and the one place that stores them and says which applies to a logger."""
 
+import errno
 import logging
 from collections.abc import Callable, Mapping
 
@@ -12,6 +13,7 @@ from pbbackend.errors import BadValue, HubError
 ROOT = ""
 
 _WRITE_WAIT_S = 5.0
+_TOO_MANY = "together they may take 16 KiB. Set the level of a name above them, which they follow"
 
 _overrides: dict[str, int] = {}  # This process's own levels, which apply whichever hub it logs to.
 
@@ -74,7 +76,8 @@ class LevelStore:
                 if self._control.write_levels(msgpack.packb(levels, unicode_errors="surrogatepass"), epoch):
                     return before
             except OSError as error:
-                raise HubError(f"cannot set levels for {len(levels):,} logger names: {error.strerror}") from None
+                cause = _TOO_MANY if error.errno == errno.E2BIG else error.strerror
+                raise HubError(f"cannot set levels for {len(levels):,} logger names: {cause}") from None
         raise HubError("cannot set the levels: another process was stopped while it changed them. Continue or end it")
 
     def threshold(self, name: str) -> int:

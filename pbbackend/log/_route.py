@@ -72,7 +72,8 @@ def keep_worker_name() -> None:
 
 def _name_of_a_guest() -> str:
     process = sys.modules.get("multiprocessing.process")
-    if process is not None and process.parent_process() is not None:
+    # A spawned child has its name while it imports the main module, before it has a parent.
+    if process is not None and process.current_process().name != "MainProcess":
         return str(process.current_process().name)
     return f"pid-{os.getpid()}"
 

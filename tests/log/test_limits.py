@@ -113,6 +113,22 @@ def test_a_hub_that_does_not_fit_says_how_much_is_needed_and_leaves_nothing(box)
     assert box.segments("pbbackend") == []
 
 
+def test_the_size_that_is_suggested_for_shared_memory_is_enough(box):
+    box.isolate(shm_bytes=64 << 20)
+    message = box.ask("""
+        try:
+            pb.LogHub([pb.FileSink("run.log")], ring_bytes=1 << 27).start()
+        except pb.HubError as error:
+            say(str(error))
+    """)
+    assert "--shm-size=256m, or mount -o remount,size=256m" in message
+
+
+def test_levels_for_too_many_names_are_refused_with_the_limit(tmp_path):
+    with pytest.raises(pb.HubError, match="500 logger names: together they may take 16 KiB"):
+        pb.LogHub([pb.FileSink(tmp_path / "run.log")], levels={f"{i:040}": "INFO" for i in range(500)}).start()
+
+
 def test_a_writer_that_does_not_fit_says_so_and_falls_back_on_logging(box):
     box.isolate(shm_bytes=1 << 20)
     parent, env = box.start_hub('[pb.FileSink("run.log")]')

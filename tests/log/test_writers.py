@@ -156,6 +156,19 @@ def test_multiprocessing_children_find_each_hub_of_their_parent(box, method):
         assert collections.Counter(record["worker"] for record in found) == {"main": 100, "w0": 100, "w1": 100}
 
 
+def test_a_spawned_child_that_logs_while_it_is_imported_has_its_name(box):
+    box.run("""
+        import multiprocessing
+        if __name__ == "__main__":
+            with pb.LogHub([pb.JsonSink("log.jsonl")]):
+                (child := multiprocessing.get_context("spawn").Process(target=int, name="loader")).start()
+                child.join()
+        else:
+            log.info("imported")
+    """)
+    assert [record["worker"] for record in records(box / "log.jsonl")] == ["loader"]
+
+
 def test_subprocesses_of_subprocesses_find_the_hub(box):
     box.write(ORIGIN, "origin.py")
     with pb.LogHub([pb.JsonSink(box / "run.jsonl")]):
