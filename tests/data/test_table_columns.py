@@ -165,8 +165,8 @@ UNEVEN = np.sort(np.random.default_rng(0).uniform(0, 300, 120)).round(3).tolist(
         ("Timestamp", lambda at: 5000 + UNEVEN[at], "gives the label away"),
         ("time (s)", UNEVEN.__getitem__, "gives the label away"),
         ("outcome_code", lambda at: 7 - at // 60, "copy of the label"),
-        ("state", lambda at: ("well", "ill")[at // 60], "copy of the label"),
-        ("state", lambda at: ("", "1")[at // 60], "copy of the label"),
+        ("labelText", lambda at: ("well", "ill")[at // 60], "copy of the label"),
+        ("y", lambda at: ("", "1")[at // 60], "copy of the label"),
         ("code", lambda at: f"K-{at:04}", "free text or an id"),
         ("day", lambda at: f"2024-01-{at // 10 + 1:02}", "dates"),
         ("tag", lambda at: f"{at // 10 + 1}.03.2024", "dates"),
@@ -199,6 +199,26 @@ def test_the_setting_in_the_warning_keeps_a_clock_or_a_copy():
     table("id,code,label", lambda at, _: f"{at},{at % 2},{at % 2}")
     with pytest.raises(DataError, match=r'no column is left .* copy of the label.*data\.numbers = \["code"\]'):
         load("a.csv")
+
+
+@pytest.mark.parametrize(
+    ("header", "values", "labels", "is_copy"),
+    [
+        ("species_no,species", "10", "ab", True),
+        ("state,diagnosis", ("ILL", "WELL"), ("ill", "well"), True),
+        ("species,target", "abc", "012", True),
+        ("answer_9,outcome", "01", "ny", False),
+        ("smokes,ill", ("no", "yes"), ("no", "yes"), False),
+        ("colour,fruit", "abc", "xyz", False),
+    ],
+)
+def test_a_column_that_decides_the_label_is_a_copy_only_by_a_further_sign(header, values, labels, is_copy):
+    name, label = header.split(",")
+    table(f"size,{header}", lambda at, rng: f"{rng.random()},{values[at % len(values)]},{labels[at % len(labels)]}")
+    data = load("a.csv", label=label)
+    [warning] = data.warnings
+    assert (data.feature_names == ("size",)) == is_copy
+    assert warning.startswith("left out") if is_copy else warning.endswith(f'set data.ignore = ["{name}"]')
 
 
 def test_a_measurement_that_agrees_with_the_label_stays():

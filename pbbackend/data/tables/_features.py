@@ -37,7 +37,7 @@ def is_named_like_an_id(column: Column) -> bool:
 def choose_features(roles: Roles, labels: Array, settings: Settings) -> Features:
     found = Features()
     # A user who gives one feature means it, and an image needs all its pixels.
-    leaks = None if len(roles.features) == 1 else Leaks(labels)
+    leaks = None if len(roles.features) == 1 else Leaks(roles.label, labels)
     may_be_image = are_named_like_pixels(roles.features)
     for column in roles.features:
         if column in roles.categories:
@@ -48,10 +48,14 @@ def choose_features(roles: Roles, labels: Array, settings: Settings) -> Features
             found.warnings.append(f"left out {column}: {why}")
         else:
             is_text = column.is_typed_category or (column.words and _are_categories(column)) or _has_no_number(column)
-            if leaks is not None and not may_be_image and (why := leaks.why_copy(column)):
-                keep = _keep_as("categories" if is_text else "numbers", column, settings)
-                found.warnings.append(f"left out {column}: {why}{keep}")
-            elif is_text:
+            if leaks is not None and not may_be_image and leaks.matches_label(column):
+                if leaks.is_copy(column):
+                    keep = _keep_as("categories" if is_text else "numbers", column, settings)
+                    found.warnings.append(f"left out {column}: it is a copy of the label, class for class{keep}")
+                    continue
+                ignore = setting("ignore", settings.ignore, column.in_config)
+                found.warnings.append(f"{column} alone gives the label in every row; if it is a copy, set {ignore}")
+            if is_text:
                 found.categories.append(column)
                 found.warnings += _spelling_warnings(column) + _word_warnings(column, settings)
             else:

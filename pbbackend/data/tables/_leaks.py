@@ -23,6 +23,8 @@ _STAMP = re.compile(r".*stamp.*|ts|(unix|epoch|posix)([ _.-]?time)?|.*[ _.-]at")
 _PERHAPS_A_CLOCK = re.compile(
     r"(t|time|elapsed([ _.-]?time)?|sec|secs|seconds)([ _.-]*[(\[]?(m?s|secs?|seconds)[)\]]?)?"
 )
+_LABEL_WORDS = {"label", "labels", "class", "target", "outcome", "y", "code", "encoded", "name", "copy"}
+_ANSWERS = {"yes", "no", "y", "n"}
 _UNIX_SECONDS = 0.9e9, 2.2e9  # From 1998 to 2039.
 _LONGEST_RECORDING_S = 3.2e8
 _FIRST_ROWS = 200
@@ -41,9 +43,8 @@ def some_numbers(column: Column, start: int = 0) -> Array:
 
 
 class Leaks:
-    """Each method gives the reason to leave a column out, if there is one."""
-
-    def __init__(self, labels: Array) -> None:
+    def __init__(self, label: Column, labels: Array) -> None:
+        self._label = label
         self._labels = labels
 
     @cached_property
@@ -91,20 +92,32 @@ class Leaks:
             return "it looks like an id, since no value repeats though they lie close"
         return _FOLLOWS_THE_ROWS if is_in_order and self._is_sorted_by_label else None
 
-    def why_copy(self, column: Column) -> str | None:
-        """For a name or a code of each class. In a few rows, a real feature may well agree with the label."""
+    def matches_label(self, column: Column) -> bool:
+        """Whether it has a name or a whole number for each class. In a few rows, that may well be chance."""
         labels, sizes = self._labels, self._class_sizes
         if len(sizes) < 2 or len(labels) - sizes.max() < FEW or len(labels) < _EXPECTED_REPEATS * len(sizes):
-            return None
+            return False
         start = self._mixed_rows_start
         some = some_numbers(column, start)
         if (some[np.isfinite(some)] % 1).any():
-            return None
+            return False
         if column.is_typed_number:
-            is_copy = _pair_up(some, labels[start : start + len(some)]) and _pair_up(column.numbers(), labels)
-        else:
-            is_copy = len(column.cells.texts) == len(sizes) and _pair_up(column.cells.codes, labels)
-        return "it is a copy of the label, with one value for each class" if is_copy else None
+            return _pair_up(some, labels[start : start + len(some)]) and _pair_up(column.numbers(), labels)
+        return len(column.cells.texts) == len(sizes) and _pair_up(column.cells.codes, labels)
+
+    def is_copy(self, column: Column) -> bool:
+        """For a column that matches the label. So would an answer that decides it, so it takes a further sign."""
+        label, words = self._label, _words_of(column.name)
+        if words & (_LABEL_WORDS | {word for word in _words_of(label.name) if len(word) > 2 and word.isalpha()}):
+            return True
+        if column.words and label.words:
+            texts = set(map(normalize_name, column.cells.texts))
+            return texts == set(map(normalize_name, label.cells.texts)) and not texts <= _ANSWERS
+        return len(self._class_sizes) > 2 and bool(column.words or label.words)  # Names beside their numbers.
+
+
+def _words_of(name: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", normalize_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))))
 
 
 def _is_in_order(values: Array) -> bool:
