@@ -92,4 +92,6 @@ def _choice(rows: Sequence[Row], grid: Grid) -> str:
         return "No setting is selected: an epsilon is that of one run, and covers no choice among runs."
     if any(name in row.measures for row in rows):
         return f"No setting is selected, since none has a finite {name} from every seed."
+    if grid.common.get("flower.client", "varied") is not None:
+        return "No setting is selected, since Flower clients have no validation part."
     return "No setting is selected, since choosing by the test score would flatter it: set data.validation_share."

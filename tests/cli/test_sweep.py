@@ -10,6 +10,7 @@ import pytest
 
 from pbbackend._runfolder.summary import Summary, write_summary
 from pbbackend._runfolder.sweep import best_of, table_as_csv, tabulate
+from pbbackend.cli._sweep import _choice
 from pbbackend.errors import ConfigError
 from pbbackend.federation import Result
 from pbbackend.federation.sweep import Plan
@@ -145,6 +146,7 @@ def test_values_may_be_lists_quoted_or_unset_and_each_gets_a_folder_of_its_own(p
         (["seed=1,1"], {}, "the same setting twice"),
         (["train.lr=1", "TRAIN.LR=2"], {}, "given twice"),
         (["train.lr=1,2"], {"sets": ["train.lr=3"]}, "given twice"),
+        (["train.lr=1,2"], {"sets": ["flower.client=app:client"]}, "has its own training loop"),
         (["seed=1,2"], {"seeds": 2}, "remove one"),
         (["train.lr=1,2"], {"seeds": 10**9}, "the limit is 10,000"),
     ],
@@ -197,6 +199,9 @@ def test_a_diverged_seed_shows_in_the_mean_and_the_test_score_selects_nothing(pl
     table = csv.DictReader(table_as_csv(rows, grid).decode().splitlines())
     assert [(row["loss_mean"], row["loss_std"]) for row in table] == [("2.0", str(2**0.5)), ("nan", "")]
     assert best_of(rows, grid) is None
+    assert "set data.validation_share" in _choice(rows, grid)
+    for flower in plan("flower.client=a:one,a:two"), plan("clients.total=2,3", sets=["flower.client=a:one"]):
+        assert "Flower clients have no validation part" in _choice(rows, flower.grid)
     rows[0].measures["val_loss"] = rows[0].measures["loss"]
     assert best_of(rows, grid) is rows[0]
     rows[0].measures["epsilon"] = rows[0].measures["loss"]

@@ -16,6 +16,7 @@ from pbbackend._util.addresses import hide_in_text
 from pbbackend._util.wording import show
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError
+from pbbackend.federation._flower import settle_config
 from pbbackend.federation._identity import may_change
 
 _MOST_RUNS = 10_000
@@ -46,6 +47,8 @@ class Plan:
             raise ConfigError(f"the sweep has {count:,} runs, but the limit is {_MOST_RUNS:,}")
         points, changes = zip(*_points(varied, overrides), strict=True)
         configs = [Config.load(path, each) for each in changes]
+        for config in configs:
+            settle_config(config, ())
         if listed_seeds is None:
             numbers = list(range(configs[0].seed, configs[0].seed + (seeds or 1)))
         else:
