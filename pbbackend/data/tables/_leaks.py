@@ -55,7 +55,7 @@ class Leaks:
 
     @cached_property
     def _is_sorted_by_label(self) -> bool:
-        changes = np.count_nonzero(self._labels[1:] != self._labels[:-1])
+        changes = int(np.count_nonzero(self._labels[1:] != self._labels[:-1]))
         return len(self._labels) >= FEW and 0 < changes < 2 * len(self._class_sizes)
 
     @cached_property
@@ -73,6 +73,8 @@ class Leaks:
             return why
         if not (_is_in_order(first) and self._is_sorted_by_label):
             return None
+        if first[0] == first[-1] and first[0] == some_numbers(column, len(self._labels) - 1)[0]:
+            return None  # A constant, or a flag that is rarely set.
         values = column.numbers()
         values = values[np.isfinite(values)]
         if len(values) < FEW or not _is_in_order(values):
