@@ -6,6 +6,7 @@ from typing import Any
 
 from pbbackend._runfolder.checkpoints import BestState
 from pbbackend._runfolder.tables import VALIDATION_PREFIX
+from pbbackend._util.wording import counted
 from pbbackend.config import Config
 from pbbackend.federation._client_store import ClientStore
 from pbbackend.federation._global_model import GlobalModel
@@ -51,7 +52,7 @@ class BestModel:
         self.waited += 1
         if self._train.patience is None or self.waited < self._train.patience:
             return None
-        return f"{name} has not improved for {self.waited} evaluations"
+        return f"{name} has not improved for {counted(self.waited, 'evaluation')}"
 
     def tensors(self) -> dict[str, Any]:
         """The state_dict of the run's result."""

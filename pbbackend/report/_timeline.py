@@ -50,7 +50,8 @@ def draw_timeline(tasks: Tasks, names: ClientNames) -> Timeline:
             edges = tasks.start_s[bars], right_s[bars], rows[bars] - 0.4, rows[bars] + 0.4
             _charts.boxes(axes, *edges, color=color, name=name.replace(" ", "-"))
     _charts.name_rows(axes, clients[listed], names)
-    axes.set(xlim=(0, 1.005 * end_s), xlabel="virtual seconds", ylabel="client, slowest first")
+    ylabel = "client, slowest first" if height > 2 else "client"  # A low chart has no room for more.
+    axes.set(xlim=(0, 1.005 * end_s), xlabel="virtual seconds", ylabel=ylabel)
     axes.grid(axis="x")
 
     remarks = []

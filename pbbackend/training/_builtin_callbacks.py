@@ -11,6 +11,7 @@ from torch import Tensor
 from pbbackend._runfolder import names, state_files
 from pbbackend._runfolder.tables import VALIDATION_PREFIX
 from pbbackend._util.samples import input_and_target
+from pbbackend._util.wording import counted
 from pbbackend.errors import BadValue
 from pbbackend.tracking import TBWriter
 from pbbackend.training.callbacks import Callback, Context, CounterCallback, Event
@@ -126,7 +127,7 @@ class EarlyStopping(Callback):
             (value, 0) if value < self._best - self._min_delta else (self._best, self._waited + 1)
         )
         if self._waited >= self._patience:
-            context.stop(f"{name} has not improved for {self._waited} evaluations")
+            context.stop(f"{name} has not improved for {counted(self._waited, 'evaluation')}")
 
     def state_dict(self) -> dict[str, Any]:
         return {"_best": self._best, "_waited": self._waited}
