@@ -2,7 +2,9 @@
 
 import importlib
 import importlib.util
+import site
 import sys
+import sysconfig
 import traceback
 import zlib
 from collections.abc import Callable
@@ -21,6 +23,12 @@ ALWAYS_INSTALLED = ("pbbackend", "cloudpickle", "torch", "numpy", "ray")
 
 root = ""  # On a Ray node with copies of users' files: the prefix that turns a file's own path into that of its copy.
 adapt_spec: Callable[[ModuleSpec], None] | None = None  # In a stub: does for a file what its import finder would.
+
+
+def is_installed(path: str) -> bool:
+    """Whether that file is a library's, and not one of the user's own."""
+    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), PACKAGE_FOLDER]
+    return "-packages/" in path or path.startswith(tuple(f"{folder}/" for folder in libraries))
 
 
 def resolve(target: str) -> str:

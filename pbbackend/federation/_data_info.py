@@ -234,8 +234,9 @@ def _first_batch(
 
     floats = torch.float64 if takes_float64 else torch.float32
     form: dict[str, Any] = {"scale": scale, "bytes_as": floats, "floats_as": floats}
-    if isinstance(source, LazySets):
-        source.reseed()
-        return LazySamples(source.part("test"), collate=components.collate(), **form)[:_FIRST_BATCH_ROWS]
-    samples, collate = Samples(*map(torch.from_numpy, source), **form), components.collate()
-    return (samples if collate is None else LazySamples(samples, collate=collate))[:]
+    with components.borrowed_collate() as collate:
+        if isinstance(source, LazySets):
+            source.reseed()
+            return LazySamples(source.part("test"), collate=collate, **form)[:_FIRST_BATCH_ROWS]
+        samples = Samples(*map(torch.from_numpy, source), **form)
+        return (samples if collate is None else LazySamples(samples, collate=collate))[:]

@@ -22,7 +22,7 @@ class SharedData:
         self.outputs: int = message["outputs"]
         self._message = message
         self._collate = collate
-        self.in_collate = Leftovers([collate])
+        self.in_collate = Leftovers(None, shares_process=False)  # Replaced once the model is built.
         self._by_owner: dict[str, tuple[Any, Any]] = {}  # A part's rows in the order of their owners, and those.
         self._lazy = lazy if message["lazy"] is None else portable.restore(message["lazy"])
         self._bytes_as = self.floats_as = torch.float32

@@ -38,10 +38,17 @@ class Snapshot:
     """Follows attributes, containers and closures, and tensors on classes, but not globals or a lock's or file's owner.
 
     The values of the tensors in `managed` are not recorded, because the caller sets those itself. Nor are
-    those of a tensor or array over `most_bytes`.
+    those of a tensor or array over `most_bytes`. The objects in `skipped` are not recorded at all.
     """
 
-    def __init__(self, roots: Iterable[object], *, managed: Iterable[Tensor], most_bytes: float = math.inf) -> None:
+    def __init__(
+        self,
+        roots: Iterable[object],
+        *,
+        managed: Iterable[Tensor],
+        most_bytes: float = math.inf,
+        skipped: Iterable[object] = (),
+    ) -> None:
         self._most_bytes = most_bytes
         self._managed = set(map(id, managed))
         self._dicts: list[tuple[dict[Any, Any], list[Any], list[Any]]] = []
@@ -52,7 +59,7 @@ class Snapshot:
         self._arrays: list[tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]] = []
         self._values: list[tuple[Tensor, Tensor]] = []
         self._leaves: dict[int, tuple[Tensor, Tensor | None, bool]] = {}
-        seen, waiting = {}, list(roots)
+        seen, waiting = {id(each): each for each in skipped}, list(roots)
         while waiting:
             if type(value := waiting.pop()) not in _ATOMS and id(value) not in seen:
                 seen[id(value)] = value
@@ -137,8 +144,8 @@ class Snapshot:
     def has_changed(self) -> bool:
         """Whether anything has, but for the leaf tensors' own attributes and the managed ones' values."""
         return not (
-            all(_same_items(held, keys) and _same_items(held.values(), values) for held, keys, values in self._dicts)
-            and all(_same_items(sequence, items) for sequence, items in self._sequences)
+            all(same_items(held, keys) and same_items(held.values(), values) for held, keys, values in self._dicts)
+            and all(same_items(sequence, items) for sequence, items in self._sequences)
             and all(getattr(owner, member.__name__, _UNSET) is held for owner, member, held in self._slots)
             and all(_contents(cell) is held for cell, held in self._cells if isinstance(held, Tensor))
             and all(_is_dense(target) and same_bits(target, value) for target, value in self._values)
@@ -147,13 +154,13 @@ class Snapshot:
 
     def _restore_containers(self) -> None:
         for mapping, keys, values in self._dicts:
-            if (keys or mapping) and not (_same_items(mapping, keys) and _same_items(mapping.values(), values)):
+            if (keys or mapping) and not (same_items(mapping, keys) and same_items(mapping.values(), values)):
                 kind: Any = OrderedDict if isinstance(mapping, OrderedDict) else dict
                 kind.clear(mapping)
                 for key, value in zip(keys, values, strict=True):
                     kind.__setitem__(mapping, key, value)
         for sequence, items in self._sequences:
-            if not _same_items(sequence, items):
+            if not same_items(sequence, items):
                 sequence.clear()
                 sequence.update(items) if isinstance(sequence, set) else sequence.extend(items)
         for owner, member, held in self._slots:
@@ -182,7 +189,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
-def _same_items(found: Any, recorded: list[Any]) -> bool:
+def same_items(found: Any, recorded: list[Any]) -> bool:
     return len(found) == len(recorded) and all(map(operator.is_, found, recorded))
 
 

@@ -1,7 +1,8 @@
 """The pieces of training that a config names or Python passes: model, client, loss, optimizer, callbacks."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from pbbackend.config import Config
 from pbbackend.config.paths import FROM_FLOWER
 from pbbackend.errors import ConfigError
 from pbbackend.training import _devices, _models
+from pbbackend.training._leftovers import Leftovers
 from pbbackend.training._own_copy import build_own_copy
 from pbbackend.training._own_optimizer import check_settings, with_settings
 from pbbackend.training._sgd import PlainSgd
@@ -97,6 +99,15 @@ class Components:
         if collate is not None and not callable(collate):
             raise ConfigError(f"collate must be a function of a list of samples, not {type(collate).__name__}")
         return collate
+
+    @contextlib.contextmanager
+    def borrowed_collate(self) -> Iterator[Collate | None]:
+        """For the server, whose batch must leave no tensor in it for inline clients."""
+        leftovers = Leftovers(collate := self.collate(), shares_process=True)
+        try:
+            yield collate
+        finally:
+            leftovers.remove()
 
     def has_own_optimizer(self) -> bool:
         return "optimizer" in self._given or ":" in self._config.train.optimizer

@@ -2,8 +2,8 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from pbbackend.ipc import Arena
 from pbbackend.log.routing import Route, make_logger, process_route
 from pbbackend.training import _devices, evaluator
 from pbbackend.training._client import Client
+from pbbackend.training._leftovers import Leftovers
 from pbbackend.training._reusable_model import ReusableModel
 from pbbackend.training._shared_data import SharedData
 from pbbackend.training.components import Components
@@ -32,6 +33,7 @@ _TRIAL_ROWS = 32
 
 class Runner:
     _failure: BaseException | None = None
+    _leftovers: Sequence[Leftovers] = ()
     lazy_sets: Any = None  # Set by an executor in the parent's process, which need not copy them.
     shares_process = False  # With the parent.
 
@@ -79,12 +81,17 @@ class Runner:
     def _workspace(self) -> Workspace:
         if self._failure is not None:
             raise self._failure
-        data = SharedData(self._data_arena.view(), collate=self._components.collate(), lazy=self.lazy_sets)
+        collate, log = self._components.collate(), make_logger(self._route, "pbbackend.client")
+        data = SharedData(self._data_arena.view(), collate=collate, lazy=self.lazy_sets)
         model = self._components.model(data.input_shape, data.outputs).to(self._device)
         section, loss = self._config.model, self._components.loss()
         reusable = ReusableModel(
             model, local=section.local, unfrozen=section.unfrozen, beside=[loss], device=self._device
         )
+        leftovers = partial(Leftovers, shares_process=self.shares_process, model=model, log=log)
+        data.in_collate = leftovers(collate)
+        on_client_class = leftovers(None if self._components.began_in_format_1 else self._components.client_class())
+        self._leftovers = data.in_collate, on_client_class
         data.fit_types_to(model, self._device)
         data.seed_with_samples([*model.modules(), loss])
         return Workspace(
@@ -94,7 +101,8 @@ class Runner:
             data=data,
             device=self._device,
             route=self._route,
-            log=make_logger(self._route, "pbbackend.client"),
+            log=log,
+            on_client_class=on_client_class,
             shares_process=self.shares_process,
         )
 
@@ -141,11 +149,16 @@ class Runner:
         """Builds the model, so that the first task need not."""
         self._workspace.model.drop_gradients()
 
-    def remove_leftovers(self) -> None:
-        """At the end of a run in the user's process, whose next run must not start from them."""
-        if "_workspace" in vars(self):
-            self._workspace.data.in_collate.remove()
-            self._workspace.on_client_class.remove()
+    @contextlib.contextmanager
+    def without_leftovers(self) -> Iterator[None]:
+        """Around a call in the user's process. What the server or the user's program changes between calls stays."""
+        for each in self._leftovers:
+            each.record()
+        try:
+            yield
+        finally:
+            for each in self._leftovers:
+                each.remove()
 
     def evaluate(self, version: Arena, start: int, stop: int, state: bytes | None, owner: int | None) -> list[Any]:
         """Returns the Score on those rows, as `SharedData.scored_samples` counts them.

@@ -1,5 +1,8 @@
 """A user's data sets: when they are read, whose they stay, and the values that reach the model."""
 
+import collections
+import dataclasses
+import functools
 import random
 import threading
 
@@ -15,10 +18,12 @@ from pbbackend.config import Config
 from pbbackend.data import load
 from pbbackend.data.sources import load_for
 from pbbackend.errors import ConfigError, DataError
+from pbbackend.federation.strategies import FedAdam
 from pbbackend.training import Client, CounterCallback, Event
-from support.federation import said, small_config
+from support.federation import ON_STUBS, column, outcome, said, small_config
 
 THREE = {"clients.total": 3, "data.size": None, "train.rounds": 1}
+PAIRS = TensorDataset(torch.ones(12, 2), torch.arange(12) % 2)
 
 
 class Noisy(Dataset):
@@ -255,50 +260,98 @@ def test_a_float32_model_has_the_same_bits_from_float64_arrays(run):
         assert (wide / "model.safetensors").read_bytes() == (narrow / "model.safetensors").read_bytes()
 
 
-def test_no_tensor_passes_through_collate_or_the_clients_class_but_caches_stay(run):
-    seen, loads = [], []
-
+def test_no_tensor_passes_through_collate_or_the_clients_class(run):
+    @dataclasses.dataclass(slots=True)
     class Mixer:
-        def __init__(self):
-            self.previous, self.total, self.bank = None, torch.zeros(1), []
+        total: torch.Tensor
+        previous: object = None
 
-    class Collate:
-        def __init__(self):
-            self.mixer, self.cache = Mixer(), {}
+    mixer, bank, last, batches = Mixer(torch.zeros(1)), {"x": []}, None, 0
 
-        def __call__(self, samples):
-            x, y = torch.utils.data.default_collate(samples)
-            if "table" not in self.cache:
-                self.cache["table"] = torch.ones(3)
-                loads.append("collate")
-            self.mixer.previous = x
-            self.mixer.total += 1
-            self.mixer.bank.append(x)
-            return x, y
+    def collate(samples, *, kept):
+        nonlocal last, batches
+        x, y = torch.utils.data.default_collate(samples)
+        mixer.previous, last, batches = x, x, batches + 1
+        mixer.total += 1
+        bank["x"].append(x)
+        kept.append(x)
+        return x, y
 
-    collate = Collate()
+    wrapped = functools.partial(collate, kept=collections.deque(maxlen=2))
 
     class Base(Client):
-        total, teacher = np.zeros(1), nn.Linear(1, 1)
+        total, teacher, heads = np.zeros(1), nn.Linear(1, 1), [None] * 100
 
     class Leaking(Base):
-        previous, has_previous, cache = None, False, {}
+        previous, has_previous, by_name, rows = None, False, collections.defaultdict(dict), list(range(1000))
 
         def train(self, reg=None):
-            mixer, kind = collate.mixer, type(self)
-            seen.append((mixer.previous, float(mixer.total), len(mixer.bank), self.previous, self.has_previous))
-            seen.append((self.total[0], self.teacher.bias.item() == bias, hasattr(kind, "added")))
+            kind = type(self)
+            assert (mixer.previous, mixer.total, bank, last, batches) == (None, 0, {"x": []}, None, 0)
+            assert (kind.previous, kind.has_previous, kind.by_name, kind.heads) == (None, False, {}, [None] * 100)
+            assert (kind.total, kind.teacher.bias.item(), len(wrapped.keywords["kept"])) == (0, bias, 0)
+            assert not hasattr(kind, "added")
             super().train()
-            if "table" not in self.cache:
-                self.cache["table"] = torch.ones(3)
-                loads.append("client")
             kind.previous, kind.has_previous, kind.added = self.model.weight.clone(), True, [torch.ones(1)]
+            kind.by_name["weight"][self.client_id] = kind.heads[self.client_id] = kind.previous
             Base.total += 1
             Base.teacher.bias.data += 1
 
     bias = Base.teacher.bias.item()
-    data = TensorDataset(torch.ones(12, 2), torch.arange(12) % 2)
-    run(THREE | {"train.rounds": 2}, data=data, model=lambda: nn.Linear(2, 2), collate=collate, client=Leaking)
-    assert seen == [(None, 0, 0, None, False), (0, True, False)] * 6
-    assert loads == ["collate", "client"]
-    assert (collate.mixer.previous, Leaking.previous) == (None, None)
+    gets_a_batch = CounterCallback(Event.ON_ROUND_END, lambda context: None, "look")
+    given = {"model": lambda: nn.Linear(2, 2), "callbacks": [gets_a_batch]}
+    out = run(THREE | {"train.rounds": 2}, data=PAIRS, collate=wrapped, client=Leaking, **given).out
+    assert column(out, "clients", "outcome") == ["used"] * 6
+    told = [text.partition(" is put back after each task")[0] for text in said(out, "WARNING")]
+    assert {"Leaking.by_name", "Base.heads", "collate.bank", "Mixer.previous"} <= set(told)
+    assert len(told) == len(set(told))
+    assert (mixer.previous, last, Leaking.previous, Leaking.by_name) == (None, None, None, {})
+
+
+def test_a_stub_puts_back_numbers_too_but_not_the_runs_model_or_a_librarys_cache(run):
+    net = nn.Linear(2, 2)
+
+    class Collate:
+        """Like Hugging Face's collators, it holds the model, and a library's object that fills a cache."""
+
+        def __init__(self):
+            self.model, self.batches, self.library = net, 0, torch.utils.data.SequentialSampler([])
+
+        def __call__(self, samples):
+            self.batches += 1
+            self.library.data_source.append(self.batches)
+            return torch.utils.data.default_collate(samples)
+
+    class Counting(Client):
+        tasks = 0
+
+        def train(self, reg=None):
+            assert (Counting.tasks, inner.batches, sizes) == (0, 0, {})
+            assert inner.library.data_source
+            Counting.tasks += 1
+            super().train()
+
+    def collate(samples):
+        sizes[len(samples)] = True
+        return inner(samples)
+
+    inner, sizes, settings = Collate(), {}, THREE | {"train.rounds": 2}
+    given = {"data": PAIRS, "model": lambda: net}
+    result = run(settings | ON_STUBS | {"runtime.stubs": 1}, collate=collate, client=Counting, **given)
+    assert outcome(result.out) == outcome(run(settings, collate=torch.utils.data.default_collate, **given).out)
+
+
+def test_inline_clients_notes_stay_and_so_does_what_the_server_changes(run):
+    class Experiment:
+        def __init__(self):
+            self.sizes, self.strategy = [], FedAdam()
+
+        def collate(self, samples):
+            self.sizes.append(len(samples))
+            return torch.utils.data.default_collate(samples)
+
+    own, settings, given = Experiment(), THREE | {"train.rounds": 3}, {"data": PAIRS, "model": lambda: nn.Linear(2, 2)}
+    result = run(settings, collate=own.collate, strategy=own.strategy, **given)
+    plain = run(settings, collate=torch.utils.data.default_collate, strategy=FedAdam(), **given)
+    assert (result.weights_sha256, said(result.out, "WARNING")) == (plain.weights_sha256, [])
+    assert len(own.sizes) > 9

@@ -35,12 +35,6 @@ class InlineExecutor(Executor):
     def start(self) -> None:
         self._run(self._set_up)
 
-    def close(self, *, at_once: bool) -> None:
-        try:
-            self._runner.remove_leftovers()
-        finally:
-            super().close(at_once=at_once)
-
     def send_lazy(self, sets: object, describe: Callable[[], object]) -> object:
         self._runner.lazy_sets = sets
         return None
@@ -53,7 +47,7 @@ class InlineExecutor(Executor):
     def _run(self, call: Callable[[], Any]) -> Any:
         self.check_stop()
         try:
-            with seeds.preserved(), self._with_gradients():
+            with seeds.preserved(), self._with_gradients(), self._runner.without_leftovers():
                 return call()
         except (Exception, SystemExit) as error:
             raised = Raised.of(error)

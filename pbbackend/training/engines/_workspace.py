@@ -51,16 +51,12 @@ class Workspace:
     device: torch.device
     route: Route
     log: Logger
+    on_client_class: Leftovers
     shares_process: bool  # With the server, and the user's program.
 
     @cached_property
     def parameters(self) -> Parameters:
         return Parameters.of(self.model.exchange, self.model.tensors)
-
-    @cached_property
-    def on_client_class(self) -> Leftovers:
-        """Ask for it before the first client is made."""
-        return Leftovers([] if self.components.began_in_format_1 else [self.components.client_class()])
 
     @property
     def logs_epochs(self) -> bool:

@@ -4,9 +4,7 @@ import contextlib
 import importlib.util
 import modulefinder
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import all_suffixes
 from pathlib import Path
@@ -29,7 +27,7 @@ class Bundle(NamedTuple):
 def collect(code: Iterable[str], listed: Iterable[str]) -> Bundle:
     """`code` holds paths of Python files and names of modules. Nothing is imported, and libraries are left out."""
     code = list(code)
-    named = [Path(where) for where in code if where.endswith(".py") and not _is_installed(where)]
+    named = [Path(where) for where in code if where.endswith(".py") and not user_code.is_installed(where)]
     finder = _ImportFinder(sorted({str(path.parent) for path in named}))
     listed_files = list(_walk(listed))
     finder.follow([where for where in code if not where.endswith(".py")], [*named, *listed_files])
@@ -74,12 +72,6 @@ def _walk(listed: Iterable[str]) -> Iterator[Path]:
             yield from (each for each in path.rglob("*") if each.is_file() and "__pycache__" not in each.parts)
         else:
             yield path
-
-
-def _is_installed(path: str) -> bool:
-    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    libraries.append(user_code.PACKAGE_FOLDER)
-    return "-packages/" in path or path.startswith(tuple(f"{folder}/" for folder in libraries))
 
 
 class _ImportFinder(modulefinder.ModuleFinder):
@@ -141,7 +133,7 @@ class _ImportFinder(modulefinder.ModuleFinder):
         if spec is None:
             return self._script_folders
         places = spec.submodule_search_locations or ([spec.origin] if spec.has_location and spec.origin else [])
-        folders = [os.path.dirname(os.path.abspath(place)) for place in places if not _is_installed(place)]
+        folders = [os.path.dirname(os.path.abspath(place)) for place in places if not user_code.is_installed(place)]
         self.import_path.update(folders)
         is_namespace = spec.origin is None  # Such a package may have parts in any folder.
         return [*folders, *(self._script_folders if is_namespace else ())]
