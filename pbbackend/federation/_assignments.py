@@ -119,7 +119,8 @@ class Assigner:
 
     def _describe(self, tasks: Sequence[ScheduledTask]) -> list[Task]:
         clients, draw, store = [task.client for task in tasks], tasks[0].draw, self._clients
-        _, _, numbers, _, _, _, _, delays, _, _, proximals, instructions = zip(*tasks, strict=True)
+        numbers, delays = [task.number for task in tasks], [task.delay_s for task in tasks]
+        proximals, instructions = [task.proximal for task in tasks], [task.instructions for task in tasks]
         columns = (
             *(numbers, clients, self.split.packed_indices(clients, draw), proximals, instructions),
             *self.split.hints(clients, draw),

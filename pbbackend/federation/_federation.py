@@ -201,7 +201,7 @@ class Federation:
             check_test_partition(config, has_own_tests=data.own_test_rows is not None)
         built = executor.build()  # The stubs build the model while this process imports torch.
 
-        from pbbackend.federation._server import Server
+        from pbbackend.federation._setup import Setup
         from pbbackend.federation._threads import torch_threads
 
         identity = Identity(config, self._given, data_checksum=data.checksum)
@@ -209,26 +209,27 @@ class Federation:
         with torch_threads(self.config.runtime.threads):
             with as_config_error():
                 given = self._given | {"began_in_format_1": self._began_in_format_1, "in_users_process": True}
-                server = Server(config, given, executor=executor, data=data, built=built, began_at=began_at)
+                setup = Setup(config, given, executor=executor, data=data, built=built, began_at=began_at)
             if self._began_in_format_1:
-                server.continue_format_1()
+                setup.continue_format_1()
             else:
-                identity.add_model(server.exchange.describe())
+                identity.add_model(setup.exchange.describe())
             if self._began_without_data_seed:
                 identity.keep_without_data_seed()
-            if server.first_weights is not None:
-                identity.add_first_weights(server.first_weights)
-            if server.strategy_chooses:
+            if setup.first_weights is not None:
+                identity.add_first_weights(setup.first_weights)
+            if setup.strategy_chooses:
                 identity.name_strategy_as_selection()
-            identity.add_engine(server.engine)
+            identity.add_engine(setup.engine)
             if folder.is_resumed:
                 identity.check_resume(self.out)
-                server.engine = identity.engine
+                setup.engine = identity.engine
                 if (earlier := self._earlier_result()) is not None:
                     return earlier
             folder.write_settings(identity.saved_config(self._data), identity.settings)
             observer.on_begin()
-            return server.run(folder, hub, observer, resume=folder.is_resumed)
+            with setup.open(folder, hub, resume=folder.is_resumed) as server:
+                return server.run(observer)
 
 
 @contextlib.contextmanager

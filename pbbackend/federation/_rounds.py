@@ -23,7 +23,7 @@ from pbbackend.federation._tasks import ScheduledTask, Tasks
 from pbbackend.training.exchange import Weights
 from pbbackend.training.task import Failed, Trained, weight_of
 
-_TASK_KEYS = IN_FLIGHT_KEYS + IN_FLIGHT_EXTRAS
+_TASK_FIELDS = {key: key for key in IN_FLIGHT_KEYS + IN_FLIGHT_EXTRAS} | {"fate": "plan"}  # By a checkpoint's key.
 _PROFILING_ROUND = 0
 
 
@@ -140,9 +140,9 @@ class Rounds:
         weighting = self._model.weighting_of_sums if can_sum else None
         # Drawing many delays takes long, so where no client's work can depend on them, the stubs start first.
         starts_first = weighting is not None and self._config.train.deadline_s is None
-        tasks = tasks if starts_first else self._tasks.timed(tasks)
+        tasks = tasks if starts_first else self._tasks.with_drawn_delays(tasks)
         work = Work(self._assigner, [task for task in tasks if task.runs], weighting=weighting)
-        return _Begun(self._tasks.timed(tasks) if starts_first else tasks, work)
+        return _Begun(self._tasks.with_drawn_delays(tasks) if starts_first else tasks, work)
 
     def _run_synchronously(self, totals: RoundTotals) -> None:
         begun, self._next = self._next[0] if self._next else self._begin(totals.round), None
@@ -156,7 +156,7 @@ class Rounds:
     def _profile(self) -> None:
         """Every client trains once, in what the tables call round 0. The clients themselves are told round 1."""
         everyone = range(self._config.clients.total)
-        tasks = self._tasks.timed(self._tasks.hand_out(everyone, round=1, draw=0, now_s=self.clock_s))
+        tasks = self._tasks.with_drawn_delays(self._tasks.hand_out(everyone, round=1, draw=0, now_s=self.clock_s))
         tasks = self._finish_all(_Begun(tasks, Work(self._assigner, tasks)), RoundTotals(_PROFILING_ROUND, len(tasks)))
         self.clock_s += max(task.delay_s for task in tasks)
 
@@ -214,7 +214,7 @@ class Rounds:
         for client in self._chooser.choose(count, round=round, draw=self._tasks.count + 1, busy=self._busy):
             self._busy.add(client)
             tasks = self._tasks.hand_out([client], round=round, draw=self._tasks.count + 1, now_s=self.clock_s)
-            self._in_flight.add(*self._tasks.timed(tasks))
+            self._in_flight.add(*self._tasks.with_drawn_delays(tasks))
 
     def _finish(self, scheduled: ScheduledTask, completion: Completion | None, totals: RoundTotals) -> ScheduledTask:
         """Returns the task as its client timed it. In an asynchronous run, one that now ends later is postponed."""
@@ -226,7 +226,7 @@ class Rounds:
         if isinstance(result, Trained):
             assert completion.update is not None
             delay_s = self._tasks.true_delay_s(task, result)
-            task = task if delay_s is None else self._timed(task, delay_s, totals.round)
+            task = task if delay_s is None else self._with_reported_delay(task, delay_s, totals.round)
             if task.finish_s > scheduled.finish_s and self._model.strategy.buffer is not None:
                 self._in_flight.postpone(task, completion)
                 return task
@@ -237,8 +237,7 @@ class Rounds:
             self._count_failure(task, result, totals)
         return task
 
-    def _timed(self, task: ScheduledTask, delay_s: float, round: int) -> ScheduledTask:
-        """The task, with the delay that follows from its report."""
+    def _with_reported_delay(self, task: ScheduledTask, delay_s: float, round: int) -> ScheduledTask:
         if self._model.strategy.buffer is not None:
             if delay_s < task.delay_s:
                 raise ConfigError(
@@ -295,7 +294,9 @@ class Rounds:
         return {
             "clock_s": self.clock_s,
             "tasks": self._tasks.count,
-            "in_flight": [dict(zip(_TASK_KEYS, task, strict=True)) for task in self._in_flight.heap],
+            "in_flight": [
+                {key: getattr(task, name) for key, name in _TASK_FIELDS.items()} for task in self._in_flight.heap
+            ],
             "selection": self._chooser.selection.state_dict(),
         }
 
@@ -305,5 +306,7 @@ class Rounds:
         self._chooser.selection.load_state_dict(state.get("selection", {}))
         in_format_1 = {"download_bytes": 0, "proximal": self._model.strategy.proximal, "instructions": None}
         tasks = (in_format_1 | task for task in state["in_flight"])
-        self._in_flight.heap = [ScheduledTask._make(task[key] for key in _TASK_KEYS) for task in tasks]
+        self._in_flight.heap = [
+            ScheduledTask(**{name: task[key] for key, name in _TASK_FIELDS.items()}) for task in tasks
+        ]
         self._busy = {task.client for task in self._in_flight.heap}

@@ -1,232 +1,91 @@
 """The server's loop: rounds, evaluation, callbacks and checkpoints, and the files that end a run."""
 
-import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
-from functools import reduce
 from typing import Any
 
 from pbbackend._runfolder.checkpoints import Checkpoint
 from pbbackend._runfolder.folder import RunFolder
-from pbbackend._runfolder.labels import write_labels
-from pbbackend._runfolder.model_file import write_local, write_model
+from pbbackend._runfolder.model_file import ModelInfo, write_local, write_model
 from pbbackend._runfolder.tables import HISTORY, MEASURES, RoundRow
-from pbbackend._util import seeds
 from pbbackend._util.addresses import hide_in_text
-from pbbackend._util.nested_passwords import with_hidden_passwords, with_passwords_from
-from pbbackend._util.wording import shorten
+from pbbackend._util.nested_passwords import with_hidden_passwords
 from pbbackend.config import Config
-from pbbackend.federation._assignments import Assigner
 from pbbackend.federation._best_model import BestModel
 from pbbackend.federation._checkpoints import Checkpoints
-from pbbackend.federation._chooser import Chooser
 from pbbackend.federation._client_store import ClientStore
-from pbbackend.federation._clock import Links, Population
-from pbbackend.federation._data_info import DataInfo
-from pbbackend.federation._environment import record_start
-from pbbackend.federation._evaluation import ScoreReader
 from pbbackend.federation._flower_scores import FlowerScores
 from pbbackend.federation._global_model import GlobalModel
 from pbbackend.federation._history_writer import HistoryWriter
-from pbbackend.federation._label_mix import label_mix
 from pbbackend.federation._result import Result
 from pbbackend.federation._rounds import Rounds
-from pbbackend.federation._saved_weights import start_from_weights
 from pbbackend.federation._schedule import Schedule
 from pbbackend.federation._scorer import Scorer
-from pbbackend.federation._selection import Selection
-from pbbackend.federation._server_components import make_callbacks, make_selection, make_strategy
 from pbbackend.federation._server_events import ServerEvents
-from pbbackend.federation._server_part import note_start, overrides, unsaved_attributes
-from pbbackend.federation._strategy import Strategy
-from pbbackend.federation._tasks import Tasks
 from pbbackend.federation._unused import check_own_optimizers
-from pbbackend.federation.executors import Executor, Stopped
+from pbbackend.federation.executors import Stopped
 from pbbackend.federation.observer import Observer
-from pbbackend.federation.privacy import Privacy
-from pbbackend.federation.transforms import transforms_for
-from pbbackend.log import LogHub
 from pbbackend.training import Event
-from pbbackend.training.components import Components
-from pbbackend.training.exchange import Exchange
+from pbbackend.training.callbacks import Callbacks
 from pbbackend.training.metrics import reported_numbers
-from pbbackend.training.task import EngineChoice
 
 
 class Server:
-    """Whatever can fail for a bad setting happens in `__init__`, while the run's folder can still be removed."""
+    """`Setup.open` makes one."""
 
     def __init__(
         self,
         config: Config,
-        given: Mapping[str, Any],
         *,
-        executor: Executor,
-        data: DataInfo,
-        built: Callable[[], Any],
+        folder: RunFolder,
+        model: GlobalModel,
+        model_info: ModelInfo,
+        clients: ClientStore,
+        rounds: Rounds,
+        schedule: Schedule,
+        scorer: Scorer,
+        flower_scores: FlowerScores | None,
+        best: BestModel,
+        callbacks: Callbacks,
+        events: ServerEvents,
+        history: HistoryWriter,
+        checkpoints: Checkpoints,
+        should_stop: Callable[[], bool],
+        scores_first_weights: bool,
         began_at: float,
     ) -> None:
-        """`built` waits until a stub has built the model, and returns what `Runner.build` does."""
-        self._config = config
-        self._executor = executor
-        self._data = data
-        self._began_at = began_at
-        self._components = Components(config, given)
-        with seeds.seeded(config.seed, "server"):
-            self._callbacks = make_callbacks(config, list(given.get("callbacks", ())), has_validation=data.val_rows > 0)
-            if not self._components.began_in_format_1:
-                self._callbacks.check_side(in_clients=False)
-            strategy = make_strategy(
-                config, given.get("strategy"), began_in_format_1=self._components.began_in_format_1
-            )
-            self._selection = make_selection(config, given.get("selection"), strategy)
-        self.strategy_chooses = overrides(strategy, Strategy, "choose_clients")
-        self._schedule = Schedule(config)
-        executor.start()
-        exchange, engine, takes_float64 = built()
-        self._data = data.for_float64_model() if takes_float64 else data
-        self.exchange, self.engine = Exchange.from_message(exchange), EngineChoice(*engine)
-        self.first_weights = start_from_weights(config, executor.initial, self.exchange, data.model_info)
-        self._model = GlobalModel(executor.initial, self.exchange, strategy, seed=config.seed)
-        self._events = ServerEvents(
-            config, self._callbacks, components=self._components, data=self._data, model=self._model
-        )
-        strategy._run_exchange = self.exchange
-        with self._model.seeded("strategy.start", 0):
-            strategy.start(self._model.weights.parameters, config)
-        if config.privacy.is_on:  # After `start`, which may set what is checked.
-            self._selection = self._model.privacy = Privacy(
-                config,
-                given,
-                strategy=strategy,
-                callbacks=self._callbacks,
-                exchange=self.exchange,
-                data=data.model_info,
-            )
-        with seeds.seeded(config.seed, "selection.start"):
-            self._selection.start(self._model.weights.parameters, config)
-        for part in strategy, self._selection:
-            note_start(part, self._model.weights.parameters)
-        self._counts_bytes = True
+        self._config, self._folder, self._model, self._model_info = config, folder, model, model_info
+        self._clients, self._rounds, self._schedule = clients, rounds, schedule
+        self._scorer, self._flower_scores, self._best = scorer, flower_scores, best
+        self._callbacks, self._events = callbacks, events
+        self._history, self._log, self._checkpoints = history, history.log, checkpoints
+        self._should_stop, self._scores_first_weights, self._began_at = should_stop, scores_first_weights, began_at
         self._round = 0
         self._metrics: dict[str, float] = {}
         self._end_reason: str | None = None  # Set if the run is to end before its last round.
+        self._saved_callbacks: dict[str, Any] | None = None
 
-    def continue_format_1(self) -> None:
-        """For a run that the first release began, which is to end with that release's weights and tables."""
-        self.exchange.singular_vectors.clear()
-        self._counts_bytes = False
+    def run(self, observer: Observer) -> Result:
+        try:
+            finished = self._train(observer)
+        except BaseException as error:
+            self._events.context.exception = error
+            self._events.fire(Event.ON_EXCEPTION)
+            raise
+        self._events.context.metrics = dict(self._metrics)
+        self._events.fire(Event.ON_TRAIN_END)
+        return self._write_results(finished=finished)
 
-    def run(self, folder: RunFolder, hub: LogHub, observer: Observer, *, resume: bool) -> Result:
-        config = self._config
-        self._log = hub.get_logger("pbbackend.federation")
-        self._clients = ClientStore(config.clients.total, folder.path)
-        self._scorer = self._make_scorer()
-        self._flower_scores = FlowerScores(config, self._executor, self._clients, self._log)
-        self._best = BestModel(config, self._model, self._clients, has_validation=self._data.val_rows > 0)
-        self._checkpoints = Checkpoints(folder.path, config, self._clients, self._model, log=self._log)
-        saved = self._checkpoints.load_newest() if resume else None
-        if saved is not None:
-            parts = self._model.strategy, self._selection, *self._callbacks
-            saved = with_passwords_from(saved, list(map(vars, parts)))
-        if self._model.keeps_initial:
-            self._executor.share_initial()
-        with contextlib.closing(self._model), contextlib.ExitStack() as stack:
-            if self._model.privacy:
-                stack.enter_context(self._model.privacy.running(folder.path, self._log, has_checkpoint=bool(saved)))
-            is_asynchronous, sizes = self._model.strategy.buffer is not None, saved["tables"] if saved else None
-            self._history = HistoryWriter(
-                folder.path, hub, is_asynchronous=is_asynchronous, counts_bytes=self._counts_bytes, sizes=sizes
-            )
-            stack.callback(self._history.close)
-            self._events.open(folder.path, self._history)
-            self._rounds = self._make_rounds(stack)
-            record_start(folder.path, self._model.strategy, after_round=saved["round"] if saved else 0, log=self._log)
-            if saved is not None:
-                self._restore(saved)
-            folder.mark_running()
-            if not self._components.has_flower:
-                write_labels(folder.path, *label_mix(config, self._data, self._executor.data.view()["train_y"]))
-            if resume:
-                self._history.add_resume(self._round)
-            self._log_start()
-            try:
-                finished = self._train(saved, observer)
-            except BaseException as error:
-                self._events.context.exception = error
-                self._events.fire(Event.ON_EXCEPTION)
-                raise
-            self._events.context.metrics = dict(self._metrics)
-            self._events.fire(Event.ON_TRAIN_END)
-            return self._write_results(folder, finished=finished)
-
-    def _make_scorer(self) -> Scorer:
-        reader = ScoreReader(self._components.metrics, seed=self._config.seed, log=self._log)
-        retries, clients = self._config.clients.retries, self._clients if self.exchange.local_names else None
-        return Scorer(self._executor, self._data, reader, clients, retries=retries, engine=self.engine)
-
-    def _make_rounds(self, stack: contextlib.ExitStack) -> Rounds:
-        config, split, model_bytes = self._config, self._data.split, self.exchange.model_bytes
-        transforms = transforms_for(config)
-        if self._model.privacy:
-            transforms.append(self._model.privacy.clip)  # Last, since compression can lengthen an update.
-        upload_bytes = reduce(lambda size, each: each.upload_bytes(size, self.exchange), transforms, model_bytes)
-        links = Links(config, model_bytes=model_bytes, upload_bytes=upload_bytes)
-        assigner = Assigner(
-            config,
-            executor=self._executor,
-            model=self._model,
-            split=split,
-            links=links,
-            schedule=self._schedule,
-            clients=self._clients,
-            transforms=transforms,
-            upload_bytes=upload_bytes,
-            cohort_size=self.engine.cohort_size,
-            log=self._log,
-        )
-        stack.callback(assigner.close)
-        chooser = Chooser(
-            config,
-            self._selection,
-            model=self._model,
-            clients=self._clients,
-            population=Population(config.clients.total, split, links),
-            outputs=self._data.model_info.outputs,
-        )
-        tasks = Tasks(config, model=self._model, split=split, links=links)
-        return Rounds(
-            config,
-            model=self._model,
-            tasks=tasks,
-            assigner=assigner,
-            chooser=chooser,
-            clients=self._clients,
-            history=self._history,
-        )
-
-    def _log_start(self) -> None:
-        clients = self._config.clients
-        self._log.info(
-            "%s on %d clients, %d a round, with %d parameters and %d workers",
-            *(type(self._model.strategy).__name__, clients.total, clients.per_round),
-            *(self._model.weights.parameters.numel(), self._executor.workers),
-        )
-        self._log.info("%s", self.engine.describe())
-        if names := self._data.model_info.class_names:
-            self._log.info("the %d classes are %s", len(names), shorten(", ".join(names)))
-        self._callbacks.warn_of_unused(self._log, in_clients=False)
-
-    def _train(self, saved: Checkpoint | None, observer: Observer) -> bool:
+    def _train(self, observer: Observer) -> bool:
         """False if it was stopped."""
-        self._events.start_training(self._round, None if saved is None else saved["callbacks"])
+        self._events.start_training(self._round, self._saved_callbacks)
         while self._round < self._config.train.rounds and self._end_reason is None:
-            if self._executor.should_stop():
+            if self._should_stop():
                 self._checkpoint()
                 return False
             try:
-                if self._round == 0 and self.first_weights is not None:
+                if self._round == 0 and self._scores_first_weights:
                     observer.on_round(self._score_first_weights())
                 observer.on_round(self._run_round(self._round + 1))
             except Stopped:
@@ -308,7 +167,7 @@ class Server:
 
     def _start_evaluation(self) -> Callable[[], dict[str, float]]:
         version = self._model.versions.shared(self._model.version)
-        if self._components.has_flower:
+        if self._flower_scores is not None:
             return self._flower_scores.evaluate(version, self._round, self._rounds.busy).copy
         return self._scorer.start(version)
 
@@ -331,25 +190,21 @@ class Server:
         )
         self._checkpoints.save(with_hidden_passwords(checkpoint), began_at=began_at)
 
-    def _restore(self, saved: Checkpoint) -> None:
+    def restore(self, saved: Checkpoint) -> None:
         self._round, self._metrics, self._end_reason = saved["round"], saved["metrics"], saved["end_reason"]
         self._best.state, self._best.waited = saved.get("best"), saved.get("waited", 0)
         self._began_at -= saved["wall_s"]
+        self._saved_callbacks = saved["callbacks"]
         self._model.load_state_dict(saved["model"])
         self._rounds.load_state_dict(saved["rounds"])
-        for part, base in (self._model.strategy, Strategy), (self._selection, Selection):
-            if unsaved := unsaved_attributes(part, base):
-                self._log.warning(
-                    "checkpoints do not hold the %s's %s: override state_dict and load_state_dict to resume exactly",
-                    *(base.__name__.lower(), ", ".join(unsaved)),
-                )
 
-    def _write_results(self, folder: RunFolder, *, finished: bool) -> Result:
+    def _write_results(self, *, finished: bool) -> Result:
+        folder = self._folder
         if kept := folder.keep_later_model(self._round, finished=finished):
             self._log.warning("the model from before the resume may have trained longer, and is kept as %s", str(kept))
-        if self.exchange.local_names:
+        if self._model.exchange.local_names:
             write_local(folder.path, self._clients.local_values())
-        sha256 = write_model(folder.path, self._best.tensors(), self._data.model_info)
+        sha256 = write_model(folder.path, self._best.tensors(), self._model_info)
         best = self._best.state
         metrics = self._metrics if best is None else best["metrics"]
         loss = metrics.get("loss")

@@ -48,7 +48,7 @@ class Tasks:
         self._has_instructions = overrides(model.strategy, Strategy, "instructions_for")
 
     def hand_out(self, clients: Sequence[int], *, round: int, draw: int, now_s: float) -> list[ScheduledTask]:
-        """They take no time until `timed`. Draw 0 profiles the clients, and then none is dropped or late."""
+        """They take no time until `with_drawn_delays`. Draw 0 profiles the clients, and none is dropped or late."""
         model, version, tasks = self._model, self._model.version, []
         if clients:
             model.versions.shared(version)  # A client that will not report downloads it too.
@@ -66,8 +66,8 @@ class Tasks:
             tasks.append(task)
         return tasks
 
-    def timed(self, tasks: Sequence[ScheduledTask]) -> list[ScheduledTask]:
-        """What one `hand_out` returned, with the delays drawn."""
+    def with_drawn_delays(self, tasks: Sequence[ScheduledTask]) -> list[ScheduledTask]:
+        """Takes what one `hand_out` returned."""
         if not tasks:
             return []
         clients, draw, timed = [task.client for task in tasks], tasks[0].draw, []
@@ -78,7 +78,7 @@ class Tasks:
             if instruction_bytes := task.download_bytes - self._model_bytes:
                 delay_s += self._links.extra_s(task.client, draw, down_bytes=instruction_bytes)
             plan = "late" if delay_s > deadline_s and task.runs else task.plan
-            timed.append(ScheduledTask._make((task.start_s + delay_s, *task[1:7], delay_s, plan, *task[9:])))
+            timed.append(task._replace(finish_s=task.start_s + delay_s, delay_s=delay_s, plan=plan))
         return timed
 
     def true_delay_s(self, task: ScheduledTask, result: Trained) -> float | None:

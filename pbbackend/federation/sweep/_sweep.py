@@ -73,7 +73,7 @@ class Sweep:
         workers = configs[0].runtime.stubs or gpus.count(configs[0].runtime.device) or max(usable_cpus() // threads, 1)
         workers = 1 if any(config.runtime.executor == "ray" for config in configs) else workers
         preload = {module for config in configs for module in PoolSettings.of(config, {}).preload}
-        settings = PoolSettings(threads, [*sorted(preload), "pbbackend.federation._server", _WORKER], len(runs))
+        settings = PoolSettings(threads, [*sorted(preload), "pbbackend.federation._setup", _WORKER], len(runs))
         with self._claimed() as hub, Arena() as board:
             board.put({"rounds": np.zeros(len(runs), np.int64), "stop": np.zeros(1, np.int64)})
             pool = settings.launch(f"{_WORKER}:Worker", stubs=min(workers, len(runs)), hub=hub, args={"board": board})
