@@ -17,6 +17,11 @@ _VALUE_AND_STEP = struct.Struct(">d6sq").pack
 _STEP_KEY = b"\xa4step\xd3"
 
 
+def scalar_fields(labels: Mapping[str, object], tag: str, value: object, step: int | None) -> dict[str, object]:
+    """The value and the step come last, where `send_scalar` writes them."""
+    return {**labels, "tag": tag, "type": "scalar", "value": value, "step": step}
+
+
 class Scope:
     """The route and the labels of the points that the current context writes."""
 
@@ -37,7 +42,7 @@ class Scope:
         """The msgpack of a scalar with this tag, up to the eight bytes of its value."""
         if len(self.scalar_prefixes) >= _MAX_CACHED_TAGS:
             self.scalar_prefixes.clear()
-        packed = pack_fields({**self.labels, "tag": tag, "type": "scalar", "value": 0.0, "step": -1 << 63})
+        packed = pack_fields(scalar_fields(self.labels, tag, 0.0, -1 << 63))
         prefix = self.scalar_prefixes[tag] = packed[: -len(_VALUE_AND_STEP(0, _STEP_KEY, 0))]
         return prefix
 
@@ -75,11 +80,11 @@ def send(
 ) -> None:
     scope = current_scope.get() if log_dir is None else current_scope.get().with_log_dir(log_dir)
     for tag, kind, value in items:
-        fields: dict[str, object] = {**scope.labels, "tag": tag, "type": kind}
         file = points.attachment(SUFFIXES[kind], value) if kind in SUFFIXES else b""
-        if not file:
-            fields["value" if kind == "scalar" else "data"] = value
-        fields["step"] = step
+        if kind == "scalar":
+            fields = scalar_fields(scope.labels, tag, value, step)
+        else:
+            fields = {**scope.labels, "tag": tag, "type": kind, **({} if file else {"data": value}), "step": step}
         if walltime is not None:
             fields["walltime"] = walltime
         points.send(route or scope.route, pack_fields(fields), file)

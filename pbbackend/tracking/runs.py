@@ -12,7 +12,7 @@ from pbbackend.log.fields import pack_fields
 from pbbackend.log.routing import Route, process_route
 from pbbackend.tracking._lines import END_STATES, RunState
 from pbbackend.tracking._receiver import Receiver
-from pbbackend.tracking._sending import Scope, current_scope
+from pbbackend.tracking._sending import Scope, current_scope, scalar_fields
 from pbbackend.tracking._threads import replay
 
 __all__ = ["Receiver", "RunState", "TaskPoints", "ended", "replay", "resumed", "scope", "settle"]
@@ -40,7 +40,14 @@ def scope(
 
 def settle(route: Route, *, round: int, task: int, attempt: int | None) -> None:
     """Records which attempt at the task was used, and in which round. None means that every attempt failed."""
-    _send_mark(route, "settle", _labels(round=round, task=task, attempt=attempt))
+    _send_mark(route, _settle_mark(**_labels(round=round, task=task, attempt=attempt)))
+
+
+def _settle_mark(round: int, task: int, attempt: int | None = None) -> dict[str, object]:
+    mark: dict[str, object] = {"round": round, "task": task, "attempt": attempt, "type": "settle"}
+    if attempt is None:
+        del mark["attempt"]
+    return mark
 
 
 class TaskPoints:
@@ -53,25 +60,22 @@ class TaskPoints:
     def send(self, labels: Mapping[str, int], scalars: Mapping[str, float], *, step: int, ended_in: int) -> None:
         """`labels` has the arguments of `scope`, and the tags must be valid."""
         for tag, value in scalars.items():
-            points.send(
-                self._route, self._pack({**labels, "tag": tag, "type": "scalar", "value": float(value), "step": step})
-            )
-        mark = {"round": ended_in, "task": labels["task"], "attempt": labels["attempt"], "type": "settle"}
-        points.send(self._route, self._pack(mark))
+            points.send(self._route, self._pack(scalar_fields(labels, tag, float(value), step)))
+        points.send(self._route, self._pack(_settle_mark(ended_in, labels["task"], labels["attempt"])))
 
 
 def resumed(route: Route, *, round: int) -> None:
     """Records that the run starts again from the end of `round`, and will repeat what came after it."""
-    _send_mark(route, "resume", _labels(round=round))
+    _send_mark(route, {**_labels(round=round), "type": "resume"})
 
 
 def ended(route: Route, *, state: str) -> None:
     """Records that the run has "finished", "stopped" or "failed". Call it just before the hub closes."""
     if state not in END_STATES:
         raise BadValue(f"state is {state!r}, but must be one of {', '.join(END_STATES)}")
-    _send_mark(route, "end", {"state": str(state)})
+    _send_mark(route, {"state": str(state), "type": "end"})
 
 
-def _send_mark(route: Route, kind: str, labels: Mapping[str, object]) -> None:
+def _send_mark(route: Route, mark: Mapping[str, object]) -> None:
     if points.are_taken(route):
-        points.send(route, pack_fields({**labels, "type": kind}))
+        points.send(route, pack_fields(mark))
