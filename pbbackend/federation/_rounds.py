@@ -5,7 +5,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pbbackend._runfolder.checkpoints import IN_FLIGHT_EXTRAS, IN_FLIGHT_KEYS, RoundsState
 from pbbackend._runfolder.tables import CLIENTS, Outcome
@@ -304,7 +304,11 @@ class Rounds:
         """Call it after the strategy's state is loaded."""
         self.clock_s, self._tasks.count = state["clock_s"], state["tasks"]
         self._chooser.selection.load_state_dict(state.get("selection", {}))
-        in_format_1 = {"download_bytes": 0, "proximal": self._model.strategy.proximal, "instructions": None}
+        in_format_1: dict[str, Any] = {
+            "download_bytes": 0,
+            "proximal": self._model.strategy.proximal,
+            "instructions": None,
+        }
         tasks = (in_format_1 | task for task in state["in_flight"])
         self._in_flight.heap = [
             ScheduledTask(**{name: task[key] for key, name in _TASK_FIELDS.items()}) for task in tasks
