@@ -3,7 +3,6 @@
 import contextvars
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +11,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from pbbackend._util import seeds
-from pbbackend.federation.executors import PoolSettings, StubExecutor
+from pbbackend.federation.executors import StubExecutor
+from pbbackend.pool.managed import ManagedPool
 from pbbackend.training import Callback, Client
 from support.faulty_gpu import ERROR, fail
 from support.federation import ON_STUBS, REFERENCE, outcome, said, small_config, table
@@ -220,7 +220,7 @@ def test_before_cuda_has_started_a_stub_seeds_the_gpus_and_a_host_leaves_them_al
 @pytest.mark.parametrize(("settings", "stubs"), [({}, 2), ({"runtime.stubs": 3}, 3), ({"runtime.device": "cpu"}, 4)])
 def test_there_is_a_stub_for_each_gpu(on_gpus, monkeypatch, tmp_path, settings, stubs):
     monkeypatch.setattr("pbbackend.federation.executors._stubs.usable_cpus", lambda: 16)
-    monkeypatch.setattr(PoolSettings, "launch", lambda *_, **options: SimpleNamespace(close=lambda: None))
+    monkeypatch.setattr(ManagedPool, "launch", lambda pool: pool)
     with on_gpus():
         executor = StubExecutor(small_config(SMALL | settings), {}, hub=None, out=tmp_path, should_stop=bool)
     executor.close(at_once=False)

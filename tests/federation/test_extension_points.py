@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import optimizer as torch_optimizer
 
-from pbbackend.federation import Strategy, _server
+from pbbackend.federation import Strategy, _setup
 from pbbackend.federation.strategies import FedAvg
 from pbbackend.federation.transforms import transforms_for
 from pbbackend.ipc import Arena
@@ -126,7 +126,7 @@ class Halving(UpdateTransform):
 
 
 def test_another_transform_changes_updates_on_both_sides_keeps_state_and_shortens_the_upload(run, monkeypatch):
-    monkeypatch.setattr(_server, "transforms_for", lambda config: [*transforms_for(config), Halving()])
+    monkeypatch.setattr(_setup, "transforms_for", lambda config: [*transforms_for(config), Halving()])
     links = {"link.min_speed": 100.0, "link.max_speed": 100.0, "link.model_kb": 400.0}
     result = run(THREE | links | {"train.rounds": 2}, model=Number, client=Adder)
     assert result.load_weights()["w"] == 10 + 1.5 + 1.5 * 1.5
