@@ -59,6 +59,7 @@ def build(
     """Check `raw` and bring it to the types of a Dataset. An array that needs no change is not copied.
 
     A part that `raw` lacks is held out: first the test rows, and then `validation_share` of the rest.
+    `for_test` was made ahead, and is used if it is for as many rows.
     """
     floats = [np.float64 if keeps_float64 and each.dtype.name == "float64" else np.float32 for each in raw.train]
     check = partial(check_part, where=where, floats=floats)
@@ -69,8 +70,8 @@ def build(
     def take(share: float, name: str) -> tuple[Part, Array | None]:
         nonlocal train_x, train_y, owners
         is_ready = for_test is not None and name == "test" and for_test.rows == len(train_y)
-        hold_out = for_test if for_test and is_ready else HoldOut(seed, name, len(train_y))
-        is_held = hold_out.choose(train_y, owners, share, where)
+        hold_out = for_test if for_test and is_ready else HoldOut(seed, name, len(train_y), owners)
+        is_held = hold_out.choose(train_y, share, where)
         held, kept = np.flatnonzero(is_held), np.flatnonzero(~is_held)
         taken = (train_x.take(held, 0), train_y.take(held, 0)), None if owners is None else owners.take(held)
         train_x, train_y = train_x.take(kept, 0), train_y.take(kept, 0)

@@ -39,6 +39,8 @@ def read_number(cell: str, mark: str | None) -> float | None:
 
 def is_number(cell: str) -> bool:
     """Whether it is one with either decimal mark."""
+    if _FORMS["."].fullmatch(cell):  # As most cells are.
+        return True
     return read_number(cell, ".") is not None or read_number(cell, ",") is not None
 
 

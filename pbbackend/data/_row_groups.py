@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
-_FEW_GROUPS = 6
+_FEW_GROUPS = 4
 
 
 def segment_indices(lengths: Ints) -> tuple[Ints, Ints]:
@@ -23,14 +23,13 @@ def evenly_spaced(count: int, among: int, rng: np.random.Generator) -> Ints:
 class RowGroups:
     """A shuffled group of rows for each label that occurs. Groups are numbered from 0, in the order of `labels`."""
 
-    def __init__(self, labels: NDArray[Any], rng: np.random.Generator, shuffled: Ints | None = None) -> None:
-        """`shuffled` is the permutation of the rows, if it has been drawn from `rng` already."""
-        shuffled = rng.permutation(len(labels)) if shuffled is None else shuffled
-        if labels.dtype.kind in "iu" and len(labels) and labels.min() >= 0 and (most := labels.max()) < 1 << 16:
+    def __init__(self, labels: NDArray[Any], rng: np.random.Generator) -> None:
+        shuffled = rng.permutation(len(labels))
+        if labels.dtype.kind == "i" and len(labels) and labels.min() >= 0 and (most := labels.max()) < 1 << 16:
             sizes = np.bincount(labels) if most else np.array([len(labels)])
             self.labels = np.flatnonzero(sizes)
             self.sizes = sizes[self.labels]
-            labels = labels.astype(np.min_scalar_type(most), copy=False)  # numpy sorts so narrow a type by its digits.
+            labels = labels.astype(np.min_scalar_type(most))  # numpy sorts so narrow a type by its digits.
         else:
             self.labels, self.sizes = np.unique(labels, return_counts=True)
         self.rows = shuffled if len(self.sizes) == 1 else self._sorted(shuffled, labels.take(shuffled))

@@ -49,11 +49,11 @@ def survey(
     train_y = np.zeros((sum(sizes), 0), np.int64) if labels is None else labels[: sum(sizes)]
     held = None
     if not sets.test:
-        held = HoldOut(seed, "test", len(train_y)).choose(train_y, owners, test_share, where)
+        held = HoldOut(seed, "test", len(train_y), owners).choose(train_y, test_share, where)
         train_y, owners = train_y[~held], None if owners is None else owners[~held]
     is_validation = val_owners = None
     if validation_share:
-        chosen = HoldOut(seed, "validation", len(train_y)).choose(train_y, owners, validation_share, where)
+        chosen = HoldOut(seed, "validation", len(train_y), owners).choose(train_y, validation_share, where)
         is_validation = np.zeros(sum(sizes), np.bool_)
         is_validation[slice(None) if held is None else ~held] = chosen
         train_y = train_y[~chosen]

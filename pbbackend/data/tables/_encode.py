@@ -19,6 +19,7 @@ from pbbackend.data.tables._table import Column
 from pbbackend.data.tables._threads import in_threads
 
 _BLOCK_CELLS = 1 << 18  # Of the input. So many stay in the processor's cache.
+_BLOCK_ROWS = 1 << 15
 _SMALLEST_IMAGE_SIDE = 8
 _PIXEL_NAME = re.compile(r"((.*[ _.])?(pixels?|pix|px|p)[ _.-]?)?\d+([x_,]\d+)?|", re.IGNORECASE)
 
@@ -100,8 +101,12 @@ def _texts_of(column: Column) -> list[str]:
 
 def _names_in(column: Column, rows: Array) -> list[str]:
     texts, is_gap = _texts_of(column), column.table.gaps.among_names
-    present = np.flatnonzero(np.bincount(column.cells.codes.take(rows)))
-    names = {"" if is_gap(texts[at]) else texts[at] for at in present}
+    is_present = np.zeros(len(texts), np.bool_)
+    for start in range(0, len(rows), _BLOCK_ROWS):
+        is_present[column.cells.codes.take(rows[start : start + _BLOCK_ROWS])] = True
+        if is_present.all():
+            break
+    names = {"" if is_gap(texts[at]) else texts[at] for at in np.flatnonzero(is_present)}
     return sorted(names, key=lambda name: (not name, sort_key(name)))
 
 

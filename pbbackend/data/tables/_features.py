@@ -12,7 +12,7 @@ from pbbackend.data._cells import is_number
 from pbbackend.data._errors import data_error
 from pbbackend.data._settings import Settings
 from pbbackend.data.tables._encode import are_named_like_pixels
-from pbbackend.data.tables._leaks import Leaks, some_numbers
+from pbbackend.data.tables._leaks import Leaks
 from pbbackend.data.tables._numbers import FEW, are_amounts, word_error
 from pbbackend.data.tables._roles import Roles
 from pbbackend.data.tables._table import MOST_CATEGORIES, Column, setting
@@ -96,7 +96,7 @@ def _why_unfit(column: Column, leaks: Leaks | None, settings: Settings) -> str |
 
 
 def _has_fractions(column: Column) -> bool:
-    return column.is_typed_number and bool((np.nan_to_num(some_numbers(column), posinf=0, neginf=0) % 1).any())
+    return column.is_typed_number and bool((np.nan_to_num(column.some_numbers(), posinf=0, neginf=0) % 1).any())
 
 
 def _has_no_number(column: Column) -> bool:

@@ -37,7 +37,8 @@ _PLAIN = {
 }
 # In a cell, these may be signs of a quote that pyarrow took otherwise than it was meant, or of joined files.
 _SUSPECT = (b"\n", b"\r", b' "', b"\x1a", "\ufeff".encode())
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 2 << 20
+_LARGEST_BLOCK_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class _Reader:
         gaps = [form for text in self._gaps.spellings for form in (text, text.lower(), text.upper(), f" {text}")]
         row_bytes = sum(len(cell) + 1 for cell in body[-1].cells)
         delimiter = reading.pop("delimiter")
-        reading.setdefault("block_size", max(_BLOCK_BYTES, min(4000 * row_bytes, 32 * _BLOCK_BYTES)))
+        reading.setdefault("block_size", max(_BLOCK_BYTES, min(4000 * row_bytes, _LARGEST_BLOCK_BYTES)))
         table = pyarrow.csv.read_csv(
             source,
             pyarrow.csv.ReadOptions(column_names=names, **reading),
@@ -191,7 +192,7 @@ class _Reader:
             return content.getvalue()
 
     def _read_tidy(self, tidy: Any, mark: str) -> list[Any]:
-        options: dict[str, Any] = {"length": self._width, "delimiter": ",", "block_size": 32 * _BLOCK_BYTES}
+        options: dict[str, Any] = {"length": self._width, "delimiter": ",", "block_size": _LARGEST_BLOCK_BYTES}
         try:
             return self._parse(tidy, mark, self._plain(mark), **options)
         except pa.ArrowInvalid:  # A later cell is not a plain number. Its column is looked at as text.

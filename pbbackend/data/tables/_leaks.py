@@ -12,7 +12,7 @@ import numpy as np
 from pbbackend._util.wording import normalize_name
 from pbbackend.data._arrays import Array
 from pbbackend.data.tables._numbers import FEW
-from pbbackend.data.tables._table import Column, copy_numbers
+from pbbackend.data.tables._table import SOME_ROWS, Column
 
 # These may also name a measurement, so their values must differ from row to row.
 _PERHAPS_AN_ID = re.compile(
@@ -27,19 +27,9 @@ _LABEL_WORDS = {"label", "labels", "class", "target", "outcome", "y", "code", "e
 _ANSWERS = {"yes", "no", "y", "n"}
 _UNIX_SECONDS = 0.9e9, 2.2e9  # From 1998 to 2039.
 _LONGEST_RECORDING_S = 3.2e8
-_FIRST_ROWS = 200
 _EXPECTED_REPEATS = 10
 _NEGLIGIBLE_CHANCE = 1e-8
 _FOLLOWS_THE_ROWS = "it follows the order of the rows, which gives the label away"
-
-
-def some_numbers(column: Column, start: int = 0) -> Array:
-    """Those of a few rows."""
-    if not column.is_typed_number:
-        return column.cell_values[column.cells.codes[start : start + _FIRST_ROWS]]
-    values = column.values.slice(start, _FIRST_ROWS)
-    copy_numbers(values, some := np.empty(len(values)))
-    return some
 
 
 class Leaks:
@@ -61,19 +51,19 @@ class Leaks:
     @cached_property
     def _mixed_rows_start(self) -> int:
         """The rows from here have several classes, even in a sorted file."""
-        return max(int(np.argmax(self._labels != self._labels[0])) - _FIRST_ROWS // 2, 0)
+        return max(int(np.argmax(self._labels != self._labels[0])) - SOME_ROWS // 2, 0)
 
     def why_counter(self, column: Column) -> str | None:
         """A model would learn from it where a row stands in the file, and so its label if the file is sorted."""
-        first = some_numbers(column)
+        first = column.some_numbers()
         first = first[np.isfinite(first)]
         if len(first) < 2:
             return None
-        if not (first % 1).any() and len(np.unique(first)) == len(first) and (why := self._why_id(column)):
+        if not (first % 1).any() and len(set(first.tolist())) == len(first) and (why := self._why_id(column)):
             return why
         if not (_is_in_order(first) and self._is_sorted_by_label):
             return None
-        if first[0] == first[-1] and first[0] == some_numbers(column, len(self._labels) - 1)[0]:
+        if first[0] == first[-1] and first[0] == column.some_numbers(len(self._labels) - 1)[0]:
             return None  # A constant, or a flag that is rarely set.
         values = column.numbers()
         values = values[np.isfinite(values)]
@@ -96,16 +86,18 @@ class Leaks:
 
     def matches_label(self, column: Column) -> bool:
         """Whether it has a name or a whole number for each class. In a few rows, that may well be chance."""
-        labels, sizes = self._labels, self._class_sizes
+        labels, start = self._labels, self._mixed_rows_start
+        some = column.some_numbers(start)
+        if labels.dtype != np.int64 or (some[np.isfinite(some)] % 1).any():
+            return False
+        if not column.is_typed_number:
+            some = column.cells.codes[start : start + len(some)]
+        if not _pair_up(some, labels[start : start + len(some)]):
+            return False
+        sizes = self._class_sizes
         if len(sizes) < 2 or len(labels) - sizes.max() < FEW or len(labels) < _EXPECTED_REPEATS * len(sizes):
             return False
-        start = self._mixed_rows_start
-        some = some_numbers(column, start)
-        if (some[np.isfinite(some)] % 1).any():
-            return False
-        if column.is_typed_number:
-            return _pair_up(some, labels[start : start + len(some)]) and _pair_up(column.numbers(), labels)
-        return len(column.cells.texts) == len(sizes) and _pair_up(column.cells.codes, labels)
+        return _pair_up(column.numbers() if column.is_typed_number else column.cells.codes, labels)
 
     def is_copy(self, column: Column) -> bool:
         """For a column that matches the label. So would an answer that decides it, so it takes a further sign."""
@@ -157,4 +149,4 @@ def _pair_up(values: Array, labels: Array) -> bool:
     of_class = np.full(labels.max() + 1, np.nan)
     of_class[labels] = values
     used = of_class[~np.isnan(of_class)]
-    return len(np.unique(used)) == len(used) and bool((of_class[labels] == values).all())
+    return len(set(used.tolist())) == len(used) and bool((of_class[labels] == values).all())

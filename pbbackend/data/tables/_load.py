@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -73,19 +73,20 @@ def read_as_trained(tables: Tables, settings: Settings, info: ModelInfo) -> Part
 
 class _Loader:
     def __init__(self, tables: Tables, settings: Settings, trained: ModelInfo | None, background: Executor) -> None:
-        self._background = background
         self._settings = settings
         self._trained = trained
         self._labelled_as = trained  # None if the labels are new to it.
         self._saved = None if trained is None or trained.columns is None else Columns.from_json(trained.columns)
         self._warnings = list(tables.warnings)
         self._train = train = _read(tables, "train", settings, _header_of(trained))
-        self._hold_out = background.submit(HoldOut, settings.seed, "test", 0 if "test" in tables.parts else len(train))
         self._header = [column.name for column in train.columns]
         if self._saved is not None and settings.label is None:
             [label] = find_again(train, self._saved.header, [self._saved.label])
             settings = dataclasses.replace(settings, label=label.name or str(label.place + 1))
         self._roles = choose_roles(train, settings)
+        self._hold_out: Future[HoldOut] | None = None
+        if "test" not in tables.parts and self._roles.client is None:
+            self._hold_out = background.submit(HoldOut, settings.seed, "test", len(train), None)
         self._others = {part: _read(tables, part, settings, self._header) for part in tables.parts if part != "train"}
         if tables.is_folder:
             self._leave_out_unlabelled_parts()
@@ -184,7 +185,8 @@ class _Loader:
     def _build(self, raw: RawData) -> Dataset:
         settings = self._settings
         shares: dict[str, Any] = {"test_share": settings.test_share, "validation_share": settings.validation_share}
-        dataset = build(raw, self._train.where, seed=settings.seed, for_test=self._hold_out.result(), **shares)
+        for_test = None if self._hold_out is None else self._hold_out.result()
+        dataset = build(raw, self._train.where, seed=settings.seed, for_test=for_test, **shares)
         if self._labelled_as is not None:
             return dataset
         ys = [y for y in (dataset.train_y, dataset.test_y, dataset.val_y) if y is not None]
@@ -211,8 +213,7 @@ class _Loader:
         # The rows are held out by their numbers, so that what is fitted sees only those that are left.
         numbered = {part: np.arange(len(table)) for part, table in {"train": self._train, **self._others}.items()}
         raw = self._raw(numbered, labels, {part: label for part, (label, _) in others.items()})
-        reading = self._background.submit(Cells.read, numbers, categories)
-        dataset, cells = self._build(raw), reading.result()
+        cells, dataset = Cells.read(numbers, categories), self._build(raw)
         rows = {"train": dataset.train_x, "test": dataset.test_x, "validation": dataset.val_x}
         scaling: Scaling | None
         shape: Sequence[int] | None

@@ -22,7 +22,7 @@ _TOLERANCE = 1e-3  # Totals are rounded, or are of numbers that were.
 
 
 def leave_out(table: Table, is_dropped: NDArray[np.bool_], why: str) -> None:
-    if count := int(is_dropped.sum()):
+    if count := int(np.count_nonzero(is_dropped)):
         first = table.locate(int(np.argmax(is_dropped)))
         table.warnings.append(f"left out {first}{f' and {count - 1:,} more' * (count > 1)}: {why}")
         table.drop(is_dropped)
@@ -48,7 +48,8 @@ def leave_out_summaries(table: Table, used: list[Column]) -> None:
 def leave_out_unlabelled(table: Table, label: Column, is_gap: NDArray[np.bool_]) -> None:
     if is_gap.all():
         raise data_error(table.where, f"the label, {label}, is empty in every row")
-    leave_out(table, is_gap, f"no value for the label, in {counted(int(is_gap.sum()), 'row')} of {len(table):,}")
+    rows = counted(int(np.count_nonzero(is_gap)), "row")
+    leave_out(table, is_gap, f"no value for the label, in {rows} of {len(table):,}")
 
 
 def _units_in_first_row(table: Table, used: list[Column]) -> list[str]:
@@ -86,12 +87,16 @@ def _is_near(value: float, total: float) -> bool:
     return total != 0 and abs(value - total) <= _TOLERANCE * abs(total)
 
 
+def _names_a_sum(text: str) -> bool:
+    return len(text) < 40 and _NAMES_A_SUM.search(text) is not None
+
+
 def _subtotals(table: Table, numeric: list[Column]) -> NDArray[np.bool_]:
     """Rows that say "total", and have the sums of those since the last such row."""
     says_so = np.zeros(len(table), np.bool_)
     for column in table.columns:
-        if column.is_short_text:
-            says_so |= column.rows_where(lambda text: len(text) < 40 and _NAMES_A_SUM.search(text))
+        if column.is_short_text and any(map(_names_a_sum, column.cells.texts)):
+            says_so |= column.rows_where(_names_a_sum)
     rows = np.flatnonzero(says_so)
     if not 0 < len(rows) <= _MOST_SUBTOTALS:
         return np.zeros(len(table), np.bool_)
@@ -110,7 +115,7 @@ def _is_sum_of_the_others(numeric: list[Column], row: int) -> bool:
     """Whether half of the row's numbers are, and one of them stands out from its column as a sum would."""
     cells = {column: _number_at(column, row) for column in numeric}
     filled = {column: value for column, value in cells.items() if value is not None and np.isfinite(value)}
-    if not any(abs(value) > _largest_nearby(column, row) for column, value in filled.items()):
+    if not any(abs(value) > _largest_of_some(column) for column, value in filled.items()):
         return False  # As in most tables, which are spared the sums.
     misses, stands_out = 0, False
     for column, value in filled.items():
@@ -122,11 +127,10 @@ def _is_sum_of_the_others(numeric: list[Column], row: int) -> bool:
     return stands_out
 
 
-def _largest_nearby(column: Column, row: int) -> float:
-    """Of the column's numbers in some other rows."""
-    others = (_number_at(column, at) for at in range(min(len(column.values), _LAST_ROWS)) if at != row)
-    numbers = (value for value in others if value is not None and value not in column.table.gaps.values)
-    return max(map(abs, filter(np.isfinite, numbers)), default=0.0)
+def _largest_of_some(column: Column) -> float:
+    """Of rows that are neither the first nor the last."""
+    others = column.some_numbers(1)[:-1]
+    return float(np.abs(others[np.isfinite(others)]).max(initial=0))
 
 
 def _number_at(column: Column, row: int) -> float | None:

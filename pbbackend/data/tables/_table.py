@@ -16,6 +16,7 @@ from pbbackend.data._settings import Settings
 from pbbackend.errors import DataError
 
 MOST_CATEGORIES = 1000
+SOME_ROWS = 200
 _SAMPLE_ROWS = 2000
 _BLOCK_ROWS = 1 << 16
 
@@ -91,7 +92,10 @@ class Column:
         """The texts of runs of rows from all over the column, or of all rows if they are few."""
         rows, run = len(self.values), _SAMPLE_ROWS // 10
         starts = range(0, rows, max(run, rows // 10))
-        return [clean(as_text(value)) for start in starts for value in self.values.slice(start, run).to_pylist()]
+        runs = (self.values.slice(start, run) for start in starts)
+        if pa.types.is_dictionary(self.values.type):  # pyarrow is slow to look each row up in Python.
+            runs = (each.cast(each.type.value_type) for each in runs)
+        return [clean(as_text(value)) for each in runs for value in each.to_pylist()]
 
     @cached_property
     def is_varied_text(self) -> bool:
@@ -107,7 +111,7 @@ class Column:
         """The chunks, as indices into the same dictionary."""
         if self.is_compound:
             raise data_error(self.table.where, f"the cells of {self} are not single values, so cannot be names")
-        return self.values.dictionary_encode().unify_dictionaries().chunks
+        return list(self.values.dictionary_encode().unify_dictionaries().chunks)
 
     @cached_property
     def cells(self) -> Cells:
@@ -148,6 +152,17 @@ class Column:
         for value in self.table.gaps.values:
             out[out == value] = np.nan
         return out
+
+    def some_numbers(self, start: int = 0) -> NDArray[np.float64]:
+        """As `numbers`, for a few rows."""
+        if self.is_typed_number:
+            values = self.values.slice(start, SOME_ROWS)
+            copy_numbers(values, some := np.empty(len(values)))
+        else:
+            some = self.cell_values[self.cells.codes[start : start + SOME_ROWS]]
+        for value in self.table.gaps.values:
+            some[some == value] = np.nan
+        return some
 
     def rows_where(self, test: Callable[[str], object]) -> NDArray[np.bool_]:
         matches = np.array([bool(test(text)) for text in self.cells.texts])
