@@ -115,22 +115,18 @@ def _is_sum_of_the_others(numeric: list[Column], row: int) -> bool:
     """Whether half of the row's numbers are, and one of them stands out from its column as a sum would."""
     cells = {column: _number_at(column, row) for column in numeric}
     filled = {column: value for column, value in cells.items() if value is not None and np.isfinite(value)}
-    if not any(abs(value) > _largest_of_some(column) for column, value in filled.items()):
-        return False  # As in most tables, which are spared the sums.
-    misses, stands_out = 0, False
-    for column, value in filled.items():
-        if _is_near(value, _sum(column) - value):
-            others = np.abs(np.nan_to_num(np.delete(column.numbers(), row)))
-            stands_out = stands_out or bool(np.count_nonzero(others) > 3 and abs(value) > others.max())
-        elif 2 * (misses := misses + 1) > len(filled):
+
+    def is_sum(column: Column) -> bool:
+        return _is_near(filled[column], _sum(column) - filled[column])
+
+    def stands_out_as_sum(column: Column) -> bool:
+        some = column.some_numbers(1)[:-1]  # Neither the first row nor the last. They spare most columns a sum.
+        if (np.abs(some) >= abs(filled[column])).any() or not is_sum(column):
             return False
-    return stands_out
+        others = np.abs(np.nan_to_num(np.delete(column.numbers(), row)))
+        return bool(np.count_nonzero(others) > 3 and abs(filled[column]) > others.max())
 
-
-def _largest_of_some(column: Column) -> float:
-    """Of rows that are neither the first nor the last."""
-    others = column.some_numbers(1)[:-1]
-    return float(np.abs(others[np.isfinite(others)]).max(initial=0))
+    return any(map(stands_out_as_sum, filled)) and 2 * sum(map(is_sum, filled)) >= len(filled)
 
 
 def _number_at(column: Column, row: int) -> float | None:
