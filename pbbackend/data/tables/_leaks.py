@@ -87,7 +87,7 @@ class Leaks:
     def matches_label(self, column: Column) -> bool:
         """Whether it has a name or a whole number for each class. In a few rows, that may well be chance."""
         labels, start = self._labels, self._mixed_rows_start
-        some = column.some_numbers(start)
+        some: Array = column.some_numbers(start)
         if labels.dtype != np.int64 or (some[np.isfinite(some)] % 1).any():
             return False
         if not column.is_typed_number:
