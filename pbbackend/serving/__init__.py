@@ -18,7 +18,7 @@ _SERVE_EXTRA = (
     "msgspec",
     "packaging",
     "prometheus_client",
-    "tritonclient",
+    "tritonclient.grpc",
     "uvloop",
 )
 

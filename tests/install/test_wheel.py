@@ -1,4 +1,4 @@
-"""Sources to sdist, sdist to wheel, and wheel into a new environment with no extras."""
+"""Sources to sdist, sdist to wheel, and wheel into a new environment with no extras, and then with `serve`."""
 
 import email
 import importlib.metadata
@@ -74,3 +74,11 @@ def test_a_users_program_passes_strict_type_checks_and_its_mistakes_do_not(venv,
     (tmp_path / "program.py").write_text(Path(__file__).with_name("typed_program.py").read_text())
     said = run(sys.executable, "-m", "mypy", "--strict", "--python-executable", venv.python, "program.py", cwd=tmp_path)
     assert said == "Success: no issues found in 1 source file\n"
+
+
+def test_the_serve_extra_answers_with_the_newest_libraries(wheel, venv, tmp_path):
+    """It is last, since it changes the environment. In the suite's own, Flower holds protobuf and tritonclient back."""
+    venv.install("--constraint", ROOT / "constraints.txt", f"{wheel.root.filename}[serve]")
+    program = Path(__file__).with_name("served_program.py")
+    said = run(venv.python, program, ROOT / "examples" / "serving" / "models", cwd=tmp_path)
+    assert said.splitlines()[-1] == "[[2.0, 2.0, 2.0, 2.0]]"

@@ -156,6 +156,14 @@ def test_a_missing_extra_gives_the_install_command(tmp_path):
     assert "pip install '.[serve]'" in done.stderr
 
 
+def test_a_protobuf_that_is_too_old_for_tritons_schemas_gives_the_install_command(tmp_path):
+    before = "import google.protobuf.runtime_version as version; version.MAJOR = 5"
+    done = command(tmp_path, "--port", 0, before=before)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "tritonclient.grpc cannot be imported (VersionError: " in done.stderr
+    assert "pip install '.[serve]', with all your extras" in done.stderr
+
+
 @pytest.mark.parametrize("option", [{"max_body_bytes": 0}, {"max_queue": -1}, {"timeout_s": 0}, {"timeout_s": "1"}])
 def test_a_wrong_limit_is_named(tmp_path, option):
     with pytest.raises(ValueError, match=next(iter(option))):
