@@ -10,7 +10,7 @@ import os
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -30,7 +30,16 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 def derive(seed: int, purpose: str, *numbers: int) -> int:
-    text = "/".join(map(str, (seed, purpose, *numbers)))
+    return _hashed("/".join(map(str, (seed, purpose, *numbers))))
+
+
+def derive_each(seed: int, purpose: str, draw: int, clients: Iterable[int]) -> list[int]:
+    """`derive(seed, purpose, draw, client)` for each client."""
+    start = f"{seed}/{purpose}/{draw}/"
+    return [_hashed(f"{start}{client}") for client in clients]
+
+
+def _hashed(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
 

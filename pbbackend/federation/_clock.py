@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from pbbackend._util import seeds
+from pbbackend._util import client_seeds, seeds
 from pbbackend.config import Config
 from pbbackend.data.split import Ints, Split
 
@@ -46,7 +46,7 @@ class Links:
 
     def _draw_speeds(self, clients: Sequence[int], draw: int) -> NDArray[np.float64]:
         settings = self._settings
-        generators = (seeds.generator(self._seed, "speed", draw, client) for client in clients)
+        generators = client_seeds.generators(self._seed, "speed", draw, clients)
         speeds = [
             each.normal(mean, settings.std)
             for each, mean in zip(generators, self._mean_speeds[clients].tolist(), strict=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pbbackend._runfolder import state_files
-from pbbackend._util import seeds
+from pbbackend._util import client_seeds
 from pbbackend.config import Config
 from pbbackend.data.split import Split
 from pbbackend.federation._clock import Links
@@ -53,10 +53,11 @@ class Tasks:
         if clients:
             model.versions.shared(version)  # A client that will not report downloads it too.
         download_bytes = self._model_bytes + model.versions.instruction_bytes
-        seed, dropout = self._config.seed, self._config.clients.dropout if draw else 0.0
+        dropout = self._config.clients.dropout if draw else 0.0
+        generators = client_seeds.generators(self._config.seed, "dropout", draw, clients if dropout else ())
         for client in clients:
             self.count += 1
-            is_dropped = dropout and seeds.generator(seed, "dropout", draw, client).random() < dropout
+            is_dropped = dropout and next(generators).random() < dropout
             plan, proximal = "dropped" if is_dropped else "runs", float(model.strategy.proximal)
             task = ScheduledTask(
                 now_s, client, self.count, round, draw, version, now_s, 0.0, plan, download_bytes, proximal, None

@@ -105,10 +105,8 @@ class FusedEngine:
             return None
         start, sizes = job.start, [len(task.rows) // _ROW_BYTES for task in tasks]
         self._generators += [torch.Generator() for _ in range(len(tasks) - len(self._generators))]
-        generators = [
-            generator.manual_seed(seeds.derive(workspace.config.seed, "train", assignment.draw, task.client))
-            for task, generator in zip(tasks, self._generators, strict=False)
-        ]
+        own_seeds = seeds.derive_each(workspace.config.seed, "train", assignment.draw, [task.client for task in tasks])
+        generators = list(map(torch.Generator.manual_seed, self._generators, own_seeds))
         rows = torch.frombuffer(bytearray().join([task.rows for task in tasks]), dtype=torch.int64)
         tensors, flat = model.stacked(len(tasks))
         parameters = workspace.model.exchange.pieces(start, Role.PARAMETER)
