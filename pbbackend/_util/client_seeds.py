@@ -31,7 +31,7 @@ def generators(seed: int, purpose: str, draw: int, clients: Sequence[int]) -> It
     if len(clients) < _LEAST_CLIENTS:
         return (seeds.generator(seed, purpose, draw, client) for client in clients)
     states = _spread(np.array(seeds.derive_each(seed, purpose, draw, clients), np.uint64))
-    return map(np.random.Generator, map(np.random.PCG64, map(_Spread, states)))
+    return (np.random.Generator(np.random.PCG64(_Spread(state))) for state in states)  # type: ignore[arg-type]
 
 
 def _spread(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -42,7 +42,7 @@ def _spread(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     for source, target in permutations(range(4), 2):
         pool[target] = _fold(pool[target] * np.uint32(0xCA01F9DD) - take_in(pool[source]) * np.uint32(0x4973F715))
     words = np.stack(list(map(give_out, pool * 2)), axis=1).astype(np.uint64)
-    return words[:, 0::2] | words[:, 1::2] << 32
+    return words[:, 0::2] | words[:, 1::2] << np.uint64(32)
 
 
 def _hasher(key: int, step: int) -> Callable[[_Words], _Words]:
@@ -57,4 +57,4 @@ def _hasher(key: int, step: int) -> Callable[[_Words], _Words]:
 
 
 def _fold(words: _Words) -> _Words:
-    return words ^ words >> 16
+    return words ^ words >> np.uint32(16)
