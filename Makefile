@@ -16,10 +16,8 @@ WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 demo: install
 	$(BIN)/pbbackend demo
 
-# Three on two cores, because many tests spend their time waiting. Where Python may not write bytecode, each of the
-# tests' processes would compile the package anew.
+# Three on two cores, because many tests spend their time waiting.
 test: $(VENV)/.dev install
-	$(BIN)/python -m compileall -q pbbackend stub benchmarks tests/support
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-wheel: $(VENV)/.dev install
@@ -71,7 +69,9 @@ bench-federation: .venv-peers/.installed install
 bench-ray: .venv-peers/.with-ours
 	.venv-peers/bin/python benchmarks/on_ray.py
 
+# Where Python may not write bytecode, each process would otherwise compile the package anew.
 install: $(VENV)/.built
+	$(BIN)/python -m compileall -q pbbackend stub benchmarks tests/support
 
 $(VENV)/.torch: $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
