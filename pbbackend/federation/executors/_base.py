@@ -138,6 +138,7 @@ class PoolSettings(NamedTuple):
             config.train.optimizer != "sgd" or config.clients.class_ or {"client", "optimizer"} & given.keys()
         )
         preload = [
+            "numpy.random",
             "pbbackend.training.runner",
             "pbbackend.federation.transforms",
             *(["torch._dynamo"] if makes_torch_optimizer else []),
