@@ -132,6 +132,11 @@ FUSED = {
         lambda self, y: self.again(F.dropout(self.again(y.view(-1, 2, 3)).relu(), 0.3, self.training)).flatten(1),
         again=lambda _: nn.Linear(3, 3),
     ),
+    "a learned query": mlp(
+        lambda self, y: (self.again(self.query.expand_as(y)) * y).tanh() + self.query,
+        query=lambda _: nn.Parameter(torch.randn(6)),
+        again=lambda _: nn.Linear(6, 6),
+    ),
     "frozen norms": mlp(lambda self, y: self.norm(y), train=freezing_norms, norm=lambda _: nn.BatchNorm1d(6)),
     "a root of relu": mlp(lambda self, y: y.relu().sqrt()),
 }

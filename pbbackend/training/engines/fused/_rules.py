@@ -1,7 +1,7 @@
 """Which calls of torch the fused engine knows, and the operation that each becomes."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -71,6 +71,15 @@ def _arithmetic(call: Call) -> Operation:
     if any(tensor.dtype != call.result.dtype for tensor in owns):
         return call.replay("each")
     return call.replay("broadcast" if owns else "once")
+
+
+def _expanded_copy(tensor: Tensor, other: Tensor) -> Tensor:
+    return tensor.expand_as(other).clone()
+
+
+def _expand(call: Call) -> Operation:
+    """A view of a client's tensor would change in the step, while another's gradient is still to be taken from it."""
+    return _arithmetic(replace(call, function=_expanded_copy) if isinstance(call.args[0], Own) else call)
 
 
 def _check_dimensions(call: Call, dimensions: Any, rank: int) -> None:
@@ -203,7 +212,8 @@ RULES: Mapping[str, Callable[[Call], Operation]] = dict(
         *_named(_relu, "relu"),
         *_named(_reshape, "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze"),
         *_named(_dropout, "dropout dropout1d dropout2d dropout3d"),
-        *_named(_arithmetic, "add sub mul div truediv maximum minimum expand_as"),
+        *_named(_arithmetic, "add sub mul div truediv maximum minimum"),
+        *_named(_expand, "expand_as"),
         *_named(_of_one_value, "leaky_relu elu selu celu gelu silu mish relu6 hardtanh hardswish hardsigmoid softplus"),
         *_named(_of_one_value, "tanh sigmoid log_sigmoid abs neg exp log log1p sqrt square pow sin cos clamp clip"),
         *_named(_of_one_value, "softsign tanhshrink hardshrink softshrink threshold rsqrt erf interpolate"),
