@@ -144,6 +144,7 @@ class Client:
             check_steps_model(self.optimizer, self._engine_setup.model, self.model)
         context = Context(lambda: self.model, client_id=self.client_id, out=self._engine_setup.out)
         context.round, context.global_step = self.round, self.global_step
+        components = self._engine_setup.components
         trainer = Trainer(
             model=self.model,
             loss_fn=self.loss_fn,
@@ -154,6 +155,7 @@ class Client:
             context=context,
             log=self.log,
             loss=self.loss,
+            only_with_gradient=components is not None and components.began_in_format_1,
         )
         try:
             trainer.train(self.config.train.epochs, self.__batches)

@@ -27,7 +27,7 @@ class PlainStepCheck:
         if group.get("lr") is None:
             raise self._refusal('has no "lr" in its param_groups')
         if type(optimizer) not in (PlainSgd, torch.optim.SGD) and parameter.grad is not None:
-            step = (parameter.grad / scale + parameter * group.get("weight_decay", 0.0)) * group["lr"]
+            step = (parameter * group.get("weight_decay", 0.0) + parameter.grad / scale) * group["lr"]
             self._expected[id(parameter)] = parameter, parameter.clone(), step
 
     @torch.no_grad()

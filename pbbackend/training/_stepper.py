@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from pbbackend.training._gradient_terms import add_term, takes_terms
 from pbbackend.training._plain_steps import PlainStepCheck
 from pbbackend.training._sgd import PlainSgd
 from pbbackend.training.correction import Correction
@@ -35,9 +36,15 @@ class Parameters(NamedTuple):
 
 
 class Stepper:
-    """`start` is the flat parameters that the client downloaded, on its device."""
+    """`start` is the flat parameters that the client downloaded, on its device.
 
-    def __init__(self, correction: Correction, start: Tensor, parameters: Parameters) -> None:
+    `only_with_gradient` is for a run that began in format 1, which must end as it began.
+    """
+
+    def __init__(
+        self, correction: Correction, start: Tensor, parameters: Parameters, *, only_with_gradient: bool
+    ) -> None:
+        self._only_with_gradient = only_with_gradient
         self._correction = correction
         self._start = start
         self._parameters = parameters
@@ -166,9 +173,9 @@ class Stepper:
                 if (name := names.get(id(parameter))) is None:
                     continue
                 if self._corrected_by_hand.pop(name, False) is not parameter.grad:
-                    self._add_to_gradient(name, parameter, scale)
+                    moves = self._add_to_gradient(name, parameter, scale)
                     if is_new_step:
-                        self._rates.setdefault(name, []).append(lr)
+                        self._rates.setdefault(name, []).append(lr if moves else 0.0)
                 if self._check is not None:
                     self._check.before_step(optimizer, group, parameter, scale)
 
@@ -182,21 +189,20 @@ class Stepper:
         for name, own in tensors.items():
             if name not in given or given[name].shape != own.shape:
                 raise Incompatible(f"correct_gradients got a model that has no {name} of shape {tuple(own.shape)}")
-            self._add_to_gradient(name, given[name], 1.0)
-            self._rates.setdefault(name, []).append(float(lr))
+            moves = self._add_to_gradient(name, given[name], 1.0)
+            self._rates.setdefault(name, []).append(float(lr) if moves else 0.0)
             self._corrected_by_hand[name] = given[name].grad
 
-    def _add_to_gradient(self, name: str, parameter: Tensor, scale: float) -> None:
-        if parameter.grad is None:
-            return
-        if parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.to_dense()
-        gradient, place = parameter.grad, self._parameters.places[name]
-        proximal, shift = self._correction.proximal, self._shift
+    def _add_to_gradient(self, name: str, parameter: Tensor, scale: float) -> bool:
+        """False if the step leaves it out, as it does one that the client has frozen."""
+        if not takes_terms(parameter, only_with_gradient=self._only_with_gradient):
+            return False
+        proximal, shift, place = self._correction.proximal, self._shift, self._parameters.places[name]
         if proximal:
-            gradient.add_(parameter - self._start[place].view_as(parameter).to(parameter), alpha=proximal * scale)
+            add_term(parameter, parameter - self._start[place].view_as(parameter).to(parameter), proximal * scale)
         if shift is not None:
-            gradient.add_(shift[place].view_as(gradient).to(gradient), alpha=scale)
+            add_term(parameter, shift[place].view_as(parameter).to(parameter), scale)
+        return True
 
     def check_reached(self, delta: Tensor) -> None:
         """Raises Incompatible if gradients moved a parameter with no corrected step.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pbbackend.errors import BadValue
 from pbbackend.log import Logger
 from pbbackend.training._batch_loss import BatchLoss, EpochSums
+from pbbackend.training._gradient_terms import add_term, takes_terms
 from pbbackend.training.batch import Batch, Loss, as_batch
 from pbbackend.training.callbacks import Callbacks, Context, Event
 
@@ -43,6 +44,7 @@ class Trainer:
     log: Logger
     loss: float
     loss_by_samples: float | None = None  # The same, but with each batch counted by its samples.
+    only_with_gradient: bool = False  # For `reg`, as in `Stepper`.
 
     def train(self, epochs: int, batches: Callable[[], Iterable[Batch]]) -> None:
         context = self.context
@@ -75,8 +77,8 @@ class Trainer:
             scored = BatchLoss(batch, model, self.loss_fn, is_training=True)
             scored.loss.backward()  # type: ignore[no-untyped-call]
             for parameter, origin in zip(model.parameters(), start, strict=True) if start else ():
-                if parameter.grad is not None:
-                    parameter.grad.add_(parameter.detach() - origin, alpha=self.reg)
+                if takes_terms(parameter, only_with_gradient=self.only_with_gradient):
+                    add_term(parameter, parameter.detach() - origin, self.reg)
             self.step(self.optimizer)
             context.global_step += 1
             if (value := scored.loss.item() if is_watched or scored.loss.is_cpu else None) is not None:

@@ -1,6 +1,7 @@
 """FedProx and SCAFFOLD under a user's own optimizer, rate and loop: as worked out in numpy, or refused."""
 
 import copy
+import itertools
 from functools import partial
 
 import numpy as np
@@ -108,6 +109,63 @@ def test_scaffold_follows_rates_that_differ_by_step_and_by_parameter(solve, tail
 
     out, weights = solve("scaffold", settings=FEW, client=looping(halving, make=groups))
     assert scaffold(chosen(out), [np.array([LR, tail_lr, tail_lr]) / 2**step for step in range(STEPS)]) == weights
+
+
+def skipping_the_tail(is_skipped, *, freezes=False, reg=None):
+    """In the steps for which `is_skipped(client, step)`, the tail gets no gradient, like a skipped layer."""
+
+    class Skipping(Client):
+        def train(self):
+            model, steps = self.model, itertools.count()
+
+            def forward(x):
+                skips = is_skipped(self.client_id, next(steps))
+                model.tail.requires_grad_(not (skips and freezes))
+                return x.double() @ torch.cat([model.head, model.tail.detach() if skips else model.tail])
+
+            model.forward = forward
+            super().train(reg)
+
+    return Skipping
+
+
+def in_some_steps(client, step):
+    return client % 3 == 0 or step == client % 3
+
+
+def gradient_of(client, w, step):
+    x = X[client].astype(float)
+    return 2 * x.T @ (x @ w - Y[client]) / len(x) * ([1, 0, 0] if in_some_steps(client, step) else 1)
+
+
+@pytest.mark.parametrize(("name", "options", "reg"), [("fedprox", {"mu": 2.0}, None), ("fedavg", {}, 2.0)])
+def test_the_proximal_term_pulls_a_parameter_in_steps_that_give_it_no_gradient(solve, name, options, reg):
+    out, weights = solve(name, options, FEW, client=skipping_the_tail(in_some_steps, reg=reg))
+    w = START
+    for clients in chosen(out):
+        ends = [w] * len(clients)
+        for step in range(STEPS):
+            ends = [y - LR * (gradient_of(it, y, step) + 2 * (y - w)) for it, y in zip(clients, ends, strict=True)]
+        w = np.average(ends, axis=0, weights=np.take(SIZES, clients))
+    assert w == weights
+
+
+@pytest.mark.parametrize("freezes", [False, True])
+def test_scaffold_takes_a_missing_gradient_for_zero_and_a_frozen_parameter_for_no_step(solve, freezes):
+    out, weights = solve("scaffold", client=skipping_the_tail(in_some_steps, freezes=freezes))
+    w, own = START, np.zeros((len(SIZES), 3))
+    for clients in chosen(out):
+        c, ends = own.mean(axis=0), []
+        for client in clients:
+            y, gradients, steps = w, np.zeros(3), np.zeros(3)
+            for step in range(STEPS):
+                moves = np.array([1, 0, 0]) if freezes and in_some_steps(client, step) else 1
+                gradient = gradient_of(client, y, step)
+                y, gradients, steps = y - LR * moves * (gradient - own[client] + c), gradients + gradient, steps + moves
+            own[client] = np.where(steps, gradients / np.maximum(steps, 1), own[client])
+            ends.append(y)
+        w = np.mean(ends, axis=0)
+    assert w == weights
 
 
 def test_lbfgs_finds_the_proximal_point(solve):

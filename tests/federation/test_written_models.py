@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
+from pbbackend.federation import Strategy
+from pbbackend.training import Callback, ClientHalf, Correction
 from pbbackend.training.runner import Runner
 from support.federation import REFERENCE, said, table
 
@@ -190,6 +192,39 @@ def test_the_reference_takes_a_model_that(run, reason):
     (line,) = compare(run, model=UNPROVEN[reason])
     assert line.startswith("the reference engine")
     assert reason in line
+
+
+WITH_IDLE_PARTS = mlp(
+    lambda self, y: y, spare=lambda _: nn.Linear(2, 2), marks_device=lambda _: nn.Parameter(torch.empty(0))
+)
+
+
+@pytest.mark.parametrize("strategy", ["fedprox", "scaffold"])
+def test_parameters_that_nothing_uses_stay_in_the_stack_and_do_not_decay(run, strategy):
+    (line,) = compare(run, {"strategy.name": strategy, "train.weight_decay": 0.1}, model=WITH_IDLE_PARTS)
+    assert line.startswith("the fused engine")
+
+
+class Shrinking(Strategy):
+    class Half(ClientHalf):
+        def begin(self, start, instructions, state):
+            return Correction(shift=start / 10)
+
+    def client_half(self):
+        return self.Half()
+
+
+class Nudging(Callback):
+    def on_train_start(self, context):
+        context.model.spare.bias.data += 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "given"),
+    [({}, {"strategy": Shrinking}), ({"strategy.name": "fedprox"}, {"client_callbacks": [Nudging()]})],
+)
+def test_a_term_for_a_parameter_that_nothing_uses_takes_the_reference(run, settings, given):
+    assert "a parameter that the loss does not reach" in compare(run, settings, model=WITH_IDLE_PARTS, **given)[1]
 
 
 def one_hot(classes):

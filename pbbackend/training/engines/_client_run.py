@@ -60,7 +60,12 @@ class ClientRun:
             correction = dataclasses.replace(correction, proximal=correction.proximal + task.proximal)
         self.correction = correction
         self._rates: set[float] = set()
-        self._stepper = self._setup.stepper = Stepper(correction, job.start.parameters, workspace.parameters)
+        self._stepper = self._setup.stepper = Stepper(
+            correction,
+            job.start.parameters,
+            workspace.parameters,
+            only_with_gradient=workspace.components.began_in_format_1,
+        )
         self._settings = SettingsWatch(workspace.config, has_own_optimizer=workspace.components.has_own_optimizer())
 
     def _make_client(self, instructions: dict[str, Any]) -> Client:

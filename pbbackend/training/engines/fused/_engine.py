@@ -199,6 +199,8 @@ class FusedEngine:
             if not math.isfinite(_sum_of(tensors[name] for name in self._workspace.parameters.tensors)):
                 # It may come from a gradient times zero, where torch's own backward pass would mask it.
                 raise Unsupported("their stack gave NaN or an infinity")
+            if stack.optimizer.has_pull_outside(stack.trained_names):
+                raise Unsupported("the strategy moves a parameter that the loss does not reach")
             for row, client in working:
                 client.end_epoch(means[row], is_last=epoch == config.train.epochs)
         return [client.result for client in clients if client.result is not None]

@@ -1,6 +1,6 @@
 """The config's optimizer for a stack of clients, with each one's correction. Plain SGD stores no gradient."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -52,8 +52,16 @@ class StackOptimizer:
                 self._pulls[name] = _Pull(
                     start[entry.place].view(entry.shape),
                     None if proximals is None else proximals.view(-1, *[1] * len(entry.shape)),
-                    None if shifts is None else shifts[:, entry.place].view(-1, *entry.shape),
+                    None if shifts is None else shifts[:, entry.place].view(len(shifts), *entry.shape),
                 )
+
+    def has_pull_outside(self, names: Collection[str]) -> bool:
+        """Whether a correction would move some other parameter, which `step` leaves alone."""
+        return any(
+            (shifts is not None and shifts.any()) or (proximals is not None and (self._tensors[name] != start).any())
+            for name, (start, proximals, shifts) in self._pulls.items()
+            if name not in names
+        )
 
     def step(self, step: Step) -> None:
         """Adds the corrections to `step.terms`. A parameter that has no terms is left alone."""
