@@ -19,6 +19,7 @@ from pbbackend.log import ConsoleSink, FileSink, Handler, LogHub, Style
 from pbbackend.serving import limits
 
 _LOG_FORMATS = {"default": "triton", "iso8601": "triton-iso8601"}
+_SHOWN_FORMATS = {"text": "default", "triton": "default", "triton-iso8601": "ISO8601"}
 
 
 def _port(help: str, *flags: str) -> Any:
@@ -127,6 +128,8 @@ def serve(
             "log_warning": switch("--log-warning", log_warning),
             "log_error": switch("--log-error", log_error),
         },
+        shown_log_file="" if log_file is None else str(log_file),
+        shown_log_format=_SHOWN_FORMATS.get(style, style),
         model_control_mode=model_control_mode.lower(),
         load_models=load_model or (),
         exit_on_error=bool(switch("--exit-on-error", exit_on_error)),

@@ -30,7 +30,8 @@ class ModelServer:
 
     Each model lets `max_queue` requests wait, and has `timeout_s` for one, the wait included. Its stubs log to `hub`;
     by default, to wherever this process logs. `verbose` turns on the models' `log_verbose` records, and `log_settings`
-    are the first values of those at v2/logging. The other options are those of `pbbackend serve`.
+    are the first values of those at v2/logging. That page also shows `shown_log_file` and `shown_log_format`, which
+    only describe the hub. The other options are those of `pbbackend serve`.
     """
 
     def __init__(
@@ -47,6 +48,8 @@ class ModelServer:
         timeout_s: float = limits.TIMEOUT_S,
         verbose: bool = False,
         log_settings: Mapping[str, Any] | None = None,
+        shown_log_file: str = "",
+        shown_log_format: str = "default",
         model_control_mode: str = "none",
         load_models: Sequence[str] = (),
         exit_on_error: bool = True,
@@ -75,7 +78,7 @@ class ModelServer:
             limits=limits.Limits(
                 max_body_bytes=max_body_bytes, max_queue=max_queue, max_connections=max_connections, timeout_s=timeout_s
             ),
-            log_settings=LogSettings(verbose=verbose),
+            log_settings=LogSettings(verbose=verbose, file=shown_log_file, format=str(shown_log_format)),
             addresses=addresses,
             has_metrics=metrics is not False,
         )

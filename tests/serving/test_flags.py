@@ -66,6 +66,20 @@ def test_a_launch_script_of_tritons_carries_over(serve):
 
 
 @pytest.mark.parametrize(
+    ("flags", "file", "format"),
+    [
+        ("", "", "default"),
+        ("--log-format=default", "", "default"),
+        ("--log-format=iso8601 --log-file=logs/a.log", "logs/a.log", "ISO8601"),
+        ("--log-style=json", "", "json"),
+    ],
+)
+def test_the_server_is_told_where_and_how_it_logs(serve, flags, file, format):
+    made = serve(f"m {flags}")
+    assert (made["shown_log_file"], made["shown_log_format"]) == (file, format)
+
+
+@pytest.mark.parametrize(
     ("line", "status", "message"),
     [
         (

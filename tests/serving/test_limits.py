@@ -58,7 +58,8 @@ def serve(folder, **options):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     limits = {"max_queue": PLACES - 1, "max_body_bytes": MAX_BODY_BYTES, "max_connections": MAX_CONNECTIONS}
-    with serve(tmp_path_factory.mktemp("limits"), metrics=ANY_PORT, **limits) as served:
+    shown = {"shown_log_file": "a.log", "shown_log_format": "ISO8601"}
+    with serve(tmp_path_factory.mktemp("limits"), metrics=ANY_PORT, **limits, **shown) as served:
         yield served
 
 
@@ -263,6 +264,37 @@ def test_a_request_that_cannot_be_read_is_refused_without_a_log_record(served, r
     with send(served.own, request_) as connection:
         assert (read(connection).status, connection.recv(1)) == (status, b"")
     assert served.complaints() == before
+
+
+def get_of_size(size, padding=b"A: " + b"a" * 25 + b"\r\n"):
+    start = b"GET /v2 HTTP/1.1\r\n" + padding * (size // len(padding) - 2) + b"B: "
+    return start.ljust(size - 4, b"b") + b"\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("requests", "statuses"),
+    [
+        ([get_of_size(65_536)], [200, 200]),
+        ([get_of_size(65_537)], [431]),
+        ([get_of_size(100_000)], [431]),
+        ([get_of_size(100), get_of_size(66_000)], [200, 431]),
+        ([post(GENERATE, {"s": "a" * 60_000}), get_of_size(65_536), get_of_size(65_536)], [200] * 4),
+        ([get_of_size(1000)] * 200, [200] * 201),
+    ],
+    ids=["at the limit", "one over", "far over", "over after another", "at it after a body", "many small"],
+)
+def test_the_limit_on_headers_is_for_each_request(served, requests, statuses):
+    with send(served.own, b"".join(requests) + b"HEAD /v2 HTTP/1.0\r\n\r\n") as connection:
+        answers = connection.makefile("rb").read().split(b"HTTP/1.1 ")[1:]
+    assert [int(answer[:3]) for answer in answers] == statuses
+
+
+def test_the_logs_file_and_format_are_shown_and_can_be_posted_back_but_not_changed(served):
+    settings = served.own.ask("/v2/logging").json
+    assert (settings["log_file"], settings["log_format"]) == ("a.log", "ISO8601")
+    assert served.own.ask("/v2/logging", settings).json == settings
+    for change in {"log_file": ""}, {"log_format": "default"}:
+        assert "cannot be changed" in served.own.ask("/v2/logging", change).error
 
 
 def test_what_is_not_a_message_or_does_not_fit_is_refused_over_grpc(served):

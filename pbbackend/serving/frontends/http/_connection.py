@@ -30,7 +30,7 @@ class Connection(asyncio.BufferedProtocol):
         # The request that is arriving.
         self._url = b""
         self._headers: dict[bytes, bytes] = {}
-        self._head_bytes = 0
+        self._head_bytes = 0  # Read since the last end of a head or piece of a body.
         self._arriving: Exchange | None = None
         self._is_mid_request = self._expects_continue = self._arriving_keeps_alive = False
         self._unfilled: memoryview | None = None  # The rest of a large body, which is read in place, past the parser.
@@ -85,10 +85,27 @@ class Connection(asyncio.BufferedProtocol):
             self._fill(nbytes)
         else:
             self._head_bytes += nbytes
-            self._parse(self._listener.read_buffer[:nbytes])
+            data = self._listener.read_buffer[:nbytes]
             if self._head_bytes > _MAX_HEAD_BYTES:
-                self._refusal = HttpError(f"the headers have more than the limit of {_MAX_HEAD_BYTES:,} bytes", 431)
+                data = self._parse_to_head_limit(data)
+            self._parse(data)
+            if self._is_mid_request and self._arriving is None and not self._head_bytes:
+                self._head_bytes = self._size_of_last_head(self._listener.read_buffer[:nbytes])
         self._advance()
+
+    def _parse_to_head_limit(self, data: memoryview) -> memoryview:
+        """Returns the rest. A read is no longer than the limit, so only a head from an earlier read can pass it."""
+        room = len(data) - (self._head_bytes - _MAX_HEAD_BYTES)
+        self._parse(data[:room])
+        if self._head_bytes and self._refusal is None:
+            self._refusal = HttpError(f"the headers have more than the limit of {_MAX_HEAD_BYTES:,} bytes", 431)
+        return data[room:]
+
+    def _size_of_last_head(self, data: memoryview) -> int:
+        """For a read that ends one request and begins the next. The parser does not tell where."""
+        tail = bytes(data).rpartition(b"\r\n\r\n")[2]  # It may begin with a body.
+        url_at = tail.rfind(b" %s HTTP/1.1\r\n" % self._url)
+        return len(self._url) if url_at < 0 else len(tail) - url_at
 
     def _parse(self, data: Body) -> None:
         while self._refusal is None:
