@@ -3,6 +3,7 @@
 import contextvars
 import os
 import sys
+import threading
 import types
 from collections.abc import Coroutine, Mapping, Sequence
 from functools import partial
@@ -157,6 +158,7 @@ class Server:
 
         loop, channel = asyncio.get_running_loop(), self._channel
         empty = contextvars.Context()
+        self._end.loop_thread = threading.get_ident()
         self._end.on_call = lambda *call: loop.call_soon_threadsafe(self._start_task, *call, context=empty)
         self._end.link.listen()
         is_readable = asyncio.Event()

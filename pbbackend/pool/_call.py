@@ -49,7 +49,7 @@ class PendingCall:
         # These four are for finding deadlocks.
         self.reader: object = None  # Of a stream.
         self.waiter: object = None  # Who is blocked in it, if that one has read a stream.
-        self.started_by: object = None  # The reader of a stream who started the task that is blocked in it.
+        self.started_by: object = None  # The stream's reader, or the answer, that started the task that waits for it.
         self.made_in: object = None  # The answer to a stub that is blocked in it.
         self.stalled_at = _NEVER  # Since when its stub has been waiting for the stream's reader.
         self.id = 0  # Given with the stub.

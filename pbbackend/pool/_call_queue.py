@@ -45,6 +45,7 @@ class CallQueue:
         self.stubs: list[Stub] = []  # Those in slots, and removed ones that still have a call.
         self.queue: OrderedDict[PendingCall, None] = OrderedDict()
         self.counts: dict[str, _metrics.MethodCounts] = {}
+        self.loop_blockers: dict[answers.Answer, PendingCall] = {}  # The call that each such answer last waited for.
         self.retired_restarts = 0
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
@@ -194,12 +195,23 @@ class CallQueue:
     def note_waiting(self, call: PendingCall) -> bool:
         """For whoever is about to wait for a call that has no stub. True if a stub may in turn be waiting for them."""
         made_in, waiter = answers.current.get(), known_waiter()
-        started_by = starting_waiter() if call.timeout_s is None else None
+        started_by: object = starting_waiter() if call.timeout_s is None else None
+        if made_in is not None and started_by is None and not made_in.runs_here():
+            made_in, started_by = None, made_in if call.timeout_s is None else None
         if made_in is None and waiter is None and started_by is None:
             return False
         call.made_in, call.waiter, call.started_by = made_in, waiter, started_by
+        self.note_blocking(call)
         self.check_for_stalls()
         return True
+
+    def note_blocking(self, call: PendingCall) -> None:
+        """For whoever is about to wait for a call, even one that has a stub: that stub's loop may be blocked."""
+        answer = answers.current.get()
+        if answer is not None and answer.blocks_loop and call.timeout_s is None and answer.runs_here():
+            with self.lock:
+                self.loop_blockers[answer] = call
+            self.loop.check_at(running_time() + TICK_S)
 
     def refuse_to_block_parent_loop(self, what: str, instead: str) -> None:
         """For whoever is about to block until a stub answers, which may first need an answer from that loop."""

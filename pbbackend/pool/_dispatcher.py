@@ -144,6 +144,8 @@ class Dispatcher:
                     return
                 if not sends_here or self.table.concurrency > 1:
                     call.start()
+                    if call.is_awaited:
+                        self.table.note_blocking(call)
                     return
                 call.mark_running()
             try:

@@ -102,6 +102,8 @@ class _CallFuture(Future[Any]):
             self._context.table.refuse_to_block_parent_loop("waiting for a future", "acall()")
             if (call := self._queued_call) is not None:
                 self._context.table.note_waiting(call)
+            elif (call := self.call) is not None and call.is_linked:
+                self._context.table.note_blocking(call)
             with self._until_ended:
                 return
         if self._until_ended.acquire(timeout=max(timeout_s, 0)):

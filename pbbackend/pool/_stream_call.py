@@ -30,6 +30,7 @@ class StreamCall(PendingCall, Inbox):
         Inbox.__init__(self)
         self.is_linked, self.is_awaited = True, False
         self.reader = this_waiter()
+        self.has_had_part = False
         self._table = table
         self._exchange = exchange
         self._pid = os.getpid()
@@ -49,6 +50,7 @@ class StreamCall(PendingCall, Inbox):
         if self.is_finished:
             return
         self._unread += weight
+        self.has_had_part = True
         if self._unread >= WINDOW:  # The stub now waits for the reader, which is not held against it.
             self.stalled_at, self.ends_at, self.kill_at = running_time(), math.inf, math.inf
             self._table.check_for_stalls()
@@ -79,6 +81,8 @@ class StreamCall(PendingCall, Inbox):
         self.reader = this_waiter()
         if self.stub is None and not self.is_finished:
             self._table.note_waiting(self)
+        elif not self.has_had_part:
+            self._table.note_blocking(self)
         elif self.stalled_at < math.inf:  # The stub hears of several parts at once, but the reader has not stopped.
             with self._table.lock:
                 if self.stalled_at < math.inf:

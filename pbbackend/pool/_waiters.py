@@ -20,24 +20,25 @@ class Waiter:
 def known_waiter() -> Waiter | None:
     """The caller, if it has read a stream."""
     waiter = _current.get()
-    return waiter if waiter is not None and waiter.identity == _identity() else None
+    return waiter if waiter is not None and waiter.identity == this_identity() else None
 
 
 def starting_waiter() -> Waiter | None:
     """The reader of a stream from whom the caller has inherited its context, as a task of `asyncio.gather` does."""
     waiter = _current.get()
-    if waiter is None or waiter.identity != _identity():
+    if waiter is None or waiter.identity != this_identity():
         return waiter
     return None if waiter.started_by is None else waiter.started_by()
 
 
 def this_waiter() -> Waiter:
     if (waiter := known_waiter()) is None:
-        _current.set(waiter := Waiter(_identity(), _current.get()))
+        _current.set(waiter := Waiter(this_identity(), _current.get()))
     return waiter
 
 
-def _identity() -> int:
+def this_identity() -> int:
+    """Of the running task, or else of the thread."""
     try:
         return id(sys.modules["asyncio"].current_task())
     except (KeyError, AttributeError, RuntimeError):

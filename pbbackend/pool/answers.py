@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import threading
 import types
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import partial
@@ -12,6 +13,7 @@ from pbbackend._util.raised import Raised
 from pbbackend.errors import BadType, BadValue
 from pbbackend.pool import messages
 from pbbackend.pool._streams import WINDOW, weight_of
+from pbbackend.pool._waiters import this_identity
 from pbbackend.pool._wakeup import Wakeup, set_outcome
 from pbbackend.pool.link import Link
 from pbbackend.pool.outgoing import Outgoing, pack, pack_apart, pack_value
@@ -76,6 +78,16 @@ class Answer:
         self._sent = 0
         self._wakeup = Wakeup()
         self._task: asyncio.Task[Any] | None = None
+        self._thread = 0
+
+    @property
+    def blocks_loop(self) -> bool:
+        """In the parent: whether no other call of the stub can go on before it ends."""
+        return self._kind is messages.CallOnLoop
+
+    def runs_here(self) -> bool:
+        """False in a task or a thread that the method has started, for which it need not be waiting."""
+        return this_identity() == (self._thread if self._task is None else id(self._task))
 
     def cancel(self) -> None:
         if self.is_cancelled:  # A second CancelledError would cut the method's clean-up short.
@@ -100,6 +112,7 @@ class Answer:
     # On a thread.
 
     def run(self, work: Work, run_async: RunAsync, before_sending: Callable[[], object]) -> None:
+        self._thread = threading.get_ident()
         try:
             try:
                 result = None if self.is_cancelled else self.finish(work(), run_async)

@@ -76,6 +76,11 @@ class Call(Request):
     """It is answered with Result or Failure, under the same call id."""
 
 
+@kind(12)
+class CallOnLoop(Request):
+    """A Call from a stub that runs several at once. It blocks that stub's loop until it is answered."""
+
+
 @kind(5)
 class Stream(Request):
     """It is answered, on the link, with any number of Parts and then Result or Failure."""

@@ -3,6 +3,7 @@
 What the parent's method raises arrives as StubError. After `timeout_s` the method is cancelled, and StubTimeout raised.
 """
 
+from threading import get_ident
 from typing import Any
 
 from pbbackend.errors import Error
@@ -14,7 +15,9 @@ __all__ = ["acall", "astream", "call", "listen", "stream", "tell"]
 
 def call(method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Any:
     """Blocks until the parent's method has returned, and returns a copy of its result."""
-    return next(Stream(_this_stub().ask(messages.Call, method, args, kwargs, timeout_s)))
+    end = _this_stub()
+    kind = messages.CallOnLoop if end.loop_thread == get_ident() and timeout_s is None else messages.Call
+    return next(Stream(end.ask(kind, method, args, kwargs, timeout_s)))
 
 
 async def acall(method: str, /, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Any:

@@ -42,6 +42,7 @@ class StubEnd:
         global this_stub
         self.link = Link(link_channel, self._on_frame, self._on_closed)
         self.answers: dict[int, Answer] = {}
+        self.loop_thread = 0  # The thread that runs the calls, if they are concurrent.
         self._channel = channel
         self._is_concurrent = is_concurrent
         self._last_cancelled = 0
