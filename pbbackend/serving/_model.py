@@ -119,6 +119,7 @@ class Model:
         for model in self._predecessors:
             if model.jobs.scheduler.continues(request) and not self.jobs.scheduler.continues(request):
                 return model.submit(request, reply)
+            model.jobs.scheduler.give_up(request)
         if self.is_closed:
             raise RequestError(f"{self} cannot take the request: it is closed", ErrorCode.UNAVAILABLE)
         job = Job(request, reply, self.signature.check(request), self.jobs)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import textwrap
 
 import numpy as np
@@ -21,6 +22,7 @@ from pbbackend.serving.scheduler.batching import make_batcher
 from pbbackend.serving.scheduler.controls import Controls
 from pbbackend.serving.triton.config import parse_config
 from pbbackend.testing import Collector
+from support import logs
 from support.serving import WAIT_S, write_model
 from support.serving_features import script_ensemble
 from support.serving_scripts import CONFIG, DECOUPLED, SYNC, write_script
@@ -34,8 +36,8 @@ FLOOD = """
 """
 
 
-def request_of(code, shape=(1,)):
-    return InferRequest([from_array("code", np.full(shape, textwrap.dedent(code), object))])
+def request_of(code, shape=(1,), **parameters):
+    return InferRequest([from_array("code", np.full(shape, textwrap.dedent(code), object))], parameters=parameters)
 
 
 def read(result):
@@ -44,8 +46,8 @@ def read(result):
     )
 
 
-async def run(model, code):
-    return read(await model.infer_one(request_of(code)))
+async def run(model, code, **parameters):
+    return read(await model.infer_one(request_of(code, **parameters)))
 
 
 class Replies(asyncio.Queue):
@@ -188,6 +190,36 @@ def test_a_model_that_was_found_before_a_reload_still_answers_and_a_quick_edit_i
         await models.load("m")
         await until(lambda: old.is_closed)
         assert await run(old, "result = EDITION") == 2
+
+    serve(tmp_path, test, mode="explicit", load_models=["*"])
+
+
+def test_a_sequence_gets_neither_a_fresh_state_nor_a_stale_one(tmp_path):
+    folder = write_script(tmp_path / "models", "m", "sequence_batching { max_sequence_idle_microseconds: 1000000000 }")
+
+    async def start(model):
+        return await run(model, "result = os.getpid()", sequence_id=1, sequence_start=True)
+
+    async def replace_the_stub_while_the_loop_is_blocked(model):
+        os.kill(await start(model), signal.SIGKILL)
+        logs.until(lambda: model.health().restarts == 1 and model.health().ready)
+        for replies in [Replies(model, request_of("result = 1", sequence_id=1)) for _ in range(2)]:
+            assert "its state is lost" in str(await replies.all())
+
+    async def begin_again_after_a_reload(models, old):
+        await start(old)
+        (folder / "edited").touch()
+        await models.load("m")
+        new = models.find("m")
+        await start(new)
+        await run(new, "pass", sequence_id=1, sequence_end=True)
+        with pytest.raises(RequestError, match="sequence 1 is not open"):
+            await run(new, "pass", sequence_id=1)
+        await until(lambda: old.is_closed)
+
+    async def test(models):
+        await replace_the_stub_while_the_loop_is_blocked(models.find("m"))
+        await begin_again_after_a_reload(models, models.find("m"))
 
     serve(tmp_path, test, mode="explicit", load_models=["*"])
 

@@ -50,6 +50,9 @@ class Scheduler(abc.ABC):
         """Whether the request needs state that this model's instances hold."""
         return False
 
+    def give_up(self, request: InferRequest) -> None:  # noqa: B027
+        """The model that has replaced this one takes the request, so any state for its sequence here is stale."""
+
     def holds_state(self) -> bool:
         return False
 

@@ -39,7 +39,7 @@ class Instance:
         self._log_settings: dict[str, Any] | None = None  # As the stub has them.
         self._started_at = 0.0
         self._unstarted: Sequence[Job] = ()
-        self._death: StubDied | None = None
+        self._is_dead = False
 
     def execute(self, batch: Sequence[Job], extra_inputs: Sequence[list[list[Any]]] = ()) -> None:
         """It must be free. `extra_inputs` has, for each job, packed tensors to go with the request's own."""
@@ -123,18 +123,14 @@ class Instance:
         self.method, self.batch, self.due_at = "", (), math.inf
         if self.blocked_on:
             self.blocked_on = []
-        if self._death is not None:
-            self._fail_jobs(self._death)
-        elif not isinstance(error, StubDied):
+        if not self._is_dead and not isinstance(error, StubDied):
             self.is_free = True
             self._owner.scheduler.on_free(self)
 
-    def on_death(self, error: StubDied) -> None:
-        self.is_free, self._death = False, error
-        if not self.method:
-            self._fail_jobs(error)
-
-    def _fail_jobs(self, death: StubDied) -> None:
+    def on_death(self, death: StubDied) -> None:
+        self.is_free, self._is_dead = False, True
+        if self.method:  # It was called after the stub had gone. The replacement may be here before that call's error.
+            self._unstarted, self.batch = self.batch, ()
         cause = f"{self.title} lost a stub, which is being replaced: {cause_of(death)}"
         error, scheduler = RequestError(cause, ErrorCode.UNAVAILABLE), self._owner.scheduler
         for job in self._unstarted:

@@ -46,6 +46,7 @@ class SequenceScheduler(InstanceScheduler):
         self.capacity = max_queue + sum(len(slots.sequences) for slots in self._slots)
         self._open: dict[int | str, Sequence] = {}  # Those that take more requests.
         self._backlog: OrderedDict[Sequence, None] = OrderedDict()
+        self._placed: set[int | str] = set()  # The ids of those that have a slot.
         self._broken: OrderedDict[int | str, RequestError] = OrderedDict()
         self._queued = 0
         self._made_ids = itertools.count(1)
@@ -59,6 +60,13 @@ class SequenceScheduler(InstanceScheduler):
         sequence_id = request.parameters.get("sequence_id")
         is_open = isinstance(sequence_id, int | str) and sequence_id in self._open
         return is_open and not request.parameters.get("sequence_start")
+
+    def give_up(self, request: InferRequest) -> None:
+        sequence_id = request.parameters.get("sequence_id")
+        sequence = self._open.pop(sequence_id, None) if isinstance(sequence_id, int | str) else None
+        if sequence is not None and not sequence.jobs and sequence.running is None:
+            self._release(sequence)
+            self._dispatch()
 
     def holds_state(self) -> bool:
         return bool(self._open)
@@ -75,7 +83,10 @@ class SequenceScheduler(InstanceScheduler):
             job.sequence_id, job.flags = self._new_id(), SEQUENCE_START
         self._check(job)
         sequence = self._open.get(job.sequence_id)
-        is_next = self._emptiest() is not None if sequence is None else bool(sequence.slots and not sequence.jobs)
+        if sequence is None:
+            is_next = not self._backlog and self._emptiest() is not None
+        else:
+            is_next = bool(sequence.slots and not sequence.jobs)
         if not is_next and self._queued >= self._max_queue:
             raise queue_is_full(job.table.title, f"max_queue={self._max_queue}")
         if sequence is None:
@@ -139,9 +150,9 @@ class SequenceScheduler(InstanceScheduler):
     def on_free(self, instance: Instance) -> None:
         now = running_time()
         for sequence in filter(None, self._slots[instance.index].sequences):
-            if (job := sequence.running) is not None:
+            if sequence.running is not None:
                 sequence.running, sequence.has_state, sequence.idle_since = None, True, now
-                if job.flags & SEQUENCE_END or (self._is_iterative and not sequence.jobs):
+                if not sequence.jobs and (self._is_iterative or self._open.get(sequence.id) is not sequence):
                     self._release(sequence)
                 self._alarm.set(now + self._idle_s)
         self._dispatch()
@@ -156,7 +167,11 @@ class SequenceScheduler(InstanceScheduler):
 
     def _dispatch(self) -> None:
         while self._backlog and (slots := self._emptiest()) is not None:
-            sequence, _ = self._backlog.popitem(last=False)
+            # One that reuses an id waits for the earlier to end, or a model that keeps state by id would mix them.
+            if (sequence := next((each for each in self._backlog if each.id not in self._placed), None)) is None:
+                break
+            del self._backlog[sequence]
+            self._placed.add(sequence.id)
             slots.sequences[slots.sequences.index(None)], sequence.slots = sequence, slots
         now = running_time()
         for instance, slots in zip(self._instances.slots, self._slots, strict=True):
@@ -213,6 +228,7 @@ class SequenceScheduler(InstanceScheduler):
         self._backlog.pop(sequence, None)
         if (slots := sequence.slots) is not None:
             slots.forget_first(sequence)
+            self._placed.remove(sequence.id)
             slots.sequences[slots.sequences.index(sequence)], sequence.slots = None, None
         self._changed.set()
 

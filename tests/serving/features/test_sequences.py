@@ -1,5 +1,6 @@
 """`sequence_batching`."""
 
+import textwrap
 import time
 
 import pytest
@@ -115,6 +116,15 @@ def test_a_sequence_is_not_idle_while_it_runs(scripts, stream):
         last = stream.send("forgetful", "result = 1", sequence_id=1, **END)
         stream.wait_until_queued()
     assert stream.result(last) == 1
+
+
+@differs_from_triton("may run both at once")
+def test_a_sequence_that_reuses_an_id_waits_for_the_end_of_the_earlier_one(scripts, stream):
+    with scripts.holding("direct", textwrap.dedent(APPEND % 0), batch=1, sequence_id=1, **START):
+        steps = enumerate([{}, END, START, END], 1)
+        sent = [stream.send("direct", APPEND % n, batch=1, sequence_id=1, **marks) for n, marks in steps]
+        stream.wait_until_queued()
+    assert [stream.result(each)[1] for each in sent] == [[0, 1], [0, 1, 2], [3], [3, 4]]
 
 
 def test_a_sequence_passes_through_an_ensemble(scripts):
