@@ -42,6 +42,10 @@ class Scheduler(abc.ABC):
         """The jobs of other models that it is waiting for."""
         return ()
 
+    def answered_before(self, job: Job) -> Sequence[Job]:
+        """The jobs that must end before its responses are passed on."""
+        return ()
+
     def candidates_for(self, job: Job) -> Sequence[Instance | None]:
         """The instances that could run a waiting job. None stands for one that is restarting."""
         return [None]

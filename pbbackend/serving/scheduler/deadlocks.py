@@ -43,6 +43,8 @@ class Deadlocks:
             f"a call from {self._callers[job].title} to {job.table.title} would deadlock: every instance that could "
             "run it is itself waiting for a call. Give the models more instances, or remove the loop"
         )
+        if job.table.scheduler.answered_before(job):
+            message += ". With preserve_ordering, a call also waits for the model's earlier requests"
         self.remove(job)
         asyncio.get_running_loop().call_soon(job.fail, RequestError(message, ErrorCode.UNAVAILABLE))
 
@@ -53,6 +55,12 @@ def _can_go_on(job: Job, stuck: Collection[Instance]) -> bool:
     scheduler = job.table.scheduler
     if steps := scheduler.steps_of(job):
         return all(_can_go_on(step, stuck) for step in steps)
+    if any(_is_held(earlier, stuck) for earlier in scheduler.answered_before(job)):
+        return False
     if scheduler.is_waiting(job):
         return any(instance not in stuck for instance in scheduler.candidates_for(job))
-    return job.instance is None or job not in job.instance.batch or job.instance not in stuck
+    return not _is_held(job, stuck)
+
+
+def _is_held(job: Job, stuck: Collection[Instance]) -> bool:
+    return job.instance is not None and job.instance in stuck and job in job.instance.batch

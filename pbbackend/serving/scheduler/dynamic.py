@@ -101,6 +101,9 @@ class DynamicScheduler(InstanceScheduler):
         if self._in_order is not None:
             self._in_order.drop(job)
 
+    def answered_before(self, job: Job) -> Sequence[Job]:
+        return () if self._in_order is None else self._in_order.before(job)
+
     def candidates_for(self, job: Job) -> Sequence[Instance | None]:
         return self._instances.slots
 

@@ -1,6 +1,7 @@
 """`preserve_ordering`: requests are answered in the order in which they were given to instances."""
 
 import asyncio
+import itertools
 from collections import deque
 from collections.abc import Iterable
 
@@ -22,6 +23,10 @@ class InOrder:
         if job in self._held:
             self._held[job].append((result, is_final))
             self._release()
+
+    def before(self, job: Job) -> list[Job]:
+        """For a job that is still waiting, that is all of them."""
+        return list(itertools.takewhile(lambda other: other is not job, self._held))
 
     def drop(self, job: Job) -> None:
         if self._held.pop(job, None) is not None:

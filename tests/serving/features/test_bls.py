@@ -161,6 +161,13 @@ def test_a_call_that_could_never_run_fails_at_once(scripts, model, code):
 
 
 @waits_for_ever
+def test_a_call_whose_response_must_follow_its_callers_fails_at_once(scripts):
+    code = "result = read(call('patient', 'result = 1', (2, 1)).exec())"
+    assert "would deadlock" in scripts.run("patient", code, batch=2)
+    assert scripts.run("plain", code) == 1
+
+
+@waits_for_ever
 def test_of_two_requests_that_each_need_the_others_instance_one_fails_and_one_is_answered(scripts):
     then = "result = read(call(%r, 'result = 1').exec())"
     with scripts.holding("plain", then % "awaiting") as one:
