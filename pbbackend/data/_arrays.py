@@ -126,6 +126,7 @@ def build(
         notes=raw.notes,
         warnings=raw.warnings,
         held_out=tuple(held_out),
+        is_scale_known=raw.scale is not None,
     )
 
 

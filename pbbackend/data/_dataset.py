@@ -16,6 +16,7 @@ class Dataset:
     """Samples and their targets, a row each, in a training part and a test part.
 
     `x` is float32, int64 or uint8. Bytes are a quarter of their size as floats; training divides them by `scale`.
+    `is_scale_known` is false if their source did not say by what.
     `y` is int64 labels in `range(classes)`, or float32 targets with `classes` 0.
     For a run with the user's own model, arrays of float64 stay so.
     `owners`, if the data comes divided, has the number of each training row's client, from 0 with none left out.
@@ -49,3 +50,4 @@ class Dataset:
     notes: tuple[str, ...] = field(default=(), repr=False)
     warnings: tuple[str, ...] = field(default=(), repr=False)
     held_out: tuple[str, ...] = field(default=(), repr=False)
+    is_scale_known: bool = field(default=True, repr=False)

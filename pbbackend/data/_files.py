@@ -39,7 +39,8 @@ def read_path(source: str | os.PathLike[str], settings: Settings, *, is_for_test
         return _read_folder(path, settings)
     kind = format_of(path)
     if kind == "npz":
-        return Read(read_npz(path, needs_training_part=not is_for_testing), path, "arrays")
+        raw = read_npz(path, needs_training_part=not is_for_testing, is_first_release=settings.is_first_release)
+        return Read(raw, path, "arrays")
     if kind == "json":
         return _read_leaf(path, {"train": [path]}, (), settings)
     return Tables({"train": TableSource([path], path)})

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import tokenize
 import zipfile
 import zlib
@@ -18,15 +19,16 @@ from pbbackend.data._streams import reading
 # The names of a part's inputs and labels. The third are MedMNIST's.
 _NAMES = (("{}_x", "{}_y"), ("x_{}", "y_{}"), ("{}_images", "{}_labels"))
 _NAMES_OF_ALL = (("x", "y"), ("images", "labels"), ("data", "target"))
+_IN_FIRST_RELEASE = re.compile(r"[xy]|(train|test)_[xy]|[xy]_(train|test)|clients")
 _LONGEST_HEADER_BYTES = 1 << 14
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, SyntaxError, tokenize.TokenError)
 
 
-def read_npz(path: Path, *, needs_training_part: bool = True) -> RawData:
+def read_npz(path: Path, *, needs_training_part: bool = True, is_first_release: bool = False) -> RawData:
     """Without `needs_training_part`, a file with only a test part gives that as its samples."""
     try:
         with reading(path), zipfile.ZipFile(path) as archive:
-            return _Archive(path, archive).read(needs_training_part)
+            return _Archive(path, archive, is_first_release).read(needs_training_part)
     except _DAMAGE as error:
         raise data_error(path, f"not an .npz file, or a damaged one ({error})") from None
 
@@ -36,10 +38,12 @@ def _names_of(*words: str) -> list[tuple[str, str]]:
 
 
 class _Archive:
-    def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
+    def __init__(self, path: Path, archive: zipfile.ZipFile, is_first_release: bool) -> None:
         self._path = path
         self._archive = archive
         self._members = {info.filename.lower().removesuffix(".npy"): info for info in archive.infolist()}
+        if is_first_release:
+            self._members = {name: info for name, info in self._members.items() if _IN_FIRST_RELEASE.fullmatch(name)}
         self._used: list[str] = []
 
     def read(self, needs_training_part: bool) -> RawData:

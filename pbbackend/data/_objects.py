@@ -27,7 +27,7 @@ def read_ours(value: Dataset) -> RawData:
         (as_array(value.test_x), as_array(value.test_y)),
         None if value.owners is None else as_array(value.owners),
         test_owners=None if value.test_owners is None else as_array(value.test_owners),
-        scale=value.scale,
+        scale=value.scale if value.is_scale_known or value.scale != 1 else None,
         classes=value.classes,
         class_names=value.class_names,
         feature_names=value.feature_names,

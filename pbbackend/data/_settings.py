@@ -67,6 +67,8 @@ class Settings:
 
     def refuse_unused(self, where: object, kinds: Iterable[str]) -> None:
         """Raises if a key is set that none of these kinds of source uses."""
+        if self.is_first_release:  # It ignored them for a source that is code, and a resume cannot unset them.
+            return
         used = set[str]().union(*(USED_BY[kind] for kind in kinds))
         for why, keys in _FOR_WHAT.items():
             for key in keys:

@@ -102,7 +102,9 @@ def load_as_first_release(config: Config, given: object = None) -> Dataset:
     settings = _settings_of(config, target="quantity" if config.train.loss == "mse" else None, is_first_release=True)
     dataset = _load(config.data.source if given is None else given, config.data.test, settings)
     assert isinstance(dataset, Dataset)
-    return dataclasses.replace(dataset, test_owners=None, val_x=None, val_y=None, val_owners=None)
+    if dataset.columns is not None and dataset.train_x.dtype == np.uint8:  # The user's own `load` read a pixel table.
+        dataset = dataclasses.replace(dataset, scale=float(max(1, dataset.train_x.max(), dataset.test_x.max())))
+    return dataclasses.replace(dataset, test_owners=None, val_x=None, val_y=None, val_owners=None, columns=None)
 
 
 def load_as_trained(source: object, info: ModelInfo, config: Config) -> Part:

@@ -1,8 +1,9 @@
-"""Files that the first release read otherwise than a new run does, or by a way of its own.
+"""Data that the first release read otherwise than a new run does, or by a way of its own.
 
 python released_tables.py     with that release installed: prints released_tables.json
 """
 
+import dataclasses
 import hashlib
 import json
 import random
@@ -46,6 +47,33 @@ TABLES = {
 }
 
 
+def pairs():
+    return [(np.uint8([at, at % 7]), at % 2) for at in range(50)]
+
+
+def digest(data):
+    arrays = data.train_x, data.train_y, data.test_x, data.test_y, data.owners, data.x_scaling, data.y_scaling
+    content = [None if each is None else (np.shape(each), np.asarray(each).tobytes()) for each in arrays]
+    names = data.scale, data.classes, data.class_names, data.feature_names, data.owner_names
+    assert getattr(data, "columns", None) is None  # They would be in the model's file, and so change its hash.
+    return hashlib.sha256(repr((content, names)).encode()).hexdigest()[:16]
+
+
+def passed_in_python(folder):
+    from pbbackend.data import load
+
+    x, y = np.arange(200.0).reshape(100, 2), np.arange(100) % 2
+    np.savez(folder / "more.npz", x=x, y=y, test_images=x[:9], test_labels=y[:9], x_val=x[:5])
+    (folder / "pixels").write_text(table(",".join(f"pixel{at}" for at in range(64)) + ",label", pixels, 40))
+    return {
+        "arrays of other names": folder / "more.npz",
+        "loaded bytes": load(pairs),
+        "loaded bytes with a scale": dataclasses.replace(load(pairs), scale=49.0),
+        "loaded table": load(folder / "fractions"),
+        "loaded pixels": load(folder / "pixels", test_share=0.8),
+    }
+
+
 def digests(folder, load_for, *, has_encoding):
     from pbbackend.config import Config
 
@@ -57,12 +85,9 @@ def digests(folder, load_for, *, has_encoding):
             (folder / name).write_text(text, keys.get("encoding", "utf-8"))
         keys = {key: value for key, value in keys.items() if has_encoding or key != "encoding"}
         config = {"data": {"source": str(folder / name), **keys}, "train": {"loss": loss or "cross_entropy"}}
-        data = load_for(Config.from_dict(config))
-        arrays = data.train_x, data.train_y, data.test_x, data.test_y, data.owners, data.x_scaling, data.y_scaling
-        content = [None if each is None else (np.shape(each), np.asarray(each).tobytes()) for each in arrays]
-        names = data.scale, data.classes, data.class_names, data.feature_names, data.owner_names
-        found[name] = hashlib.sha256(repr((content, names)).encode()).hexdigest()[:16]
-    return found
+        found[name] = digest(load_for(Config.from_dict(config)))
+    found |= {name: digest(load_for(Config(), given)) for name, given in passed_in_python(folder).items()}
+    return found | {"code with a label": digest(load_for(Config.from_dict({"data": {"label": "y"}}), pairs))}
 
 
 if __name__ == "__main__":
