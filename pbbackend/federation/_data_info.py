@@ -42,6 +42,7 @@ class DataInfo:
     own_val_rows: list[int] | None  # By client, if each also has a test set of its own.
     first_batch: Callable[["Components", bool], Any]  # The start of the test set, in float64 if told so.
     is_lazy: bool
+    is_test_held_out: bool  # From the training samples.
     checksum: str
     test_checksum: str | None  # Of the test inputs alone, unless they are lazy.
     client_names: tuple[str, ...] | None
@@ -132,6 +133,7 @@ def share(
         own_val_rows=None if val_owners is None else np.bincount(val_owners, minlength=config.clients.total).tolist(),
         first_batch=partial(_first_batch, first if isinstance(dataset, Dataset) else dataset.sets, scale),
         is_lazy=isinstance(dataset, LazyData),
+        is_test_held_out="test" in dataset.held_out,
         checksum=f"{len(dataset.train_y)} + {test_rows} samples with checksum {checksum:08x}",
         test_checksum=f"{zlib.crc32(np.ascontiguousarray(inputs).data):08x}" if lazy is None else None,
         client_names=dataset.owner_names if isinstance(dataset, Dataset) and split.partition == "natural" else None,

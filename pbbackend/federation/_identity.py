@@ -121,6 +121,7 @@ class Identity:
         # A key that is newer than the run had its default.
         stored = by_dotted_key(Config().to_dict()) | dict.fromkeys(_HELD_OUT_KEYS) | stored
         replaced = {REPLACED_KEYS.get(name) for name in self._passed}
+        unused = {None if self.config.clients.do_test else "clients.test_partition"}  # FLSim's configs now drop it.
         may_grow = self.config.train.lr_schedule != "cosine"  # Its rates depend on the number of rounds.
         # A passed strategy comes first, since it also decides which defaults are filled in.
         for key in sorted(stored | self.settings, key=lambda key: key != argument_key("strategy")):
@@ -128,7 +129,7 @@ class Identity:
                 continue
             old: Any = stored.get(key)
             new: Any = self.settings.get(key)
-            is_same = key in replaced or old in (new, self._as_in_format_1.get(key))
+            is_same = key in replaced | unused or old in (new, self._as_in_format_1.get(key))
             has_grown = key == "train.rounds" and may_grow and new > old
             if not is_same and not may_change(key) and not has_grown:
                 raise ConfigError(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pbbackend._runfolder.model_file import weights_file
-from pbbackend._runfolder.settings import DATA_KEY, TEST_KEY, read_identity
+from pbbackend._runfolder.settings import DATA_KEY, MODEL_KEY, TEST_KEY, read_identity
 from pbbackend.config import Config
 from pbbackend.errors import ConfigError, RunError
 from pbbackend.federation._data_info import DataInfo
@@ -29,6 +29,11 @@ def check_held_out_rows(data: DataInfo, log: Logger) -> None:
             raise ConfigError(f"{_MOVED}: set {settings}")
         remedy = f"set {settings}" if changed else "give both runs the same rows, data.label and data.client"
         log.warning("%s: %s", _MOVED, remedy)
+    elif MODEL_KEY not in earlier and data.is_lazy and data.is_test_held_out and not data.model_info.outputs:
+        log.warning(
+            "version 0.1.0 held out rows by their labels, which this data set does not list, so the run of "
+            "model.weights may have trained on some that are held out now: give it the attribute `targets`"
+        )
     elif config.validation_share and config.validation_share != _validation_share(earlier):
         log.warning(
             "the run of model.weights was trained on rows that are for validation now, which favours its weights: "

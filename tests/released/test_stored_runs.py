@@ -9,9 +9,10 @@ from tritonclient.http import InferenceServerClient
 from typer.testing import CliRunner
 
 from pbbackend.cli._parser import app
-from pbbackend.federation import Config, Federation
+from pbbackend.data import load
+from pbbackend.federation import Config, Federation, Result
 from pbbackend.tracking import read_metrics
-from support.federation import curves, logged, table
+from support.federation import curves, logged, said, table
 from support.serving import serving
 
 
@@ -36,6 +37,38 @@ def test_it_resumes_to_what_an_unbroken_run_gives(stored, tmp_path):
     # Not to the bit: it was stored with another torch, or on another CPU.
     unbroken = Federation(config, out=tmp_path / "unbroken").run()
     assert (resumed.loss, resumed.virtual_s) == pytest.approx((unbroken.loss, unbroken.virtual_s), rel=1e-4)
+
+
+def change_settings(stored, changes):
+    path = stored / "checkpoints/identity.json"
+    identity = json.loads(path.read_text())
+    path.write_text(json.dumps(identity | {"settings": identity["settings"] | changes}))
+
+
+def test_it_resumes_without_the_test_partition_that_an_flsim_config_had_in_vain(stored):
+    change_settings(stored, {"clients.test_partition": 0.3})
+    config = Config.load(stored / "config.json", ["train.rounds=4", "runtime.executor=inline"])
+    assert Federation(config, out=stored, resume=True).run().rounds == 4
+
+
+@pytest.mark.parametrize("lists_labels", [False, True])
+def test_tuning_its_weights_on_a_data_set_that_is_now_split_otherwise_is_named(stored, tmp_path, lists_labels):
+    class Digits:
+        data = load("digits")
+        targets = data.test_y if lists_labels else None
+
+        def __len__(self):
+            return len(self.data.test_y)
+
+        def __getitem__(self, row):
+            return self.data.test_x[row] / 16, self.data.test_y[row]
+
+    built = Result.open(stored).load_model()
+    change_settings(stored, {"data.source": "own:Digits"})
+    overrides = ["data.source=own:Digits", "data.partition=iid", f"model.weights={stored}", "train.rounds=1"]
+    config = Config.load(stored / "config.json", [*overrides, "runtime.executor=inline", "runtime.engine=reference"])
+    out = Federation(config, out=tmp_path / "tuned", data=Digits, model=lambda hidden: built).run().out
+    assert any("held out now" in message for message in said(out, "WARNING")) != lists_labels
 
 
 def test_its_log_and_its_metrics_are_read_whole(stored):
