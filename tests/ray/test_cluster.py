@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from datetime import datetime
+from importlib.util import find_spec
 
 import pytest
 from raybench.machines import Network, end
@@ -215,19 +216,39 @@ def test_stacked_cohorts_cross_as_one_sum_and_give_the_bits_of_a_local_run_thoug
     assert sum(text.startswith("trying client") for text in said(parent.out, "WARNING")) == 1
 
 
-def test_a_node_that_cannot_build_the_model_is_left_out_and_one_may_log_much_while_it_does(site, plain, tmp_path):
+@pytest.fixture(scope="module")
+def private(two_nodes, plain, project, tmp_path_factory):
+    """A private run whose worker node cannot build the model, and the same run inline. Flower trains, if installed."""
+    folder, site = tmp_path_factory.mktemp("private"), two_nodes
+    settings = plain
+    if find_spec("flwr") or "CI" in os.environ:
+        settings = {key: plain[key] for key in ("model.name", "runtime.files", "clients.per_round")}
+        settings |= {"flower.client": f"{project}/flower_app.py:Wanderer", "data.size": None, "train.batch_size": 50}
+    settings = settings | {"train.rounds": 2, "privacy.clip": 0.5, "privacy.noise_multiplier": 1.0, "privacy.seed": 1}
+    site.clear_signs()
     (site.signs / "verbose").touch()
     (site.signs / f"broken-{len(site.nodes) - 1}").touch()
     hold = site.hold(1)
-    parent = site.start(plain | {"train.rounds": 1}, tmp_path / "ray")
+    parent = site.start(settings, folder / "ray")
     parent.until(lambda: site.is_held(1, 0) and "left out of the run" in (parent.out / "run.log").read_text())
     hold.unlink()
     parent.finish()
-    (warning,) = said(parent.out, "WARNING")
+    return parent.out, Runs(folder)(settings | {"clients.callbacks": []}).out, ours(site.nodes[-1])
+
+
+def test_a_node_that_cannot_build_the_model_is_left_out_and_one_may_log_much_while_it_does(private):
+    out, _, left = private
+    (warning,) = (text for text in said(out, "WARNING") if not text.startswith("privacy.seed is set"))
     assert re.match(r"node \S+ is left out of the run: .*ImportError: no such library here", warning)
-    assert column(parent.out, "history", "failed") == [0]
-    assert sum(text.startswith("verbose") for text in said(parent.out, "INFO")) == 600
-    assert ours(site.nodes[-1]) == []
+    assert column(out, "history", "failed") == [0, 0]
+    assert sum(text.startswith("verbose") for text in said(out, "INFO")) == 600
+    assert left == []
+
+
+def test_flower_clients_and_privacy_give_the_bits_of_a_local_run(private):
+    out, inline, _ = private
+    assert outcome(out) == outcome(inline)
+    assert outcome(out)["summary"]["epsilon"] > 0
 
 
 INTERRUPTED = """
