@@ -58,6 +58,21 @@ def dense_list(self, y):
     return features[-1] + F.normalize(y.detach(), dim=1)
 
 
+def normalizing_a_transpose(self, y):
+    """The norm's result is contiguous though its input is not, so `flat` is a view."""
+    flat = (y := self.norm(y.view(-1, 3, 2).transpose(1, 2))).reshape(len(y), -1)
+    y.relu_()
+    return flat
+
+
+def adding_a_view_of(buffer):
+    def then(self, y):
+        view = getattr(self.norm, buffer).expand_as(y.view(-1, 3, 2))
+        return (self.norm(y.view(-1, 2, 3)).view(-1, 3, 2) + view).flatten(1)
+
+    return then
+
+
 def tied_tokens(self, x):
     hidden = self.table(x.flatten(1).abs().long().clamp(max=2)).permute(0, 2, 1).contiguous().mean(-1)
     return F.linear(hidden.tanh(), self.table.weight) + hidden @ self.table.weight.T
@@ -150,6 +165,9 @@ UNPROVEN = {
     "uses a generator": mlp(lambda self, y: y * 2 if self.training and npr.rand() < 0.1 else y),
     "calls append": mlp(appending_to_a_global),
     "shares its memory": partial(SharingMemory, is_constant=False),
+    "a view of one": mlp(normalizing_a_transpose, norm=lambda _: nn.BatchNorm1d(2)),
+    "such as a view": mlp(adding_a_view_of("running_mean"), norm=lambda _: nn.BatchNorm1d(2)),
+    "that it changed in place": mlp(adding_a_view_of("num_batches_tracked"), norm=lambda _: nn.BatchNorm1d(2)),
     "cannot be followed": partial(SharingMemory, is_constant=True),
 }
 

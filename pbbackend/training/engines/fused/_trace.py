@@ -73,6 +73,10 @@ def _memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def _copied(argument: object) -> object:
+    return argument.clone() if isinstance(argument, Tensor) else argument
+
+
 @dataclass(frozen=True)
 class _OnCopy:
     function: Callable[..., Tensor]
@@ -138,6 +142,9 @@ class _Recorder(PureCall):
             name=name, function=replayed, args=recorded_args, kwargs=recorded_kwargs, tensors=tensors, result=result
         )
         self._add(RULES[name](call), call)
+        for source, tensor in tensors.items() if name == "batch_norm" else ():
+            if isinstance(source, Own) and not source.needs_gradient:
+                self._forget_views_of(tensor)
         if is_in_place:
             return self._replace(call.tensors[call.source], result)
         if id(result) not in self._known:  # `contiguous` and others may give back their argument.
@@ -187,16 +194,17 @@ class _Recorder(PureCall):
         if not (is_count and isinstance(recorded[0], Own) and not tensor.is_floating_point()):
             self.refuse(f"calls {name} on its parameters or constants alone")
         self._operations.append(_Count(recorded[0], args[1]))
+        self._forget_views_of(tensor)
         return tensor
 
     def _harmless_result(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """It draws no random number, and changes no buffer."""
         if name in ("t", "T"):
             self.refuse("transposes a batch")
-        if name == "batch_norm" or (name.startswith("dropout") and drops_values(args, kwargs)):
-            first = args[0] if args else kwargs["input"]
-            needs_gradient = any(getattr(each, "requires_grad", False) for each in (*args, *kwargs.values()))
-            return first.detach().clone().requires_grad_(needs_gradient).clone()
+        if name == "batch_norm":  # Only the real result has the strides that decide whether a later call makes a view.
+            return function(*map(_copied, args), **{key: _copied(each) for key, each in kwargs.items()})
+        if name.startswith("dropout") and drops_values(args, kwargs):
+            return (args[0] if args else kwargs["input"]).clone()
         return function(*args, **(kwargs | {"max_norm": None} if name == "embedding" else kwargs))
 
     def _add(self, operation: Operation, call: Call) -> None:
@@ -211,8 +219,11 @@ class _Recorder(PureCall):
 
     def _replace(self, changed: Tensor, result: Tensor) -> Tensor:
         """After an operation in place, `changed` stands for its result, and its views for nothing."""
+        self._forget_views_of(changed)
+        self._known[id(changed)] = changed, Value(len(self._operations), result.requires_grad)
+        return changed.copy_(result)
+
+    def _forget_views_of(self, changed: Tensor) -> None:
         for key, (tensor, _) in self._known.items():
             if _memory_of(tensor) == _memory_of(changed):
                 self._known[key] = tensor, None
-        self._known[id(changed)] = changed, Value(len(self._operations), result.requires_grad)
-        return changed.copy_(result)
