@@ -168,7 +168,12 @@ class Loader:
         self._catalog.loaded[name] = new = {model.version: model for model in models}
         self._catalog.absent.pop(name, None)
         for version, model in old.items():
-            model.hand_over(new.get(version, models[-1]))
+            if version in new:
+                model.hand_over(new[version], with_sequences=True)
+            elif version == list(old)[-1]:  # Requests that name no version went to it.
+                model.hand_over(models[-1], with_sequences=models[-1].version not in old)
+            else:
+                model.refuse("that version is no longer served")
             self._begin(self._retire(model))
 
     async def _retire(self, model: Model) -> None:

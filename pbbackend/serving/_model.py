@@ -146,12 +146,16 @@ class Model:
         health = self._instances.pool.health()
         return ModelHealth(health.ready, self.jobs.scheduler.queued, sum(stub.restarts for stub in health.stubs))
 
-    def hand_over(self, successor: "Model") -> None:
-        """Its requests go to `successor` from now on, except those of the sequences that it has begun."""
+    def hand_over(self, successor: "Model", *, with_sequences: bool) -> None:
+        """Its requests go to `successor` from now on. With `with_sequences`, those of its open sequences come back.
+
+        Each version has its own sequence ids, so only one may hand its sequences to a successor.
+        """
         self._successor = successor
-        successor._predecessors += [
-            model for model in (self, *self._predecessors) if model.jobs.scheduler.holds_state()
-        ]
+        if with_sequences:
+            successor._predecessors = [
+                model for model in (self, *self._predecessors) if model.jobs.scheduler.holds_state()
+            ]
         self._predecessors = []
 
     def refuse(self, why: str) -> None:

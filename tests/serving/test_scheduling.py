@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import textwrap
 
@@ -190,6 +191,24 @@ def test_a_model_that_was_found_before_a_reload_still_answers_and_a_quick_edit_i
         await models.load("m")
         await until(lambda: old.is_closed)
         assert await run(old, "result = EDITION") == 2
+
+    serve(tmp_path, test, mode="explicit", load_models=["*"])
+
+
+@pytest.mark.parametrize(("dropped", "kept"), [("1", "2"), ("2", "1")])
+def test_a_sequence_keeps_its_own_versions_state_when_a_reload_drops_another(tmp_path, dropped, kept):
+    config = "version_policy { all {} } sequence_batching { max_sequence_idle_microseconds: 1000000000 }"
+    folder = write_script(tmp_path / "models", "m", config)
+    shutil.copytree(folder / "1", folder / "2")
+
+    async def test(models):
+        await run(models.find("m", dropped), "pass", sequence_id=1, sequence_start=True)
+        pid = await run(models.find("m", kept), "result = os.getpid()", sequence_id=1, sequence_start=True)
+        shutil.rmtree(folder / dropped)
+        await models.load("m")
+        assert await run(models.find("m", kept), "result = os.getpid()", sequence_id=1, sequence_end=True) == pid
+        with pytest.raises(RequestError, match="sequence 1 is not open"):
+            await run(models.find("m", kept), "pass", sequence_id=1)
 
     serve(tmp_path, test, mode="explicit", load_models=["*"])
 
