@@ -2,6 +2,7 @@ import contextlib
 import gc
 import importlib
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -14,6 +15,9 @@ from support.logs import Box
 
 # Otherwise the idle threads of OpenMP and OpenBLAS spin for a while, on cores that other tests need.
 os.environ.update(GOMP_SPINCOUNT="0", OPENBLAS_THREAD_TIMEOUT="4")
+
+# A shell starts a background job with SIGINT ignored, and the tests' programs would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 collect_ignore = ["install"]  # They download packages, and have make targets of their own.
 
