@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 from functools import partial
 
 import numpy as np
@@ -148,6 +149,26 @@ def test_the_proximal_term_pulls_a_parameter_in_steps_that_give_it_no_gradient(s
             ends = [y - LR * (gradient_of(it, y, step) + 2 * (y - w)) for it, y in zip(clients, ends, strict=True)]
         w = np.average(ends, axis=0, weights=np.take(SIZES, clients))
     assert w == weights
+
+
+@pytest.mark.parametrize(("name", "options", "reg"), [("fedprox", {"mu": 2.0}, None), ("fedavg", {}, 2.0)])
+def test_a_run_of_format_1_goes_on_without_that_pull(solve, name, options, reg):
+    client = skipping_the_tail(in_some_steps, reg=reg)
+    out, first = solve(name, options, {"train.rounds": 1}, client=client)
+    identity = out / "checkpoints/identity.json"
+    settings = json.loads(identity.read_text())["settings"]
+    del settings["the model"]
+    identity.write_text(json.dumps({"format": 1, "settings": settings}))
+    _, weights = solve(name, options, {"train.rounds": 2}, client=client, out=out, resume=True)
+    w, clients = first.expected, chosen(out)[1]
+    ends = [w] * len(clients)
+    for step in range(STEPS):
+        pulls = [2 * np.array([1, 0, 0] if in_some_steps(it, step) else 1) for it in clients]
+        ends = [
+            y - LR * (gradient_of(it, y, step) + pull * (y - w))
+            for it, y, pull in zip(clients, ends, pulls, strict=True)
+        ]
+    assert np.average(ends, axis=0, weights=np.take(SIZES, clients)) == weights
 
 
 @pytest.mark.parametrize("freezes", [False, True])
