@@ -127,6 +127,12 @@ class Commands:
             was_raised = True
             raise KeyboardInterrupt
 
+        def report_others(unraisable: "sys.UnraisableHookArgs") -> None:
+            """If it lands in a finalizer, Python prints it and goes on."""
+            if unraisable.exc_type is not KeyboardInterrupt:
+                sys.__unraisablehook__(unraisable)
+
+        sys.unraisablehook = report_others
         signal.signal(signal.SIGALRM, interrupt)
         with contextlib.suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, delay_s)
