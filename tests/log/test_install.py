@@ -334,7 +334,7 @@ def test_a_call_near_the_recursion_limit_is_logged_and_a_signals_exception_is_no
 
 def test_a_logger_for_each_job_keeps_neither_files_nor_owners(box):
     assert box.ask("""
-        import gc, warnings, weakref
+        import gc, psutil, warnings, weakref
         warnings.simplefilter("ignore")
         class Owner:
             def __init__(self):
@@ -345,11 +345,10 @@ def test_a_logger_for_each_job_keeps_neither_files_nor_owners(box):
         pb.install()
         with pb.LogHub([pb.FileSink("hub.log")]):
             gc.disable()
-            before = len(os.listdir("/proc/self/fd"))
             for job in map(logging.getLogger, map(str, range(50))):
                 job.addHandler(logging.FileHandler("job.log")), job.info("hi"), job.handlers.clear()
             owner = weakref.ref(Owner())
-            kept = len(os.listdir("/proc/self/fd")) - before
+            kept = sum(file.path.endswith("/job.log") for file in psutil.Process().open_files())
             gc.collect()
             say([kept, owner() is None])
     """) == [0, True]

@@ -222,15 +222,18 @@ def test_host_short_of_descriptors_gets_an_error_and_keeps_none(box):
         hub.get_logger("pool").info("so that the ring for notices is open")
         assert hub.flush()  # The hub opens that ring on its own thread.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        before, outcomes = os.listdir("/proc/self/fd"), set()
+        def descriptors():  # The hub lists /dev/shm once a second.
+            return [fd for fd in os.listdir("/proc/self/fd") if not os.path.isdir("/proc/self/fd/" + fd)
+                    and os.path.lexists("/proc/self/fd/" + fd)]
+        before, outcomes = descriptors(), set()
         for spare in 2, 4, 8, 10, 40:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (len(before) + spare, most))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (len(before) + 1 + spare, most))
             try:
                 with {pool_of()} as pool:
                     outcomes.add(pool.call("echo", "answered"))
             except (pb.StubDied, OSError) as error:
                 outcomes.add("refused" if "open files" in str(error) else str(error))
-            assert os.listdir("/proc/self/fd") == before
+            assert descriptors() == before
         say(sorted(outcomes))
     """)
     assert outcomes == ["answered", "refused"]

@@ -48,7 +48,12 @@ def descendants(pid: int) -> list[int]:
 
 
 def descriptors(pid: int | str = "self") -> int:
-    return len(os.listdir(f"/proc/{pid}/fd"))
+    """A hub lists /dev/shm once a second, which does not count."""
+    paths = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            paths.append(os.readlink(link))
+    return len(paths) - paths.count("/dev/shm")
 
 
 def cpu_s(thread_name: str) -> float:
