@@ -114,10 +114,10 @@ class Dispatcher:
         finally:
             call.error = None  # Its traceback refers to the call, and that cycle would keep the caller's arrays.
 
-    def submit(self, call: FutureCall, *, max_queue: int | None) -> Future[Any]:
+    def submit(self, call: FutureCall, *, max_queue: int | None, may_send_here: bool = True) -> Future[Any]:
         """On two idle cores, a caller that sends arrays swaps cores with the stub, which costs more than it saves."""
         future = call.make_future(self._futures)
-        self.begin(call, max_queue, call.request.plain != b"")
+        self.begin(call, max_queue, may_send_here and call.request.plain != b"")
         return future
 
     def begin_on_loop(

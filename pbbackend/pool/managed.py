@@ -53,8 +53,9 @@ class ManagedPool(StubPool):
         return self._running_dispatcher().call(call, max_queue=None)
 
     def begin(self, method: str, args: Sequence[object] = (), *, timeout_s: float | None = None) -> Future[Any]:
+        """Another thread sends it, so that Ctrl-C cannot cut the message short and cost the stub its life."""
         call = _untimed_while_queued(FutureCall(method, args, {}, timeout_s))
-        return self._running_dispatcher().submit(call, max_queue=None)
+        return self._running_dispatcher().submit(call, max_queue=None, may_send_here=False)
 
     def attach(
         self,
