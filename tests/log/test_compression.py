@@ -38,6 +38,7 @@ def test_rotated_files_become_gzip_with_their_mode_owner_and_time(tmp_path, log)
             os.chown(old, 1234, 5678)
     before = old.stat()
     path.touch(mode=0o600)
+    others = set(threading.enumerate())  # Of earlier tests in this process.
     with pb.LogHub([pb.FileSink(path, max_bytes=1, compress="gzip")]):
         log.info("a 2")
         log.info("a 3")
@@ -48,7 +49,7 @@ def test_rotated_files_become_gzip_with_their_mode_owner_and_time(tmp_path, log)
     assert (tmp_path / "run.log.1.gz").stat().st_mode & 0o777 == 0o600
     shown = subprocess.run(["zcat", "-f", *generations(path)], capture_output=True, check=True).stdout
     assert counts_in_order(texts([shown])) == {"a": 4}
-    assert not [each for each in threading.enumerate() if each.name.startswith("pbbackend")]
+    assert not [each for each in {*threading.enumerate()} - others if each.name.startswith("pbbackend")]
 
 
 @pytest.mark.parametrize("keep", [0, 1, 3, 30])

@@ -169,6 +169,7 @@ def test_readiness_malformed_inputs_the_queues_limit_and_closing(tmp_path):
 
         held = Replies(model, one("self.hold('last'); result = read(call('inner', 'result = 5').exec())"))
         closing = asyncio.create_task(models.close(timeout_s=WAIT_S))
+        await asyncio.sleep(0)  # So that the closing has begun, even if the model is held already.
         await until((tmp_path / "last.held").exists)
         assert await models.unready() == ["the server is closing"]
         with pytest.raises(RequestError, match="the server is closing"):
