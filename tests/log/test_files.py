@@ -5,7 +5,6 @@ import random
 import shutil
 import signal
 import time
-from collections import Counter
 
 import pytest
 
@@ -219,12 +218,7 @@ def test_one_of_two_servers_on_a_file_is_killed_and_recovered_while_the_other_go
     until(lambda: "recovered" in box.recover().stderr)
     stop(box, first, survivor)
     first.finish(None)
-    texts = Counter(text for text in read_back(box / "run.log") if not text.startswith("/"))
-    # If the victim was suspended between writing a batch and committing it, that one batch cannot be cut off.
-    repeated = list((texts - Counter(texts.keys())).elements())
-    first_repeated = int(repeated[0].split()[1]) if repeated else 0
-    assert repeated == [f"{victim} {first_repeated + at}" for at in range(len(repeated))]
-    counts = counts_in_order(texts)
+    counts = numbered_counts(read_back(box / "run.log"))
     assert counts[str(survivor)] == box.counters[survivor]
     assert counts[str(victim)] - box.counters[victim] in (0, 1)
 

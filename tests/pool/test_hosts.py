@@ -223,8 +223,8 @@ def test_host_short_of_descriptors_gets_an_error_and_keeps_none(box):
         assert hub.flush()  # The hub opens that ring on its own thread.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         def descriptors():  # The hub lists /dev/shm once a second.
-            return [fd for fd in os.listdir("/proc/self/fd") if not os.path.isdir("/proc/self/fd/" + fd)
-                    and os.path.lexists("/proc/self/fd/" + fd)]
+            links = ["/proc/self/fd/" + fd for fd in os.listdir("/proc/self/fd")]
+            return [link for link in links if os.path.realpath(link) != "/dev/shm" and os.path.lexists(link)]
         before, outcomes = descriptors(), set()
         for spare in 2, 4, 8, 10, 40:
             resource.setrlimit(resource.RLIMIT_NOFILE, (len(before) + 1 + spare, most))
